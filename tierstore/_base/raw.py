@@ -152,10 +152,15 @@ def thread_hash(builder: Any) -> Any:
     return builder.lshr(mixed, I64(40))
 
 
-@primitive(_int(_int, _int, _int, _int, _int))
-def call_address(builder: Any, address: Any, *arguments: Any) -> Any:
-    """Call a function of four int64s that `c_function` compiled."""
-    return builder.call(pointer(builder, address, ir.FunctionType(I64, [I64] * 4)), arguments)
+def caller(count: int) -> Any:
+    """Return a primitive that calls, by its address, a `c_function` of `count` arguments."""
+
+    @primitive(_int(_int, *[_int] * count))
+    def call(builder: Any, address: Any, *arguments: Any) -> Any:
+        kind = ir.FunctionType(I64, [I64] * count)
+        return builder.call(pointer(builder, address, kind), arguments)
+
+    return call
 
 
 def stack_words(count: int) -> Any:

@@ -19,7 +19,7 @@ from tierstore._base.jit import inline, jit
 from tierstore._base.raw import (
     acquire_i64,
     atomic_add,
-    call_address,
+    caller,
     load_i64,
     prefetch,
     store_i64,
@@ -51,6 +51,7 @@ _STREAMED_BYTES = 8 << 20
 _FEW_BAGS, _FIRST_IDS = 8, 8
 # About 100 microseconds: a sleeping thread takes a good part of that to wake.
 _SPINS = 300
+_call_loop = caller(4)
 
 
 class Driver(NamedTuple):
@@ -153,7 +154,7 @@ def _pool_part(address: int, part: int) -> int:
         low, high = max(start - feature * bags, 0), min(stop - feature * bags, bags)
         if low < high and (not call.owners or load_i64(call.owners + 8 * table) == part):
             loop = load_i64(store.kernels + 8 * table)
-            status = call_address(loop, address, feature, first_bag + low, first_bag + high)
+            status = _call_loop(loop, address, feature, first_bag + low, first_bag + high)
             if status != OK:
                 break
     leave(ticket)

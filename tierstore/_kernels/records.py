@@ -18,7 +18,8 @@ STORE = int_record(
     "readers page_tables "
     "kernels "  # for each table, the address of its pooling loop
     "skip_out_of_range "
-    "buffers buffer_count"
+    "buffers buffer_count "
+    "fill_window"  # the address of that function
 )
 FEATURE = int_record("table mode padding column")
 CALL = int_record(

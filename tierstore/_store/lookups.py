@@ -11,6 +11,7 @@ from tierstore._kernels.driver import KEPT_COUNT_WORD, compiled_driver, scratch_
 from tierstore._kernels.pooling import Variant, compiled_loop
 from tierstore._kernels.records import STORE, STORE_CLOSED
 from tierstore._kernels.vectors import register_dim
+from tierstore._kernels.window import compiled_fill
 from tierstore._memory.memory import TieredMemory
 from tierstore._store.features import Features
 from tierstore._store.options import Options
@@ -58,6 +59,7 @@ class Lookups:
             "readers": memory.readers.address,
             "page_tables": memory.page_tables.address,
             "kernels": address_of(self._loops),
+            "fill_window": compiled_fill().address,
             "skip_out_of_range": self._skips,
             "buffers": address_of(sampler.buffers),
             "buffer_count": len(sampler.buffers),
