@@ -27,6 +27,7 @@ from tierstore._base.raw import (
     yield_cpu,
 )
 from tierstore._base.readers import CLOSED, enter, leave
+from tierstore._base.sizes import CACHE_LINE_BYTES
 from tierstore._kernels.records import (
     BAD_INPUT,
     CALL,
@@ -41,6 +42,7 @@ from tierstore._kernels.records import (
     store_at,
 )
 from tierstore._kernels.sampling import observe
+from tierstore._kernels.window import request_row
 
 _CALL_WORDS, _TALLY_WORDS = CALL.itemsize // 8, TALLY.itemsize // 8
 _STATUS, _PARTS_DONE = 0, 8
@@ -48,7 +50,7 @@ KEPT_COUNT_WORD = CALL.fields["kept_count"][1] // 8  # type: ignore[index]
 # A larger result would not stay in the CPU cache, and would push rows and entries out of it.
 _STREAMED_BYTES = 8 << 20
 # In a call of few bags, the first ids of each feature are prefetched together.
-_FEW_BAGS, _FIRST_IDS = 8, 8
+_FEW_BAGS, _FIRST_IDS = 8, 16
 # About 100 microseconds: a sleeping thread takes a good part of that to wake.
 _SPINS = 300
 _call_loop = caller(4)
@@ -126,7 +128,8 @@ def _request_first_rows(call: Any) -> None:
                 else:
                     entry = load_entry(table.entries, table.entry_bytes, page)
                     slot = row_id - (page << table.page_shift)
-                    prefetch(page_address(table, page, entry) + slot * table.row_bytes)
+                    row = page_address(table, page, entry) + slot * table.row_bytes
+                    request_row(row, table.row_bytes, table.row_bytes % CACHE_LINE_BYTES == 0)
 
 
 @inline
