@@ -94,6 +94,12 @@ def load_f32(builder: Any, address: Any) -> Any:
     return builder.load(pointer(builder, address, F32), align=1)
 
 
+@primitive(_void(_int, _int))
+def store_word(builder: Any, address: Any, value: Any) -> None:
+    """Store an int64 that no other thread reads. Unlike atomic stores, these can be merged."""
+    builder.store(value, pointer(builder, address, I64))
+
+
 @primitive(_int(_int, _int))
 def atomic_add(builder: Any, address: Any, amount: Any) -> Any:
     """Add to an int64, and return what it held before."""
@@ -131,6 +137,18 @@ def prefetch(builder: Any, address: Any) -> None:
 def copy_bytes(builder: Any, target: Any, source: Any, size: Any) -> None:
     """Copy between ranges that do not overlap."""
     cgutils.raw_memcpy(builder, pointer(builder, target, I8), pointer(builder, source, I8), size, 1)
+
+
+@primitive(_int(_int))
+def allocate_bytes(builder: Any, size: Any) -> Any:
+    """Return the address of memory from the C heap, or 0. It raises nothing, as NumPy would."""
+    return builder.ptrtoint(call_named(builder, "malloc", I8.as_pointer(), [size]), I64)
+
+
+@primitive(_void(_int))
+def free_bytes(builder: Any, address: Any) -> None:
+    """Give back what `allocate_bytes` returned."""
+    call_named(builder, "free", ir.VoidType(), [pointer(builder, address, I8)])
 
 
 @primitive(_void(_int))

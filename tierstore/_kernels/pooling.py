@@ -1,8 +1,7 @@
 """The pooling loop, written once and compiled for each row format and width.
 
-For each row that it adds, the loop takes later ids one step further: it asks for an entry, reads an
-entry, and asks for a row. These steps run across bag boundaries, and keep memory evenly busy. The
-CPU drops a prefetch that it has no room for, so entries and rows are both asked for twice.
+The loop reads the addresses of rows from a window, and asks for later rows as it adds each, across
+bag boundaries. The CPU drops a prefetch that it has no room for, so each row is asked for twice.
 """
 
 import functools
@@ -29,22 +28,18 @@ from tierstore._kernels.records import (
 )
 from tierstore._kernels.vectors import primitives
 from tierstore._kernels.window import (
-    BLOCK_IDS,
-    ENTRY_FAR,
-    ENTRY_NEAR,
-    LOCATE,
+    MOST_AHEAD,
     SLOT_BYTES,
-    header_at,
-    locate,
+    close_window,
     new_window,
-    request_entry,
+    open_window,
     request_row,
-    row_in,
+    window_at,
 )
 
-_TOUCHED_ROWS, _TOUCH_AHEAD = 8, 32
+_TOUCHED_ROWS = 8
 _TALLY_BYTES, _READ, _SKIPPED = TALLY.itemsize, 0, 8
-_call_fill = caller(2)
+_call_fill = caller(1)
 
 
 class Variant(NamedTuple):
@@ -53,7 +48,6 @@ class Variant(NamedTuple):
     dtype: str
     dim: int
     """Or ``ANY_DIM``."""
-    entry_bytes: int = 4
     in_place: bool = False
 
 
@@ -65,7 +59,7 @@ def compiled_loop(variant: Variant) -> Any:
 
 def pooling_loop(variant: Variant) -> Callable[[int, int, int, int], int]:
     """Return the loop's source for one variant. Its caller must have announced itself."""
-    dtype, fixed_dim, entry_bytes, in_place = variant
+    dtype, fixed_dim, in_place = variant
     fixed_row_bytes = FORMATS[dtype].row_bytes(fixed_dim)
     clear, add, keep_maximum, divide, write, stream = primitives(dtype, fixed_dim)
     # Decoding a row takes so many instructions that the CPU would have few TLB misses in flight.
@@ -85,43 +79,37 @@ def pooling_loop(variant: Variant) -> Callable[[int, int, int, int], int]:
         stop = bag_start(call, bags_before + last_bag)
         if not 0 <= position <= stop <= call.id_count:
             return BAD_INPUT
-        tally = call.tallies + feature_index * _TALLY_BYTES
         window = new_window()
-        header = header_at(window, 0)
-        header.page_tables, header.table = store.page_tables, feature.table
-        header.ids, header.id_bytes = call.ids + position * call.id_bytes, call.id_bytes
-        header.waiting, header.padding = stop - position, feature.padding
-        header.skipped = tally + _SKIPPED
-        _call_fill(store.fill_window, window, True)
-
-        dim, page_bytes, mode, streams = table.dim, table.page_bytes, feature.mode, call.streams
+        open_window(window, call, feature_index, position, stop)
+        dim, mode, streams = table.dim, feature.mode, call.streams
         row_bytes = fixed_row_bytes if fixed_dim else table.row_bytes
         is_aligned = not in_place and row_bytes % CACHE_LINE_BYTES == 0
         is_plain = mode != MAX and not call.weights
 
+        def row_in(slot: int, ahead: int) -> int:
+            return load_i64(slot + ahead * SLOT_BYTES)
+
         def look_ahead(slot: int) -> None:
-            request_entry(slot, ENTRY_FAR)
-            request_entry(slot, ENTRY_NEAR)
-            locate(slot + LOCATE * SLOT_BYTES, table, entry_bytes, page_bytes, in_place)
             if touches_early and slot % (_TOUCHED_ROWS * SLOT_BYTES) == 0:
                 for step in range(_TOUCHED_ROWS):
-                    prefetch(row_in(slot, _TOUCH_AHEAD + step))
+                    prefetch(row_in(slot, MOST_AHEAD - _TOUCHED_ROWS + step))
             request_row(row_in(slot, row_far), row_bytes, is_aligned)
             request_row(row_in(slot, row_near), row_bytes, is_aligned)
 
-        slot, block_end, read = window, window + BLOCK_IDS * SLOT_BYTES, 0
+        slot = window_end = read = 0
         out = call.out + first_bag * call.out_stride + 4 * feature.column
         for bag in range(bags_before + first_bag, bags_before + last_bag):
             end = bag_start(call, bag + 1)
             if not position <= end <= stop:
+                close_window(window)
                 return BAD_INPUT
             accumulator = clear(out, dim)
             first = position  # moves up by one for each id that has no row
             while position < end:
-                if rarely(slot == block_end):
-                    _call_fill(store.fill_window, window, False)
-                    slot = window
-                run_end = min(slot + (end - position) * SLOT_BYTES, block_end)
+                if rarely(slot == window_end):
+                    window_end = _call_fill(store.fill_window, window)
+                    slot = window_at(window, 0).slots
+                run_end = min(slot + (end - position) * SLOT_BYTES, window_end)
                 # Plain sums, the usual case, have a loop with nothing else in it.
                 if is_plain:
                     position += (run_end - slot) // SLOT_BYTES
@@ -157,11 +145,15 @@ def pooling_loop(variant: Variant) -> Callable[[int, int, int, int], int]:
 
         if streams:
             fence()
+        close_window(window)
+        tally, skipped = call.tallies + feature_index * _TALLY_BYTES, window_at(window, 0).skipped
         atomic_add(tally + _READ, read)
-        return BAD_INPUT if load_i64(tally + _SKIPPED) and not store.skip_out_of_range else OK
+        if skipped:
+            atomic_add(tally + _SKIPPED, skipped)
+        return BAD_INPUT if skipped and not store.skip_out_of_range else OK
 
     # The name tells variants apart in the disk cache, and in a profiler.
     pool.__name__ = pool.__qualname__ = (
-        f"pool_{dtype}_x{fixed_dim or 'any'}_e{entry_bytes}{'_in_place' if in_place else ''}"
+        f"pool_{dtype}_x{fixed_dim or 'any'}{'_in_place' if in_place else ''}"
     )
     return pool

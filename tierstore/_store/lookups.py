@@ -48,10 +48,9 @@ class Lookups:
         self._always_splits = options.pin and options.threading == "table"
         self._splitter = Splitter(options.threading, len(tables))
         self._driver = compiled_driver()
-        entry_bytes = memory.page_tables.records["entry_bytes"].tolist()
         variants = (
-            Variant(info.dtype, register_dim(info.dim), size, memory.has_in_place_tier)
-            for info, size in zip(tables.values(), entry_bytes, strict=True)
+            Variant(info.dtype, register_dim(info.dim), memory.has_in_place_tier)
+            for info in tables.values()
         )
         self._loops = np.array([compiled_loop(variant).address for variant in variants], np.int64)
         self._record = np.zeros(1, STORE)

@@ -13,7 +13,7 @@ THREADINGS = ("auto", "batch", "table")
 # About 50 microseconds of pooling. A thread with less to do costs more to wake than it saves.
 _BYTES_A_THREAD = 400_000
 # More parts than threads let the others make up for one that starts late.
-_PARTS_A_THREAD = 16
+_PARTS_A_THREAD = 8
 _CALLS_A_BALANCE = 32
 # A table that changes thread leaves its cached rows behind, so a small gain is not worth it.
 _LEAST_GAIN = 1.1
