@@ -30,8 +30,9 @@ def test_full_tiers_trade_and_update_any_pages_and_give_unused_slabs_back(monkey
                 target[rng.random(len(target)) < 0.9] = len(shares)
             policy.answer = Moves(np.arange(len(target)), target)
             store.rebalance()
-            for arena, held in zip(memory.arenas, store._engine.resident_pages.T, strict=True):
-                assert arena.committed_slabs <= 1.01 * memory._geometry.slabs_for(held) + 1
+            for arena in memory.arenas:
+                needed = memory.slabs_needed(arena, store._engine.resident_pages)
+                assert arena.committed_slabs <= 1.01 * needed + 1
             for name, rows in values.items():
                 ids = np.flatnonzero(rng.random(len(rows)) < rng.random())
                 rows[ids] = rng.random((len(ids), rows.shape[1]))

@@ -17,10 +17,12 @@ class Arena:
         self, tier: int, backing: Backing, frames: Frames, base: int, slabs: range
     ) -> None:
         self.tier, self.backing, self.slabs = tier, backing, slabs
+        self.group_count = int(frames.table_group[tier].max()) + 1
         self._frames, self._base = frames, base
         self._committed = np.zeros(len(slabs), np.bool_)
         # Views of this arena's part of the allocator's arrays.
         self._classes = frames.slab_class[slabs.start : slabs.stop]
+        self._groups = frames.slab_group[slabs.start : slabs.stop]
         self._used = frames.slab_used[slabs.start : slabs.stop]
         frames.slab_tier[slabs.start : slabs.stop] = tier
         if slabs:
@@ -58,19 +60,19 @@ class Arena:
     def close_sparse_slabs(self) -> NDArray[np.int64]:
         """Stop allocating from the slabs that the rest have room to absorb, and return them."""
         frames, closed = self._frames, [np.zeros(0, np.int64)]
-        for size_class, slab_frames in enumerate(frames.class_frames):
-            slabs = np.flatnonzero(self._classes == size_class)
+        groups = np.where(self._classes == NONE, NONE, self._groups)
+        for group in np.unique(groups[groups != NONE]):
+            slabs = np.flatnonzero(groups == group)
+            slab_frames = frames.class_frames[self._classes[slabs[0]]]
             slabs = slabs[np.argsort(-self._used[slabs], kind="stable")]
             kept = slabs[: ceil_div(int(self._used[slabs].sum()), int(slab_frames))]
             # None of the others is full, so freeing their frames will not reopen them.
             closed.append(slabs[len(kept) :] + self.slabs.start)
-            frames.open_slabs[self.tier, size_class] = self._link(
-                kept[self._used[kept] < slab_frames]
-            )
+            frames.open_slabs[self.tier, group] = self._link(kept[self._used[kept] < slab_frames])
         return np.concatenate(closed)
 
     def recycle(self, slabs: NDArray[np.int64]) -> None:
-        """Make closed slabs, which are now empty, available to any size class."""
+        """Make closed slabs, which are now empty, available to any group."""
         self._frames.slab_class[slabs] = NONE
         self._relink_empty()
 

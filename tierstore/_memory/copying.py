@@ -85,7 +85,7 @@ def run_wave(
             )
             old, new = load_entry(table.entries, table.entry_bytes, page), IN_PLACE
             if tier != in_place_tier:
-                new = allocate(frames, tier, size_class, transfer.pages[index])
+                new = allocate(frames, tier, table_index, transfer.pages[index])
                 if new == NONE:
                     break
                 frame = page_address(table, page, new)
@@ -121,8 +121,8 @@ def load_pages(
     table = page_table_at(frames.page_tables, table_index)
     for index in range(len(tiers)):
         if tiers[index] != in_place_tier:
-            page, size_class = first_page + index, frames.table_class[table_index]
-            entry = allocate(frames, np.int64(tiers[index]), size_class, table.first_page + page)
+            page = first_page + index
+            entry = allocate(frames, np.int64(tiers[index]), table_index, table.first_page + page)
             if entry == NONE:
                 return False
             size = _filled_bytes(frames, table_index, page)

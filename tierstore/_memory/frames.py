@@ -22,18 +22,21 @@ class Frames(NamedTuple):
     owners_a_slab: int
     page_offsets: NDArray[np.int64]
     table_class: NDArray[np.int64]
+    table_group: NDArray[np.int64]
+    """``[tiers, tables]``"""
     class_bytes: NDArray[np.int64]
     class_frames: NDArray[np.int64]
     slab_tier: NDArray[np.int64]
     slab_class: NDArray[np.int64]
     """`NONE` for a slab that is empty or not committed."""
+    slab_group: NDArray[np.int64]
     slab_used: NDArray[np.int64]
     slab_touched: NDArray[np.int64]
     """Slots from here on have never been used; the free ones before it form a list."""
     slab_first_free: NDArray[np.int64]
     slab_next: NDArray[np.int64]
     open_slabs: NDArray[np.int64]
-    """``[tiers, classes]``: the first of the slabs that have a free frame."""
+    """``[tiers, groups]``: the first of the slabs that have a free frame."""
     empty_slabs: NDArray[np.int64]
     """For each tier, the first of the committed slabs that belong to no class."""
 
@@ -58,16 +61,18 @@ def _table_of(frames: Frames, page: int) -> int:
 
 
 @inline
-def allocate(frames: Frames, tier: int, size_class: int, page: int) -> int:
+def allocate(frames: Frames, tier: int, table_index: int, page: int) -> int:
     """Return the entry of a free frame, now owned by `page`, or `NONE` if the tier has none."""
-    slab = frames.open_slabs[tier, size_class]
+    size_class, group = frames.table_class[table_index], frames.table_group[tier, table_index]
+    slab = frames.open_slabs[tier, group]
     if slab == NONE:
         slab = frames.empty_slabs[tier]
         if slab == NONE:
             return NONE
         frames.empty_slabs[tier] = frames.slab_next[slab]
-        frames.open_slabs[tier, size_class], frames.slab_next[slab] = slab, NONE
-        frames.slab_class[slab], frames.slab_touched[slab] = size_class, 0
+        frames.open_slabs[tier, group], frames.slab_next[slab] = slab, NONE
+        frames.slab_class[slab], frames.slab_group[slab] = size_class, group
+        frames.slab_touched[slab] = 0
     if frames.slab_used[slab] < frames.slab_touched[slab]:
         slot = frames.slab_first_free[slab]
         frames.slab_first_free[slab] = acquire_u32(_owner(frames, slab, slot))
@@ -77,7 +82,7 @@ def allocate(frames: Frames, tier: int, size_class: int, page: int) -> int:
     store_i32(_owner(frames, slab, slot), page)
     frames.slab_used[slab] += 1
     if frames.slab_used[slab] == frames.class_frames[size_class]:
-        frames.open_slabs[tier, size_class] = frames.slab_next[slab]
+        frames.open_slabs[tier, group] = frames.slab_next[slab]
     return _first_entry(frames, slab, size_class) + slot
 
 
@@ -89,9 +94,9 @@ def free(frames: Frames, size_class: int, entry: int) -> None:
     store_i32(_owner(frames, slab, slot), frames.slab_first_free[slab])
     frames.slab_first_free[slab] = slot
     if frames.slab_used[slab] == frames.class_frames[size_class]:
-        tier = frames.slab_tier[slab]
-        frames.slab_next[slab] = frames.open_slabs[tier, size_class]
-        frames.open_slabs[tier, size_class] = slab
+        tier, group = frames.slab_tier[slab], frames.slab_group[slab]
+        frames.slab_next[slab] = frames.open_slabs[tier, group]
+        frames.open_slabs[tier, group] = slab
     frames.slab_used[slab] -= 1
 
 

@@ -2,6 +2,9 @@
 
 A slab is a run of huge pages cut into frames of one size. Tables with one page size share a *size
 class*, and an empty slab can be given to any class, so capacity flows between tables.
+
+A large tier splits its classes into *groups* of tables, and a slab holds one group's pages. Moves
+would otherwise scatter each table over the whole tier, and reading it would miss the TLB far more.
 """
 
 import math
@@ -19,6 +22,8 @@ WAVE_BYTES = 16 * MIB
 """What is copied between two waits for readers. A large tier keeps as much in spare slabs."""
 # A small tier keeps this share instead, and swaps in smaller waves.
 _SPARE_SHARE = 1 / 32
+# Each group costs a partly filled slab. They may take as much as the spare ones, or this share.
+_GROUPS_SHARE = 1 / 1024
 
 
 class Geometry:
@@ -49,29 +54,54 @@ class Geometry:
         totals = np.bincount(self.table_class, table_pages, len(self.class_bytes))
         return totals.astype(np.int64)
 
-    def slabs_for(self, table_pages: NDArray[np.int64]) -> int:
+    def groups(self, capacity_bytes: int) -> NDArray[np.int64]:
+        """Return each table's group in a tier: a run of one class's tables, numbered from 0."""
+        order = np.argsort(self.table_class, kind="stable")
+        sizes = (self._table_pages * self.class_bytes[self.table_class])[order]
+        runs = 1 + self._most_splits(self._most_filled(capacity_bytes))
+        # A table belongs to the run that its middle falls in.
+        run = ((sizes.cumsum() - sizes / 2) * runs / (sizes.sum() + 1)).astype(np.int64)
+        keys = np.empty_like(run)
+        keys[order] = self.table_class[order] + run
+        return np.unique(keys, return_inverse=True)[1]
+
+    def slabs_for(self, table_pages: NDArray[np.int64], group_count: int) -> int:
         """Return the slabs that a tier needs to hold so many pages of each table, and to swap."""
         if not table_pages.any():
             return 0
-        filled = float((self.by_class(table_pages) / self.class_frames).sum())
-        return self._with_extra(math.ceil(filled))
+        filled = math.ceil(float((self.by_class(table_pages) / self.class_frames).sum()))
+        return filled + group_count + self._spare(filled)
 
     def arena_slabs(self, capacity_bytes: int) -> int:
         """Return a bound on `slabs_for` over all the pages that a capacity can hold."""
         if capacity_bytes < self.class_bytes[0]:
             return 0
-        filled = ceil_div(capacity_bytes, self._useful_bytes) + self._small_classes
-        return self._with_extra(min(filled, math.ceil(self._all_slabs)))
+        filled = self._most_filled(capacity_bytes)
+        return filled + self._most_extra(filled)
 
     def capacity_within(self, arena_bytes: int) -> int | None:
         """Return the largest capacity whose arena fits, or None if every page would."""
         slabs = arena_bytes // self.slab_bytes
-        slabs -= self._with_extra(slabs) - slabs
+        slabs -= self._most_extra(slabs)
         if slabs >= self._all_slabs:
             return None
         return max(slabs - self._small_classes, 0) * self._useful_bytes
 
-    def _with_extra(self, slabs: int) -> int:
-        """Add a partly filled slab for each class, and at least one spare."""
-        spare = min(WAVE_BYTES // self.slab_bytes, int(slabs * _SPARE_SHARE))
-        return slabs + len(self.class_bytes) + max(spare, 1)
+    def _most_filled(self, capacity_bytes: int) -> int:
+        filled = ceil_div(capacity_bytes, self._useful_bytes) + self._small_classes
+        return min(filled, math.ceil(self._all_slabs))
+
+    def _most_extra(self, slabs: int) -> int:
+        """Return a bound on the partly filled and the spare slabs beside so many full ones."""
+        return len(self.class_bytes) + self._most_splits(slabs) + self._spare(slabs)
+
+    def _most_splits(self, slabs: int) -> int:
+        """Return how many more groups than classes a tier of so many slabs may have."""
+        afforded = max(self._spare_share(slabs), int(slabs * _GROUPS_SHARE))
+        return min(afforded, len(self.table_class) - len(self.class_bytes))
+
+    def _spare(self, slabs: int) -> int:
+        return max(self._spare_share(slabs), 1)
+
+    def _spare_share(self, slabs: int) -> int:
+        return min(WAVE_BYTES // self.slab_bytes, int(slabs * _SPARE_SHARE))

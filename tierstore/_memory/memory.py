@@ -63,7 +63,7 @@ class TieredMemory:
             base = self.reservation.address
             self.page_tables = PageTables(shapes, sources, base, span_bytes)
             stack.callback(self.page_tables.close)
-            self._frames = self._new_frames(bounds[-1], stack)
+            self._frames = self._new_frames(bounds[-1], capacity_bytes, stack)
             self.arenas = [
                 Arena(tier, backing, self._frames, base, range(bounds[tier], bounds[tier + 1]))
                 for tier, backing in enumerate(backings)
@@ -74,7 +74,11 @@ class TieredMemory:
     def make_room(self, resident_pages: NDArray[np.int64]) -> None:
         """Commit the slabs for ``[tables, tiers]`` pages, or raise with no page moved."""
         for arena in self.arenas:
-            arena.grow_to(self._geometry.slabs_for(resident_pages[:, arena.tier]))
+            arena.grow_to(self.slabs_needed(arena, resident_pages))
+
+    def slabs_needed(self, arena: Arena, resident_pages: NDArray[np.int64]) -> int:
+        """Return the slabs that an arena needs for its share of ``[tables, tiers]`` pages."""
+        return self._geometry.slabs_for(resident_pages[:, arena.tier], arena.group_count)
 
     def load(self, table: int, first_page: int, tiers: NDArray[np.uint8], rows: Packed) -> None:
         """Copy in consecutive pages, whose rows are contiguous. No reader may be running."""
@@ -94,7 +98,7 @@ class TieredMemory:
         self.make_room(resident_pages)
         self._transfer(pages[np.argsort(targets, kind="stable")], targets)
         for arena in self.arenas:
-            needed = self._geometry.slabs_for(resident_pages[:, arena.tier])
+            needed = self.slabs_needed(arena, resident_pages)
             # One slab of slack stops a tier at a slab boundary from compacting at every epoch.
             if arena.committed_slabs > needed * _SLACK + 1:
                 self._compact(arena)
@@ -201,8 +205,11 @@ class TieredMemory:
         retired = np.empty((self._tier_count * min(len(pages), _WAVE_PAGES), 2), np.int64)
         return Transfer(pages, tables, counts.cumsum() - counts, counts.cumsum(), patches, retired)
 
-    def _new_frames(self, slabs: int, stack: contextlib.ExitStack) -> Frames:
+    def _new_frames(
+        self, slabs: int, capacity_bytes: Sequence[int], stack: contextlib.ExitStack
+    ) -> Frames:
         geometry = self._geometry
+        groups = np.array([geometry.groups(capacity) for capacity in capacity_bytes])
         owners_a_slab = int(geometry.class_frames.max())
         # Sized for the smallest frames, but only the words of frames in use are ever touched.
         owners = linux.reserve(
@@ -218,15 +225,17 @@ class TieredMemory:
             owners_a_slab=owners_a_slab,
             page_offsets=np.cumsum([0, *(shape.pages for shape in self._shapes)]),
             table_class=geometry.table_class,
+            table_group=groups,
             class_bytes=geometry.class_bytes,
             class_frames=geometry.class_frames,
             slab_tier=np.full(slabs, NONE),
             slab_class=np.full(slabs, NONE),
+            slab_group=np.full(slabs, NONE),
             slab_used=np.zeros(slabs, np.int64),
             slab_touched=np.zeros(slabs, np.int64),
             slab_first_free=np.zeros(slabs, np.int64),
             slab_next=np.full(slabs, NONE),
-            open_slabs=np.full((self._tier_count, len(geometry.class_bytes)), NONE),
+            open_slabs=np.full((self._tier_count, groups.max() + 1), NONE),
             empty_slabs=np.full(self._tier_count, NONE),
         )
 
