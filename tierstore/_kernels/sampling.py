@@ -35,7 +35,10 @@ from tierstore._kernels.records import (
 LIGHT_PAGES, BUFFER_PAGES, HEAVY_RATE = 1 << 16, 1 << 18, 1 / 16
 
 _BUFFER_BYTES = BUFFER.itemsize
-# Positions are counted in fractions of an id, so that a stride need not be whole.
+# A large call's ids have left the CPU cache by now, and a run costs little more than its first id.
+# A fixed rate takes single ids, since it may take too few for runs to even out.
+_RUN_IDS = 16
+# Strides are counted in fractions of a run, so that they need not be whole.
 _FRACTION_BITS = 16
 
 
@@ -58,10 +61,11 @@ def _halve(buffer: Any) -> None:
 
 
 @inline
-def _sample(call: Any, buffer: Any, pages: int, count: int, room: int) -> int:
-    """Append pages at a random stride, and return their new count.
+def _sample(call: Any, buffer: Any, pages: int, count: int, room: int, run_ids: int) -> int:
+    """Append the pages of runs of ids, at a random stride, and return their new count.
 
-    A fixed stride would lock on to one position of a bag.
+    Each feature is cut into runs, and each run is as likely to be taken as any other. A fixed
+    stride would lock on to one position of a bag.
     """
     page_tables = store_at(call.store, 0).page_tables
     ids, id_bytes, random, skip = call.ids, call.id_bytes, buffer.random, buffer.skip
@@ -75,15 +79,17 @@ def _sample(call: Any, buffer: Any, pages: int, count: int, room: int) -> int:
         feature = feature_at(call.features, feature_index)
         table, padding = page_table_at(page_tables, feature.table), feature.padding
         rows, first_page, page_shift = table.rows, table.first_page, table.page_shift & 63
-        position = (first << _FRACTION_BITS) + skip
-        while position < stop << _FRACTION_BITS:
-            row_id = load_index(ids, id_bytes, position >> _FRACTION_BITS)
-            if in_range(row_id, rows) and row_id != padding and count < room:
-                store_i32(pages + 4 * count, first_page + (row_id >> page_shift))
-                count += 1
+        end = (stop - first + run_ids - 1) // run_ids << _FRACTION_BITS
+        while skip < end:
+            start = first + (skip >> _FRACTION_BITS) * run_ids
+            for position in range(start, min(start + run_ids, stop)):
+                row_id = load_index(ids, id_bytes, position)
+                if in_range(row_id, rows) and row_id != padding and count < room:
+                    store_i32(pages + 4 * count, first_page + (row_id >> page_shift))
+                    count += 1
             random = _next_random(random)
-            position += (1 << _FRACTION_BITS) + (spread * (random >> 49 & 0x7FFF) >> 15)
-        skip = position - (stop << _FRACTION_BITS)
+            skip += (1 << _FRACTION_BITS) + (spread * (random >> 49 & 0x7FFF) >> 15)
+        skip -= end
     buffer.random, buffer.skip = random, skip
     return count
 
@@ -105,14 +111,14 @@ def observe(call: Any) -> None:
         total.skipped += tally.skipped
         buffer.lookups += tally.read
     if call.kept:
-        call.kept_count = _sample(call, buffer, call.kept, 0, call.id_count)
+        call.kept_count = _sample(call, buffer, call.kept, 0, call.id_count, 1)
     elif buffer.pages and buffer.rate > 0:
         # Well inside the buffer, since the number of ids that a stride will hit is random.
         while buffer.count + call.id_count * buffer.rate > (
             LIGHT_PAGES if buffer.rate > HEAVY_RATE else 0.98 * BUFFER_PAGES
         ):
             _halve(buffer)
-        buffer.count = _sample(call, buffer, buffer.pages, buffer.count, BUFFER_PAGES)
+        buffer.count = _sample(call, buffer, buffer.pages, buffer.count, BUFFER_PAGES, _RUN_IDS)
     release_i64(store.buffers + index * _BUFFER_BYTES, 0)
 
 

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import math
 import threading
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from tierstore._kernels.sampling import BUFFER_PAGES, HEAVY_RATE, LIGHT_PAGES, d
 
 _MOST_BUFFERS = 64
 # Aiming below a buffer's size lets traffic vary a little without the buffer being halved.
-_TARGET_FILL = 0.9
+_TARGET_FILL = 0.85
 # Spacing, in words, that keeps two buffers' counters off each other's cache lines.
 _GAP_WORDS = 16
 _FOLD_BYTES = 16 << 20
@@ -140,12 +139,9 @@ class Sampler:
 
 
 def _rate_for(lookups: int) -> float:
-    """Return the highest rate at which so many lookups would not have a buffer halved.
-
-    It is a power of two, so that steady traffic keeps one rate.
-    """
+    """Return the highest rate at which so many lookups would not have a buffer halved."""
 
     def fitting(pages: int) -> float:
-        return 2.0 ** -math.ceil(math.log2(max(lookups / (_TARGET_FILL * pages), 1)))
+        return 1 / max(lookups / (_TARGET_FILL * pages), 1)
 
     return max(fitting(LIGHT_PAGES), min(fitting(BUFFER_PAGES), HEAVY_RATE))
