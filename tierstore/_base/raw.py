@@ -81,7 +81,7 @@ def _storer(element: Any, ordering: str) -> Any:
 
 # Atomic, so that LLVM never loads again a value that was checked: a caller may be changing it.
 load_i32, load_i64 = _loader(I32, "monotonic"), _loader(I64, "monotonic")
-load_u32 = _loader(I32, "monotonic", signed=False)
+load_u8, load_u32 = _loader(I8, "monotonic", signed=False), _loader(I32, "monotonic", signed=False)
 store_i32, store_i64 = _storer(I32, "monotonic"), _storer(I64, "monotonic")
 # What was written before a release is visible after the acquire that reads it.
 acquire_u32, acquire_i64 = _loader(I32, "acquire", signed=False), _loader(I64, "acquire")

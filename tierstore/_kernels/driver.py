@@ -28,6 +28,7 @@ from tierstore._base.raw import (
 )
 from tierstore._base.readers import CLOSED, enter, leave
 from tierstore._base.sizes import CACHE_LINE_BYTES
+from tierstore._kernels.fetching import request_row
 from tierstore._kernels.records import (
     BAD_INPUT,
     CALL,
@@ -42,7 +43,6 @@ from tierstore._kernels.records import (
     store_at,
 )
 from tierstore._kernels.sampling import observe
-from tierstore._kernels.window import request_row
 
 _CALL_WORDS, _TALLY_WORDS = CALL.itemsize // 8, TALLY.itemsize // 8
 _STATUS, _PARTS_DONE = 0, 8

@@ -1,7 +1,7 @@
 """The pooling loop, written once and compiled for each row format and width.
 
-The loop reads the addresses of rows from a window, and asks for later rows as it adds each, across
-bag boundaries. The CPU drops a prefetch that it has no room for, so each row is asked for twice.
+It takes the addresses of rows from a window, and fetches later rows as it adds each, across bag
+boundaries.
 """
 
 import functools
@@ -13,8 +13,9 @@ import numpy as np
 from tierstore._base.entries import page_table_at
 from tierstore._base.formats import FORMATS
 from tierstore._base.jit import c_function
-from tierstore._base.raw import atomic_add, caller, fence, load_f32, load_i64, prefetch, rarely
+from tierstore._base.raw import atomic_add, caller, fence, load_f32, load_i64, rarely
 from tierstore._base.sizes import CACHE_LINE_BYTES
+from tierstore._kernels.fetching import SLOT_BYTES, fetch_in_bursts, fetch_steadily
 from tierstore._kernels.records import (
     BAD_INPUT,
     MAX,
@@ -27,17 +28,8 @@ from tierstore._kernels.records import (
     store_at,
 )
 from tierstore._kernels.vectors import primitives
-from tierstore._kernels.window import (
-    MOST_AHEAD,
-    SLOT_BYTES,
-    close_window,
-    new_window,
-    open_window,
-    request_row,
-    window_at,
-)
+from tierstore._kernels.window import close_window, new_window, open_window, window_at
 
-_TOUCHED_ROWS = 8
 _TALLY_BYTES, _READ, _SKIPPED = TALLY.itemsize, 0, 8
 _call_fill = caller(1)
 
@@ -62,12 +54,7 @@ def pooling_loop(variant: Variant) -> Callable[[int, int, int, int], int]:
     dtype, fixed_dim, in_place = variant
     fixed_row_bytes = FORMATS[dtype].row_bytes(fixed_dim)
     clear, add, keep_maximum, divide, write, stream = primitives(dtype, fixed_dim)
-    # Decoding a row takes so many instructions that the CPU would have few TLB misses in flight.
-    # Touching several rows together overlaps them. On fp32 rows, which need no decoding, that
-    # costs more than it gains, since a row's lines then reach memory at different times.
-    touches_early = dtype != "fp32"
-    # Measured. Shorter rows are added sooner, so they are asked for further ahead.
-    row_far, row_near = (16, 4) if dtype == "fp32" else (24, 8)
+    fetch_ahead = fetch_steadily if dtype == "fp32" else fetch_in_bursts
 
     def pool(call_address: int, feature_index: int, first_bag: int, last_bag: int) -> int:
         call = call_at(call_address, 0)
@@ -85,16 +72,6 @@ def pooling_loop(variant: Variant) -> Callable[[int, int, int, int], int]:
         row_bytes = fixed_row_bytes if fixed_dim else table.row_bytes
         is_aligned = not in_place and row_bytes % CACHE_LINE_BYTES == 0
         is_plain = mode != MAX and not call.weights
-
-        def row_in(slot: int, ahead: int) -> int:
-            return load_i64(slot + ahead * SLOT_BYTES)
-
-        def look_ahead(slot: int) -> None:
-            if touches_early and slot % (_TOUCHED_ROWS * SLOT_BYTES) == 0:
-                for step in range(_TOUCHED_ROWS):
-                    prefetch(row_in(slot, MOST_AHEAD - _TOUCHED_ROWS + step))
-            request_row(row_in(slot, row_far), row_bytes, is_aligned)
-            request_row(row_in(slot, row_near), row_bytes, is_aligned)
 
         slot = window_end = read = 0
         out = call.out + first_bag * call.out_stride + 4 * feature.column
@@ -114,16 +91,16 @@ def pooling_loop(variant: Variant) -> Callable[[int, int, int, int], int]:
                 if is_plain:
                     position += (run_end - slot) // SLOT_BYTES
                     while slot < run_end:
-                        look_ahead(slot)
-                        row = row_in(slot, 0)
+                        fetch_ahead(slot, row_bytes, is_aligned)
+                        row = load_i64(slot)
                         if rarely(row == window):
                             first += 1
                         else:
                             accumulator = add(accumulator, out, dim, row, np.float32(1))
                         slot += SLOT_BYTES
                 while slot < run_end:
-                    look_ahead(slot)
-                    row = row_in(slot, 0)
+                    fetch_ahead(slot, row_bytes, is_aligned)
+                    row = load_i64(slot)
                     if row == window:
                         first += 1
                     elif mode == MAX:

@@ -23,22 +23,18 @@ from tierstore._base.raw import (
     store_word,
 )
 from tierstore._base.sizes import CACHE_LINE_BYTES, MIB
+from tierstore._kernels.fetching import MOST_AHEAD, ROWS_AHEAD, SLOT_BYTES, request_row
 from tierstore._kernels.records import NO_PADDING, feature_at, in_range, store_at
 
-SLOT_BYTES = 8
-MOST_AHEAD = 40
-"""How far past a window's last slot the pooling loop may look."""
+# A narrow window stays in the CPU cache. A wide one pays only together with a sweep.
 _NARROW_SLOTS, _WIDE_SLOTS = 1 << 11, 1 << 18
 _MOST_SWEPT_BYTES = 4 * MIB
 _ENTRIES_AHEAD = 64
-_FIRST_ROWS = 24
-# Of a longer row, the hardware prefetcher fetches the rest.
-_MOST_PREFETCHED_BYTES = 1024
 
 _WINDOW = int_record(
     "page_tables table padding "
     "ids id_bytes waiting "  # the ids that are not located yet
-    "slots capacity "  # an address for each id; one that has no row gets that of this record
+    "slots capacity "  # an address for each id; one that has no row gets the window's own
     "skipped"  # the ids so far that were out of range
 )
 _WINDOW_BYTES = _WINDOW.itemsize
@@ -51,16 +47,6 @@ new_window = stack_words(_WINDOW_BYTES // SLOT_BYTES + _NARROW_SLOTS + MOST_AHEA
 def compiled_fill() -> Any:
     """Return `fill_window` as a C function, which all the pooling loops share."""
     return c_function(fill_window)
-
-
-@inline
-def request_row(row: int, row_bytes: int, is_aligned: bool) -> None:
-    """Prefetch a row. Unless it `is_aligned` to cache lines, it may reach into one more."""
-    prefetched_bytes = min(row_bytes, _MOST_PREFETCHED_BYTES)
-    for line in range(0, prefetched_bytes, CACHE_LINE_BYTES):
-        prefetch(row + line)
-    if not is_aligned:
-        prefetch(row + prefetched_bytes - 1)
 
 
 @inline
@@ -159,7 +145,7 @@ def fill_window(address: int) -> int:
     first, end = window.slots, window.slots + count * SLOT_BYTES
     for ahead in range(MOST_AHEAD):
         store_word(end + ahead * SLOT_BYTES, address)
-    for ahead in range(min(count, _FIRST_ROWS)):
+    for ahead in range(min(count, ROWS_AHEAD)):
         row = load_i64(first + ahead * SLOT_BYTES)
         request_row(row, table.row_bytes, table.row_bytes % CACHE_LINE_BYTES == 0)
     return end
