@@ -81,7 +81,7 @@ def _storer(element: Any, ordering: str) -> Any:
 
 # Atomic, so that LLVM never loads again a value that was checked: a caller may be changing it.
 load_i32, load_i64 = _loader(I32, "monotonic"), _loader(I64, "monotonic")
-load_u8, load_u32 = _loader(I8, "monotonic", signed=False), _loader(I32, "monotonic", signed=False)
+load_u32 = _loader(I32, "monotonic", signed=False)
 store_i32, store_i64 = _storer(I32, "monotonic"), _storer(I64, "monotonic")
 # What was written before a release is visible after the acquire that reads it.
 acquire_u32, acquire_i64 = _loader(I32, "acquire", signed=False), _loader(I64, "acquire")
@@ -125,12 +125,14 @@ def fence(builder: Any) -> None:
     builder.fence("seq_cst")
 
 
-@primitive(_void(_int))
-def prefetch(builder: Any, address: Any) -> None:
+def emit_prefetch(builder: Any, address: Any) -> None:
     """Ask for a cache line. Any address will do: a prefetch never faults."""
     for_reading, into_all_levels, as_data = I32(0), I32(3), I32(1)
     arguments = [pointer(builder, address, I8), for_reading, into_all_levels, as_data]
     call_named(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
+
+
+prefetch = primitive(_void(_int))(emit_prefetch)
 
 
 @primitive(_void(_int, _int, _int))

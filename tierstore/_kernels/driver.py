@@ -27,8 +27,7 @@ from tierstore._base.raw import (
     yield_cpu,
 )
 from tierstore._base.readers import CLOSED, enter, leave
-from tierstore._base.sizes import CACHE_LINE_BYTES
-from tierstore._kernels.fetching import request_row
+from tierstore._kernels.fetching import are_aligned, request_row
 from tierstore._kernels.records import (
     BAD_INPUT,
     CALL,
@@ -129,7 +128,7 @@ def _request_first_rows(call: Any) -> None:
                     entry = load_entry(table.entries, table.entry_bytes, page)
                     slot = row_id - (page << table.page_shift)
                     row = page_address(table, page, entry) + slot * table.row_bytes
-                    request_row(row, table.row_bytes, table.row_bytes % CACHE_LINE_BYTES == 0)
+                    request_row(row, table.row_bytes, are_aligned(table.row_bytes))
 
 
 @inline

@@ -15,7 +15,7 @@ from tierstore._base.formats import FORMATS
 from tierstore._base.jit import c_function
 from tierstore._base.raw import atomic_add, caller, fence, load_f32, load_i64, rarely
 from tierstore._base.sizes import CACHE_LINE_BYTES
-from tierstore._kernels.fetching import SLOT_BYTES, fetch_in_bursts, fetch_steadily
+from tierstore._kernels.fetching import SLOT_BYTES, are_aligned, fetch_in_bursts, fetch_steadily
 from tierstore._kernels.records import (
     BAD_INPUT,
     MAX,
@@ -53,7 +53,7 @@ def pooling_loop(variant: Variant) -> Callable[[int, int, int, int], int]:
     """Return the loop's source for one variant. Its caller must have announced itself."""
     dtype, fixed_dim, in_place = variant
     fixed_row_bytes = FORMATS[dtype].row_bytes(fixed_dim)
-    clear, add, keep_maximum, divide, write, stream = primitives(dtype, fixed_dim)
+    clear, add, take, keep_maximum, divide, write, stream = primitives(dtype, fixed_dim)
     fetch_ahead = fetch_steadily if dtype == "fp32" else fetch_in_bursts
 
     def pool(call_address: int, feature_index: int, first_bag: int, last_bag: int) -> int:
@@ -70,7 +70,7 @@ def pooling_loop(variant: Variant) -> Callable[[int, int, int, int], int]:
         open_window(window, call, feature_index, position, stop)
         dim, mode, streams = table.dim, feature.mode, call.streams
         row_bytes = fixed_row_bytes if fixed_dim else table.row_bytes
-        is_aligned = not in_place and row_bytes % CACHE_LINE_BYTES == 0
+        is_aligned = not in_place and are_aligned(row_bytes)
         is_plain = mode != MAX and not call.weights
 
         slot = window_end = read = 0
@@ -103,8 +103,10 @@ def pooling_loop(variant: Variant) -> Callable[[int, int, int, int], int]:
                     row = load_i64(slot)
                     if row == window:
                         first += 1
+                    elif mode == MAX and position == first:
+                        accumulator = take(accumulator, out, dim, row)
                     elif mode == MAX:
-                        accumulator = keep_maximum(accumulator, out, dim, row, position == first)
+                        accumulator = keep_maximum(accumulator, out, dim, row)
                     else:
                         weight = load_f32(call.weights + 4 * position)
                         accumulator = add(accumulator, out, dim, row, weight)

@@ -39,8 +39,10 @@ class Primitives(NamedTuple):
     """``(out, dim) -> accumulator``"""
     add: Any
     """``(accumulator, out, dim, row, weight) -> accumulator``"""
+    take: Any
+    """``(accumulator, out, dim, row) -> accumulator``, which then holds that very row."""
     keep_maximum: Any
-    """``(accumulator, out, dim, row, is_first_row) -> accumulator``"""
+    """As `take`, but only in the columns where the row is greater."""
     divide: Any
     """``(accumulator, out, dim, divisor) -> accumulator``"""
     write: Any
@@ -122,17 +124,21 @@ def primitives(dtype: str, fixed_dim: int) -> Primitives:
 
         return apply(builder, accumulator, out, dim, update)
 
-    @primitive(kind(kind, word, word, word, types.boolean))
-    def keep_maximum(
-        builder: Any, accumulator: Any, out: Any, dim: Any, row: Any, first: Any
-    ) -> Any:
+    @primitive(kind(kind, word, word, word))
+    def take(builder: Any, accumulator: Any, out: Any, dim: Any, row: Any) -> Any:
+        decode = decoder(builder, row, dim)
+        return apply(builder, accumulator, out, dim, lambda column, lanes, _: decode(column, lanes))
+
+    @primitive(kind(kind, word, word, word))
+    def keep_maximum(builder: Any, accumulator: Any, out: Any, dim: Any, row: Any) -> Any:
         decode = decoder(builder, row, dim)
 
         def update(column: Any, lanes: int, old: Any) -> Any:
-            # As in torch, the first row is taken as it is, and a later NaN never wins.
+            # As in torch, a NaN that is not in the first row never wins.
             value = decode(column, lanes)
-            greater = builder.select(builder.fcmp_ordered(">", value, old), value, old)
-            return builder.select(first, value, greater)
+            if not fixed_dim:  # no instruction; without it LLVM makes a slow masked store of this
+                builder.fence("seq_cst", "singlethread")
+            return builder.select(builder.fcmp_ordered(">", value, old), value, old)
 
         return apply(builder, accumulator, out, dim, update)
 
@@ -157,4 +163,6 @@ def primitives(dtype: str, fixed_dim: int) -> Primitives:
 
         return write
 
-    return Primitives(clear, add, keep_maximum, divide, writer(streams=False), writer(streams=True))
+    return Primitives(
+        clear, add, take, keep_maximum, divide, writer(streams=False), writer(streams=True)
+    )

@@ -3,6 +3,10 @@
 Each id is loaded and checked once, here, and only the window is relied on afterwards: the caller
 may be changing its array. Doing this apart from adding rows keeps both loops short, and the fewer
 instructions a loop has for each id, the more cache misses the CPU has in flight.
+
+Rows that stream through the CPU cache push entries out of it. So when a feature has as many ids as
+its page table has cache lines, the window is *wide*: the page table is swept, that is read in
+order, and all the ids are located while it is still cached.
 """
 
 import functools
@@ -23,11 +27,12 @@ from tierstore._base.raw import (
     store_word,
 )
 from tierstore._base.sizes import CACHE_LINE_BYTES, MIB
-from tierstore._kernels.fetching import MOST_AHEAD, ROWS_AHEAD, SLOT_BYTES, request_row
+from tierstore._kernels.fetching import MOST_AHEAD, ROWS_AHEAD, SLOT_BYTES, are_aligned, request_row
 from tierstore._kernels.records import NO_PADDING, feature_at, in_range, store_at
 
-# A narrow window stays in the CPU cache. A wide one pays only together with a sweep.
-_NARROW_SLOTS, _WIDE_SLOTS = 1 << 11, 1 << 18
+# A narrow window lies on the stack, and a wide one on the heap.
+NARROW_SLOTS, WIDE_SLOTS = 1 << 11, 1 << 18
+# Measured: up to here a sweep gains about 7%. Past it the gain is gone.
 _MOST_SWEPT_BYTES = 4 * MIB
 _ENTRIES_AHEAD = 64
 
@@ -39,7 +44,7 @@ _WINDOW = int_record(
 )
 _WINDOW_BYTES = _WINDOW.itemsize
 window_at = record_reader(_WINDOW)
-new_window = stack_words(_WINDOW_BYTES // SLOT_BYTES + _NARROW_SLOTS + MOST_AHEAD)
+new_window = stack_words(_WINDOW_BYTES // SLOT_BYTES + NARROW_SLOTS + MOST_AHEAD)
 """Returns room on its caller's stack for the record and, after it, a narrow window's slots."""
 
 
@@ -68,16 +73,13 @@ def open_window(address: int, call: Any, feature_index: int, position: int, stop
     window.page_tables, window.table = store_at(call.store, 0).page_tables, feature.table
     window.ids, window.id_bytes = call.ids + position * call.id_bytes, call.id_bytes
     window.waiting, window.padding, window.skipped = stop - position, feature.padding, 0
-    window.slots, window.capacity = address + _WINDOW_BYTES, _NARROW_SLOTS
-    wanted = min(stop - position, _WIDE_SLOTS)
+    window.slots, window.capacity = address + _WINDOW_BYTES, NARROW_SLOTS
+    wanted = min(stop - position, WIDE_SLOTS)
     table = page_table_at(window.page_tables, feature.table)
-    if (
-        wanted > _NARROW_SLOTS
-        and _is_worth_sweeping(table, wanted)
-        and not _is_worth_sweeping(table, _NARROW_SLOTS)
-    ):
+    # A page table so small that a narrow window would sweep it stays cached anyway.
+    if _is_worth_sweeping(table, wanted) and not _is_worth_sweeping(table, NARROW_SLOTS):
         slots = allocate_bytes((wanted + MOST_AHEAD) * SLOT_BYTES)
-        if slots:
+        if slots:  # otherwise a narrow window will do
             window.slots, window.capacity = slots, wanted
 
 
@@ -85,13 +87,16 @@ def open_window(address: int, call: Any, feature_index: int, position: int, stop
 def close_window(address: int) -> None:
     """Give back what `open_window` allocated."""
     window = window_at(address, 0)
-    if window.capacity > _NARROW_SLOTS:
+    if window.capacity > NARROW_SLOTS:
         free_bytes(window.slots)
 
 
 @inline
 def _locate(address: int, table: Any, count: int, id_bytes: int, is_usual: bool) -> None:
-    """Fill `count` slots. The last two arguments are constants, so their branches cost nothing."""
+    """Fill `count` slots. `is_usual` rules out padding, pages in place and 8-byte entries.
+
+    Constants for the last two arguments give a loop without branches for them.
+    """
     window = window_at(address, 0)
     ids, slots, padding = window.ids, window.slots, window.padding
     rows, entries, base = table.rows, table.entries, table.base
@@ -130,7 +135,7 @@ def fill_window(address: int) -> int:
     window = window_at(address, 0)
     table = page_table_at(window.page_tables, window.table)
     count = min(window.waiting, window.capacity)
-    if window.capacity > _NARROW_SLOTS and _is_worth_sweeping(table, count):
+    if window.capacity > NARROW_SLOTS and _is_worth_sweeping(table, count):
         for line in range(table.entries, table.entries + _entries_bytes(table), CACHE_LINE_BYTES):
             load_i32(line)
     if window.padding != NO_PADDING or table.source or table.entry_bytes != 4:
@@ -147,5 +152,5 @@ def fill_window(address: int) -> int:
         store_word(end + ahead * SLOT_BYTES, address)
     for ahead in range(min(count, ROWS_AHEAD)):
         row = load_i64(first + ahead * SLOT_BYTES)
-        request_row(row, table.row_bytes, table.row_bytes % CACHE_LINE_BYTES == 0)
+        request_row(row, table.row_bytes, are_aligned(table.row_bytes))
     return end
