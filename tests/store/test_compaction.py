@@ -2,10 +2,14 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tierstore as ts
-from tests.stores import Scripted, assert_same_bits, make_store
+from tests.stores import Scripted, assert_same_bits, make_store, two_tiers
+from tierstore._base.shapes import table_shape
 from tierstore._memory import backings, linux
+from tierstore._memory.geometry import Geometry
 from tierstore.policies import Moves
 
 
@@ -39,3 +43,42 @@ def test_full_tiers_trade_and_update_any_pages_and_give_unused_slabs_back(monkey
                 store.update(name, ids, rows[ids])
                 assert_same_bits(store.gather(name, np.arange(len(rows))), rows)
             assert memory._frames.slab_used.sum() == layout.page_count
+
+
+def test_moves_do_not_scatter_large_tables_among_each_other(monkeypatch):
+    monkeypatch.setattr(backings.OrdinaryBacking, "alignment_bytes", linux.PAGE_BYTES)
+    rng, policy = np.random.default_rng(0), Scripted()
+    values = {f"t{i}": rng.random((8000, 64), np.float32) for i in range(3)}
+    with make_store(values, two_tiers("50%"), policy) as store:
+        memory, pages = store._memory, policy.layout.page_count
+        for step in range(6):
+            order = rng.permutation(pages)
+            if step % 2:  # capacity flows from some tables to others
+                order = order[np.argsort((policy.layout.table_of(order) + step) % 3, kind="stable")]
+            policy.answer = Moves(np.arange(pages), policy.pack(order))
+            store.rebalance()
+            slabs = [
+                {store._row_address(name, row) // memory._frames.slab_bytes for row in range(8000)}
+                for name in values
+            ]
+            assert sum(map(len, slabs)) == len(set.union(*slabs))
+            for name, rows in values.items():
+                assert_same_bits(store.gather(name, np.arange(len(rows))), rows)
+            assert sum(memory.committed_bytes()) <= 1.1 * 3 * values["t0"].nbytes
+
+
+@given(
+    tables=st.lists(st.tuples(st.integers(0, 10**8), st.sampled_from([8, 64, 100])), min_size=1),
+    share=st.floats(0, 1),
+)
+def test_groups_never_mix_page_sizes_nor_outgrow_their_arena(tables, share):
+    shapes = [table_shape(rows, dim, "fp32") for rows, dim in tables]
+    geometry = Geometry(shapes)
+    held = (np.array([shape.pages for shape in shapes]) * share).astype(np.int64)
+    capacity_bytes = int(held @ [shape.page_bytes for shape in shapes])
+    groups = geometry.groups(capacity_bytes)
+    count = groups.max() + 1
+    assert len({(g, shape.page_bytes) for g, shape in zip(groups, shapes, strict=True)}) == count
+    assert geometry.slabs_for(held, count) <= geometry.arena_slabs(capacity_bytes)
+    extra_bytes = (count - len(geometry.class_bytes)) * geometry.slab_bytes
+    assert extra_bytes <= min(capacity_bytes / 25, 2**24 + capacity_bytes / 1000)

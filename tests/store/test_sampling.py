@@ -1,0 +1,39 @@
+"""What the policy sees of heavy traffic under the default sample rate."""
+
+import numpy as np
+import pytest
+
+import tierstore as ts
+from tests.stores import Scripted, make_store
+from tierstore._kernels.sampling import BUFFER_PAGES
+
+ROWS = 64
+
+
+def last_epoch(bag_sizes, samples, calls):
+    """Serve two like epochs, in which each id is its position in its bag, and return the second."""
+    policy, table = Scripted(), ts.Table(np.ones((ROWS, 1), np.float32), page_rows=1)
+    indices = np.concatenate([np.tile(np.arange(size), samples) for size in bag_sizes])
+    offsets = np.cumsum([0, *np.repeat(bag_sizes, samples)])
+    with make_store({f"t{i}": table for i in range(len(bag_sizes))}, policy=policy) as store:
+        for _ in range(2):
+            for _ in range(calls):
+                store.lookup_batch(indices, offsets)
+            store.rebalance()
+    return policy.epochs[-1]
+
+
+@pytest.mark.parametrize(("samples", "calls"), [(1, 12_000), (4001, 3)])
+def test_every_position_of_every_feature_is_as_likely_to_be_sampled(samples, calls):
+    bag_sizes = [1, 64, 3, 17, 32]
+    epoch = last_epoch(bag_sizes, samples, calls)
+    assert epoch.sample_rate < 0.1
+    read = [ROWS * table + at for table, size in enumerate(bag_sizes) for at in range(size)]
+    np.testing.assert_array_equal(np.sort(epoch.pages), read)
+    np.testing.assert_allclose(epoch.counts / epoch.sample_rate, samples * calls, rtol=0.3)
+    assert epoch.counts.sum() / epoch.sample_rate == pytest.approx(epoch.lookups, rel=0.04)
+
+
+@pytest.mark.parametrize("calls", [20, 26, 32])
+def test_steady_heavy_traffic_fills_most_of_a_buffer(calls):
+    assert 0.8 * BUFFER_PAGES < last_epoch([64], 4096, calls).counts.sum() <= BUFFER_PAGES
