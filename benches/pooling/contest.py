@@ -18,7 +18,7 @@ from benches.pooling.workloads import Batch, traffic
 from tierstore._memory import linux
 
 PEERS = ("torch", "fbgemm", "zentorch")
-CONTENDERS = ("tierstore", *PEERS, "torch-huge", "limit")
+CONTENDERS = ("tierstore", *PEERS, "fbgemm-module", "torch-huge", "limit")
 
 # A turn is long enough to be a steady state, and short enough for the noise to hit all alike.
 _TURN_LOOKUPS = 200_000

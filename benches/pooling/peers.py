@@ -34,6 +34,8 @@ def peer_entries(contender: str, weights: Weights, threads: Sequence[int]) -> li
         return list(_torch(contender, weights, weights.on_huge_pages, threads))
     if contender == "fbgemm":
         return list(_fbgemm(weights, threads)) if _load("fbgemm_gpu") else []
+    if contender == "fbgemm-module":
+        return list(_fbgemm_module(weights)) if _load("fbgemm_gpu") else []
     return list(_zentorch(weights, threads)) if _load("zentorch") else []
 
 
@@ -107,6 +109,26 @@ def _fbgemm(weights: Weights, threads: Sequence[int]) -> Iterator[Entry]:
                 _preparer(_whole, used),
                 lambda bags: train(*layout, *bags, _SUM, None, fp32),
             )
+
+
+def _fbgemm_module(weights: Weights) -> Iterator[Entry]:
+    """The inference operator as a model calls it: through its module, which checks bounds first."""
+    from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
+
+    if weights.dtype == "bf16":
+        return
+    kind, host = inference.SparseType(weights.dtype), inference.EmbeddingLocation.HOST
+    module = inference.IntNBitTableBatchedEmbeddingBagsCodegen(
+        [("", rows, weights.workload.dim, kind, host) for rows in weights.workload.rows],
+        device="cpu",
+        output_dtype=inference.SparseType.FP32,
+        row_alignment=1,
+    )
+    module.host_size = 1  # or it would allocate gigabytes, only to have them replaced
+    module.initialize_weights()
+    copy = weights.as_installed("fbgemm")
+    module.weights_host, module.weights_offsets = map(torch.from_numpy, (copy.memory, copy.starts))
+    yield Entry("fbgemm-module", "inference", 1, _preparer(_whole, 1), lambda bags: module(*bags))
 
 
 def _zentorch(weights: Weights, threads: Sequence[int]) -> Iterator[Entry]:

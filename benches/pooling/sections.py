@@ -73,7 +73,9 @@ def _matrix(weights: Weights, chosen: Selection) -> Iterator[Record]:
         entries += [entry for group in others for entry in group]
         for ids in chosen.ids:
             for batch in chosen.batches:
-                yield run_case(entries, weights, ids, batch, chosen.rounds)
+                # A module adds a fixed time to its operator's, which only a small call shows.
+                field = [e for e in entries if batch == 1 or e.contender != "fbgemm-module"]
+                yield run_case(field, weights, ids, batch, chosen.rounds)
 
 
 def _threading(weights: Weights, chosen: Selection) -> Iterator[Record]:

@@ -10,6 +10,7 @@ from benches.pooling.sections import SAMPLING_DTYPES
 from benches.pooling.workloads import BASIC, DISTRIBUTIONS, DTYPES, LARGE_BATCH, MATRIX
 
 _PEER_TARGETS = {"large": 1.4, "mlperf": 1.15, "eight": 1.15}
+_AS_MODELS_CALL_THEM = ("torch", "fbgemm-module", "zentorch")
 _CASES_OF_A_FORMAT = len(DISTRIBUTIONS) * 2  # on one thread and on two
 _CASES_OF_A_WORKLOAD = len(DTYPES) * _CASES_OF_A_FORMAT
 
@@ -54,6 +55,9 @@ def _speed(records: Sequence[Record]) -> Iterator[Verdict]:
         yield from _mean(f"{name}: fp32 speed / limit", ratios, 0.85, _CASES_OF_A_FORMAT)
     ratios = _speeds(cases(records, workload="mlperf", batch=1), PEERS)
     yield from _lowest("mlperf, batch 1: speed / fastest peer", ratios, 3.0, _CASES_OF_A_WORKLOAD)
+    ratios = _speeds(cases(records, workload="mlperf", batch=1), _AS_MODELS_CALL_THEM)
+    claim = "the same, with FBGEMM called through its module"
+    yield from _lowest(claim, ratios, 3.0, _CASES_OF_A_WORKLOAD)
 
 
 def _scaling(records: Sequence[Record]) -> Iterator[Verdict]:

@@ -79,10 +79,12 @@ def test_the_contenders_agree(dtype):
     need("torch")
     # zentorch is left out, so that other tests in this process get torch as it is installed.
     contenders = tuple(name for name in CONTENDERS if name not in ("zentorch", "limit"))
-    chosen = sections.Selection((), (), (), ("uniform",), (16,), (1,), contenders, rounds=1)
+    chosen = sections.Selection((), (), (), ("uniform",), (1, 16), (1,), contenders, rounds=1)
     threads = need("torch").get_num_threads()
     try:
-        (result,) = sections._matrix(Weights(TINY, dtype), chosen)
+        single, result = sections._matrix(Weights(TINY, dtype), chosen)
     finally:
         need("torch").set_num_threads(threads)
     assert {"tierstore", "torch", "torch-huge"} <= {t["contender"] for t in result["timings"]}
+    if "fbgemm" in (ran := {t["contender"] for t in single["timings"]}):
+        assert "fbgemm-module" in ran
