@@ -10,6 +10,7 @@ from tests.stores import Scripted, assert_same_bits, make_store, two_tiers
 from tierstore._base.shapes import table_shape
 from tierstore._memory import backings, linux
 from tierstore._memory.geometry import Geometry
+from tierstore._memory.memory import TieredMemory
 from tierstore.policies import Moves
 
 
@@ -65,6 +66,23 @@ def test_moves_do_not_scatter_large_tables_among_each_other(monkeypatch):
             for name, rows in values.items():
                 assert_same_bits(store.gather(name, np.arange(len(rows))), rows)
             assert sum(memory.committed_bytes()) <= 1.1 * 3 * values["t0"].nbytes
+
+
+@pytest.mark.parametrize("dims", [(64, 64, 64, 64), (64, 128, 256, 512)])
+def test_a_table_whose_slabs_are_all_but_full_is_not_updated_page_by_page(monkeypatch, dims):
+    monkeypatch.setattr(backings.OrdinaryBacking, "alignment_bytes", 1 << 16)
+    waves, run_wave = [], TieredMemory._run_wave
+    monkeypatch.setattr(TieredMemory, "_run_wave", lambda *a: waves.append(1) or run_wave(*a))
+    rng = np.random.default_rng(0)
+    values = {f"t{i}": np.zeros((2**20 // dim - 1, dim), np.float32) for i, dim in enumerate(dims)}
+    with make_store(values, [ts.Tier("dram")]) as store:
+        for name, rows in 2 * list(values.items()):
+            rows[:] = rng.random(rows.shape)
+            waves.clear()
+            store.update(name, np.arange(len(rows)), rows)
+            assert len(waves) < 60
+        for name, rows in values.items():
+            assert_same_bits(store.gather(name, np.arange(len(rows))), rows)
 
 
 @given(

@@ -63,13 +63,13 @@ def _look_ahead(frames: Frames, transfer: Transfer, index: int, end: int) -> Non
 @jit
 def run_wave(
     frames: Frames, transfer: Transfer, readers: int, in_place_tier: int, wave_bytes: int
-) -> int:
+) -> tuple[int, int]:
     """Move pages until each tier runs out of frames or of its share of the wave.
 
     A page is copied and patched while readers still use its old frame, then published. Old frames
-    are freed only when those readers have left. Returns the number of pages moved.
+    are freed only when those readers have left. Returns the pages moved, and their bytes.
     """
-    moved = retired = 0
+    moved = moved_bytes = retired = 0
     patches, tiers = transfer.patches, len(transfer.cursors)
     for tier in range(tiers):
         copied_bytes, limit = 0, moved + len(transfer.retired) // tiers
@@ -102,10 +102,11 @@ def run_wave(
             transfer.cursors[tier] += 1
             copied_bytes += table.page_bytes
             moved += 1
+        moved_bytes += copied_bytes
     wait_for_readers(readers)
     for index in range(retired):
         free(frames, transfer.retired[index, 0], transfer.retired[index, 1])
-    return moved
+    return moved, moved_bytes
 
 
 @jit

@@ -24,6 +24,8 @@ from tierstore._memory.page_table import PageTables
 _NOTHING = np.zeros(0, np.int64)
 _NO_PATCHES = Patches(_NOTHING, _NOTHING, _NOTHING)
 _WAVE_PAGES = 1 << 16
+# Compacting may copy as much as a whole wave does, so a few short waves are put up with first.
+_SHORT_WAVE_BYTES, _MOST_SHORT_WAVES = WAVE_BYTES // 4, 4
 # Linux reads no more for one request than the device's readahead, which is this by default.
 _READAHEAD_BYTES = 128 << 10
 # A tier that shrank is compacted once it holds this much more memory than its pages need.
@@ -172,18 +174,23 @@ class TieredMemory:
 
         This cannot stall. A compacted tier with no empty slab holds more than it will at the end,
         by at least its spare slabs; and since pages are conserved, not every tier can.
+
+        Nor can it crawl. The spare frames may all lie in other groups' slabs, which leaves a group
+        to pass its pages through the few frames that it has free. Compacting gets them back.
         """
         transfer = self._new_transfer(pages, tiers, patches)
-        compacted = False
+        short_waves, is_stalled = 0, False
         while len(waiting := np.flatnonzero(transfer.cursors < transfer.ends)):
-            if self._run_wave(transfer):
-                compacted = False
-            elif compacted:
-                raise AssertionError("no tier has a free frame, though all are compacted")
-            else:
+            if compacted := is_stalled or short_waves == _MOST_SHORT_WAVES:
                 for tier in waiting:
                     self._compact(self.arenas[tier])
-                compacted = True
+                short_waves = 0
+            moved, moved_bytes = self._run_wave(transfer)
+            if (is_stalled := not moved) and compacted:
+                raise AssertionError("no tier has a free frame, though all are compacted")
+            # A tier that still waits after a short wave has run out of frames.
+            is_short = moved < _WAVE_PAGES and moved_bytes < _SHORT_WAVE_BYTES
+            short_waves = short_waves + 1 if is_short else 0
 
     def _compact(self, arena: Arena) -> None:
         """Empty a tier's sparse slabs into the free frames of its others."""
@@ -193,9 +200,9 @@ class TieredMemory:
         self._transfer(pages, np.full(len(pages), arena.tier, np.uint8))
         arena.recycle(slabs)
 
-    def _run_wave(self, transfer: Transfer) -> int:
+    def _run_wave(self, transfer: Transfer) -> tuple[int, int]:
         readers = self.readers.address
-        return int(run_wave(self._frames, transfer, readers, self._in_place_tier, WAVE_BYTES))
+        return run_wave(self._frames, transfer, readers, self._in_place_tier, WAVE_BYTES)
 
     def _new_transfer(
         self, pages: NDArray[np.int64], tiers: NDArray[np.uint8], patches: Patches
