@@ -1,5 +1,10 @@
 """Calls long enough for the kernel's window of located rows to be filled more than once."""
 
+import contextlib
+import mmap
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -80,3 +85,20 @@ def test_a_bad_id_in_a_later_window_is_named(count):
         pytest.raises(IndexError, match=f"position {count - 1} is {ROWS}"),
     ):
         store.lookup("t", ids, [0])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(("last_id", "last_start"), [(0, 2), (ROWS, 2), (0, 0)])
+def test_a_wide_window_is_given_back_however_the_call_ends(last_id, last_start):
+    def mapped_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+
+    ids = np.zeros(WIDE_SLOTS, np.int64)
+    ids[-1], is_good = last_id, last_id < ROWS and last_start > 0
+    table = ts.Table(whole_number_rows(np.float32, 16), page_rows=1)
+    with make_store({"t": table}, threads=1) as store:
+        before = mapped_bytes()
+        for _ in range(200):
+            with contextlib.nullcontext() if is_good else pytest.raises(ts.TierStoreError):
+                store.lookup("t", ids, [0, 1, last_start])
+        assert mapped_bytes() - before < 100 * ids.nbytes
