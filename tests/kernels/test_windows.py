@@ -11,12 +11,13 @@ import pytest
 import tierstore as ts
 from tests.reference import MODES
 from tests.stores import assert_same_bits, make_store, two_tiers
-from tierstore._kernels.window import NARROW_SLOTS, WIDE_SLOTS
+from tierstore._kernels.window import NARROW_SLOTS, STACK_SLOTS, WIDE_SLOTS
 from tierstore._memory import page_table
 
 # With pages of one row, a sweep of these entries takes twice as many ids as a narrow window holds.
 ROWS = 32 * NARROW_SLOTS
 COUNTS = [
+    *(STACK_SLOTS + more for more in (0, 1)),
     *(NARROW_SLOTS + more for more in (-1, 0, 1)),
     *(2 * NARROW_SLOTS + more for more in (-1, 0, 1)),
     *(WIDE_SLOTS + more for more in (0, 1, 3 * NARROW_SLOTS)),

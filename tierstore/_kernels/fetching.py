@@ -11,7 +11,7 @@ from typing import Any
 from numba.core import types
 
 from tierstore._base.jit import inline
-from tierstore._base.raw import I8, I64, emit_prefetch, load_i64, pointer, primitive
+from tierstore._base.raw import I8, I64, emit_prefetch, load_i64, pointer, prefetch, primitive
 from tierstore._base.sizes import CACHE_LINE_BYTES
 
 SLOT_BYTES = 8
@@ -23,6 +23,8 @@ MOST_AHEAD = ROWS_AHEAD + _BURST_ROWS
 # Of a longer row, the hardware prefetcher fetches the rest.
 _MOST_FETCHED_BYTES = 1024
 _STEADY_FAR, _STEADY_NEAR = 16, 4
+# The slots of a wide window have left the nearest caches by the time that they are read.
+_SLOTS_AHEAD = 128
 
 
 def _on_each_line(emit: Callable[[Any, Any], object]) -> Any:
@@ -69,6 +71,7 @@ def are_aligned(row_bytes: int) -> bool:
 @inline
 def fetch_steadily(slot: int, row_bytes: int, is_aligned: bool) -> None:
     """Look ahead from one row of a loop that has few instructions for each cache line."""
+    prefetch(slot + _SLOTS_AHEAD * SLOT_BYTES)
     request_row(load_i64(slot + _STEADY_FAR * SLOT_BYTES), row_bytes, is_aligned)
     request_row(load_i64(slot + _STEADY_NEAR * SLOT_BYTES), row_bytes, is_aligned)
 
@@ -80,6 +83,8 @@ def fetch_in_bursts(slot: int, row_bytes: int, is_aligned: bool) -> None:
     Every so many rows, a short loop waits for the next ones together, and asks for later ones.
     """
     if slot % (_BURST_ROWS * SLOT_BYTES) == 0:
+        for line in range(0, _BURST_ROWS * SLOT_BYTES, CACHE_LINE_BYTES):
+            prefetch(slot + _SLOTS_AHEAD * SLOT_BYTES + line)
         for coming in range(slot, slot + _BURST_ROWS * SLOT_BYTES, SLOT_BYTES):
             request_row(load_i64(coming + ROWS_AHEAD * SLOT_BYTES), row_bytes, is_aligned)
             _await_row(load_i64(coming), row_bytes, is_aligned)

@@ -30,8 +30,9 @@ from tierstore._base.sizes import CACHE_LINE_BYTES, MIB
 from tierstore._kernels.fetching import MOST_AHEAD, ROWS_AHEAD, SLOT_BYTES, are_aligned, request_row
 from tierstore._kernels.records import NO_PADDING, feature_at, in_range, store_at
 
-# A narrow window lies on the stack, and a wide one on the heap.
 NARROW_SLOTS, WIDE_SLOTS = 1 << 11, 1 << 18
+# Few, since a thread's stack may be small. More come from the heap.
+STACK_SLOTS = 1 << 8
 # Measured: up to here a sweep gains about 7%. Past it the gain is gone.
 _MOST_SWEPT_BYTES = 4 * MIB
 _ENTRIES_AHEAD = 64
@@ -44,8 +45,8 @@ _WINDOW = int_record(
 )
 _WINDOW_BYTES = _WINDOW.itemsize
 window_at = record_reader(_WINDOW)
-new_window = stack_words(_WINDOW_BYTES // SLOT_BYTES + NARROW_SLOTS + MOST_AHEAD)
-"""Returns room on its caller's stack for the record and, after it, a narrow window's slots."""
+new_window = stack_words(_WINDOW_BYTES // SLOT_BYTES + STACK_SLOTS + MOST_AHEAD)
+"""Returns room on its caller's stack for the record and, after it, some slots."""
 
 
 @functools.cache
@@ -73,13 +74,15 @@ def open_window(address: int, call: Any, feature_index: int, position: int, stop
     window.page_tables, window.table = store_at(call.store, 0).page_tables, feature.table
     window.ids, window.id_bytes = call.ids + position * call.id_bytes, call.id_bytes
     window.waiting, window.padding, window.skipped = stop - position, feature.padding, 0
-    window.slots, window.capacity = address + _WINDOW_BYTES, NARROW_SLOTS
+    window.slots, window.capacity = address + _WINDOW_BYTES, STACK_SLOTS
     wanted = min(stop - position, WIDE_SLOTS)
     table = page_table_at(window.page_tables, feature.table)
     # A page table so small that a narrow window would sweep it stays cached anyway.
-    if _is_worth_sweeping(table, wanted) and not _is_worth_sweeping(table, NARROW_SLOTS):
+    if not _is_worth_sweeping(table, wanted) or _is_worth_sweeping(table, NARROW_SLOTS):
+        wanted = min(wanted, NARROW_SLOTS)
+    if wanted > STACK_SLOTS:
         slots = allocate_bytes((wanted + MOST_AHEAD) * SLOT_BYTES)
-        if slots:  # otherwise a narrow window will do
+        if slots:  # otherwise those on the stack will do
             window.slots, window.capacity = slots, wanted
 
 
@@ -87,7 +90,7 @@ def open_window(address: int, call: Any, feature_index: int, position: int, stop
 def close_window(address: int) -> None:
     """Give back what `open_window` allocated."""
     window = window_at(address, 0)
-    if window.capacity > NARROW_SLOTS:
+    if window.capacity > STACK_SLOTS:
         free_bytes(window.slots)
 
 
