@@ -48,15 +48,15 @@ def random_starts(rng, count):
     return np.sort([0, *np.minimum(edges, count), *rng.integers(count + 1, size=9)])
 
 
-@pytest.mark.parametrize("kind", ["usual", "padded", "in place", "8-byte entries"])
+@pytest.mark.parametrize("kind", ["usual", "padded", "in place", "8-byte entries", "one tier"])
 @pytest.mark.parametrize(("dtype", "dim"), [(np.float32, 16), (np.float16, 16), (np.float16, 3)])
 def test_bags_that_span_windows_lose_and_repeat_no_row(monkeypatch, kind, dtype, dim):
     if kind == "8-byte entries":
         monkeypatch.setattr(page_table, "_NARROW_ENTRIES", 1)
     rng, values = np.random.default_rng(1), whole_number_rows(dtype, dim)
-    padding = PADDING if kind == "padded" else None
+    padding = PADDING if kind in ("padded", "one tier") else None
     tables = {"t": ts.Table(values, page_rows=1, padding_idx=padding)}
-    tiers = two_tiers()
+    tiers = [ts.Tier("dram")] if kind == "one tier" else two_tiers()
     if kind == "in place":
         tiers[1] = ts.Tier("own", in_place=True)
     with make_store(tables, tiers, threads=1, out_of_range="skip") as store:

@@ -123,12 +123,15 @@ def _request_first_rows(call: Any) -> None:
                     continue
                 page = row_id >> table.page_shift
                 if step == 0:
-                    prefetch(table.entries + page * table.entry_bytes)
-                else:
+                    if not table.origin:
+                        prefetch(table.entries + page * table.entry_bytes)
+                    continue
+                row = table.origin + row_id * table.row_bytes  # only a hint, so it may be stale
+                if not table.origin:
                     entry = load_entry(table.entries, table.entry_bytes, page)
                     slot = row_id - (page << table.page_shift)
                     row = page_address(table, page, entry) + slot * table.row_bytes
-                    request_row(row, table.row_bytes, are_aligned(table.row_bytes))
+                request_row(row, table.row_bytes, are_aligned(table.row_bytes))
 
 
 @inline

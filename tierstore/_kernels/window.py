@@ -12,7 +12,7 @@ order, and all the ids are located while it is still cached.
 import functools
 from typing import Any
 
-from tierstore._base.entries import IN_PLACE, load_entry, page_table_at
+from tierstore._base.entries import IN_PLACE, load_entry, origin_of, page_table_at
 from tierstore._base.jit import c_function, inline
 from tierstore._base.raw import (
     allocate_bytes,
@@ -28,7 +28,7 @@ from tierstore._base.raw import (
 )
 from tierstore._base.sizes import CACHE_LINE_BYTES, MIB
 from tierstore._kernels.fetching import MOST_AHEAD, ROWS_AHEAD, SLOT_BYTES, are_aligned, request_row
-from tierstore._kernels.records import NO_PADDING, feature_at, in_range, store_at
+from tierstore._kernels.records import NO_PADDING, feature_at, in_range, load_index, store_at
 
 NARROW_SLOTS, WIDE_SLOTS = 1 << 11, 1 << 18
 # Few, since a thread's stack may be small. More come from the heap.
@@ -63,7 +63,8 @@ def _entries_bytes(table: Any) -> int:
 @inline
 def _is_worth_sweeping(table: Any, count: int) -> bool:
     """Return whether `count` ids would read most cache lines of a page table that fits in cache."""
-    return _entries_bytes(table) <= min(count * CACHE_LINE_BYTES, _MOST_SWEPT_BYTES)
+    most_bytes = min(count * CACHE_LINE_BYTES, _MOST_SWEPT_BYTES)
+    return not table.origin and _entries_bytes(table) <= most_bytes
 
 
 @inline
@@ -133,6 +134,21 @@ def _locate(address: int, table: Any, count: int, id_bytes: int, is_usual: bool)
         locate(at)
 
 
+@inline
+def _locate_in_order(address: int, table: Any, count: int, origin: int) -> None:
+    """Fill `count` slots for a table whose rows lie in order."""
+    window = window_at(address, 0)
+    ids, id_bytes, slots, padding = window.ids, window.id_bytes, window.slots, window.padding
+    rows, row_bytes = table.rows, table.row_bytes
+    for at in range(count):
+        row_id, row = load_index(ids, id_bytes, at), address
+        if rarely(not in_range(row_id, rows)):
+            window.skipped += 1
+        elif row_id != padding:
+            row = origin + row_id * row_bytes
+        store_word(slots + at * SLOT_BYTES, row)
+
+
 def fill_window(address: int) -> int:
     """Locate the next ids, ask for their first rows, and return the address after the last slot."""
     window = window_at(address, 0)
@@ -141,7 +157,10 @@ def fill_window(address: int) -> int:
     if window.capacity > NARROW_SLOTS and _is_worth_sweeping(table, count):
         for line in range(table.entries, table.entries + _entries_bytes(table), CACHE_LINE_BYTES):
             load_i32(line)
-    if window.padding != NO_PADDING or table.source or table.entry_bytes != 4:
+    origin = origin_of(window.page_tables, window.table)
+    if origin:
+        _locate_in_order(address, table, count, origin)
+    elif window.padding != NO_PADDING or table.source or table.entry_bytes != 4:
         _locate(address, table, count, window.id_bytes, False)
     elif window.id_bytes == 8:
         _locate(address, table, count, 8, True)

@@ -5,7 +5,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.entries import IN_PLACE, load_entry, page_address, page_table_at, publish_entry
+from tierstore._base.entries import (
+    IN_PLACE,
+    forget_origin,
+    load_entry,
+    page_address,
+    page_table_at,
+    publish_entry,
+)
 from tierstore._base.jit import inline, jit
 from tierstore._base.raw import copy_bytes, prefetch
 from tierstore._base.readers import wait_for_readers
@@ -95,6 +102,7 @@ def run_wave(
                     for patch in range(patches.starts[index], patches.starts[index + 1]):
                         row = frame + patches.slots[patch] * table.row_bytes
                         copy_bytes(row, patches.rows[patch], table.row_bytes)
+            forget_origin(frames.page_tables, table_index)
             publish_entry(table, page, new)
             if old != IN_PLACE:
                 transfer.retired[retired, 0], transfer.retired[retired, 1] = size_class, old
@@ -120,6 +128,7 @@ def load_pages(
 ) -> bool:
     """Copy consecutive pages from the address `rows` into `tiers`. Returns whether all fitted."""
     table = page_table_at(frames.page_tables, table_index)
+    has_one_tier = len(frames.table_group) == 1
     for index in range(len(tiers)):
         if tiers[index] != in_place_tier:
             page = first_page + index
@@ -127,8 +136,13 @@ def load_pages(
             if entry == NONE:
                 return False
             size = _filled_bytes(frames, table_index, page)
-            copy_bytes(page_address(table, page, entry), rows + index * table.page_bytes, size)
+            frame = page_address(table, page, entry)
+            copy_bytes(frame, rows + index * table.page_bytes, size)
             publish_entry(table, page, entry)
+            if page == 0 and has_one_tier:
+                table.origin = frame
+            elif frame != table.origin + page * table.page_bytes:
+                table.origin = 0
     return True
 
 

@@ -1,0 +1,45 @@
+"""A store of one tier reads no page-table entry for a table whose rows still lie in order."""
+
+import threading
+
+import numpy as np
+
+import tierstore as ts
+from tests.stores import assert_same_bits, make_store
+
+
+def in_order(store):
+    return (store._memory.page_tables.records["origin"] != 0).tolist()
+
+
+def test_rows_are_found_before_and_after_an_update_takes_them_out_of_order():
+    rng = np.random.default_rng(0)
+    # Pages of 400 bytes leave gaps between slabs, so the last table is never in order.
+    shapes = {"a": (20_001, 16), "b": (3, 16), "c": (70_000, 16), "d": (7, 100), "e": (9000, 100)}
+    values = {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
+    with make_store(values, [ts.Tier("dram")]) as store:
+        assert in_order(store) == [True, True, True, True, False]
+        for count, updated in enumerate(values):
+            for name, rows in values.items():
+                assert_same_bits(store.gather(name, np.arange(len(rows))), rows)
+            values[updated][1] = 5
+            store.update(updated, [1], values[updated][1:2])
+            assert not any(in_order(store)[: count + 1])
+            assert_same_bits(store.gather(updated, [0, 1, 2]), values[updated][:3])
+
+
+def test_a_lookup_that_began_in_order_sees_only_old_or_new_rows():
+    ids = np.arange(50_000)
+    old = np.repeat(ids.astype(np.float32)[:, None], 16, axis=1)
+
+    def update_twice(store):
+        for shift in (0.25, 0.5):  # the second reuses the frames that the first gave up
+            store.update("t", ids[::-1], old[::-1] + shift)
+
+    for _ in range(10):
+        with make_store({"t": old}, [ts.Tier("dram")], threads=1) as store:
+            writer = threading.Thread(target=update_twice, args=(store,))
+            writer.start()
+            while writer.is_alive():
+                assert np.isin(store.gather("t", ids) - old, [0, 0.25, 0.5]).all()
+            assert_same_bits(store.gather("t", ids), old + np.float32(0.5))
