@@ -36,6 +36,8 @@ STACK_SLOTS = 1 << 8
 # Measured: up to here a sweep gains about 7%. Past it the gain is gone.
 _MOST_SWEPT_BYTES = 4 * MIB
 _ENTRIES_AHEAD = 64
+# The hardware prefetcher is slow to pick up the ids again after each window.
+_IDS_AHEAD_BYTES = 1536
 
 _WINDOW = int_record(
     "page_tables table padding "
@@ -128,6 +130,7 @@ def _locate(address: int, table: Any, count: int, id_bytes: int, is_usual: bool)
     for at in range(ahead):
         request_entry(at)
     for at in range(count - ahead):
+        prefetch(ids + at * id_bytes + _IDS_AHEAD_BYTES)
         request_entry(at + _ENTRIES_AHEAD)
         locate(at)
     for at in range(count - ahead, count):
@@ -141,6 +144,7 @@ def _locate_in_order(address: int, table: Any, count: int, origin: int) -> None:
     ids, id_bytes, slots, padding = window.ids, window.id_bytes, window.slots, window.padding
     rows, row_bytes = table.rows, table.row_bytes
     for at in range(count):
+        prefetch(ids + at * id_bytes + _IDS_AHEAD_BYTES)
         row_id, row = load_index(ids, id_bytes, at), address
         if rarely(not in_range(row_id, rows)):
             window.skipped += 1
