@@ -106,6 +106,17 @@ def _is_valid(call: Any) -> bool:
 
 
 @inline
+def _likely_address(table: Any, row_id: int) -> int:
+    """Return where a row is, for a prefetch only: `origin` is read without ordering."""
+    if table.origin:
+        return table.origin + row_id * table.row_bytes
+    page = row_id >> table.page_shift
+    entry = load_entry(table.entries, table.entry_bytes, page)
+    slot = row_id - (page << table.page_shift)
+    return page_address(table, page, entry) + slot * table.row_bytes
+
+
+@inline
 def _request_first_rows(call: Any) -> None:
     """Prefetch the entries, and then the rows, with which each feature of a small call begins.
 
@@ -121,17 +132,11 @@ def _request_first_rows(call: Any) -> None:
                 row_id = load_index(call.ids, call.id_bytes, position)
                 if not in_range(row_id, table.rows):
                     continue
-                page = row_id >> table.page_shift
-                if step == 0:
-                    if not table.origin:
-                        prefetch(table.entries + page * table.entry_bytes)
-                    continue
-                row = table.origin + row_id * table.row_bytes  # only a hint, so it may be stale
-                if not table.origin:
-                    entry = load_entry(table.entries, table.entry_bytes, page)
-                    slot = row_id - (page << table.page_shift)
-                    row = page_address(table, page, entry) + slot * table.row_bytes
-                request_row(row, table.row_bytes, are_aligned(table.row_bytes))
+                if step == 1:
+                    row = _likely_address(table, row_id)
+                    request_row(row, table.row_bytes, are_aligned(table.row_bytes))
+                elif not table.origin:
+                    prefetch(table.entries + (row_id >> table.page_shift) * table.entry_bytes)
 
 
 @inline

@@ -30,8 +30,8 @@ from tierstore._kernels.records import (
     tally_at,
 )
 
-# A sampled id costs about a third of the cheapest lookup. So an epoch takes few of them while the
-# rate is high, and fills its buffer only once at most one id in 16 is sampled.
+# Each sampled id adds to its call's time. So an epoch takes few of them while the rate is high, and
+# fills its buffer only once at most one id in 16 is sampled.
 LIGHT_PAGES, BUFFER_PAGES, HEAVY_RATE = 1 << 16, 1 << 18, 1 / 16
 
 _BUFFER_BYTES = BUFFER.itemsize

@@ -6,7 +6,8 @@ instructions a loop has for each id, the more cache misses the CPU has in flight
 
 Rows that stream through the CPU cache push entries out of it. So when a feature has as many ids as
 its page table has cache lines, the window is *wide*: the page table is swept, that is read in
-order, and all the ids are located while it is still cached.
+order, and all the ids are located while it is still cached. A table whose rows lie in order needs
+neither, since its entries are not read.
 """
 
 import functools

@@ -126,7 +126,10 @@ def load_pages(
     rows: int,
     in_place_tier: int,
 ) -> bool:
-    """Copy consecutive pages from the address `rows` into `tiers`. Returns whether all fitted."""
+    """Copy consecutive pages from the address `rows` into `tiers`. Returns whether all fitted.
+
+    A table's pages must come in order, from page 0: that is how its `origin` is found.
+    """
     table = page_table_at(frames.page_tables, table_index)
     has_one_tier = len(frames.table_group) == 1
     for index in range(len(tiers)):
