@@ -60,6 +60,8 @@ def test_bags_that_span_windows_lose_and_repeat_no_row(monkeypatch, kind, dtype,
     if kind == "in place":
         tiers[1] = ts.Tier("own", in_place=True)
     with make_store(tables, tiers, threads=1, out_of_range="skip") as store:
+        # Pages of 6 bytes would leave gaps between slabs, but these all fit in one.
+        assert bool(store._memory.page_tables.records["origin"][0]) == (kind == "one tier")
         skipped = 0
         for index, count in enumerate(COUNTS):
             ids = rng.integers(ROWS, size=count).astype([np.int32, np.int64][index % 2])

@@ -32,14 +32,17 @@ def test_a_lookup_that_began_in_order_sees_only_old_or_new_rows():
     ids = np.arange(50_000)
     old = np.repeat(ids.astype(np.float32)[:, None], 16, axis=1)
 
-    def update_twice(store):
+    def update_twice(store, reading):
+        reading.wait(60)
         for shift in (0.25, 0.5):  # the second reuses the frames that the first gave up
             store.update("t", ids[::-1], old[::-1] + shift)
 
     for _ in range(10):
         with make_store({"t": old}, [ts.Tier("dram")], threads=1) as store:
-            writer = threading.Thread(target=update_twice, args=(store,))
+            reading = threading.Event()
+            writer = threading.Thread(target=update_twice, args=(store, reading))
             writer.start()
             while writer.is_alive():
+                reading.set()  # so the updates cannot end before the first lookup
                 assert np.isin(store.gather("t", ids) - old, [0, 0.25, 0.5]).all()
             assert_same_bits(store.gather("t", ids), old + np.float32(0.5))
