@@ -45,7 +45,7 @@ KILL_AT_EVERY_LINE = """
     def save_and_die_at(line, path):
         lines = itertools.count()
         def trace(frame, event, argument):
-            if not frame.f_code.co_filename.endswith(("saving/files.py", "saving/writer.py")):
+            if not frame.f_code.co_filename.endswith(("_base/files.py", "saving/writer.py")):
                 return None
             if next(lines) == line:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -152,6 +152,6 @@ def test_a_link_the_permissions_and_a_long_name_are_kept(tmp_path):
 def test_only_a_regular_file_is_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for path in (tmp_path, tmp_path / "pipe", f"{tmp_path}/new/"):
-        with pytest.raises(InvalidValueError, match="a save is one file"):
+        with pytest.raises(InvalidValueError, match="cannot write one file"):
             write_store(path, tables_of(1), None)
     assert os.listdir(tmp_path) == ["pipe"]

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.errors import FileFormatError, InvalidValueError, StoreClosedError
+from tierstore._base.files import PathLike, check_path, explained, open_without_waiting
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import MIB, round_up
-from tierstore._store.saving.files import PathLike, check_path, explained, open_without_waiting
 from tierstore._store.saving.header import CHECKSUM, Section, TableEntry, encode_header, read_header
 from tierstore._store.table import Table
 

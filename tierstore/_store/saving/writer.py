@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidValueError
+from tierstore._base.files import PathLike, check_path, explained, replacing
 from tierstore._base.sizes import MIB
-from tierstore._store.saving.files import PathLike, check_path, explained, replacing
 from tierstore._store.saving.header import CHECKSUM, Header, Section, TableEntry, encode_header
 from tierstore._store.table import Table
 

@@ -1,6 +1,7 @@
 """Paths, errors of the file system, and replacing a file all at once."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
@@ -82,7 +83,7 @@ def _permissions_to_keep(path: str) -> int | None:
         mode = stat.S_IFDIR
     if not stat.S_ISREG(mode):
         kind = "a folder" if stat.S_ISDIR(mode) else "not a regular file"
-        raise InvalidValueError(f"cannot save to {path}: a save is one file, and this is {kind}")
+        raise InvalidValueError(f"cannot write one file to {path}: it is {kind}")
     return stat.S_IMODE(mode)
 
 
@@ -123,9 +124,14 @@ def open_without_waiting(path: str) -> BinaryIO:
 
 def _sync_folder(folder: str) -> None:
     """Make the rename survive a power cut, where the file system lets a folder be synced."""
-    with contextlib.suppress(OSError):
+    try:
         descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    except PermissionError:  # a folder may be writable and not readable
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
