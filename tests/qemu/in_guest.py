@@ -20,6 +20,7 @@ from tierstore._cli.app import run
 from tierstore._kernels.inspection import KernelReport
 from tierstore._memory import cgroups, linux, topology
 from tierstore._memory.probes import compile_probes
+from tierstore._store import internal
 from tierstore._store.tier import open_backing, resolve_tiers
 
 DEVICE = "/dev/dax0.0"
@@ -39,7 +40,7 @@ def of_size(size_bytes):
 
 
 def addresses(store):
-    return np.array([store._row_address("t", row) for row in range(0, ROWS, 16)])
+    return np.array([internal.row_address(store, "t", row) for row in range(0, ROWS, 16)])
 
 
 def assert_lookups_are_right(store, weights=WEIGHTS):
@@ -198,7 +199,7 @@ def test_a_node_full_of_page_cache_still_takes_a_tier():
     assert meminfo["MemFree"] < 150 * MIB
     with build([ON_NODE], of_size(200 * MIB)) as store:
         rows = range(0, store.tables["t"].rows, 256)
-        assert (linux.nodes_of([store._row_address("t", row) for row in rows]) == 1).all()
+        assert (linux.nodes_of([internal.row_address(store, "t", row) for row in rows]) == 1).all()
 
 
 def test_a_missing_or_forbidden_node_raises():

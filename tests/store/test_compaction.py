@@ -11,6 +11,7 @@ from tierstore._base.shapes import table_shape
 from tierstore._memory import backings, linux
 from tierstore._memory.geometry import Geometry
 from tierstore._memory.memory import TieredMemory
+from tierstore._store import internal
 from tierstore.policies import Moves
 
 
@@ -59,7 +60,10 @@ def test_moves_do_not_scatter_large_tables_among_each_other(monkeypatch):
             policy.answer = Moves(np.arange(pages), policy.pack(order))
             store.rebalance()
             slabs = [
-                {store._row_address(name, row) // memory._frames.slab_bytes for row in range(8000)}
+                {
+                    internal.row_address(store, name, row) // memory._frames.slab_bytes
+                    for row in range(8000)
+                }
                 for name in values
             ]
             assert sum(map(len, slabs)) == len(set.union(*slabs))

@@ -11,6 +11,7 @@ from tierstore._base.errors import CapacityError
 from tierstore._base.sizes import HUGE_PAGE_BYTES, MIB
 from tierstore._kernels.inspection import inspect_kernel
 from tierstore._memory import backings, cgroups, linux, topology
+from tierstore._store import internal
 from tierstore._store.store import Store
 from tierstore._store.tier import Tier, discover_tiers
 
@@ -189,7 +190,7 @@ def _huge_page_share(tier: Tier) -> float:
     rows = np.broadcast_to(np.float32(1), (_TRIAL_BYTES // (4 * _TRIAL_DIM), _TRIAL_DIM))
     with Store({"trial": rows}, [tier], "static", interval_seconds=None, threads=1) as store:
         step = HUGE_PAGE_BYTES // (4 * _TRIAL_DIM)
-        addresses = [store._row_address("trial", row) for row in range(0, len(rows), step)]
+        addresses = [internal.row_address(store, "trial", row) for row in range(0, len(rows), step)]
         starts = {address - address % HUGE_PAGE_BYTES for address in addresses}
         span_bytes = max(starts) + HUGE_PAGE_BYTES - min(starts)
         huge_bytes = linux.huge_page_bytes(min(starts), span_bytes)

@@ -13,7 +13,7 @@ from tierstore._engine.engine import EpochReport, LatencySource
 from tierstore._engine.protocol import Layout, Policy
 from tierstore._replay.scenario import Scenario
 from tierstore._replay.steps import Step
-from tierstore._store.store import Store
+from tierstore._store import internal
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier
 from tierstore.traces import Trace
@@ -37,7 +37,7 @@ class RealStage:
             for name, shape in scenario.shapes.items()
         }
         sizes = zip(scenario.tier_names, layout.capacity_bytes.tolist(), strict=True)
-        self._store = Store._assemble(
+        self._store = internal.assemble(
             tables,
             [Tier(name, size, emulated=index > 0) for index, (name, size) in enumerate(sizes)],
             policy,
@@ -49,7 +49,7 @@ class RealStage:
             threads=1,
             seed=scenario.seed,
         )
-        self.engine = self._store._engine
+        self.engine = internal.engine_of(self._store)
         self._features = tuple(layout.table_names[table] for table in trace.features)
         self._out = np.zeros((0, sum(scenario.shapes[n].dim for n in self._features)), np.float32)
 
@@ -65,7 +65,7 @@ class RealStage:
         return time.perf_counter() - start
 
     def end_epoch(self, step: Step, upcoming: PageCounts | None) -> EpochReport:
-        return self._store._run_epoch(upcoming)
+        return internal.run_epoch(self._store, upcoming)
 
     def close(self) -> None:
         self._store.close()

@@ -16,6 +16,7 @@ from tierstore._shards.bags import Floats, Ints
 from tierstore._shards.partition import Partition, TablePartition
 from tierstore._shards.splitter import Request
 from tierstore._shards.stats import Report
+from tierstore._store import internal
 from tierstore._store.saving import SavedStore, read_store
 from tierstore._store.store import Store
 from tierstore._store.table import Table
@@ -94,7 +95,7 @@ class Shard:
             pieces = zip(saved.tables.items(), spec.partition.tables, strict=True)
             tables = {name: _own_rows(table, cut, spec.part) for (name, table), cut in pieces}
             heat = _own_heat(saved, spec.partition, spec.part)
-            store = Store._assemble(tables, spec.tiers, spec.policy, heat=heat, **spec.options)
+            store = internal.assemble(tables, spec.tiers, spec.policy, heat=heat, **spec.options)
         return store, list(tables), np.array([t.shape.dim for t in tables.values()], np.int64)
 
 

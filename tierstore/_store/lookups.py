@@ -19,7 +19,7 @@ from tierstore._store.requests import Request, TableInfo, check_out, find_fault
 from tierstore._store.results import Results
 from tierstore._store.sampler import Sampler
 from tierstore._store.splitting import Splitter
-from tierstore._store.threads import Crew, Job
+from tierstore._store.threads import Job, ThreadPool
 
 _NO_PAGES = np.zeros(0, np.uint32)
 _BYTE = np.dtype(np.uint8)
@@ -35,10 +35,10 @@ class Lookups:
         tables: Mapping[str, TableInfo],
         memory: TieredMemory,
         sampler: Sampler,
-        crew: Crew,
+        thread_pool: ThreadPool,
         options: Options,
     ) -> None:
-        self.crew, self.results = crew, Results()
+        self.thread_pool, self.results = thread_pool, Results()
         self.before: Sequence[Hook] = ()
         """Called ahead of pooling, with ids and offsets that are not yet checked."""
         self.after: Sequence[Hook] = ()
@@ -76,7 +76,7 @@ class Lookups:
         for hook in self.before:
             hook(features, request)
         threads, parts, owners = 0, 1, None
-        most_threads = self.crew.count
+        most_threads = self.thread_pool.count
         if (most_threads > 1 or self._always_splits) and (
             split := self._splitter.split(features, request, most_threads)
         ):
@@ -103,7 +103,7 @@ class Lookups:
             0 if owners is None else address_of(owners),
         )
         if threads and not status:
-            self.crew.run(
+            self.thread_pool.run(
                 Job(self._driver, scratch, threads, (self, features, request, result, owners))
             )
             status = self._driver.finish(scratch)

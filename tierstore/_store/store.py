@@ -10,9 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidTypeError
-from tierstore._base.formats import Packed
-from tierstore._engine.counts import PageCounts
-from tierstore._engine.engine import EpochReport, LatencySource
+from tierstore._engine.engine import LatencySource
 from tierstore._engine.protocol import Policy
 from tierstore._store.options import Options
 from tierstore._store.parts import Parts
@@ -110,7 +108,9 @@ class Store:
         Options.checked(0, **options)  # like the policy, before a large file is read
         policy = make_policy(policy)
         with closing(read_store(path, in_place=resolved[-1].in_place)) as saved:
-            return cls._assemble(saved.tables, resolved, policy, heat=saved.heat, **options)
+            store = cls.__new__(cls)
+            store._build(saved.tables, resolved, policy, heat=saved.heat, **options)
+            return store
 
     @property
     def tables(self) -> Mapping[str, TableInfo]:
@@ -256,15 +256,6 @@ class Store:
     def __reduce__(self) -> NoReturn:
         raise InvalidTypeError("a Store cannot be pickled or copied: use save() and Store.open()")
 
-    # What follows is for the rest of the package.
-
-    @classmethod
-    def _assemble(cls, tables: object, tiers: object, policy: Any, **options: Any) -> Self:
-        """Build a store that also takes a first ``heat`` and a source of ``latencies``."""
-        store = cls.__new__(cls)
-        store._build(tables, tiers, policy, **options)
-        return store
-
     def _build(
         self,
         tables: object,
@@ -281,14 +272,3 @@ class Store:
         self._parts, self._engine, self._memory = parts, parts.engine, parts.memory
         self._writer, self._features, self._lookups = parts.writer, parts.features, parts.lookups
         weakref.finalize(self, parts.stop_threads).atexit = False
-
-    def _run_epoch(self, upcoming: PageCounts | None = None) -> EpochReport:
-        report = self._writer.run_epoch(upcoming)
-        assert report is not None
-        return report
-
-    def _packed_rows(self, table: str, start: int, stop: int) -> Packed:
-        return self._writer.packed_rows(table, start, stop)
-
-    def _row_address(self, table: str, row: int) -> int:
-        return self._writer.row_address(table, row)

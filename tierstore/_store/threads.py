@@ -35,7 +35,7 @@ class Job:
             self._unfinished.acquire()
 
 
-class Crew(Protocol):
+class ThreadPool(Protocol):
     """Threads that can run a job."""
 
     @property

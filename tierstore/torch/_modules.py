@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tierstore._base.errors import TierStoreError, UnsupportedError
 from tierstore._base.formats import FORMATS, Packed
+from tierstore._store import internal
 from tierstore.torch import _operators
 from tierstore.torch._operators import Handle
 from tierstore.torch._tensors import as_array
@@ -83,7 +84,7 @@ class TieredTable(nn.Module):
         return super()._apply(fn, recurse)
 
     def _stored_rows(self, start: int, stop: int) -> Packed:
-        return self._handle.store._packed_rows(self.table, start, stop)
+        return internal.packed_rows(self._handle.store, self.table, start, stop)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep: bool) -> None:
         stored = self._handle.store.tables[self.table].dtype

@@ -14,8 +14,9 @@ import torch
 
 from tierstore._kernels.driver import _work
 from tierstore._kernels.records import call_at
+from tierstore._store import internal
 from tierstore._store.store import Store
-from tierstore._store.threads import Crew, Job
+from tierstore._store.threads import Job, ThreadPool
 
 # GNU OpenMP's threads do not survive a fork, and a child that calls on them hangs.
 _IMPORTING_PID = os.getpid()
@@ -28,10 +29,10 @@ class _Runtime(NamedTuple):
     """The C function that each thread runs. It needs no GIL."""
 
 
-class TorchCrew:
+class TorchThreads:
     """The calling thread's OpenMP team; in a forked child, the store's own threads."""
 
-    def __init__(self, runtime: _Runtime, fallback: Crew) -> None:
+    def __init__(self, runtime: _Runtime, fallback: ThreadPool) -> None:
         self._runtime, self._fallback = runtime, fallback
 
     @property
@@ -50,7 +51,7 @@ class TorchCrew:
 def share_torch_threads(store: Store) -> None:
     """Have `store` use torch's threads, if they are OpenMP's."""
     if runtime := _runtime():
-        store._lookups.crew = TorchCrew(runtime, store._lookups.crew)
+        internal.replace_thread_pool(store, functools.partial(TorchThreads, runtime))
 
 
 @functools.cache

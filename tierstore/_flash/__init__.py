@@ -1,0 +1,1 @@
+"""Reads rows from a file past the page cache, many at a time."""

@@ -1,0 +1,1 @@
+"""The index from 64-bit keys to rows."""
