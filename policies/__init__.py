@@ -6,7 +6,7 @@ from tierstore.policies._frequency import Frequency
 from tierstore.policies._interleave import Interleave
 from tierstore.policies._lru import Lru
 from tierstore.policies._oracle import Oracle
-from tierstore.policies._registry import make_policy, policy_names
+from tierstore.policies._parts.registry import make_policy, policy_names
 from tierstore.policies._static import Static
 
 __all__ = [

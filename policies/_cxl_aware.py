@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._engine.protocol import Epoch, Layout, Moves
-from tierstore.policies._cache_guess import CacheGuess
 from tierstore.policies._frequency import Frequency
-from tierstore.policies._steering import Steering
+from tierstore.policies._parts.steering import CacheGuess, Steering
 
 # Even a move that displaces nothing reads its page once and writes it once.
 _TRANSFERS_PER_MOVE = 2

@@ -5,9 +5,9 @@ from numpy.typing import NDArray
 
 from tierstore._base.checks import check_float
 from tierstore._engine.protocol import Epoch, Layout, Moves
-from tierstore.policies._exchanges import Terms
-from tierstore.policies._heat import Heat
-from tierstore.policies._placing import hottest_first
+from tierstore.policies._parts.exchanges import Terms
+from tierstore.policies._parts.heat import Heat
+from tierstore.policies._parts.placing import hottest_first
 
 
 class Frequency:

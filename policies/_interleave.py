@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tierstore._base.checks import check_int
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
 from tierstore._engine.protocol import Epoch, Layout, Moves
-from tierstore.policies._placing import fill_in_order, place
+from tierstore.policies._parts.placing import fill_in_order, place
 
 _MAX_WEIGHT = 255  # as in Linux
 

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._engine.protocol import Epoch, Layout, Moves
-from tierstore.policies._placing import hottest_first
-from tierstore.policies._ranking import Ranking
+from tierstore.policies._parts.placing import hottest_first
+from tierstore.policies._parts.ranking import Ranking
 
 
 class Lru:

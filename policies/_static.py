@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._engine.protocol import Epoch, Layout, Moves
-from tierstore.policies._placing import hottest_first
+from tierstore.policies._parts.placing import hottest_first
 
 
 class Static:

@@ -11,7 +11,7 @@ from tests.policies.rig import layout_of
 from tierstore._base.errors import CapacityError, TierStoreError
 from tierstore._engine.answers import check_start
 from tierstore.policies import Interleave, Layout, Static, make_policy
-from tierstore.policies._registry import BUILT_IN
+from tierstore.policies._parts.registry import BUILT_IN
 from tierstore.testing import layouts
 
 

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from tests.policies.rig import ROW_BYTES, Rig, counts_of, layout_of, zipf
 from tierstore._base.errors import TierStoreError
-from tierstore.policies import Frequency, Layout, _coldest, _exchanges, _heat, make_policy
+from tierstore.policies import Frequency, Layout, make_policy
+from tierstore.policies._parts import coldest, exchanges
+from tierstore.policies._parts.heat import _add_scores
 
 
 def test_heat_is_the_count_halved_by_sampled_ids():
@@ -150,8 +152,8 @@ def test_a_large_layout_finds_its_coldest_pages():
 
 @pytest.mark.parametrize("name", ["frequency", "cxl-aware", "lru", "oracle"])
 def test_no_epoch_compiles_anything(name):
-    compiled = [_coldest.admit_all, _exchanges.promote, _exchanges.shed, _heat._add_scores]
-    compiled += [_exchanges.sort_keys]
+    compiled = [coldest.admit_all, exchanges.promote, exchanges.shed, _add_scores]
+    compiled += [exchanges.sort_keys]
     rig = Rig(make_policy(name), layout_of(50, [25, 50]), latency_ns=[900, 300])
     before = [len(function.signatures) for function in compiled]
     for _ in range(5):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tierstore._base.errors import TierStoreError
 from tierstore._engine.answers import check_moves, check_start
 from tierstore.policies import Frequency, Moves, Static
-from tierstore.policies._registry import BUILT_IN
+from tierstore.policies._parts.registry import BUILT_IN
 from tierstore.testing import check_policy, epochs, layouts
 
 EXAMPLES = 2000 if os.environ.get("HYPOTHESIS_PROFILE") == "thorough" else 60

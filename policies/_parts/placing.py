@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidValueError
 from tierstore._engine.protocol import Layout
-from tierstore.policies._packing import pack
+from tierstore.policies._parts.packing import pack
 
 _CHUNK_PAGES = 1 << 18
 _DIGIT_BITS = 16

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.jit import inline, jit
-from tierstore.policies._coldest import EMPTY, TAKEN, Bits, admit, take_coldest
+from tierstore.policies._parts.coldest import EMPTY, TAKEN, Bits, admit, take_coldest
 
 MOVES, BUDGET_BYTES = 0, 1
 

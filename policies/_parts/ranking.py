@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._engine.protocol import Epoch, Layout, Moves
-from tierstore.policies import _coldest, _exchanges
-from tierstore.policies._exchanges import MOVES, Draft, Pages, Terms
+from tierstore.policies._parts import coldest, exchanges
+from tierstore.policies._parts.exchanges import MOVES, Draft, Pages, Terms
 
 # Bounds an epoch's time and memory whatever the budget. What is left waits for the next epoch.
 _MAX_MOVES = 1 << 19
@@ -26,15 +26,15 @@ class Ranking:
         self.layout = replace(layout, heat=None)  # it is as large as the scores, and is in them
         self.scores = scores
         self._bits = scores.view(np.uint32)
-        self._trees = _coldest.new_trees(layout.tier_count, layout.page_count)
+        self._trees = coldest.new_trees(layout.tier_count, layout.page_count)
         self._unsettled = [np.zeros(0, np.int64)]
         self.planned = self._unsettled[0]
         if layout.page_count > _MOST_LAZY_PAGES:
-            _coldest.tighten(self._trees, self._bits, placement)
+            coldest.tighten(self._trees, self._bits, placement)
         # Compile now, so that no epoch of a serving store holds the GIL to do it.
         idle = self._plan(placement, np.zeros(layout.tier_count), 0, None, None)
-        _exchanges.sort_keys(idle.known, self._unsettled[0], 0, 0, 0.0)
-        _exchanges.promote(idle.known, idle.terms, idle.draft, self._unsettled[0], 0)
+        exchanges.sort_keys(idle.known, self._unsettled[0], 0, 0, 0.0)
+        exchanges.promote(idle.known, idle.terms, idle.draft, self._unsettled[0], 0)
 
     def lowered(self, pages: NDArray[np.int64]) -> None:
         """Note that these pages' scores fell."""
@@ -58,7 +58,7 @@ class Ranking:
     def compile_shedding(self, placement: NDArray[np.uint8]) -> None:
         """Compile what `Plan.shed` runs."""
         idle = self._plan(placement, np.zeros(self.layout.tier_count), 0, None, None)
-        _exchanges.shed(idle.known, idle.terms, idle.draft, self._unsettled[0], 0, 0)
+        exchanges.shed(idle.known, idle.terms, idle.draft, self._unsettled[0], 0, 0)
 
     def _plan(
         self,
@@ -71,7 +71,7 @@ class Ranking:
         layout = self.layout
         placement = np.ascontiguousarray(placement, np.uint8).view()
         placement.flags.writeable = False  # one type, and so one compilation, for every caller
-        _coldest.admit_all(self._trees, self._bits, placement, np.concatenate(self._unsettled))
+        coldest.admit_all(self._trees, self._bits, placement, np.concatenate(self._unsettled))
         self._unsettled = [np.zeros(0, np.int64)]
         budget_bytes = int(min(budget_bytes, 1 << 62))
         smallest = int(layout.page_bytes.min(initial=1 << 62))
@@ -110,24 +110,24 @@ class Plan:
                 candidates = self._best_first(pages, tier + 1, last, self._entry_score(tier))
             else:
                 continue
-            _exchanges.promote(self.known, self.terms, self.draft, candidates, tier)
+            exchanges.promote(self.known, self.terms, self.draft, candidates, tier)
 
     def shed(self, pages: NDArray[np.int64], tier: int, down: int) -> None:
         """Move the hottest of `pages` in `tier` to tier `down`, until it has headroom again."""
         candidates = self._best_first(pages, tier, tier, 0.0)
-        _exchanges.shed(self.known, self.terms, self.draft, candidates, tier, down)
+        exchanges.shed(self.known, self.terms, self.draft, candidates, tier, down)
 
     def _entry_score(self, tier: int) -> float:
         """Return a score below which no page can enter `tier`. Most pages then need no sorting."""
         if self.draft.free_bytes[tier] >= self.known.page_bytes.min(initial=1 << 62):
             return 0.0
-        coldest = self.known.trees[tier].view(np.float32)[1]
-        return float(coldest + self.terms.margin.min(initial=np.inf))
+        least = self.known.trees[tier].view(np.float32)[1]
+        return float(least + self.terms.margin.min(initial=np.inf))
 
     def _best_first(
         self, pages: NDArray[np.int64], first_tier: int, last_tier: int, least_score: float
     ) -> NDArray[np.int64]:
-        keys = _exchanges.sort_keys(self.known, pages, first_tier, last_tier, least_score)
+        keys = exchanges.sort_keys(self.known, pages, first_tier, last_tier, least_score)
         keys.sort()
         keys &= 0xFFFFFFFF
         return keys.view(np.int64)
@@ -136,6 +136,6 @@ class Plan:
         """Return the moves."""
         count = self.draft.tally[MOVES]
         pages, tiers = self.draft.pages[:count].copy(), self.draft.tiers[:count].copy()
-        self.known.bits[pages] ^= np.uint32(_coldest.TAKEN)
+        self.known.bits[pages] ^= np.uint32(coldest.TAKEN)
         self._ranking.planned = pages.copy()
         return Moves(pages=pages, tiers=tiers)

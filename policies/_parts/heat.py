@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 from tierstore._base.errors import InvalidValueError
 from tierstore._base.jit import jit
 from tierstore._engine.protocol import Epoch, Layout
-from tierstore.policies._exchanges import find_table
-from tierstore.policies._placing import chunks, given_heat
-from tierstore.policies._ranking import Ranking
+from tierstore.policies._parts.exchanges import find_table
+from tierstore.policies._parts.placing import chunks, given_heat
+from tierstore.policies._parts.ranking import Ranking
 
 # Old counts never shrink: new ones are given ever more weight. Only when the weight nears the
 # range of a float32 are all pages scaled down, which is at most once in 30 epochs.

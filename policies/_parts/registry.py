@@ -1,10 +1,10 @@
 """Finds a policy by name: built in, installed, in a module or in a file."""
 
 import hashlib
-import importlib
 import importlib.metadata
 import inspect
 import os
+import pkgutil
 import sys
 import types
 from collections.abc import Callable
@@ -114,13 +114,11 @@ def _find_installed(name: str) -> Any:
 
 def _find_by_location(name: str) -> Any:
     location, _, attribute = name.rpartition(":")
-    in_file = location.endswith(".py")
-    found = _run_file(location) if in_file else importlib.import_module(location)
-    for part in attribute.split("."):
-        if not hasattr(found, part):
-            raise UnknownNameError(f"{location} has no policy class {attribute!r}")
-        found = getattr(found, part)
-    return found
+    module = _run_file(location).__name__ if location.endswith(".py") else location
+    try:
+        return pkgutil.resolve_name(f"{module}:{attribute}")
+    except AttributeError as error:
+        raise UnknownNameError(f"{location} has no policy class {attribute!r}: {error}") from error
 
 
 def _run_file(location: str) -> types.ModuleType:
