@@ -2,7 +2,7 @@
 
 from tierstore.traces._native import write_trace
 from tierstore.traces._open import open_trace
-from tierstore.traces._trace import Batch, Trace, TraceTable
+from tierstore.traces._trace import Batch, Requests, Trace, TraceTable
 from tierstore.traces._workloads import generate
 
-__all__ = ["Batch", "Trace", "TraceTable", "generate", "open_trace", "write_trace"]
+__all__ = ["Batch", "Requests", "Trace", "TraceTable", "generate", "open_trace", "write_trace"]

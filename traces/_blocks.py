@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,6 +62,26 @@ class Bags:
 
 Block = list[Bags]
 """The bags of every feature, for the same samples."""
+
+
+class RequestTimes(NamedTuple):
+    """Request ``r`` came at ``time_ns[r]``, and has the samples ``bounds[r]:bounds[r + 1]``."""
+
+    time_ns: Ints
+    bounds: Ints
+
+    @classmethod
+    def from_sizes(cls, time_ns: Ints, samples: Ints) -> "RequestTimes":
+        return cls(time_ns, Bags.from_lengths(samples, None).offsets)
+
+    def of_samples(self, samples: Ints) -> Ints:
+        """Return when each of these samples came."""
+        return self.time_ns[np.searchsorted(self.bounds, samples, "right") - 1]
+
+    def column(self, start: int, stop: int) -> Bags:
+        """Return a bag for each sample of a range, with the time of any request that it begins."""
+        offsets = np.searchsorted(self.bounds, np.arange(start, stop + 1))
+        return Bags(offsets - offsets[0], self.time_ns[offsets[0] : offsets[-1]])
 
 
 def count_lookups(block: Block) -> int:

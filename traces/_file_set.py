@@ -10,6 +10,7 @@ from tierstore._base.errors import FileFormatError
 from tierstore.traces._blocks import Bags, Block
 from tierstore.traces._declarations import Declaration, assign_tables
 from tierstore.traces._ids import BadValue, to_keys, to_rows
+from tierstore.traces._merging import Recording
 from tierstore.traces._names import find_name, listing
 from tierstore.traces._readers import open_source, parquet
 from tierstore.traces._source import Records, Selection, Source
@@ -58,6 +59,14 @@ class FileSet:
             first.warnings.append(f"--tables declares {listing(unread, 5)}, which --columns omits.")
         sized = all(table.rows is not None for table in self.tables)
         self.rereadable = sized and all(map(parquet.is_plain, paths))
+
+    def recordings(self) -> list[Recording]:
+        """Return the requests and epochs of each file, if every file has times."""
+        if self.files[0].source.times is not None:
+            list(self._unopened)  # opening Parquet unpacks nothing for good
+        sources = [file.source for file in self.files]
+        timed = [Recording(s.times, s.epochs) for s in sources if s.times is not None]
+        return timed if len(timed) == len(sources) else []
 
     def records(self) -> Iterator[tuple[Path, Records, Block]]:
         """Yield each run of records, and its ids as row numbers or keys."""

@@ -9,7 +9,6 @@ import os
 import re
 import shutil
 import tempfile
-import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -110,11 +109,6 @@ def check_target(path: Path) -> None:
         raise InvalidValueError(f"{path} is not a regular file; name a file to write the trace to")
     if not path.parent.is_dir():
         raise MissingFileError(f"there is no folder {path.parent} to write {path.name} in")
-
-
-def draft_path(path: Path) -> Path:
-    """Return a hidden name beside `path`, to be renamed to it once the file is complete."""
-    return path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:8]}.tmp")
 
 
 def _decompressor(path: Path) -> Callable[[Path], Any] | None:

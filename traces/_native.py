@@ -2,13 +2,11 @@
 
 import contextlib
 import dataclasses
-import io
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,12 +14,13 @@ import pyarrow.parquet as pq
 
 from tierstore._base.checks import check_bool, check_int
 from tierstore._base.errors import FileFormatError, InvalidTypeError
-from tierstore.traces._blocks import BLOCK_LOOKUPS, Block, count_lookups, join_blocks
+from tierstore._base.files import explained, replacing
+from tierstore.traces._blocks import BLOCK_LOOKUPS, Bags, Block, count_lookups, join_blocks
 from tierstore.traces._declarations import Declaration, declare
-from tierstore.traces._files import PathLike, as_path, check_target, draft_path
+from tierstore.traces._files import PathLike, as_path, check_target
 from tierstore.traces._trace import Trace
 
-VERSION = 1
+VERSION = 2
 _TRACE_KEY = b"tierstore.trace"
 _RECORDING_KEY = b"tierstore.recording"
 _SETTINGS = "columns", "rows", "dim", "dtype", "page_rows"
@@ -35,6 +34,7 @@ class Metadata:
     generated: str | None = None
     epochs: tuple[int, ...] = ()
     dropped_lookups: int = 0
+    time_column: str | None = None
 
 
 def read_metadata(path: Path, entries: Mapping[bytes, bytes]) -> Metadata:
@@ -51,6 +51,7 @@ def read_metadata(path: Path, entries: Mapping[bytes, bytes]) -> Metadata:
                 str(generated) if generated else None,
                 tuple(check_int("an epoch's end", end, 0) for end in recording.get("epochs", ())),
                 check_int("dropped_lookups", recording.get("dropped_lookups", 0), 0),
+                str(header["time_column"]) if header.get("time_column") else None,
             )
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         problem = f"{error} is missing" if type(error) is KeyError else error
@@ -67,67 +68,60 @@ def _read_table(entry: Mapping[str, Any]) -> Declaration:
     return dataclasses.replace(table, lower_bound=lower_bound)
 
 
-class _OwnedFile(io.FileIO):
-    """A new file that only its maker writes: a forked child, as it exits, would add a footer."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, "x")
-        self._pid = os.getpid()
-
-    def write(self, content: Any) -> int:
-        view = memoryview(content).cast("B")
-        done = 0
-        while done < len(view) and os.getpid() == self._pid:
-            done += super().write(view[done:])
-        return len(view)
-
-
 class NativeWriter:
-    """Writes blocks to a hidden draft, which `finish` renames: no reader sees half a file."""
+    """Writes blocks to an open file.
+
+    If `timed`, a block ends with one more column: a bag that holds the time of each request at
+    its first sample, and is empty at the others. `tables` may be replaced until `finish`.
+    """
 
     def __init__(
         self,
-        path: Path,
+        file: IO[bytes],
         columns: Sequence[str],
         tables: Sequence[Declaration],
+        *,
         generated: str | None = None,
+        timed: bool = False,
     ) -> None:
-        entries = [
-            {key: getattr(table, key) for key in ("name", *_SETTINGS, "lower_bound")}
-            for table in tables
-        ]
-        header = {"version": VERSION, "generated": generated, "tables": entries}
-        rows = {column: table.rows or 0 for table in tables for column in table.columns}
-        self._schema = pa.schema(
-            [
-                (name, pa.list_(pa.int32() if rows[name] <= 1 << 31 else pa.int64()))
-                for name in columns
-            ],
-            {_TRACE_KEY: json.dumps(header)},
-        )
-        check_target(path)
-        self._path = path.resolve()  # the process may change its folder before `finish`
-        self._draft = draft_path(self._path)
-        self._sink = _OwnedFile(self._draft)
-        self._writer = self._open(self._sink)
+        self.tables = tables
+        self._header: dict[str, Any] = {"version": 1, "generated": generated}
+        # The tables of a recording may still grow.
+        small = {c for t in tables for c in t.columns if not timed and (t.rows or 0) <= 1 << 31}
+        fields = [(name, pa.list_(pa.int32() if name in small else pa.int64())) for name in columns]
+        if timed:
+            name = "time_ns"
+            while name in columns:
+                name += "_"
+            fields.append((name, pa.int64()))
+            self._header |= {"version": 2, "time_column": name}
+        self._schema = pa.schema(fields)
+        self._writer = self._open(file)
 
     def empty_bytes(self) -> int:
         """Return the size that the file would have with no samples."""
         sink = pa.MockOutputStream()
-        self._open(sink).close()
+        self._finish(self._open(sink), None)
         return int(sink.size())
 
     def group_bytes(self, block: Block) -> int:
         """Return no less than what writing `block` would add to the finished file."""
         sink = pa.MockOutputStream()
-        with self._open(sink) as writer:
-            self._write(writer, block)
+        self._write(writer := self._open(sink), block)
+        self._finish(writer, None)
         # The footer's file positions take more digits in a longer file.
         return int(sink.size()) - self.empty_bytes() + 16 * (len(block) + 1)
 
     def write(self, block: Block) -> None:
         """Write `block` as one row group."""
         self._write(self._writer, block)
+
+    def finish(self, recording: Mapping[str, Any] | None = None) -> None:
+        self._finish(self._writer, recording)
+
+    def close(self) -> None:
+        """Let go of the file, finished or not."""
+        self._writer.close()
 
     def _open(self, sink: Any) -> pq.ParquetWriter:
         # Scattered row numbers gain little from a dictionary, and decode faster without one.
@@ -138,33 +132,28 @@ class NativeWriter:
             use_dictionary=False,
             write_statistics=False,
             write_page_checksum=True,
+            store_schema=False,
         )
 
     def _write(self, writer: pq.ParquetWriter, block: Block) -> None:
-        columns = [
-            pa.ListArray.from_arrays(
-                pa.array(bags.offsets, pa.int32()),
-                np.asarray(bags.ids, np.int32 if field.type.value_type == pa.int32() else np.int64),
-            )
-            for bags, field in zip(block, self._schema, strict=True)
-        ]
+        columns = [_to_arrow(*pair) for pair in zip(block, self._schema.types, strict=True)]
         table = pa.Table.from_arrays(columns, schema=self._schema)
         writer.write_table(table, row_group_size=max(table.num_rows, 1))
 
-    def finish(self, recording: Mapping[str, Any] | None = None) -> None:
+    def _finish(self, writer: pq.ParquetWriter, recording: Mapping[str, Any] | None) -> None:
+        keys = "name", *_SETTINGS, "lower_bound"
+        tables = [{key: getattr(table, key) for key in keys} for table in self.tables]
+        writer.add_key_value_metadata({_TRACE_KEY: json.dumps(self._header | {"tables": tables})})
         if recording:
-            self._writer.add_key_value_metadata({_RECORDING_KEY: json.dumps(recording)})
-        self._writer.close()
-        os.fsync(self._sink.fileno())
-        self._sink.close()
-        os.replace(self._draft, self._path)
+            writer.add_key_value_metadata({_RECORDING_KEY: json.dumps(recording)})
+        writer.close()
 
-    def discard(self) -> None:
-        """Remove the draft. Does nothing after `finish`."""
-        self._draft.unlink(missing_ok=True)
-        for part in self._writer, self._sink:
-            with contextlib.suppress(OSError, pa.ArrowException):
-                part.close()
+
+def _to_arrow(bags: Bags, type_: pa.DataType) -> pa.Array:
+    if type_ == pa.int64():
+        return pa.array(bags.ids, type_).take(pa.array(bags.offsets[:-1], mask=bags.lengths == 0))
+    ids = np.asarray(bags.ids, np.int32 if type_.value_type == pa.int32() else np.int64)
+    return pa.ListArray.from_arrays(pa.array(bags.offsets, pa.int32()), ids)
 
 
 def write_trace(
@@ -198,18 +187,19 @@ def write_trace(
         for index, table in enumerate(trace.tables)
     ]
     generated = trace.description if trace.generated else None
-    writer = NativeWriter(as_path(path), trace.feature_names, tables, generated)
-    written = 0
-    try:
-        for group in _row_groups(trace._blocks()):
-            writer.write(group)
-            written += group[0].samples
-            if progress is not None:
-                progress(written, trace.samples)
-        recording = {"epochs": trace.epochs, "dropped_lookups": trace._dropped_lookups}
-        writer.finish(recording if any(recording.values()) else None)
-    finally:
-        writer.discard()
+    check_target(target := as_path(path))
+    times, written = trace._times, 0
+    with explained(f"cannot write {target}"), replacing(str(target)) as file:
+        timed = times is not None
+        writer = NativeWriter(file, trace.feature_names, tables, generated=generated, timed=timed)
+        with contextlib.closing(writer):
+            for group in _row_groups(trace._blocks()):
+                start, written = written, written + group[0].samples
+                writer.write(group if times is None else [*group, times.column(start, written)])
+                if progress is not None:
+                    progress(written, trace.samples)
+            recording = {"epochs": trace.epochs, "dropped_lookups": trace._dropped_lookups}
+            writer.finish(recording if any(recording.values()) else None)
 
 
 def _row_groups(blocks: Iterable[Block]) -> Iterator[Block]:

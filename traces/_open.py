@@ -16,6 +16,7 @@ from tierstore.traces._declarations import read_declarations
 from tierstore.traces._file_set import FileSet
 from tierstore.traces._files import PathLike, list_files
 from tierstore.traces._ids import BadValue, refuse_any, to_keys
+from tierstore.traces._merging import Merged
 from tierstore.traces._names import listing
 from tierstore.traces._numbering import Numbering
 from tierstore.traces._ordering import Sorter
@@ -82,8 +83,12 @@ def open_trace(
 
 def _scan(files: FileSet, selection: Selection, clock: Clock, seed: int) -> Trace:
     ordered = selection.bag is not None or selection.time is not None
+    recordings = [] if ordered else files.recordings()
     blocks = _in_order(files, clock) if ordered else files.blocks()
     reread = files.rereadable and not ordered
+    merged = Merged(recordings) if recordings else None
+    if merged and merged.reorders:
+        blocks, reread = merged.sort(blocks), False
     numbering, spool, tickets = Numbering(files.tables), Spool(), []
     for block in map(numbering.add, blocks):
         if not reread:
@@ -107,10 +112,11 @@ def _scan(files: FileSet, selection: Selection, clock: Clock, seed: int) -> Trac
         format=files.files[0].format,
         description=generators[0] if generators else files.description,
         generated=bool(generators),
-        epochs=() if ordered else files.epochs(),
+        epochs=() if ordered else merged.epochs() if merged and merged.reorders else files.epochs(),
         warnings=tuple(_warnings(sources, found, dropped_lookups)),
         _blocks=files.blocks if reread else from_spool,
         _dropped_lookups=dropped_lookups,
+        _times=merged.times if merged else None,
     )
 
 
@@ -142,6 +148,8 @@ def _warnings(
     sources: Sequence[Source], tables: Sequence[TraceTable], dropped_lookups: int
 ) -> Iterator[str]:
     yield from dict.fromkeys(warning for source in sources for warning in source.warnings)
+    if len({source.times is None for source in sources}) > 1:
+        yield "Some of these recordings have no times, so all are read in the order given."
     if dropped_lookups:
         yield f"The recording had to drop {dropped_lookups:,} lookups, which this trace lacks."
     if unsized := [table.name for table in tables if not table.declared]:

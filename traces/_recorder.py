@@ -3,28 +3,27 @@
 import atexit
 import collections
 import contextlib
+import itertools
 import os
 import threading
-from collections.abc import Mapping, Sequence
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.errors import InvalidValueError
 from tierstore._base.shapes import TableShape
-from tierstore._base.sizes import MIB, parse_size
-from tierstore.traces._blocks import BLOCK_LOOKUPS, Bags, Block, count_lookups
-from tierstore.traces._declarations import Declaration
-from tierstore.traces._files import PathLike, as_path
-from tierstore.traces._native import NativeWriter
+from tierstore._base.sizes import MIB
+from tierstore.traces._blocks import BLOCK_LOOKUPS, Bags, Block, RequestTimes
+from tierstore.traces._files import PathLike
+from tierstore.traces._recording_file import RecordingFile
 
 BUFFER_BYTES = 64 * MIB
 _CALL_BYTES = 512
 """What Python spends on a queued call, beside its arrays."""
 _GROUP_CALLS = 16_384
-_COUNTS_BYTES = 256
-"""Room kept in a size-limited file for the counts that close it."""
 
 
 class _Call(NamedTuple):
@@ -41,6 +40,23 @@ class _Call(NamedTuple):
         return self.indices.nbytes + self.offsets.nbytes + _CALL_BYTES
 
 
+class _Request(NamedTuple):
+    time_ns: int
+    shapes: Mapping[str, TableShape]
+    calls: list[_Call]
+    forward_pass: Callable[[], object] | None
+    """A weak reference: while the pass lives, it may add calls."""
+
+    @property
+    def samples(self) -> int:
+        """The size that most of its calls have. On a tie, the least that is not a broadcast 1."""
+        sizes = [call.samples for call in self.calls]
+        if len(sizes) == 1:
+            return sizes[0]
+        counts = collections.Counter(sizes)
+        return min(counts, key=lambda size: (-counts[size], size == 1, size))
+
+
 class Recorder:
     """Writes the lookups of any number of threads as a trace.
 
@@ -48,10 +64,8 @@ class Recorder:
     the queue or the file full is dropped, and counted in the file. The lock guards only the
     queue and the counts, and is never held across a copy or a write.
 
-    Attributes
-    ----------
-    lookups, dropped_lookups : int
-        How many lookups have been written, and how many dropped. Final after `close`.
+    In a forked child that thread's stack still refers to the file, so the child never finalises
+    it: it neither adds a footer to its parent's draft nor removes it.
     """
 
     def __init__(
@@ -61,29 +75,14 @@ class Recorder:
         *,
         max_bytes: int | str | None = None,
     ) -> None:
-        limit_bytes = None if max_bytes is None else parse_size("max_bytes", max_bytes)
-        tables = [
-            Declaration(name, (name,), shape.rows, shape.dim, shape.dtype, shape.page_rows)
-            for name, shape in shapes.items()
-        ]
-        self.lookups = self.dropped_lookups = 0
-        self._rows = [shape.rows for shape in shapes.values()]
-        self._index_of = {name: index for index, name in enumerate(shapes)}
-        self._writer = NativeWriter(as_path(path), list(shapes), tables)
-        self._room_bytes = None
-        if limit_bytes is not None:
-            least_bytes = self._writer.empty_bytes() + _COUNTS_BYTES
-            self._room_bytes = limit_bytes - least_bytes
-            if self._room_bytes < 0:
-                self._writer.discard()
-                raise InvalidValueError(
-                    f"max_bytes must be at least {least_bytes}, which a trace of these tables "
-                    f"takes when empty, not {max_bytes!r}"
-                )
+        self._shapes = dict(shapes)
+        self._file = RecordingFile(path, self._shapes, max_bytes)
+        # The calendar's clock is common to processes and machines; the monotonic one never steps.
+        self._boot_ns = time.time_ns() - time.monotonic_ns()
         self._lock = threading.Lock()
-        self._queue: collections.deque[_Call | None] = collections.deque()  # None ends an epoch
-        self._queued_bytes = self._samples = 0
-        self._epochs: list[int] = []
+        self._queue: collections.deque[_Request | None] = collections.deque()  # None ends an epoch
+        self._running: weakref.WeakKeyDictionary[Any, _Request] = weakref.WeakKeyDictionary()
+        self._queued_bytes = self._latest_ns = self.dropped_lookups = 0
         self._closed = self._full = False
         self._failure: Exception | None = None
         self._wake = threading.Event()
@@ -93,14 +92,22 @@ class Recorder:
         atexit.register(self.close)
 
     def add(
-        self, feature_tables: tuple[str, ...], indices: NDArray[Any], offsets: NDArray[Any]
+        self,
+        feature_tables: tuple[str, ...],
+        indices: NDArray[Any],
+        offsets: NDArray[Any],
+        began_ns: int | None = None,
+        forward_pass: object = None,
     ) -> None:
-        """Record one call, in ``lookup_batch``'s layout. The arrays are copied."""
+        """Record one call, in ``lookup_batch``'s layout. The arrays are copied.
+
+        `began_ns` is by the monotonic clock. Calls with the same `forward_pass` are one request.
+        """
         # A forked child has no writer thread, and the file is its parent's.
         if os.getpid() != self._pid or not feature_tables or len(offsets) <= 1:
             return
-        call = _Call(feature_tables, indices, offsets)
-        size_bytes, copy = call.size_bytes, None
+        time_ns = self._boot_ns + (began_ns or time.monotonic_ns())
+        size_bytes, copy = _Call(feature_tables, indices, offsets).size_bytes, None
         if self._has_room(size_bytes):
             with contextlib.suppress(MemoryError):
                 copy = _Call(feature_tables, indices.copy(), offsets.copy())
@@ -110,10 +117,24 @@ class Recorder:
             if copy is None or not self._has_room(size_bytes):
                 self.dropped_lookups += len(indices)
                 return
-            self._queue.append(copy)
+            if forward_pass is None:
+                self._queue.append(_Request(time_ns, self._shapes, [copy], None))
+            elif request := self._running.get(forward_pass):
+                request.calls.append(copy)
+            else:
+                request = _Request(time_ns, self._shapes, [copy], weakref.ref(forward_pass))
+                self._running[forward_pass] = request
+                self._queue.append(request)
             self._queued_bytes += size_bytes
         if self._queued_bytes >= BUFFER_BYTES // 8 and not self._wake.is_set():
             self._wake.set()
+
+    def reshape(self, shapes: Mapping[str, TableShape]) -> None:
+        """Note that the calls from now on read these tables, which may be larger, or new."""
+        if os.getpid() == self._pid and shapes != self._shapes:
+            with self._lock:
+                self._shapes = dict(shapes)
+                self._running.clear()
 
     def mark_epoch(self) -> None:
         """Note that the store ended an epoch here, so that a replay can end one here too."""
@@ -132,14 +153,12 @@ class Recorder:
             self._closed = True
         atexit.unregister(self.close)
         self._wake.set()
-        try:
+        with self._file:
             self._thread.join()
             if self._failure is not None:
                 raise self._failure
-            counts = {"lookups": self.lookups, "dropped_lookups": self.dropped_lookups}
-            self._writer.finish(counts | {"size_limit_reached": self._full, "epochs": self._epochs})
-        finally:
-            self._writer.discard()
+            self._file.reshape(self._shapes)
+            self._file.finish(self.dropped_lookups)
 
     def _has_room(self, size_bytes: int) -> bool:
         # A call larger than the buffer is let in alone, or it could never be recorded.
@@ -149,88 +168,102 @@ class Recorder:
     def _run(self) -> None:
         try:
             while not self._closed or self._queue:
-                if not self._closed and self._queued_bytes < BUFFER_BYTES // 8:
+                due = self._closed or self._queued_bytes >= BUFFER_BYTES // 8
+                if due and (group := self._take_group()):
+                    self._write_group(group)
+                elif not self._closed:
                     self._wake.wait()
                     self._wake.clear()
-                else:
-                    self._write_group()
         except Exception as error:
             self._failure, self._full = error, True
             self._queue.clear()
 
-    def _write_group(self) -> None:
-        calls: list[_Call] = []
-        ends: list[int] = []
-        samples = cells = 0
-        while self._queue and cells < 2 * BLOCK_LOOKUPS and len(calls) < _GROUP_CALLS:
-            if (call := self._queue.popleft()) is None:
-                ends.append(samples)
-            else:
-                calls.append(call)
-                samples += call.samples
-                cells += len(call.indices) + call.samples * len(self._rows)
-        offered = sum(len(call.indices) for call in calls)
-        written = kept = 0
-        if not self._full:
-            sound = [call if _is_sound(call) else _emptied(call) for call in calls]
-            block = self._to_block(sound) if calls else [Bags.empty(0)]
-            # Ids out of range were skipped by the store too: they are no loss.
-            offered -= sum(len(call.indices) for call in sound) - count_lookups(block)
-            block = self._fit(block, ends)
-            kept, written = block[0].samples, count_lookups(block)
-            if kept:
-                self._writer.write(block)
-            self._epochs += [self._samples + end for end in ends if end <= kept]
-        self._samples += kept
-        size_bytes = sum(call.size_bytes for call in calls)
+    def _take_group(self) -> list[_Request | None]:
+        """Take about a block's worth of requests that read the same tables, and epochs' ends."""
+        group: list[_Request | None] = []
+        shapes, cells, calls = None, 0, 0
+        while self._queue and cells < 2 * BLOCK_LOOKUPS and calls < _GROUP_CALLS:
+            if request := self._queue[0]:
+                if shapes is not None and request.shapes is not shapes:
+                    break
+                if request.forward_pass and (running := request.forward_pass()):
+                    # A pass is cut in two only if waiting for its end would soon drop lookups.
+                    if not self._closed and self._queued_bytes < BUFFER_BYTES // 2:
+                        break
+                    with self._lock:
+                        self._running.pop(running, None)
+                shapes, calls = request.shapes, calls + len(request.calls)
+                cells += sum(len(call.indices) for call in request.calls)
+                cells += request.calls[0].samples * len(shapes)
+            group.append(self._queue.popleft())
+        return group
+
+    def _write_group(self, group: Sequence[_Request | None]) -> None:
+        requests: list[_Request] = []
+        ends = []
+        for is_end, run in itertools.groupby(group, lambda request: request is None):
+            # Calls are queued as they end, which on several threads is not as they began.
+            requests += sorted(filter(None, run), key=lambda request: request.time_ns)
+            if is_end:
+                ends.append(len(requests))
+        time_ns = np.maximum.accumulate([self._latest_ns, *(r.time_ns for r in requests)])
+        self._latest_ns = int(time_ns[-1])
+        times = RequestTimes.from_sizes(time_ns[1:], np.array([r.samples for r in requests], int))
+        calls = [call for request in requests for call in request.calls]
+        lost = sum(len(call.indices) for call in calls)
+        if requests:
+            self._file.reshape(requests[0].shapes)
+        if requests and not self._file.full:
+            sound = [c if _is_sound(c, requests[0].shapes) else _emptied(c) for c in calls]
+            lost -= sum(len(call.indices) for call in sound)
+            block = _to_block(requests, sound, times, list(self._file.shapes))
+            self._file.append(block, times.bounds[ends].tolist())
+        elif not self._file.full:
+            self._file.append([], [0])
         with self._lock:
-            self.lookups += written
-            self.dropped_lookups += offered - written
-            self._queued_bytes -= size_bytes
-
-    def _to_block(self, calls: Sequence[_Call]) -> Block:
-        """Return a column for each table. Features that share a table share its bag."""
-        lengths = np.concatenate([np.diff(call.offsets) for call in calls], dtype=np.int64)
-        bags = Bags.from_lengths(lengths, np.concatenate([call.indices for call in calls]))
-        # A run is the bags of one feature of one call.
-        call_samples = Bags.from_lengths(np.array([call.samples for call in calls]), None)
-        features = [len(call.tables) for call in calls]
-        runs = Bags.from_lengths(np.repeat(call_samples.lengths, features), None)
-        run_tables = np.array([self._index_of[name] for call in calls for name in call.tables])
-        total = int(call_samples.offsets[-1])
-        first_cells = run_tables * total + np.repeat(call_samples.offsets[:-1], features)
-        cells = np.repeat(first_cells - runs.offsets[:-1], runs.lengths) + np.arange(len(lengths))
-        cell_lengths = np.zeros(len(self._rows) * total, np.int64)
-        np.add.at(cell_lengths, cells, lengths)
-        merged = Bags.from_lengths(cell_lengths, bags.take(np.argsort(cells, kind="stable")).ids)
-        block = []
-        for table, rows in enumerate(self._rows):
-            column = merged.slice(table * total, (table + 1) * total)
-            valid = (column.ids >= 0) & (column.ids < rows)
-            block.append(column if valid.all() else column.filter(valid))
-        return block
-
-    def _fit(self, block: Block, epoch_ends: Sequence[int]) -> Block:
-        """Return as much of the start of `block` as the size limit leaves room for."""
-        while self._room_bytes is not None:
-            samples = block[0].samples
-            size_bytes = self._writer.group_bytes(block) if samples else 0
-            size_bytes += sum(len(f"{self._samples + e}, ") for e in epoch_ends if e <= samples)
-            if size_bytes <= self._room_bytes or not samples:
-                self._room_bytes = max(self._room_bytes - size_bytes, 0)
-                break
-            self._full = True
-            samples = int(0.98 * samples * self._room_bytes / size_bytes)
-            block = [bags.slice(0, samples) for bags in block]
-        return block
+            self._full = self._file.full
+            self.dropped_lookups += lost
+            self._queued_bytes -= sum(call.size_bytes for call in calls)
 
 
-def _is_sound(call: _Call) -> bool:
+def _to_block(
+    requests: Sequence[_Request], calls: Sequence[_Call], times: RequestTimes, tables: list[str]
+) -> Block:
+    """Return a column for each table, and the times. Features that share a table share its bag."""
+    lengths = np.concatenate([np.diff(call.offsets) for call in calls], dtype=np.int64)
+    bags = Bags.from_lengths(lengths, np.concatenate([call.indices for call in calls]))
+    # A run is the bags of one feature of one call. They are spread evenly over their request.
+    features = [len(call.tables) for call in calls]
+    runs = Bags.from_lengths(np.repeat([call.samples for call in calls], features), None)
+    owners = np.repeat(np.arange(len(requests)), [len(r.calls) for r in requests]).repeat(features)
+    index_of = {name: index for index, name in enumerate(tables)}
+    run_tables = np.array([index_of.get(name, 0) for call in calls for name in call.tables])
+    total = int(times.bounds[-1])
+    run = np.repeat(np.arange(runs.samples), runs.lengths)
+    within = (np.arange(len(run)) - runs.offsets[run]) * np.diff(times.bounds)[owners][run]
+    cells = (run_tables * total + times.bounds[owners])[run] + within // runs.lengths[run]
+    cell_lengths = np.zeros(len(tables) * total, np.int64)
+    np.add.at(cell_lengths, cells, lengths)
+    merged = Bags.from_lengths(cell_lengths, bags.take(np.argsort(cells, kind="stable")).ids)
+    block = []
+    for index, name in enumerate(tables):
+        column, shape = (
+            merged.slice(index * total, (index + 1) * total),
+            requests[0].shapes.get(name),
+        )
+        # Ids out of range were skipped by the store too: they are no loss.
+        valid = (column.ids >= 0) & (column.ids < (shape.rows if shape else 0))
+        block.append(column if valid.all() else column.filter(valid))
+    return [*block, times.column(0, total)]
+
+
+def _is_sound(call: _Call, shapes: Mapping[str, TableShape]) -> bool:
     """Check the copy: a caller may have changed its offsets since the kernel checked them."""
     offsets = call.offsets
     whole = len(offsets) == call.samples * len(call.tables) + 1
     ends = offsets[0] == 0 and offsets[-1] == len(call.indices)
-    return bool(whole and ends and (offsets[1:] >= offsets[:-1]).all())
+    known = all(name in shapes for name in call.tables)
+    return bool(known and whole and ends and (offsets[1:] >= offsets[:-1]).all())
 
 
 def _emptied(call: _Call) -> _Call:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tierstore.traces._blocks import Block
+from tierstore.traces._blocks import Block, RequestTimes
 from tierstore.traces._declarations import Declaration
 
 
@@ -49,6 +49,7 @@ class Source:
     """What generated the trace, if anything did."""
     epochs: tuple[int, ...] = ()
     dropped_lookups: int = 0
+    times: RequestTimes | None = None
     warnings: list[str] = field(default_factory=list)
     close: Callable[[], None] = lambda: None
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tierstore._base.checks import check_int
 from tierstore._base.errors import InvalidValueError
-from tierstore.traces._blocks import Bags, Block, recut
+from tierstore.traces._blocks import Bags, Block, RequestTimes, recut
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,24 @@ class Batch:
         return np.diff(self.offsets[first : first + self.samples + 1])
 
 
+@dataclass(frozen=True, eq=False)
+class Requests:
+    """The requests of a recording, in the order of its samples.
+
+    A request is one call of the store, or all the calls of one forward pass of a torch model.
+
+    Attributes
+    ----------
+    seconds : ndarray of float64
+        When each came, ascending, from 0 for the first.
+    samples : ndarray of int64
+        The size of each. They add up to the trace's samples.
+    """
+
+    seconds: NDArray[np.float64]
+    samples: NDArray[np.int64]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Trace:
     """A checked trace that can be read any number of times. See `open_trace` and `generate`.
@@ -103,11 +121,19 @@ class Trace:
     warnings: tuple[str, ...] = ()
     _blocks: Callable[[], Iterator[Block]] = field(repr=False)
     _dropped_lookups: int = field(default=0, repr=False)
+    _times: RequestTimes | None = field(default=None, repr=False)
 
     @property
     def distinct_rows(self) -> int:
         """How many rows, of all tables, the trace reads at least once."""
         return sum(table.distinct_rows for table in self.tables)
+
+    def requests(self) -> Requests | None:
+        """Return when each request came and its size, or None if the trace does not say."""
+        if self._times is None:
+            return None
+        time_ns, bounds = self._times
+        return Requests((time_ns - time_ns[0]) / 1e9, np.diff(bounds))
 
     def batches(self, samples: int | None = 1024) -> Iterator[Batch]:
         """Yield the whole trace, in order.

@@ -87,7 +87,7 @@ def test_list_columns_are_the_default_and_the_rest_is_reported(parquet):
             {"version": 1, "tables": [{"name": "id", "rows": 5}]},
             "row 3: id 5",
         ),
-        ({"id": [[1]]}, {"version": 2}, "version 2"),
+        ({"id": [[1]]}, {"version": 3}, "version 3"),
         ({"id": [[1]]}, {"version": 1}, "'tables' is missing"),
         ({"id": [[1]]}, [], "malformed trace metadata"),
     ],

@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -136,3 +137,67 @@ if child:
 """
     subprocess.run([sys.executable, "-c", script, path], check=True, timeout=120)
     assert samples_of(open_trace(path)) == [[[1]]]
+
+
+class Pass:
+    """Stands for one forward pass."""
+
+
+def test_the_calls_of_a_forward_pass_are_one_request_whatever_comes_between(path):
+    recorder, first, second = Recorder(path, SHAPES), Pass(), Pass()
+    for seconds, owner, table, ids, offsets in [
+        (2, second, "user", [9], [0, 1]),  # it began later, and ended sooner
+        (1, first, "item", [1, 2, 3], [0, 1, 3]),
+        (3, None, "user", [8], [0, 1]),
+        (4, first, "user", [4, 5], [0, 1, 2]),
+        (5, second, "item", [7], [0, 1]),
+        (6, first, "item", [10, 11, 12, 13], [0, 1, 2, 3, 4]),  # flattened
+    ]:
+        recorder.add((table,), np.array(ids), np.array(offsets), seconds * 10**9, owner)
+    recorder.close()
+    trace = open_trace(path)
+    assert samples_of(trace) == [[[4], [1, 10, 11]], [[5], [2, 3, 12, 13]], [[9], [7]], [[8], []]]
+    assert trace.requests().seconds.tolist() == [0, 1, 2]
+    assert trace.requests().samples.tolist() == [2, 1, 1]
+
+
+def test_no_pass_is_cut_where_the_writer_begins_a_group(path, monkeypatch):
+    monkeypatch.setattr(_recorder, "BUFFER_BYTES", 400_000)
+    recorder = Recorder(path, SHAPES)
+    for _ in range(100):
+        owner = Pass()
+        for table in "user", "item", "item":
+            recorder.add((table,), np.array([1, 2]), np.array([0, 1, 2]), None, owner)
+            time.sleep(0.0002)
+    recorder.close()
+    assert pq.read_metadata(path).num_row_groups > 1
+    assert open_trace(path).requests().samples.tolist() == [2] * 100
+
+
+@pytest.mark.parametrize("max_bytes", [None, 100_000])
+def test_tables_may_grow_shrink_come_and_go(path, max_bytes):
+    recorder = Recorder(path, SHAPES, max_bytes=max_bytes)
+    add(recorder, ("user", "item"), [9, 15, 500], [0, 2, 3])  # 15 is not yet a row
+    recorder.mark_epoch()
+    recorder.reshape({"user": table_shape(1 << 33, 4, "fp32"), "item": table_shape(5, 8, "int8")})
+    add(recorder, ("user", "item"), [15, 4, 500], [0, 1, 3])
+    recorder.reshape({"time_ns": table_shape(3, 2, "fp32")})
+    add(recorder, ("time_ns",), [2], [0, 1])
+    recorder.mark_epoch()
+    recorder.close()
+    trace = open_trace(path)
+    assert samples_of(trace) == [[[9], [500], []], [[15], [4], []], [[], [], [2]]]
+    assert [table.rows for table in trace.tables] == [1 << 33, 1_000_000, 3]
+    assert (trace.epochs, trace.warnings, len(trace.requests().seconds)) == ((1, 3), (), 3)
+
+
+@pytest.mark.parametrize("new_tables", [1, 20, 200])
+def test_new_tables_keep_to_the_size_limit(path, new_tables):
+    recorder, rng = Recorder(path, SHAPES, max_bytes=20_000), np.random.default_rng(0)
+    add(recorder, ("item",), rng.integers(0, 10**6, 4000), np.arange(0, 4001, 10))
+    recorder.reshape({f"new{n}": SHAPES["item"] for n in range(new_tables)})
+    add(recorder, ("new0",), rng.integers(0, 10**6, 4000), np.arange(0, 4001, 10))
+    recorder.close()
+    assert path.stat().st_size <= 20_000
+    assert open_trace(path).lookups == counts(path)["lookups"] > 3000
+    assert counts(path)["lookups"] + counts(path)["dropped_lookups"] == 8000

@@ -2,8 +2,11 @@
 
 import contextlib
 import os
+import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,11 +21,37 @@ if TYPE_CHECKING:
     from tierstore.traces._recorder import Recorder
 
 
+_MODULE_CALLS = frozenset({"_wrapped_call_impl", "forward"})  # the first is Module.__call__
+
+
+class _ForwardPass:
+    """Lives as long as one call of a torch model does."""
+
+
+def _forward_pass() -> object:
+    """Return what stands for the outermost call of a torch module on this thread's stack, if any.
+
+    Hooks on the model would cost every call, recorded or not, and would break compiled graphs.
+    """
+    module = getattr(sys.modules.get("torch.nn"), "Module", None)
+    calls = []
+    frame: FrameType | None = sys._getframe() if module else None
+    while frame:
+        if frame.f_code.co_name in _MODULE_CALLS:
+            calls.append(frame)
+        frame = frame.f_back
+    for call in reversed(calls):
+        if module and isinstance((variables := call.f_locals).get("self"), module):
+            return variables.setdefault("__tierstore_forward_pass", _ForwardPass())
+    return None
+
+
 class Recordings:
     """Costs a lookup nothing while no recorder is open."""
 
     def __init__(self, lookups: Lookups, shapes: Mapping[str, TableShape]) -> None:
         self._lookups, self._shapes = lookups, shapes
+        self._call = threading.local()
         self.forget()
 
     def forget(self) -> None:
@@ -38,11 +67,19 @@ class Recordings:
         with contextlib.closing(Recorder(path, self._shapes, max_bytes=max_bytes)) as recorder:
             try:
                 with self._lock:
+                    recorder.reshape(self._shapes)  # they may have changed while it opened
                     self._use((*self._recorders, recorder))
                 yield
             finally:
                 with self._lock:
                     self._use(tuple(other for other in self._recorders if other is not recorder))
+
+    def reshape(self, shapes: Mapping[str, TableShape]) -> None:
+        """Note that the lookups from now on read these tables."""
+        with self._lock:
+            self._shapes = shapes
+            for recorder in self._recorders:
+                recorder.reshape(shapes)
 
     def mark_epoch(self) -> None:
         """Note that an epoch takes the counts of all lookups so far."""
@@ -51,7 +88,12 @@ class Recordings:
 
     def _use(self, recorders: "tuple[Recorder, ...]") -> None:
         self._recorders = recorders
+        others = tuple(hook for hook in self._lookups.before if hook != self._begin)
+        self._lookups.before = (self._begin, *others) if recorders else others
         self._lookups.after = (self._add,) if recorders else ()
+
+    def _begin(self, features: Features, request: Request) -> None:
+        self._call.began_ns = time.monotonic_ns()
 
     def _add(self, features: Features, request: Request) -> None:
         ids, offsets = request.ids, request.all_offsets(len(features.names))
@@ -62,5 +104,7 @@ class Recordings:
             bounds = offsets[np.arange(len(paddings) + 1) * request.bags]
             is_read = ids != np.repeat(paddings, np.diff(bounds))
             ids, offsets = ids[is_read], np.append(0, is_read.cumsum())[offsets]
+        # A call that was under way when the recording began has no time of its own.
+        began_ns, forward_pass = vars(self._call).pop("began_ns", None), _forward_pass()
         for recorder in self._recorders:
-            recorder.add(features.names, ids, offsets)
+            recorder.add(features.names, ids, offsets, began_ns, forward_pass)

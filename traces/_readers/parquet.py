@@ -5,12 +5,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tierstore._base.errors import FileFormatError, InvalidValueError, TierStoreError
 from tierstore._base.sizes import MIB
-from tierstore.traces._blocks import block_samples
+from tierstore.traces._blocks import RequestTimes, block_samples
 from tierstore.traces._files import open_seekable
 from tierstore.traces._ids import BadValue
 from tierstore.traces._names import find_column, find_columns, listing
@@ -30,6 +31,7 @@ def is_plain(path: Path) -> bool:
 def read(path: Path, selection: Selection) -> Source:
     with _open(path) as file:
         schema, stored = file.schema_arrow, read_metadata(path, file.metadata.metadata or {})
+        times = _read_times(path, file, stored.time_column) if stored.time_column else None
     names = schema.names
     bag, time = (
         None if name is None else names[find_column(path, name, names)]
@@ -39,7 +41,8 @@ def read(path: Path, selection: Selection) -> Source:
     positions = find_columns(path, selection.columns, names)
     warnings = []
     if not positions:
-        others = [name for name in names if name not in (bag, time) and name[:8] != "__index_"]
+        ordering = bag, time, stored.time_column
+        others = [name for name in names if name not in ordering and name[:8] != "__index_"]
         lists = [name for name in others if name in native] or [
             field.name for field in schema if field.name in others and _holds_id_lists(field)
         ]
@@ -84,8 +87,24 @@ def read(path: Path, selection: Selection) -> Source:
         generated=stored.generated,
         epochs=stored.epochs,
         dropped_lookups=stored.dropped_lookups,
+        times=times,
         warnings=warnings,
     )
+
+
+def _read_times(path: Path, file: pq.ParquetFile, name: str) -> RequestTimes:
+    schema = file.schema_arrow
+    if schema.names.count(name) != 1 or schema.field(name).type != pa.int64():
+        raise FileFormatError(f"{path} lacks its int64 column of times, {name!r}")
+    time_ns, starts, before = [np.empty(0, np.int64)], [], 0
+    for batch in file.iter_batches(columns=[name]):
+        column = batch.column(0)
+        if not before and not column[0].is_valid:
+            raise FileFormatError(f"{path}, row 1: the first sample has no time")
+        time_ns.append(column.drop_null().to_numpy())
+        starts.append(before + np.flatnonzero(column.is_valid()))
+        before += len(column)
+    return RequestTimes(np.concatenate(time_ns), np.concatenate([*starts, [before]]))
 
 
 def _holds_id_lists(field: pa.Field) -> bool:
