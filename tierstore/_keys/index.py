@@ -1,0 +1,162 @@
+"""The writer's side of a key index: it decides which key has which row."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierstore._base.checks import check_int
+from tierstore._base.errors import CapacityError, InvalidValueError
+from tierstore._base.raw import address_of
+from tierstore._keys.buckets import HEADER, MOST_ROWS, NO_ROW, bucket_count, index_bytes
+from tierstore._keys.changes import insert_keys, remove_keys, scatter_keys
+from tierstore._keys.given import given_key, key_vector, read_keys
+from tierstore._keys.probe import find_rows
+from tierstore._keys.used_rows import UsedRows
+
+
+class Reservation(NamedTuple):
+    """Where an upsert's rows go. It holds until the index next changes."""
+
+    rows: NDArray[np.int64]
+    """For each key as given. A key that is given twice has the same row twice."""
+    is_new: NDArray[np.bool_]
+    """For each key as given, whether it is absent. No reader can see the rows of those."""
+    new_keys: NDArray[np.int64]
+    """Distinct, in the order in which they first appear."""
+    new_rows: NDArray[np.int64]
+    """Theirs, ascending."""
+
+
+def key_count(memory: NDArray[np.uint8]) -> int:
+    """Return how many keys the index in `memory` held after its last complete change."""
+    return int(memory[: HEADER.itemsize].view(HEADER)["count"][0])
+
+
+class KeyIndex:
+    """An index in the caller's memory, which readers probe at `address`. One writer at a time.
+
+    Parameters
+    ----------
+    name
+        The table's, for messages.
+    memory
+        ``index_bytes(max_rows)`` zeroed bytes, which should start a cache line.
+    max_rows
+        Rows are numbered below this.
+    seed
+        Any 64 bits. Keys cannot be chosen to collide by someone who does not know them.
+    wait_for_readers
+        Returns when every read that began before the call has ended.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        memory: NDArray[np.uint8],
+        max_rows: int,
+        *,
+        seed: int,
+        wait_for_readers: Callable[[], object],
+    ) -> None:
+        self.max_rows = check_int(f"max_rows of table {name!r}", max_rows, 0, MOST_ROWS)
+        self.address = _start_index(memory, max_rows, seed)
+        self._name, self._memory, self._seed = name, memory, seed
+        self._used, self._wait_for_readers = UsedRows(max_rows), wait_for_readers
+        self._may_be_read = False  # whether a reader may still hold a row that is free
+
+    def __len__(self) -> int:
+        return key_count(self._memory)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the index, and of what the writer keeps beside it."""
+        return index_bytes(self.max_rows) + self._used.nbytes
+
+    def build(self, keys: object, rows: NDArray[np.int64] | None = None) -> None:
+        """Fill a new index: key i gets ``rows[i]``, or row i. After an error, discard the index."""
+        bits = key_vector("keys", keys)
+        self._check_room(len(bits))
+        rows = np.arange(len(bits)) if rows is None else np.array(rows, np.int64)
+        in_range = rows.shape == bits.shape and ((rows >= 0) & (rows < self.max_rows)).all()
+        if not in_range or self._used.mark(rows, used=True) != len(rows):
+            raise InvalidValueError(
+                f"table {self._name!r}: each key must have a row of its own, below {self.max_rows}"
+            )
+        if (at := insert_keys(self.address, bits, rows)) >= 0:
+            raise InvalidValueError(
+                f"table {self._name!r}: the key {given_key(keys, at)} is repeated, at positions "
+                f"{np.argmax(bits == bits[at])} and {at}"
+            )
+
+    def find(self, keys: object) -> NDArray[np.int64]:
+        """Return each key's row, or `NO_ROW`."""
+        return find_rows(self.address, read_keys("keys", keys))
+
+    def reserve(self, keys: object) -> Reservation:
+        """Choose rows for the keys that are absent. Nothing changes until `publish`.
+
+        They get the lowest free rows, so a table's rows stay in as few pages as they can.
+        """
+        bits = key_vector("keys", keys)
+        rows = find_rows(self.address, bits)
+        is_new = rows == NO_ROW
+        absent = bits[is_new]
+        first = _first_positions(absent, self._seed)
+        is_first = first == np.arange(len(absent))
+        new_keys = absent[is_first]
+        self._check_room(len(new_keys))
+        if len(new_keys) and self._may_be_read:
+            self._wait_for_readers()
+            self._may_be_read = False
+        new_rows = self._used.lowest_free(len(new_keys))
+        rows[is_new] = new_rows[np.cumsum(is_first)[first] - 1]
+        return Reservation(rows, is_new, new_keys, new_rows)
+
+    def publish(self, reservation: Reservation) -> None:
+        """Let readers find the new keys, whose rows must have been written."""
+        self._used.mark(reservation.new_rows, used=True)
+        insert_keys(self.address, reservation.new_keys, reservation.new_rows)
+
+    def delete(self, keys: object) -> NDArray[np.int64]:
+        """Remove those of the keys that are present, and return their rows.
+
+        It does not wait, so running readers may still read those rows: leave them as they are.
+        """
+        bits = key_vector("keys", keys)
+        rows = np.empty(len(bits), np.int64)
+        rows = rows[: remove_keys(self.address, bits, rows)]
+        self._may_be_read |= len(rows) > 0
+        self._used.mark(rows, used=False)
+        return rows
+
+    def items(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return every key and its row, in the order of the rows, as `build` takes them."""
+        rows = self._used.listed()
+        keys = np.empty(rows[-1] + 1 if len(rows) else 0, np.int64)
+        scatter_keys(self.address, keys)
+        return keys if len(keys) == len(rows) else keys[rows], rows
+
+    def _check_room(self, added: int) -> None:
+        if len(self) + added > self.max_rows:
+            raise CapacityError(
+                f"table {self._name!r} has {len(self)} keys, and {added} more would pass its "
+                f"max_rows of {self.max_rows}; delete some, or build it with a larger max_rows"
+            )
+
+
+def _start_index(memory: NDArray[np.uint8], max_rows: int, seed: int) -> int:
+    """Write the header of an empty index, and return its address."""
+    if memory.nbytes < index_bytes(max_rows) or address_of(memory) % 8:
+        raise InvalidValueError(f"the index needs {index_bytes(max_rows)} aligned bytes")
+    signed_seed = (seed + 2**63) % 2**64 - 2**63
+    memory[: HEADER.itemsize].view(HEADER)[0] = 0, bucket_count(max_rows), signed_seed
+    return address_of(memory)
+
+
+def _first_positions(keys: NDArray[np.int64], seed: int) -> NDArray[np.int64]:
+    """Return for each key the position where it first appears."""
+    memory, positions = np.zeros(index_bytes(len(keys)), np.uint8), np.arange(len(keys))
+    index = _start_index(memory, len(keys), seed)
+    return positions if insert_keys(index, keys, positions) < 0 else find_rows(index, keys)
