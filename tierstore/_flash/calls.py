@@ -1,0 +1,119 @@
+"""System calls from compiled code, so that a loop of reads never needs the GIL.
+
+The Python bindings of io_uring take the GIL for every request, and cannot be called from a kernel.
+"""
+
+import ctypes
+import errno
+import os
+import platform
+import time
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from tierstore._base.jit import inline
+from tierstore._base.raw import I8, I32, I64, call_named, pointer, primitive, stack_words
+from tierstore._memory.linux import IS_LINUX
+
+# io_setup, io_destroy, io_submit, io_getevents, statx
+_GENERIC = 0, 1, 2, 4, 291
+_NUMBERS = {
+    "x86_64": (206, 207, 209, 208, 332),
+    "aarch64": _GENERIC,
+    "riscv64": _GENERIC,
+    "ppc64le": (227, 228, 230, 229, 383),
+}.get(platform.machine() if IS_LINUX else "")
+
+HAS_CALLS = _NUMBERS is not None
+"""Whether the numbers are known here. If not, every `syscall` gives ``-ENOSYS``."""
+IO_SETUP, IO_DESTROY, IO_SUBMIT, IO_GETEVENTS, STATX = _NUMBERS or _GENERIC
+IO_URING_SETUP, IO_URING_ENTER = 425, 426
+
+_int, _MONOTONIC = types.int64, time.CLOCK_MONOTONIC
+_timespec = stack_words(2)
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.syscall.restype = ctypes.c_long
+
+
+def checked_call(*arguments: int) -> int:
+    """Make a system call from Python, or raise ``OSError``."""
+    if not HAS_CALLS:
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    if (result := _libc.syscall(*map(ctypes.c_long, arguments))) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(result)
+
+
+def _or_errno(builder: Any, result: Any) -> Any:
+    """Emit `result`, or minus ``errno`` if it is -1."""
+    name = "__errno_location" if IS_LINUX else "__error"
+    code = builder.sext(builder.load(call_named(builder, name, I32.as_pointer(), [])), I64)
+    return builder.select(builder.icmp_signed("==", result, I64(-1)), builder.neg(code), result)
+
+
+@intrinsic
+def syscall(_: Any, number: Any, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> Any:
+    """Make a system call. A failure is minus its ``errno``."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if not HAS_CALLS:
+            return I64(-errno.ENOSYS)
+        function = builder.module.globals.get("syscall") or ir.Function(
+            builder.module, ir.FunctionType(I64, [I64], var_arg=True), "syscall"
+        )
+        return _or_errno(builder, builder.call(function, arguments))
+
+    return _int(*[_int] * 7), generate
+
+
+def _by_position(name: str) -> Any:
+    @primitive(_int(_int, _int, _int, _int))
+    def transfer(builder: Any, descriptor: Any, address: Any, size: Any, offset: Any) -> Any:
+        arguments = [builder.trunc(descriptor, I32), address, size, offset]
+        return _or_errno(builder, call_named(builder, name, I64, arguments))
+
+    return transfer
+
+
+pread, pwrite = _by_position("pread"), _by_position("pwrite")
+
+
+@primitive(types.boolean(_int, _int, _int))
+def are_equal(builder: Any, first: Any, second: Any, size: Any) -> Any:
+    """Compare two ranges of bytes."""
+    arguments = [pointer(builder, first, I8), pointer(builder, second, I8), size]
+    return builder.icmp_signed("==", call_named(builder, "memcmp", I32, arguments), I32(0))
+
+
+@primitive(_int(_int))
+def load_word(builder: Any, address: Any) -> Any:
+    """Load an int64 that no other thread writes, from any address."""
+    return builder.load(pointer(builder, address, I64), align=1)
+
+
+@primitive(_int(_int))
+def load_byte(builder: Any, address: Any) -> Any:
+    """Load an unsigned byte."""
+    return builder.zext(builder.load(pointer(builder, address, I8)), I64)
+
+
+@primitive(types.void(_int, _int))
+def atomic_or(builder: Any, address: Any, bits: Any) -> None:
+    """Set bits of an int64."""
+    builder.atomic_rmw("or", pointer(builder, address, I64), bits, "monotonic")
+
+
+@primitive(types.void(_int, _int))
+def _clock_gettime(builder: Any, clock: Any, address: Any) -> None:
+    call_named(builder, "clock_gettime", I32, [builder.trunc(clock, I32), address])
+
+
+@inline
+def now_ns() -> int:
+    """Read the monotonic clock."""
+    moment = _timespec()
+    _clock_gettime(_MONOTONIC, moment)
+    return load_word(moment) * 1_000_000_000 + load_word(moment + 8)
