@@ -9,6 +9,7 @@ from tests.support import data
 from tierstore._base.errors import FileFormatError, TierStoreError
 from tierstore.hardware import (
     Curve,
+    Flash,
     load_profile,
     preset_names,
     profile_from_mlc,
@@ -17,6 +18,7 @@ from tierstore.hardware import (
 )
 
 VERSION_1 = Path(__file__).with_name("profile-v1.toml")
+VERSION_2 = Path(__file__).with_name("profile-v2.toml")
 MLC = "Delay\t(ns)\tMB/sec\n=====\n 00000\t200.0\t 9000.0\n 00100\t100\t 50\n"
 
 
@@ -61,7 +63,7 @@ def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("version = 1", "version = 2\nnovel = 1", "version 2"),
+        ("version = 1", "version = 3\nnovel = 1", "version 3"),
         ("version = 1", "", "lacks the key 'version'"),
         ("cores = 4", "core = 4", "has the key 'core'"),
         ("cores = 4", "cores = 0", "cores must be at least 1"),
@@ -139,3 +141,31 @@ def test_damaged_mlc_output_is_refused(tmp_path, text, message):
     (tmp_path / "mlc.txt").write_text(text)
     with pytest.raises(FileFormatError, match=message):
         read_mlc(tmp_path / "mlc.txt")
+
+
+def test_a_version_2_file_opens_with_its_flash_tier_and_survives_saving(tmp_path):
+    profile = load_profile(VERSION_2)
+    assert (profile.call_ns, profile.lookup_ns) == (2000, 7)
+    drive = Flash(name="disk", latency_us=50, reads_per_second=1e5, block_bytes=512, submit_us=1)
+    assert profile.tiers[1] == drive
+    assert (drive.latency_at(0), drive.peak_gb_per_s) == (50_000, 0.0512)
+    assert drive.scaled_to(0.1024).reads_per_second == pytest.approx(2e5)
+    save_profile(profile, tmp_path / "p.toml")
+    assert load_profile(tmp_path / "p.toml") == profile
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('kind = "flash"', "", "\"memory\" has the key 'latency_us'"),
+        ('kind = "flash"', 'kind = "tape"', "kind must be one of"),
+        ("latency_us = 50", "", "lacks the key 'latency_us'"),
+        ("100_000", "0", "reads_per_second must be at least 1"),
+        ("512", '"big"', "block_bytes must be an integer"),
+        ("call_ns = 2000", "call_ns = -1", "call_ns must be at least 0"),
+    ],
+)
+def test_a_bad_flash_tier_is_refused_with_its_cause(tmp_path, old, new, message):
+    (path := tmp_path / "bad.toml").write_text(VERSION_2.read_text().replace(old, new))
+    with pytest.raises(FileFormatError, match=message):
+        load_profile(path)

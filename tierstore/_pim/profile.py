@@ -1,13 +1,13 @@
 """What is known, or assumed, about a memory that computes."""
 
 import dataclasses
-import os
-import tomllib
 from dataclasses import dataclass
+from pathlib import Path
 
 from tierstore._base.checks import check_float, check_int
 from tierstore._base.errors import FileFormatError, TierStoreError
-from tierstore._base.sizes import KIB, MIB, parse_size
+from tierstore._base.sizes import MIB, parse_size
+from tierstore._base.text import read_toml
 
 MAX_BANKS = 1 << 14
 BANKS_IN_A_MODULE = 128
@@ -15,7 +15,6 @@ READ_UNIT_BYTES = 8
 MAX_READ_BYTES = 2048
 
 _VERSION = 1
-_MAX_FILE_BYTES = 64 * KIB
 
 
 @dataclass(frozen=True)
@@ -49,16 +48,9 @@ ASSUMED = ("read_ns", "add_ns", "link_gb_per_second", "transfer_ns")
 """The fields whose defaults come from no measurement."""
 
 
-def read_profile(path: str | os.PathLike[str]) -> dict[str, float]:
+def read_profile(path: Path) -> dict[str, float]:
     """Return the checked fields of `PimProfile` that a TOML file sets."""
-    with open(path, "rb") as file:
-        content = file.read(_MAX_FILE_BYTES + 1)
-    if len(content) > _MAX_FILE_BYTES:
-        raise FileFormatError(f"{path} is not a bank profile: it is larger than 64 KiB")
-    try:
-        fields = tomllib.loads(content.decode("utf-8-sig"))
-    except (ValueError, RecursionError) as error:
-        raise FileFormatError(f"{path} is not valid TOML: {error}") from error
+    fields = read_toml(path)
     if (version := fields.pop("version", _VERSION)) != _VERSION:
         raise FileFormatError(f"{path} has version {version!r}; this tierstore reads {_VERSION}")
     known = [field.name for field in dataclasses.fields(PimProfile)]

@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 from tierstore._base.errors import FileFormatError, InvalidTypeError, TierStoreError
+from tierstore._base.files import check_path
 from tierstore._base.sizes import parse_size
-from tierstore.hardware._files import as_path, read_text
+from tierstore._base.text import read_text
 from tierstore.hardware._profile import Curve, Profile
 
 _HEADER = re.compile(r"^\s*Delay\s+\(ns\)\s+MB/sec\s*$")
@@ -31,7 +33,7 @@ def read_mlc(path: str | os.PathLike[str], *, name: str | None = None) -> Curve:
     FileFormatError
         If the file has no such table or several, or if the run measured the CPU cache.
     """
-    path = as_path(path)
+    path = Path(check_path(path))
     points = _table(read_text(path).splitlines(), str(path))
     if (fastest_ns := min(ns for _, ns in points)) < _LEAST_MEMORY_LATENCY_NS:
         raise FileFormatError(

@@ -4,13 +4,13 @@ import bisect
 import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from tierstore._base.checks import check_float, check_int
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
-from tierstore._base.sizes import MAX_BYTES
+from tierstore._base.sizes import MAX_BYTES, MIB
 
 MAX_POINTS = 1024
 MAX_CORES = 1 << 20
@@ -55,8 +55,7 @@ class Curve:
             raise InvalidValueError(f"bandwidth_gb_per_s {what} must rise from point to point")
         if any(a > b for a, b in itertools.pairwise(latencies)):
             raise InvalidValueError(f"latency_ns {what} must not fall as the load rises")
-        object.__setattr__(self, "bandwidth_gb_per_s", loads)
-        object.__setattr__(self, "latency_ns", latencies)
+        _set(self, bandwidth_gb_per_s=loads, latency_ns=latencies)
 
     @classmethod
     def from_points(
@@ -104,6 +103,46 @@ class Curve:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Flash(Curve):
+    """A tier on a drive, which is read in blocks. As a `Curve` it is flat up to its peak.
+
+    Attributes
+    ----------
+    latency_us
+        What one read takes on an idle drive.
+    reads_per_second
+        The most random reads of one block that the drive serves.
+    block_bytes
+        The least that a read fetches.
+    submit_us
+        A core's own time for each further read that it has in flight.
+    """
+
+    latency_us: float
+    reads_per_second: float
+    block_bytes: int = 4096
+    submit_us: float = 0.0
+    bandwidth_gb_per_s: Sequence[float] = field(init=False, repr=False)
+    latency_ns: Sequence[float] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        checked = {
+            "latency_us": check_float("latency_us", self.latency_us, 0.001, 1e9),
+            "reads_per_second": check_float("reads_per_second", self.reads_per_second, 1, 1e12),
+            "block_bytes": check_int("block_bytes", self.block_bytes, 1, 16 * MIB),
+            "submit_us": check_float("submit_us", self.submit_us, 0, 1e9),
+        }
+        peak = self.reads_per_second * self.block_bytes / 1e9
+        _set(self, **checked, bandwidth_gb_per_s=[peak], latency_ns=[self.latency_us * 1000])
+        super().__post_init__()
+
+    def scaled_to(self, peak_gb_per_s: float) -> "Flash":
+        """Return the tier with more or fewer such drives."""
+        peak = check_float("peak_gb_per_s", peak_gb_per_s, _LEAST_FIGURE)
+        return dataclasses.replace(self, reads_per_second=peak * 1e9 / self.block_bytes)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Profile:
     """A machine. ``dataclasses.replace(profile, cores=8)`` gives a variant.
 
@@ -112,13 +151,15 @@ class Profile:
     name
         What reports call it.
     tiers
-        A curve for each tier, fastest first.
+        A `Curve` or a `Flash` for each tier, fastest first.
     cores
         The cores that look rows up.
     lines_in_flight
         The 64-byte cache lines that each core keeps in flight.
     cpu_cache_bytes
         The last-level cache of all cores together.
+    call_ns, lookup_ns
+        A core's own time for one call, and for one lookup whose row is in its cache.
     source
         Where the host's figures come from, or that they are assumed.
     """
@@ -128,6 +169,8 @@ class Profile:
     cores: int
     lines_in_flight: float
     cpu_cache_bytes: int = 0
+    call_ns: float = 10_000.0
+    lookup_ns: float = 15.0
     source: str = ""
 
     def __post_init__(self) -> None:
@@ -140,14 +183,22 @@ class Profile:
         names = [tier.name for tier in self.tiers]
         if not names or len(set(names)) < len(names):
             raise InvalidValueError(f"a profile needs tiers with distinct names, not {names}")
-        checked = {
-            "tiers": tuple(self.tiers),
-            "cores": check_int("cores", self.cores, 1, MAX_CORES),
-            "lines_in_flight": check_float("lines_in_flight", self.lines_in_flight, 0.01, 1e6),
-            "cpu_cache_bytes": check_int("cpu_cache_bytes", self.cpu_cache_bytes, 0, MAX_BYTES),
-        }
-        for field, value in checked.items():
-            object.__setattr__(self, field, value)
+        if isinstance(self.tiers[0], Flash):
+            raise InvalidValueError(f"the first tier must be memory, and {names[0]!r} is flash")
+        _set(
+            self,
+            tiers=tuple(self.tiers),
+            cores=check_int("cores", self.cores, 1, MAX_CORES),
+            lines_in_flight=check_float("lines_in_flight", self.lines_in_flight, 0.01, 1e6),
+            cpu_cache_bytes=check_int("cpu_cache_bytes", self.cpu_cache_bytes, 0, MAX_BYTES),
+            call_ns=check_float("call_ns", self.call_ns, 0, _GREATEST_FIGURE),
+            lookup_ns=check_float("lookup_ns", self.lookup_ns, 0, _GREATEST_FIGURE),
+        )
+
+
+def _set(frozen: object, **values: object) -> None:
+    for name, value in values.items():
+        object.__setattr__(frozen, name, value)
 
 
 def _check_text(name: str, value: object) -> None:
