@@ -175,3 +175,35 @@ def test_the_process_does_not_end_in_the_middle_of_a_lookup():
 def test_bad_arguments_are_named(call, cause):
     with pytest.raises(TierStoreError, match=cause):
         call()
+
+
+def test_prefetch_is_shown_the_next_batch_while_this_one_is_looked_up():
+    shown = [threading.Event() for _ in range(5)]
+
+    def sparse(batch):
+        return shown[batch].is_set() and shown[min(batch + 1, 4)].wait(PATIENCE_SECONDS) and batch
+
+    pipeline = Pipeline(sparse, str, prefetch=lambda batch: shown[batch].set())
+    assert list(pipeline.map(range(5))) == list("01234")
+
+
+def test_with_prefetch_a_waiting_source_holds_nothing_back_and_the_threads_end():
+    before, requests = set(threading.enumerate()), queue.SimpleQueue()
+    stream = Pipeline(abs, str, prefetch=abs).map(iter(requests.get, None))
+    requests.put(-1)
+    assert next(stream) == "1"
+    threads = set(threading.enumerate()) - before
+    stream.close()
+    requests.put(None)
+    for thread in threads:
+        thread.join(PATIENCE_SECONDS)
+    assert [thread.is_alive() for thread in threads] == [False, False]
+
+
+def test_an_error_from_prefetch_comes_after_the_earlier_results():
+    stream = Pipeline(abs, str, prefetch=lambda batch: 1 / batch).map([2, 1, 0, 3])
+    assert [next(stream), next(stream)] == ["2", "1"]
+    with pytest.raises(ZeroDivisionError):
+        next(stream)
+    with pytest.raises(TierStoreError, match="prefetch must be callable"):
+        Pipeline(abs, str, prefetch=True)

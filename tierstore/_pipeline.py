@@ -1,6 +1,7 @@
 """Two phases that overlap: the lookups of the next batch, and the dense layers of this one."""
 
 import atexit
+import contextlib
 import contextvars
 import os
 import sys
@@ -9,6 +10,7 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -19,6 +21,7 @@ Batch = TypeVar("Batch")
 Result = TypeVar("Result")
 
 _EXIT_WAIT_SECONDS = 0.5
+_STOPPED = "this stream was stopped, because the process is ending"
 _STREAMS: "weakref.WeakSet[_Ahead]" = weakref.WeakSet()
 
 
@@ -39,6 +42,9 @@ class Pipeline(Generic[Batch, Result]):
         thread's settings, such as ``torch.inference_mode``, apply to it.
     depth
         How many batches may be drawn and looked up ahead of the one that `dense` is given.
+    prefetch
+        Is shown each batch before `sparse` is, while that works on the one before, so that it can
+        call `Store.prefetch`. It has a thread of its own, which draws one more batch ahead.
 
     Examples
     --------
@@ -47,12 +53,17 @@ class Pipeline(Generic[Batch, Result]):
     """
 
     def __init__(
-        self, sparse: Callable[[Batch], Any], dense: Callable[[Any], Result], *, depth: int = 2
+        self,
+        sparse: Callable[[Batch], Any],
+        dense: Callable[[Any], Result],
+        *,
+        depth: int = 2,
+        prefetch: Callable[[Batch], object] | None = None,
     ) -> None:
-        for name, phase in (("sparse", sparse), ("dense", dense)):
-            if not callable(phase):
+        for name, phase in (("sparse", sparse), ("dense", dense), ("prefetch", prefetch)):
+            if not callable(phase) and (name != "prefetch" or phase is not None):
                 raise InvalidTypeError(f"{name} must be callable, not {type(phase).__name__}")
-        self._sparse, self._dense = sparse, dense
+        self._sparse, self._dense, self._prefetch = sparse, dense, prefetch
         self._depth = check_int("depth", depth, 1)
 
     def map(self, batches: Iterable[Batch]) -> Generator[Result, None, None]:
@@ -69,14 +80,21 @@ class Pipeline(Generic[Batch, Result]):
         return self._results(iter(batches))
 
     def _results(self, batches: Iterator[Batch]) -> Generator[Result, None, None]:
-        ahead = _Ahead(self._sparse, batches, self._depth)
-        try:
-            while not isinstance(item := ahead.take(), _End):
+        with contextlib.ExitStack() as threads:
+            if self._prefetch is not None:
+                # Drawn on the sparse phase's thread, a batch that is slow to come would hold it up.
+                announced = _Ahead(partial(_announce, self._prefetch), batches, 1)
+                threads.callback(announced.stop)
+                batches = announced.results()
+            ahead = _Ahead(self._sparse, batches, self._depth)
+            threads.callback(ahead.stop)
+            for item in ahead.results():
                 yield self._dense(item)
-            if item.error is not None:
-                raise item.error
-        finally:
-            ahead.stop()
+
+
+def _announce(prefetch: Callable[[Batch], object], batch: Batch) -> Batch:
+    prefetch(batch)
+    return batch
 
 
 @dataclass(frozen=True)
@@ -85,7 +103,7 @@ class _End:
 
 
 class _Ahead:
-    """A thread that runs the sparse phase, at most `depth` batches ahead of `take`."""
+    """A thread that runs one phase, at most `depth` batches ahead of `results`."""
 
     def __init__(self, sparse: Callable[[Any], Any], batches: Iterator[Any], depth: int) -> None:
         # SimpleQueue is written in C: a hand-over costs the other phase next to no GIL time.
@@ -105,14 +123,20 @@ class _Ahead:
         self.thread.start()
         _STREAMS.add(self)
 
-    def take(self) -> Any:
+    def results(self) -> Iterator[Any]:
+        while not isinstance(item := self._take(), _End):
+            yield item
+        if item.error is not None:
+            raise item.error
+
+    def _take(self) -> Any:
         if os.getpid() != self._pid:
             raise UnsupportedError(
                 "this stream began before a fork, and its thread stayed in the parent; "
                 "call Pipeline.map again in the child"
             )
         if self._stopped:
-            raise UnsupportedError("this stream was stopped, because the process is ending")
+            raise UnsupportedError(_STOPPED)
         item = self._ready.get()
         self._taken.put(None)
         return item
@@ -120,6 +144,7 @@ class _Ahead:
     def stop(self) -> None:
         self._stopped = True
         self._taken.put(None)
+        self._ready.put(_End(UnsupportedError(_STOPPED)))  # wakes the next phase's thread
         if os.getpid() == self._pid and not sys.is_finalizing():
             with self._working:  # the caller may now close what the sparse phase uses
                 pass
