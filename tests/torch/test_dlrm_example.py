@@ -8,7 +8,10 @@ from tests.support import data, need
 
 torch, dlrm = need("torch"), need("examples.dlrm")
 accuracy = need("benches.inference_accuracy")
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*deprecated")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*deprecated"),
+]
 
 
 def test_pooled_rows_and_scores_match_before_and_after_migrations():

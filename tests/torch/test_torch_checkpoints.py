@@ -1,8 +1,15 @@
 """Tables and dense layers from files, into a model on the meta device."""
 
+import argparse
 import copy
+import io
+import json
+import pickle
+import resource
 import subprocess
 import sys
+import zipfile
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -13,6 +20,7 @@ from tests.support import missing, need
 torch = need("torch")
 tier, save_file = need("tierstore.torch").tier, need("safetensors.torch").save_file
 nn, same = torch.nn, torch.testing.assert_close
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is")]
 IDS = torch.tensor([[3, 1, 4], [1, 5, 9]])
 
 
@@ -45,6 +53,36 @@ def write(form, state, folder):
         torch.save({"epoch": 3, "loss": np.float64(0.4), "state_dict": state}, path)
     elif form == "wrapped":
         torch.save({f"module._orig_mod.{key}": tensor for key, tensor in state.items()}, path)
+    elif form == "prefixed":
+        torch.save(
+            {"args": argparse.Namespace(), "app": {f"net.{k}": state[k] for k in state}}, path
+        )
+    elif form in ("index", "index file", "pickled index"):
+        stem, suffix = ("pytorch_model", "bin") if "pickled" in form else ("model", "safetensors")
+        save = torch.save if "pickled" in form else save_file
+        stale = {key: tensor + 1 for key, tensor in state.items()}
+        places = {key: f"{stem}-{int('head' in key)}.{suffix}" for key in state}
+        for name in {*places.values(), f"{stem}-stale.{suffix}", f"{stem}.fp16.{suffix}"}:
+            save({k: (state if places[k] == name else stale)[k] for k in state}, folder / name)
+        torch.save(Fraction(1, 3), folder / "training_args.bin")
+        (path := folder / f"{stem}.{suffix}.index.json").write_text(
+            json.dumps({"weight_map": places})
+        )
+        return path if form == "index file" else folder
+    elif form in ("model.safetensors", "pytorch_model.bin"):
+        (torch.save if "bin" in form else save_file)(state, folder / form)
+        if "bin" not in form:
+            save_file({k: t + 1 for k, t in state.items()}, folder / "model.fp16.safetensors")
+        torch.save(Fraction(1, 3), folder / "training_args.bin")
+        return folder
+    elif form == "distributed":
+        need("torch.distributed.checkpoint").save({"model": state, "step": 3}, checkpoint_id=folder)
+        return folder
+    elif form == "deflated":
+        torch.save(state, plain := io.BytesIO())
+        with zipfile.ZipFile(plain) as old, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as new:
+            for name in old.namelist():
+                new.writestr(name, old.read(name))
     elif form == "mapping":
         return state
     else:
@@ -54,7 +92,12 @@ def write(form, state, folder):
 
 @pytest.mark.parametrize("device", ["meta", "cpu"])
 @pytest.mark.parametrize(
-    "form", ["safetensors", "shards", "npy", "pt", "old pt", "training", "wrapped", "mapping"]
+    "form",
+    [
+        *("safetensors", "shards", "npy", "pt", "old pt", "training", "wrapped", "mapping"),
+        *("prefixed", "index", "index file", "pickled index", "distributed", "deflated"),
+        *("model.safetensors", "pytorch_model.bin"),
+    ],
 )
 def test_every_form_gives_the_saved_models_scores(form, device, tmp_path):
     original, model = Model(), Model(device)
@@ -158,10 +201,113 @@ def test_code_in_a_checkpoint_is_not_run(tmp_path):
 
     torch.save({**Model().state_dict(), "note": Marker()}, tmp_path / "model.pt")
     np.save(tmp_path / "rows.npy", np.array([Marker()]), allow_pickle=True)
-    for checkpoint in (tmp_path / "model.pt", {"rows": tmp_path / "rows.npy"}):
-        with pytest.raises(ts.TierStoreError, match=r"model\.pt|rows\.npy"):
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(Marker()))
+    for checkpoint in (tmp_path / "model.pt", {"rows": tmp_path / "rows.npy"}, tmp_path):
+        with pytest.raises(ts.TierStoreError, match=r"(model\.pt|metadata).*io.open|rows\.npy"):
             tier(Model(), checkpoint=checkpoint)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_base_models_checkpoint_loads_into_a_model_around_it(tmp_path):
+    original, model = Model(), nn.ModuleDict({"base": Model("meta")})
+    tier(model, checkpoint=write("safetensors", original.state_dict(), tmp_path))
+    same(model["base"](IDS), original(IDS))
+
+
+def test_two_models_in_one_checkpoint_are_not_guessed_between():
+    state = nn.ModuleDict({"student": Model(), "teacher": Model()}).state_dict()
+    with pytest.raises(ts.TierStoreError, match=r"cannot tell.*student.bag.weight.*teacher"):
+        tier(Model("meta"), checkpoint=state)
+
+
+@pytest.mark.parametrize(
+    ("index", "cause"),
+    [
+        ("[", "not an index"),
+        ('{"hidden_size": 8}', "not an index"),
+        ('{"weight_map": {"bag.weight": "gone.safetensors"}}', "gone.safetensors"),
+        ('{"weight_map": {"bag.weight": "../model.safetensors"}}', "not a shard in its folder"),
+        ('{"weight_map": {"other": "model.safetensors"}}', "'other' in model.safetensors"),
+    ],
+)
+def test_a_broken_index_is_named(index, cause, tmp_path):
+    write("safetensors", Model().state_dict(), tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text(index)
+    with pytest.raises(ts.TierStoreError, match=cause):
+        tier(Model("meta"), checkpoint=tmp_path)
+
+
+def test_a_distributed_table_is_read_shard_by_shard(tmp_path, monkeypatch):
+    dcp, rows = need("torch.distributed.checkpoint"), torch.randn(50, 8)
+    corners = {"a": (0, 0), "b": (0, 4), "c": (20, 0)}
+    shards = {"a": rows[:20, :4].clone(), "b": rows[:20, 4:].clone(), "c": rows[20:].clone()}
+    dcp.save(shards, checkpoint_id=tmp_path)
+    # Describe them as three ranks would have: as the parts of one tensor.
+    saved = dcp.FileSystemReader(tmp_path).read_metadata()
+    chunks = [dcp.ChunkStorageMetadata(torch.Size(corners[k]), shards[k].shape) for k in shards]
+    whole = dcp.TensorStorageMetadata(saved.state_dict_metadata["a"].properties, rows.shape, chunks)
+    places = {
+        dcp.metadata.MetadataIndex("weight", corners[index.fqn]): place
+        for index, place in saved.storage_data.items()
+    }
+    metadata = dcp.Metadata({"weight": whole}, storage_data=places)
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
+    monkeypatch.setattr("tierstore._store.provisioning._CHUNK_BYTES", 8 * 32)
+    tier(model := nn.Embedding(50, 8, device="meta").eval(), checkpoint=tmp_path)
+    assert torch.equal(model(torch.arange(50)), rows)
+    chunks.pop(1)
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
+    with pytest.raises(ts.TierStoreError, match="do not cover"):
+        tier(nn.Embedding(50, 8, device="meta"), checkpoint=tmp_path)
+
+
+def test_a_pt_file_larger_than_memory_is_served(tmp_path):
+    if sys.platform != "linux":
+        missing("Linux")
+    with torch.serialization.skip_data():  # leaves a hole in the file
+        torch.save({"weight": torch.empty(1 << 18, 1 << 10)}, tmp_path / "model.pt")
+    model = nn.Embedding(1 << 18, 1 << 10, device="meta").eval()
+    tiers = [ts.Tier("dram", "1MiB"), ts.Tier("file", in_place=True)]
+    tier(nn.Embedding(4, 1 << 10), tiers=tiers)  # compiles
+    with open("/proc/self/status") as status:
+        used = next(1024 * int(line.split()[1]) for line in status if line.startswith("VmData"))
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (used + (1 << 29), limits[1]))
+    try:
+        with pytest.raises(RuntimeError, match="mmap"):
+            torch.load(tmp_path / "model.pt", mmap=True)
+        tier(model, checkpoint=tmp_path / "model.pt", tiers=tiers)
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
+    assert model(torch.tensor((1 << 18) - 1)).eq(0).all()
+
+
+class Scaling(nn.Embedding):
+    def __init__(self):
+        super().__init__(10, 4)
+        self.register_buffer("scale", torch.arange(4.0), persistent=False)
+
+    def forward(self, ids):
+        return super().forward(ids) * self.scale
+
+
+class ResetScaling(Scaling):
+    def reset_parameters(self):
+        super().reset_parameters()
+        if hasattr(self, "scale"):
+            self.scale.copy_(torch.arange(4.0))
+
+
+def test_a_non_persistent_buffer_is_recomputed_or_read_or_named():
+    original = Scaling()
+    with torch.device("meta"):
+        reset, read, lost = ResetScaling().eval(), Scaling().eval(), Scaling().eval()
+    tier(reset, checkpoint=original.state_dict())
+    tier(read, checkpoint=original.state_dict() | {"scale": original.scale})
+    same([reset(IDS), read(IDS)], [original(IDS)] * 2)
+    assert list(reset.state_dict()) == ["weight"]
+    with pytest.raises(ts.TierStoreError, match=r"'scale' is a non-persistent.*reset_parameters"):
+        tier(lost, checkpoint=original.state_dict())
 
 
 STREAM = """

@@ -17,7 +17,10 @@ torch = need("torch")
 tier = need("tierstore.torch").tier
 nn, same = torch.nn, torch.testing.assert_close
 IDS, OFFSETS = torch.tensor([3, 1, 4, 1, 5, 9, 2, 6]), torch.tensor([0, 3, 3, 7])
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*deprecated")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*deprecated"),
+]
 
 
 def pair(model, **options):
@@ -87,6 +90,48 @@ def test_tables_are_named_by_path_and_modules_keep_their_signatures():
     same(model(IDS, OFFSETS), original(IDS, OFFSETS), atol=0.02, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("options", "tables"),
+    [
+        ({"include": "bag"}, ["bag"]),
+        ({"include": "inner"}, ["inner.0"]),
+        ({"include": ["*.0", "bag.weight"]}, ["bag", "inner.0"]),
+        ({"exclude": "b?g"}, ["inner.0"]),
+        ({"include": "*", "exclude": ("inner.*", "head")}, ["bag"]),
+    ],
+)
+def test_patterns_choose_the_tables(options, tables):
+    model = Model()
+    original, store = pair(model, **options)
+    assert list(store.tables) == tables
+    left = {"bag.weight", "inner.0.weight"} & dict(model.named_parameters()).keys()
+    assert left == {f"{name}.weight" for name in ("bag", "inner.0") if name not in tables}
+    same(model(IDS, OFFSETS), original(IDS, OFFSETS))
+
+
+@pytest.mark.parametrize("odd", [lambda: nn.Embedding(4, 4, max_norm=1), lambda: on_a_gpu()])
+def test_an_excluded_module_is_not_refused(odd):
+    model = Model()
+    model.odd = odd()
+    assert list(tier(model, exclude="odd").tables) == ["bag", "inner.0"]
+
+
+def test_a_table_tied_to_a_dense_layer_stays_and_the_log_says_why(caplog):
+    model = Model()
+    model.odd = tied_to_a_linear()
+    original, store = pair(model)
+    assert list(store.tables) == ["bag", "inner.0"]
+    assert model.odd[0].weight is model.odd[1].weight
+    assert "'odd.0' is tied to 'odd.1.weight'" in caplog.text
+    same(model.odd(IDS % 4), original.odd(IDS % 4))
+
+
+def test_page_rows_is_one_number_or_one_for_each_table():
+    for page_rows, expected in ((2, [2, 2]), ({"inner.0": 1}, [8, 1])):
+        tables = tier(Model(), page_rows=page_rows).tables
+        assert [table.page_rows for table in tables.values()] == expected
+
+
 def test_the_original_weights_are_freed_and_the_model_keeps_its_store():
     model = Model()
     storage = torch.multiprocessing.reductions.StorageWeakRef(model.bag.weight.untyped_storage())
@@ -96,7 +141,6 @@ def test_the_original_weights_are_freed_and_the_model_keeps_its_store():
     gc.collect()
     same(model(IDS, OFFSETS), original(IDS, OFFSETS))
     del model
-    gc.collect()
     assert store() is None
 
 
@@ -159,17 +203,6 @@ def test_torchs_quantised_modules_keep_their_rows(kind, dtype):
     model.load_state_dict(fresh.state_dict())
 
 
-class Scaled(nn.Embedding):
-    def forward(self, ids):
-        return 2 * super().forward(ids)
-
-
-class QREmbeddingBag(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight_q = nn.Parameter(torch.zeros(4, 4))
-
-
 def tied_to_a_linear():
     model = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4))
     model[1].weight = model[0].weight
@@ -194,12 +227,19 @@ def on_a_gpu():
         (lambda: nn.LazyLinear(2), {}, "'odd'.*lazy"),
         (lambda: nn.EmbeddingBag(4, 4, max_norm=1).eval(), {}, "'odd'.*max_norm"),
         (on_a_gpu, {}, "'odd'.*cuda"),
-        (lambda: Scaled(4, 4).eval(), {}, "'odd'.*Scaled.*forward"),
-        (QREmbeddingBag, {}, "'odd'.*QREmbeddingBag"),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Embedding(4, 4)), {}, "'odd'.*computed"),
         (lambda: torch.jit.script(nn.Embedding(4, 4)), {}, "'odd'.*does not know"),
         (lambda: nn.utils.spectral_norm(nn.Embedding(4, 4)).eval(), {}, "'odd'.*weight_orig"),
         (lambda: nn.Embedding(4, 4, device="meta").eval(), {}, "'odd'.*meta"),
-        (tied_to_a_linear, {}, "'odd.0'.*'odd.1.weight'"),
+        (tied_to_a_linear, {"include": ["bag", "odd.0"]}, "'odd.0'.*'odd.1.weight'"),
+        (tied_to_a_linear, {"exclude": ["bag", "inner"]}, "no embedding.*'odd.0'.*'odd.1.weight'"),
+        (nn.ReLU, {"include": "head"}, "'head'.*matches no table"),
+        (nn.ReLU, {"exclude": "bga"}, "'bga'.*matches no module"),
+        (nn.ReLU, {"include": []}, "no embedding"),
+        (nn.ReLU, {"include": 3}, "include.*3"),
+        (nn.ReLU, {"page_rows": 3}, "power of two"),
+        (nn.ReLU, {"page_rows": {"bga": 4}}, "page_rows.*bga"),
+        (nn.ReLU, {"store": "model.tierstore"}, "Store.open"),
         (lambda: nn.Embedding.from_pretrained(torch.ones(2, 2) / 0), {"dtype": "int8"}, "'odd'"),
         (nn.ReLU, {"dtype": "int3"}, "int3"),
         (nn.ReLU, {"dtype": {"bga": "int8"}}, "bga"),
@@ -234,7 +274,7 @@ def test_what_cannot_be_honoured_is_named_and_changes_nothing(odd, options, caus
         (lambda model: model.inner(IDS.float()), "inner.0.*float"),
         (lambda model: model.bag(IDS, OFFSETS.bfloat16()), "offsets.*bfloat16"),
         (lambda model: model.inner(IDS + 35), "inner.0"),
-        (lambda model: model.to("meta"), "cannot move"),
+        (lambda model: setattr(model.bag, "weight", model.head.weight), "'bag'.*replaced"),
         (lambda model: torch.save(model, io.BytesIO()), "state_dict"),
         (lambda model: torch.jit.trace(model, (IDS, OFFSETS)), "would lack"),
         (lambda model: torch.jit.script(model), "would lack"),
@@ -261,13 +301,6 @@ def test_a_model_that_was_never_put_in_eval_mode_serves_but_does_not_train(no_gr
             module(*inputs)
 
 
-def test_reading_the_weight_says_where_the_rows_are():
-    model = Model()
-    tier(model)
-    with pytest.raises(AttributeError, match=r"'bag'.*store\.gather"):
-        _ = model.bag.weight
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_state_dict_is_the_originals(dtype):
     model = Model().to(dtype)
@@ -275,20 +308,6 @@ def test_the_state_dict_is_the_originals(dtype):
     assert list(model.state_dict()) == list(original.state_dict())
     same(model.state_dict(), original.state_dict(), atol=0, rtol=0)
     same(model.half().state_dict(), original.half().state_dict(), atol=0, rtol=0)
-
-
-def test_loading_a_state_dict_updates_the_store_or_says_why_not():
-    model, other = Model(), Model()
-    original, _ = pair(model)
-    model.load_state_dict(other.state_dict())
-    same(model(IDS, OFFSETS), other(IDS, OFFSETS))
-    assert model.load_state_dict({}, strict=False).missing_keys == list(other.state_dict())
-    with pytest.raises(RuntimeError, match=r"'bag'.*\[50, 8\]"):
-        model.load_state_dict({"bag.weight": torch.zeros(3, 8)}, strict=False)
-    twin = copy.deepcopy(model)
-    with pytest.raises(RuntimeError, match="copy of the model"):
-        twin.load_state_dict(original.state_dict())
-    same(model(IDS, OFFSETS), other(IDS, OFFSETS))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

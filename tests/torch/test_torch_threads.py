@@ -13,6 +13,7 @@ from tests.support import need
 torch = need("torch")
 tier = need("tierstore.torch").tier
 ROWS = torch.randn(5000, 64)
+pytestmark = pytest.mark.slow
 IDS = torch.randint(5000, (300, 100))  # large enough to be cut up
 
 

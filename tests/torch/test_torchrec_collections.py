@@ -12,6 +12,7 @@ from tests.support import need
 torch, rec = need("torch"), need("torchrec")
 quant, tier = need("torchrec.quant.embedding_modules"), need("tierstore.torch").tier
 nn, same = torch.nn, torch.testing.assert_close
+pytestmark = pytest.mark.slow
 KEYS = ["user", "clicked", "bought", "query"]
 ORDERS = [KEYS, KEYS[::-1], ["query", "user", "unused", "bought", "clicked", "spare"]]
 
@@ -135,6 +136,39 @@ def test_quantised_collections_match_and_save_the_bytes_they_had(build, split, d
     module.load_state_dict(before)
 
 
+@pytest.mark.parametrize("build", [bags, sequences])
+def test_a_model_quantised_for_inference_round_trips_its_state_dict(build, tmp_path):
+    def for_inference():
+        module = build()
+        quant.quant_prep_enable_register_tbes(module, [type(module)])
+        return quantised(module, torch.qint8, split=True)
+
+    module, fresh, streamed, features = for_inference(), for_inference(), for_inference(), batch()
+    before, expected = module.state_dict(), module(features)
+    assert any(key.startswith("tbes.") for key in before)
+    tier(module)
+    torch.save(module.state_dict(), tmp_path / "model.pt")
+    assert list(module.state_dict()) == list(before)
+    module.load_state_dict(before)
+    fresh.load_state_dict(module.state_dict())
+    tier(streamed, checkpoint=tmp_path / "model.pt")
+    for contender in (module, fresh, streamed):
+        assert_same_output(contender(features), expected)
+    with pytest.raises(RuntimeError, match="quantised again"):
+        module.load_state_dict(for_inference().state_dict())
+
+
+@pytest.mark.parametrize("why", ["excluded", "hooked"])
+def test_a_collection_that_cannot_pool_in_one_call_goes_on_calling_its_members(why):
+    module, features = bags(weighted=True), batch()
+    if why == "hooked":
+        module.embedding_bags["users"].register_forward_hook(lambda module, ids, rows: rows + 1)
+    expected = module(features)
+    store = tier(module, exclude="*.users" if why == "excluded" else None)
+    assert len(store.tables) == (2 if why == "excluded" else 3)
+    assert_same_output(module(features), expected)
+
+
 def test_a_quantised_collection_keeps_its_output_dtype():
     check(quantised(bags(), torch.qint8, output=torch.float16))
 
@@ -236,6 +270,7 @@ def fused():
         (lambda: quantised(bags(), torch.qint8)._emb_modules[0], {}, "IntNBitTableBatched"),
         (lambda: quantised(bags(), torch.quint2x4), {}, "INT2"),
         (lambda: quantised(bags(), torch.qint8), {"dtype": "int4"}, "int8 already"),
+        (lambda: quantised(bags(), torch.qint8), {"exclude": "*.users"}, "all or none.*'users'"),
     ],
 )
 def test_what_cannot_be_honoured_is_named_and_changes_nothing(build, options, cause):

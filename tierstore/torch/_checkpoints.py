@@ -2,8 +2,6 @@
 
 import json
 import os
-import pickle
-import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -22,16 +20,26 @@ from tierstore._base.errors import (
     MissingFileError,
     UnsupportedError,
 )
+from tierstore.torch._pickles import open_pickle, state_dict_of
 from tierstore.torch._tensors import as_array
 
 Opener = Callable[[], NDArray[Any]]
 """Maps an array afresh. Pages that were read leave the process when the array is dropped."""
 
 _SUFFIXES = {".safetensors", ".npy", ".pt", ".pth", ".bin", ".ckpt"}
-_NESTS = ("state_dict", "model_state_dict", "model")
+# What a published folder is loaded from, best first. Its other files hold variants of these
+# weights, shards of an older revision, or a trainer's state.
+_PUBLISHED = (
+    "model.safetensors.index.json",
+    "*.safetensors.index.json",
+    "model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+)
 _SAFETENSORS_DTYPES: dict[str, Any] = {
     "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16, "BOOL": "?",
     "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1",
+    "F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2,
 }  # fmt: skip
 
 
@@ -40,7 +48,7 @@ def open_checkpoint(checkpoint: object) -> dict[str, Opener]:
     if isinstance(checkpoint, Mapping):
         return {
             key: _open_value(key, value)
-            for key, value in _state_dict(checkpoint).items()
+            for key, value in state_dict_of(checkpoint).items()
             if not isinstance(value, torch.dtype)
         }
     if not isinstance(checkpoint, str | os.PathLike):
@@ -48,19 +56,52 @@ def open_checkpoint(checkpoint: object) -> dict[str, Opener]:
             f"checkpoint must be a path or a mapping, not {type(checkpoint).__name__}"
         )
     path = Path(checkpoint).expanduser()
-    if not path.is_dir():
-        return _open_file(path)
-    files = sorted(f for f in path.iterdir() if f.suffix in _SUFFIXES and f.name[0] != ".")
-    # Folders of safetensors often hold a pickled twin, or a trainer's state, beside them.
-    if any(file.suffix == ".safetensors" for file in files):
+    return _open_folder(path) if path.is_dir() else _open_file(path)
+
+
+def _open_folder(folder: Path) -> dict[str, Opener]:
+    if (folder / ".metadata").is_file():
+        from tierstore.torch._distributed import open_distributed  # slow to import
+
+        return open_distributed(folder)
+    files = sorted(f for f in folder.iterdir() if f.suffix in _SUFFIXES and f.name[0] != ".")
+    main = next((file for name in _PUBLISHED for file in sorted(folder.glob(name))), None)
+    if main is not None and main.suffix == ".json":
+        return _open_index(main)
+    if main is not None or any(file.suffix == ".safetensors" for file in files):
         files = [file for file in files if file.suffix in (".safetensors", ".npy")]
+    if main is not None:
+        files = [file for file in files if not file.name.startswith(main.stem)]
+    elif not files:
+        raise MissingFileError(f"{folder} holds no safetensors, .npy or .pt file")
     arrays: dict[str, Opener] = {}
     for file in files:
         found = _open_file(file)
-        if twice := found.keys() & arrays.keys():
-            raise FileFormatError(f"more than one file in {path} holds {min(twice)!r}")
+        if main is None and (twice := found.keys() & arrays.keys()):
+            raise FileFormatError(f"more than one file in {folder} holds {min(twice)!r}")
         arrays |= found
-    return arrays
+    return arrays | (_open_file(main) if main else {})
+
+
+def _open_index(path: Path) -> dict[str, Opener]:
+    """Return each array that an index names, from the shard that it names."""
+    try:
+        places = {
+            key: Path(name) for key, name in json.loads(path.read_bytes())["weight_map"].items()
+        }
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise FileFormatError(
+            f"{path} is not an index of shards, whose weight_map gives each key's file"
+        ) from error
+    shards = {}
+    for name in dict.fromkeys(places.values()):
+        if name.is_absolute() or ".." in name.parts or name.suffix == ".json":
+            raise FileFormatError(f"{path} names {name}, which is not a shard in its folder")
+        shards[name] = _open_file(path.parent / name)
+    for key, name in places.items():
+        if key not in shards[name]:
+            raise FileFormatError(f"{path} puts {key!r} in {name}, and it is not there")
+    return {key: shards[name][key] for key, name in places.items()}
 
 
 def _open_value(key: str, value: object) -> Opener:
@@ -86,6 +127,10 @@ def _refuse_value(key: str, value: object) -> NDArray[Any]:
 def _open_file(path: Path) -> dict[str, Opener]:
     if not path.is_file():
         raise MissingFileError(f"there is no checkpoint file {path}")
+    if path.suffix == ".json":
+        return _open_index(path)
+    if path.suffix == ".distcp" or path.name == ".metadata":
+        raise InvalidValueError(f"{path} is a part of a distributed checkpoint; pass its folder")
     with path.open("rb") as file:
         start = file.read(9)
     if start.startswith(b"\x93NUMPY"):
@@ -93,7 +138,7 @@ def _open_file(path: Path) -> dict[str, Opener]:
     elif start[8:] == b"{" or path.suffix == ".safetensors":
         read = _open_safetensors
     else:
-        read = _open_pickle
+        read = open_pickle
     version = _version(path)
 
     def unchanged(opener: Opener) -> NDArray[Any]:
@@ -141,50 +186,3 @@ def _open_safetensors(path: Path) -> dict[str, Opener]:
         return content.view(_SAFETENSORS_DTYPES[entry["dtype"]]).reshape(entry["shape"])
 
     return {key: partial(load, key) for key in keys}
-
-
-def _open_pickle(path: Path) -> dict[str, Opener]:
-    mappable = zipfile.is_zipfile(path)  # torch before 1.6 wrote a stream, which is read whole
-    tensors = _load_pickle(path, mappable)
-    if not mappable:
-        return {key: partial(as_array, repr(key), tensor) for key, tensor in tensors.items()}
-
-    def load(key: str) -> NDArray[Any]:
-        return as_array(f"{key!r} in {path}", _load_pickle(path, mappable)[key])
-
-    return {key: partial(load, key) for key in tensors}
-
-
-def _load_pickle(path: Path, mappable: bool) -> dict[str, torch.Tensor]:
-    try:
-        with torch.serialization.safe_globals(_harmless_globals()):
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
-    except pickle.UnpicklingError as error:
-        raise FileFormatError(
-            f"{path} is not a checkpoint of tensors and plain values alone, and loading anything "
-            "else could run code; save model.state_dict()"
-        ) from error
-    except MemoryError:
-        raise
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        raise FileFormatError(f"{path} cannot be read as a checkpoint: {error}") from error
-    if isinstance(content, torch.Tensor):
-        return {path.stem: content}
-    if not isinstance(content, Mapping):
-        raise FileFormatError(f"{path} holds a {type(content).__name__}, not a state dict")
-    return {k: v for k, v in _state_dict(content).items() if isinstance(v, torch.Tensor)}
-
-
-def _harmless_globals() -> list[Any]:
-    """Return what unpickles NumPy's numbers, which training scripts save as their loss."""
-    scalar = np.float64().__reduce__()[0]
-    kinds = [type(np.dtype(kind)) for kind in ("f8", "f4", "i8", "i4")]
-    wanted = [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *kinds]
-    # Leaving safe_globals removes its entries, even those that the program had allowed before.
-    allowed = torch.serialization.get_safe_globals()
-    return [entry for entry in wanted if entry not in allowed]
-
-
-def _state_dict(content: Mapping[Any, Any]) -> dict[str, Any]:
-    nest = next((key for key in _NESTS if isinstance(content.get(key), Mapping)), None)
-    return {str(key): value for key, value in (content[nest] if nest else content).items()}

@@ -14,7 +14,12 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from tierstore._base.errors import InvalidValueError, UnknownNameError
 from tierstore.torch import _operators
-from tierstore.torch._modules import TieredEmbedding, TieredEmbeddingBag
+from tierstore.torch._modules import (
+    TieredEmbedding,
+    TieredEmbeddingBag,
+    TieredTable,
+    refuse_training,
+)
 
 
 class Feature(NamedTuple):
@@ -36,7 +41,7 @@ class _Collection(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return torch.device("cpu")
+        return next(m.weight.device for m in self.modules() if isinstance(m, TieredTable))
 
     def output_dtype(self) -> torch.dtype:
         return self._output_dtype
@@ -98,7 +103,8 @@ class TieredEmbeddingBagCollection(EmbeddingBagCollectionInterface, _Collection)
         ids, offsets, samples = batch.values(), batch.offsets(), batch.stride()
         weights = batch.weights() if self._is_weighted else None
         for bag in self._bags if self.training else ():
-            bag.check_inference()
+            if bag._trainable:
+                refuse_training(bag)
         if offsets.shape[0] != len(batch.keys()) * samples + 1:
             raise InvalidValueError(
                 f"a batch of {len(batch.keys())} keys and {samples} samples "

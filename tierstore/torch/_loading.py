@@ -1,23 +1,29 @@
 """Decide where each table's rows, and each other tensor, come from. Changes nothing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tierstore._base.errors import InvalidValueError, UnknownNameError, UnsupportedError
-from tierstore._base.formats import FORMATS, FloatFormat, Packed
+from tierstore._base.formats import FORMATS, FloatFormat, Packed, row_format
 from tierstore._base.shapes import table_shape
 from tierstore._base.sizes import MIB
 from tierstore._store.table import Table
+from tierstore.torch._buffers import recomputed
 from tierstore.torch._checkpoints import Opener, open_checkpoint
-from tierstore.torch._survey import Member, Survey, join
+from tierstore.torch._forms import Arrays, FloatForm, Form
+from tierstore.torch._members import Member, own_tensors
+from tierstore.torch._naming import Names
+from tierstore.torch._survey import Survey
 from tierstore.torch._tensors import as_array, as_tensor
-from tierstore.torch._weights import Arrays, FloatWeights, Weights
 
 _REMAP_BYTES = 32 * MIB
 """How much of a mapped file may be resident before it is mapped afresh."""
@@ -25,7 +31,7 @@ _REMAP_BYTES = 32 * MIB
 
 @dataclass(frozen=True)
 class Assignment:
-    """A parameter or buffer outside the tables, and its value from the checkpoint."""
+    """A parameter or buffer outside the tables, and its new value."""
 
     module: nn.Module
     name: str
@@ -35,31 +41,35 @@ class Assignment:
 class Sources:
     """The rows of each table: from the checkpoint if there is one, else from the model."""
 
-    def __init__(self, checkpoint: object, tables: Mapping[str, list[Member]]) -> None:
-        self._given = checkpoint is not None
+    def __init__(self, checkpoint: object, survey: Survey) -> None:
+        self._survey, self._given = survey, checkpoint is not None
         # Only a mapping may leave tables out. In a file, that is far more likely a wrong name.
         self._partial = isinstance(checkpoint, Mapping)
+        if self._given and survey.packed:
+            raise UnsupportedError(
+                f"the quantised table {survey.packed[0]!r} stays in the model, where a checkpoint "
+                "cannot load it; tier it too, or load the model first"
+            )
         found = open_checkpoint(checkpoint) if self._given else {}
-        if len(found) == len(tables) == 1 and _is_nameless(checkpoint):
-            found = dict(zip(tables, found.values(), strict=True))
-        self._arrays = {_unwrapped(key): opener for key, opener in found.items()}
-        if len(self._arrays) < len(found):  # the wrappers' names were the model's own
-            self._arrays = found
-        self._unused = set(self._arrays)
+        if len(found) == len(survey.tables) == 1 and _is_nameless(checkpoint):
+            found = dict(zip(survey.tables, found.values(), strict=True))
+        keys = [
+            key
+            for members in survey.tables.values()
+            for part in members[0].behaviour.form.keys
+            for key in _keys(members, part)
+        ]
+        self._names = Names(found, keys, list(survey.others))
         self._kept: list[str] = []
 
-    def table(self, name: str, members: list[Member], dtype: str | None) -> Table:
-        """Return the table that `members` share, to be read when the store is built."""
+    def table(self, name: str, dtype: str | None, page_rows: int | None) -> Table:
+        """Return one of the survey's tables, to be read when the store is built."""
+        members = self._survey.tables[name]
         first = members[0].behaviour
-        weights, stored = first.weights, dtype or first.weights.dtype
-        if weights.quantised and stored != weights.dtype:
-            raise UnsupportedError(
-                f"table {name!r} is quantised to {weights.dtype} already, and cannot be {stored}"
-            )
-        reader = _Reader(name, weights, self._openers(name, members), stored)
+        reader = _Reader(name, first.form, self._openers(name, members), dtype)
         paddings = {member.behaviour.padding_idx for member in members}
         return Table._from_reader(
-            table_shape(weights.rows, weights.dim, stored),
+            table_shape(first.form.rows, first.form.dim, reader.stored, page_rows),
             reader.read,
             mode=first.mode,
             # Each module passes its own, but cannot pass "none" over the table's.
@@ -67,89 +77,131 @@ class Sources:
             source=reader.in_place(),
         )
 
-    def assignments(self, survey: Survey) -> list[Assignment]:
-        """Return the checkpoint's values for the rest of the model. Call it after `table`."""
+    def assignments(self, *, required: bool) -> list[Assignment]:
+        """Return new values for the rest of the model. Call it after `table`.
+
+        A file holds all of the parameters or, unless they are `required`, none.
+        """
         if not self._given:
             return []
+        others = self._survey.others
         owners: dict[Tensor, list[str]] = {}
-        for key, (module, name) in survey.others.items():
-            owners.setdefault(getattr(module, name), []).append(key)
-        found = {tensor: self._take(keys) for tensor, keys in owners.items()}
+        for key, (module, name) in others.items():
+            owners.setdefault(own_tensors(module)[name], []).append(key)
+        found = {tensor: self._names.take(keys) for tensor, keys in owners.items()}
+        required = not self._partial and (required or any(found.values()))
         assignments = []
         for tensor, keys in owners.items():
-            if (opener := found[tensor]) is not None:
-                value = _like(keys[0], tensor, opener)
-                assignments += [Assignment(*survey.others[key], value) for key in keys]
-            elif tensor.is_meta or (
-                isinstance(tensor, nn.Parameter) and not self._partial and any(found.values())
-            ):
-                raise self._absent(keys[0])
-        if self._kept and self._unused:
+            value = self._value(keys[0], tensor, found[tensor], required)
+            assignments += [Assignment(*others[key], value) for key in keys if value is not tensor]
+        if self._kept and self._names.unused:
             raise UnknownNameError(
-                f"the checkpoint has {min(self._unused)!r}, which the model lacks, "
+                f"the checkpoint has {min(self._names.unused)!r}, which the model lacks, "
                 f"and nothing for table {self._kept[0]!r}"
             )
         return assignments
 
+    def _value(self, key: str, tensor: Tensor, opener: Opener | None, required: bool) -> Tensor:
+        module, name = self._survey.others[key]
+        if name in module._non_persistent_buffers_set:
+            if not tensor.is_meta:
+                return tensor
+            if (value := recomputed(self._survey.model, key)) is not None:
+                return value
+            if opener is None:
+                raise UnsupportedError(
+                    f"{key!r} is a non-persistent buffer on the meta device, so it has no value; "
+                    "create it with device='cpu', or set it in its module's reset_parameters()"
+                )
+        if opener is not None:
+            array = opener()[...]
+            if scale := self._scale([key], array):
+                array = array.astype(np.float32) * scale()
+            return _like(key, tensor, array)
+        if tensor.is_meta or (required and isinstance(tensor, nn.Parameter)):
+            raise self._names.absent(key)
+        return tensor
+
     def _openers(self, name: str, members: list[Member]) -> dict[str, Opener]:
-        paths = [path for member in members for path in member.paths]
-        keys = members[0].behaviour.weights.keys
-        openers = {}
-        for key in keys:
-            short = [name, *paths] if len(keys) == 1 else []
-            if opener := self._take([*(join(path, key) for path in paths), *short]):
-                openers[key] = opener
-        if len(openers) == len(keys):
+        form = members[0].behaviour.form
+        openers = {k: opener for k in form.keys if (opener := self._names.take(_keys(members, k)))}
+        if len(openers) == len(form.keys):
+            if isinstance(form, FloatForm) and (
+                scale := self._scale(members[0].keys("weight"), openers["weight"]())
+            ):
+                openers["weight_scale"] = scale
             return openers
-        absent = join(paths[0], next(key for key in keys if key not in openers))
+        absent = members[0].keys(next(key for key in form.keys if key not in openers))[0]
         if openers or (self._given and not self._partial):
-            raise self._absent(absent)
+            raise self._names.absent(absent)
         tensors = members[0].tensors()
         if any(tensor.is_meta for tensor in tensors.values()):
+            if self._given:
+                raise self._names.absent(absent)
             raise UnsupportedError(
                 f"table {name!r} is on the meta device and has no rows; "
                 f"pass a checkpoint that holds {absent!r}"
             )
         self._kept.append(name)
-        arrays = {key: as_array(f"table {name!r}", tensors[key]) for key in keys}
-        return {key: partial(arrays.__getitem__, key) for key in keys}
+        arrays = {key: as_array(f"table {name!r}", tensors[key]) for key in form.keys}
+        return {key: partial(arrays.__getitem__, key) for key in form.keys}
 
-    def _take(self, keys: Iterable[str]) -> Opener | None:
-        """Return the first of a tensor's names that the checkpoint has."""
-        names = [name for key in keys for name in (key, _unwrapped(key)) if name in self._arrays]
-        self._unused.difference_update(names)
-        return self._arrays[names[0]] if names else None
+    def _scale(self, keys: list[str], array: NDArray[Any]) -> Opener | None:
+        """Return what a float8 matrix was published with, if the model does not apply it itself."""
+        names = [key + suffix for key in keys for suffix in ("_scale", "_scale_inv")]
+        if "float8" not in array.dtype.name or not self._survey.others.keys().isdisjoint(names):
+            return None
+        if (opener := self._names.take(names)) is None:
+            return None
+        rows, shape = array.shape[0], opener().shape
+        if len(array.shape) != 2 or shape not in ((), (1,), (1, 1), (rows,), (rows, 1)):
+            raise UnsupportedError(
+                f"{keys[0]!r} has scales of shape {list(shape)}; "
+                "only one for each row, or one for all, can be loaded"
+            )
+        return lambda: np.broadcast_to(opener()[...].reshape(-1, 1), (rows, 1))
 
-    def _absent(self, key: str) -> UnknownNameError:
-        names = sorted(self._unused)
-        others = ", ".join(map(repr, names[:4])) + (", ..." if len(names) > 4 else "")
-        hint = f"; it has {others}" if names else ""
-        return UnknownNameError(f"the checkpoint has no {key!r}{hint}")
+
+def _keys(members: list[Member], key: str) -> list[str]:
+    """Return all that a checkpoint may call one of the keys of a table's form."""
+    keys = [full for member in members for full in member.keys(key)]
+    if len(members[0].behaviour.form.keys) == 1:
+        keys += [name for member in members for name in member.names]
+    return keys
 
 
 class _Reader:
     """Reads ranges of one table, with a bounded part of its file in the process at a time."""
 
-    def __init__(self, name: str, weights: Weights, openers: dict[str, Opener], stored: str):
-        self._name, self._weights, self._openers, self._stored = name, weights, openers, stored
+    def __init__(self, name: str, form: Form, openers: dict[str, Opener], dtype: str | None):
+        self._name, self._form, self._openers = name, form, openers
         self._arrays: Arrays | None = None
         self._resident_bytes = 0
-        weights.check(name, self._open())
+        arrays = self._open()
+        form.check(name, arrays)
+        is_fp8 = arrays[form.keys[0]].dtype == ml_dtypes.float8_e4m3fn
+        self.stored = row_format(("fp8" if is_fp8 else form.dtype) if dtype is None else dtype).name
+        if form.quantised and self.stored != form.dtype:
+            raise UnsupportedError(
+                f"table {name!r} is quantised to {form.dtype} already, and cannot be {self.stored}"
+            )
 
     def read(self, start: int, stop: int) -> Packed:
         arrays = self._arrays = self._arrays or self._open()
-        packed = self._weights.pack(self._name, arrays, start, stop, self._stored)
-        self._resident_bytes += sum(array[start:stop].nbytes for array in arrays.values())
-        if self._resident_bytes >= _REMAP_BYTES or stop == self._weights.rows:
+        packed = self._form.pack(self._name, arrays, start, stop, self.stored)
+        mapped = [array for array in arrays.values() if isinstance(array, np.ndarray)]
+        self._resident_bytes += sum(array[start:stop].nbytes for array in mapped)
+        if self._resident_bytes >= _REMAP_BYTES or stop == self._form.rows:
             self._arrays, self._resident_bytes = None, 0
         return packed
 
     def in_place(self) -> Packed | None:
         """Return the table's own bytes, if they are in the stored format as they lie."""
-        form = FORMATS[self._stored]
-        if isinstance(self._weights, FloatWeights) and isinstance(form, FloatFormat):
+        stored = FORMATS[self.stored]
+        if isinstance(self._form, FloatForm) and isinstance(stored, FloatFormat):
             array = self._open()["weight"]
-            if array.dtype == form.element and array.flags.c_contiguous:
+            lies_whole = isinstance(array, np.ndarray) and array.flags.c_contiguous
+            if lies_whole and array.dtype == stored.element:
                 return array.view(np.uint8)
         return None
 
@@ -162,13 +214,7 @@ def _is_nameless(checkpoint: object) -> bool:
     return not isinstance(checkpoint, Mapping) and Path(str(checkpoint)).suffix == ".npy"
 
 
-def _unwrapped(key: str) -> str:
-    """Return a key without what ``DistributedDataParallel`` and ``torch.compile`` add to it."""
-    return key.replace("_orig_mod.", "").removeprefix("module.")
-
-
-def _like(key: str, tensor: Tensor, opener: Opener) -> Tensor:
-    array = opener()
+def _like(key: str, tensor: Tensor, array: NDArray[Any]) -> Tensor:
     if array.shape != tuple(tensor.shape) or array.dtype.kind in "OSUMm":
         raise InvalidValueError(
             f"the checkpoint's {key!r} is {array.dtype.name} {list(array.shape)}, "

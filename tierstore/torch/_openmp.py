@@ -7,6 +7,7 @@ would have to fight them for the cores; handed a lookup, they start at once.
 import ctypes
 import functools
 import os
+import weakref
 from typing import Any, NamedTuple
 
 import numba
@@ -20,6 +21,7 @@ from tierstore._store.threads import Job, ThreadPool
 
 # GNU OpenMP's threads do not survive a fork, and a child that calls on them hangs.
 _IMPORTING_PID = os.getpid()
+_SHARING: weakref.WeakSet[Store] = weakref.WeakSet()
 
 
 class _Runtime(NamedTuple):
@@ -49,8 +51,9 @@ class TorchThreads:
 
 
 def share_torch_threads(store: Store) -> None:
-    """Have `store` use torch's threads, if they are OpenMP's."""
-    if runtime := _runtime():
+    """Have `store` use torch's threads, if they are OpenMP's and it was not given its own."""
+    if store not in _SHARING and (runtime := _runtime()):
+        _SHARING.add(store)
         internal.replace_thread_pool(store, functools.partial(TorchThreads, runtime))
 
 

@@ -1,7 +1,5 @@
-"""Lookups on tensors: called directly in eager mode, and as custom operators when compiled."""
+"""Lookups on tensors: called directly in eager mode, and otherwise as custom operators."""
 
-import secrets
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,37 +8,17 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_exporting
 from torch.jit import is_tracing
 
-from tierstore._base.errors import InvalidTypeError, UnsupportedError
+from tierstore._base.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    TierStoreError,
+    UnsupportedError,
+)
 from tierstore._store.store import Store
-
-_STORES: weakref.WeakValueDictionary[int, Store] = weakref.WeakValueDictionary()
-
-
-class Handle:
-    """What a model's modules hold of their store. Copies of the model share it."""
-
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self.copied = False
-        # Operators take only tensors and constants. As a tensor the key is an input of the graph,
-        # so a reloaded model reuses the compiled code; being random, it never names another store.
-        key = secrets.randbits(63)
-        _STORES[key] = store
-        with torch.inference_mode(False):
-            self.key = torch.tensor(key, device="cpu")
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Handle":
-        self.copied = True
-        return self
-
-    def __reduce__(self) -> Any:
-        raise UnsupportedError(
-            "a tiered model cannot be pickled, because its tables are in a store; "
-            "save model.state_dict(), which includes them"
-        )
+from tierstore.torch._handle import Handle, find_store
 
 
-def _check_inputs(table: str, ids: object, offsets: object = None, weights: object = None) -> None:
+def _check_inputs(table: str, ids: Any, offsets: Any = None, weights: Any = None) -> None:
     """Name the argument that NumPy cannot view, or whose gradient a lookup would drop."""
     for name, tensor in (("input", ids), ("offsets", offsets), ("per_sample_weights", weights)):
         if tensor is None and name != "input":
@@ -49,9 +27,9 @@ def _check_inputs(table: str, ids: object, offsets: object = None, weights: obje
             raise InvalidTypeError(
                 f"{name} for {table!r} must be a tensor, not {type(tensor).__name__}"
             )
-        if not tensor.is_cpu:
-            raise UnsupportedError(
-                f"{name} for {table!r} is on {tensor.device}; tierstore serves from the CPU"
+        if tensor.is_meta != ids.is_meta:
+            raise InvalidValueError(
+                f"{name} for {table!r} is on {tensor.device}, and its input on {ids.device}"
             )
         if tensor.is_nested or tensor.layout != torch.strided:
             raise UnsupportedError(
@@ -147,37 +125,58 @@ def _operator(
 
     `arguments` start with the table or tables. Their tensors are ids, offsets and weights.
     """
+
+    def run_by_key(key: Tensor, *rest: Any) -> Tensor:
+        rows = run(find_store(key), *rest)
+        # Compiled code trusts the shape that it was promised, and a store can be reloaded.
+        if rows.shape[-1] != (width := shape(*rest)[-1]):
+            raise InvalidValueError(
+                f"the program expects {width} columns of {rest[0]!r}, "
+                f"and the store has {rows.shape[-1]}"
+            )
+        return rows
+
     qualified = f"tierstore::{name}"
     torch.library.define(qualified, f"(Tensor store, {arguments}) -> Tensor")
-    torch.library.impl(qualified, "cpu", lambda key, *rest: run(_STORES[key.item()], *rest))
+    torch.library.impl(qualified, "cpu", run_by_key)
     torch.library.register_fake(
         qualified, lambda key, *rest: key.new_empty(shape(*rest), dtype=torch.float32)
     )
     operator = getattr(torch.ops.tierstore, name).default
-    tensors = [at for at, argument in enumerate(arguments.split(",")) if "Tensor" in argument]
+    places = [at for at, argument in enumerate(arguments.split(",")) if "Tensor" in argument]
 
-    def check(rest: Sequence[Any]) -> None:
+    def check(handle: Handle, rest: Sequence[Any]) -> None:
         table = rest[0] if isinstance(rest[0], str) else rest[0][0]
-        _check_inputs(table, *[rest[at] for at in tensors])
-        if is_tracing() or is_exporting():
-            raise UnsupportedError(
-                f"a traced or exported model would lack table {table!r}, which is in a store; "
-                "use torch.compile"
-            )
+        _check_inputs(table, *[rest[at] for at in places])
+        _check_capture(table, handle)
 
     def call(handle: Handle, *rest: Any) -> Tensor:
-        if is_compiling() or is_tracing():
-            check(rest)
-            return operator(handle.key, *rest)
-        # The dispatcher and the checks would cost a small lookup as much as its rows do.
-        # Tensor.numpy refuses whatever the checks do, so they only have to explain a failure.
-        try:
-            return run(handle.store, *rest)
-        except (AttributeError, RuntimeError, TypeError):
-            check(rest)
-            raise
+        if not (is_compiling() or is_tracing()):
+            # The dispatcher and the checks would cost a small lookup as much as its rows do.
+            # Tensor.numpy refuses whatever the checks do, and tensors on other devices.
+            try:
+                return run(handle.store, *rest)
+            except (AttributeError, RuntimeError, TypeError) as error:
+                if isinstance(error, TierStoreError):
+                    check(handle, rest)
+                    raise
+        check(handle, rest)
+        device = rest[places[0]].device
+        if device.type == "meta":
+            return torch.empty(shape(*rest), dtype=torch.float32, device=device)
+        on_host = [value.to("cpu") if isinstance(value, Tensor) else value for value in rest]
+        return operator(handle.key, *on_host).to(device)
 
     return call
+
+
+def _check_capture(table: str, handle: Handle) -> None:
+    """Refuse to be part of a program that would outlive its tables."""
+    if is_tracing() or (is_exporting() and not handle.is_shared):
+        raise UnsupportedError(
+            f"a traced or exported model would lack table {table!r}, which is in a store; use "
+            "torch.compile, or torch.export on a shared store: tier(model, share=NAME)"
+        )
 
 
 embedding_bag = _operator(

@@ -1,4 +1,4 @@
-"""Tensors as NumPy arrays and back, bfloat16 and quantised tensors included."""
+"""Tensors as NumPy arrays and back, narrow floats and quantised tensors included."""
 
 from typing import Any
 
@@ -7,24 +7,34 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tierstore._base.errors import UnsupportedError
+from tierstore._base.errors import InvalidTypeError, UnsupportedError
 from tierstore._base.formats import FORMATS, Packed, QuantisedFormat
 
 QUANTISED_DTYPES = {torch.quint8: "int8", torch.quint4x2: "int4"}
+# Neither library takes the other's form of these, so they cross as integers of the same width.
+_NARROW_FLOATS: list[tuple[torch.dtype, np.dtype[Any], torch.dtype]] = [
+    (torch.bfloat16, np.dtype(ml_dtypes.bfloat16), torch.int16),
+    (torch.float8_e4m3fn, np.dtype(ml_dtypes.float8_e4m3fn), torch.int8),
+    (torch.float8_e5m2, np.dtype(ml_dtypes.float8_e5m2), torch.int8),
+]
 
 
 def as_array(name: str, tensor: torch.Tensor) -> NDArray[Any]:
-    """Return a view of a CPU tensor, or for a quantised one its rows in the stored format."""
-    if not tensor.is_cpu:
-        raise UnsupportedError(f"{name} is on {tensor.device}; tierstore serves from the CPU")
+    """Return a tensor's values, uncopied if on the CPU; for a quantised one, its stored rows."""
+    if not isinstance(tensor, torch.Tensor):
+        raise InvalidTypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.is_meta:
+        raise UnsupportedError(f"{name} is on the meta device, and has no values")
+    tensor = tensor if tensor.is_cpu else tensor.cpu()
     if tensor.is_quantized:
         return _packed_rows(name, tensor)
     try:
         tensor = tensor.detach()
         if type(tensor) is not torch.Tensor and tensor.dtype == torch.uint8:
             tensor = tensor.view(torch.uint8)  # unwraps TorchRec's UInt4Tensor
-        if tensor.dtype == torch.bfloat16:
-            return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        for dtype, element, integer in _NARROW_FLOATS:
+            if tensor.dtype == dtype:
+                return tensor.view(integer).numpy().view(element)
         return tensor.numpy()
     except (TypeError, RuntimeError) as error:
         raise UnsupportedError(f"{name} is not a plain dense tensor: {error}") from error
@@ -32,8 +42,9 @@ def as_array(name: str, tensor: torch.Tensor) -> NDArray[Any]:
 
 def as_tensor(array: NDArray[Any]) -> torch.Tensor:
     """Return a tensor that shares the memory of a writable array."""
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    for dtype, element, _ in _NARROW_FLOATS:
+        if array.dtype == element:
+            return torch.from_numpy(array.view(f"i{element.itemsize}")).view(dtype)
     return torch.from_numpy(array)
 
 

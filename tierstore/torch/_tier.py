@@ -1,18 +1,24 @@
-"""`tier`: build a store from a model's tables, then swap its embedding modules."""
+"""`tier`: put a model's tables in a store, then have its modules read from there."""
 
+import contextlib
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from tierstore._base.errors import InvalidTypeError, InvalidValueError, UnknownNameError
-from tierstore._base.formats import row_format
+from tierstore._base.errors import InvalidTypeError, InvalidValueError
 from tierstore._store.store import Store
+from tierstore.torch import _state
+from tierstore.torch._handle import Handle
 from tierstore.torch._loading import Sources
+from tierstore.torch._members import Member
+from tierstore.torch._modules import refuse_training
 from tierstore.torch._openmp import share_torch_threads
-from tierstore.torch._operators import Handle
-from tierstore.torch._survey import Member, Survey
+from tierstore.torch._patterns import by_table
+from tierstore.torch._stores import is_save, match_tables, open_save
+from tierstore.torch._survey import Survey
+from tierstore.torch._weight import BoundTable, TieredWeight
 
 _HOOKS = (
     "_forward_hooks",
@@ -28,26 +34,34 @@ def tier(
     *,
     checkpoint: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     dtype: str | Mapping[str, str] | None = None,
+    page_rows: int | Mapping[str, int] | None = None,
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    store: Store | None = None,
     **store_options: Any,
 ) -> Store:
     """Move a model's embedding tables into one store, and serve them from it.
 
-    Each ``nn.Embedding``, ``nn.EmbeddingBag``, ``EmbeddingCollection`` and
-    ``EmbeddingBagCollection``, float or quantised, is replaced by a module that is called in the
-    same way, and the model lets go of the original weights. If anything is refused or fails, the
-    model is left as it was.
+    The model is called as before, and lets go of its tables. Each table's ``weight`` becomes a
+    tensor that looks rows up in the store. A table that is tied to a dense layer stays in the
+    model. If anything is refused or fails, the model is left as it was.
 
     Parameters
     ----------
     model
-        A model on the CPU or the meta device. It is changed in place. Afterwards it must run in
-        evaluation mode or without gradients.
+        A model whose tables are on the CPU or the meta device. It is changed in place. Afterwards
+        it must run in evaluation mode or without gradients.
     checkpoint
-        A safetensors, ``.npy`` or ``.pt`` file, a folder of them, or a mapping from table names
-        or state-dict keys to tensors, arrays or files. Tables are streamed from it. The model's
-        other parameters and buffers are loaded too, if it has them.
-    dtype
-        The row format of all tables, or of some by name. By default each keeps its own.
+        A safetensors, ``.npy`` or ``.pt`` file, an index of shards, a folder of such files, a
+        distributed checkpoint, a store's save, or a mapping from table names or state-dict keys
+        to tensors, arrays or files. Tables are streamed from it. The model's other parameters and
+        buffers are loaded too, if it has them.
+    dtype, page_rows
+        As for `Table`: for all tables, or for some by name. By default each keeps its format.
+    include, exclude
+        Shell-style patterns of module paths: the tables to tier, and those to leave.
+    store
+        A store that holds the tables already, to use in place of a new one.
     **store_options
         As for `Store`. Unless they set ``threads`` or ``pin``, lookups run on torch's own threads.
 
@@ -59,75 +73,83 @@ def tier(
     Raises
     ------
     TierStoreError
-        Naming the module that cannot be honoured: one that is being trained, with ``max_norm``,
-        on a GPU, or of an unknown kind.
+        Naming the module that cannot be honoured, or what the checkpoint or the store lacks.
     """
     if not isinstance(model, nn.Module):
         raise InvalidTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    survey = Survey(model)
-    groups = _group(survey)
-    dtypes = _dtypes(dtype, groups)
-    sources = Sources(checkpoint, groups)
-    tables = {name: sources.table(name, group, dtypes.get(name)) for name, group in groups.items()}
-    assignments = sources.assignments(survey)
-    store = Store(tables, **store_options)
-    try:
-        if store_options.get("threads") is None and not store_options.get("pin"):
-            share_torch_threads(store)
-        replacements = _replacements(survey, groups, Handle(store))
-    except BaseException:
-        store.close()
-        raise
+    if store is not None:
+        _check_binding(store, checkpoint, {"dtype": dtype, "page_rows": page_rows, **store_options})
+    survey = Survey(model, include, exclude)
+    dtypes = by_table("dtype", dtype, survey.tables)
+    pages = by_table("page_rows", page_rows, survey.tables)
+    with contextlib.ExitStack() as on_failure:
+        assignments = []
+        if store is not None:
+            weights = _weights(survey, store)
+            assignments = Sources(checkpoint, survey).assignments(required=True)
+        else:
+            if is_save(checkpoint):
+                store = open_save(checkpoint, survey, dtypes, pages, store_options)
+            else:
+                sources = Sources(checkpoint, survey)
+                tables = {n: sources.table(n, dtypes.get(n), pages.get(n)) for n in survey.tables}
+                assignments = sources.assignments(required=False)
+                store = Store(tables, **store_options)
+            on_failure.callback(store.close)
+            if store_options.get("threads") is None and not store_options.get("pin"):
+                share_torch_threads(store)
+            weights = _weights(survey, store)
+        replacements = _replacements(survey, weights)
+        on_failure.pop_all()
 
     # The model changes only from here on, where nothing can fail.
     for assignment in assignments:
-        setattr(assignment.module, assignment.name, assignment.value)
-    if model in replacements:  # it has no parent to hold another module
-        model.__class__, model.__dict__ = type(replacements[model]), vars(replacements[model])
-    else:
-        _swap(model, replacements)
+        held = assignment.module._parameters, assignment.module._buffers
+        held[assignment.name not in held[0]][assignment.name] = assignment.value
+    for member, weight in weights.items():
+        if member.kind is None:
+            _state.hold(member.module, member.attribute, weight)
+            if member.behaviour.trainable:
+                member.module.register_forward_pre_hook(refuse_training)
+    _swap(model, replacements)
+    _state.load_whole_or_not_at_all(model)
     return store
 
 
-def _group(survey: Survey) -> dict[str, list[Member]]:
-    """Return the modules that share each table, under the path of the first."""
-    groups: dict[Hashable, list[Member]] = {}
-    for member in survey.members.values():
-        groups.setdefault(member.identity, []).append(member)
-    return {group[0].paths[0] or "weight": group for group in groups.values()}
+def _check_binding(store: object, checkpoint: object, options: Mapping[str, Any]) -> None:
+    if not isinstance(store, Store):
+        raise InvalidTypeError(
+            f"store must be a Store, from Store.open or Store.attach, not {type(store).__name__}"
+        )
+    store.__enter__()  # refuses a closed one
+    if given := [name for name, value in options.items() if value is not None]:
+        raise InvalidValueError(f"{given[0]} is for a new store, and cannot be given with store")
+    if is_save(checkpoint):
+        raise InvalidValueError("store and checkpoint would both give the tables: pass only one")
 
 
-def _dtypes(dtype: object, groups: Mapping[str, list[Member]]) -> dict[str, str]:
-    if dtype is None:
-        return {}
-    if not isinstance(dtype, Mapping):
-        return dict.fromkeys(groups, row_format(dtype).name)
-    names = {
-        path: name
-        for name, group in groups.items()
-        for member in group
-        for path in (name, *member.paths)
-    }
-    dtypes: dict[str, str] = {}
-    for path, value in dtype.items():
-        if path not in names:
-            raise UnknownNameError(f"dtype names {path!r}, but the tables are {list(groups)}")
-        if dtypes.setdefault(names[path], row_format(value).name) != value:
-            raise InvalidValueError(f"dtype gives the shared table {names[path]!r} two formats")
-    return dtypes
+def _weights(survey: Survey, store: Store) -> dict[Member, TieredWeight]:
+    names = match_tables(survey.tables, store.tables, "the store")
+    handle, weights = Handle(store), {}
+    for name, members in survey.tables.items():
+        first = members[0].behaviour
+        weight = TieredWeight(BoundTable(handle, names[name], first.form), first.output_dtype)
+        weights |= dict.fromkeys(members, weight)
+    return weights
 
 
 def _replacements(
-    survey: Survey, groups: Mapping[str, list[Member]], handle: Handle
+    survey: Survey, weights: Mapping[Member, TieredWeight]
 ) -> dict[nn.Module, nn.Module]:
-    names = {member: name for name, group in groups.items() for member in group}
     new: dict[nn.Module, nn.Module] = {
-        module: member.kind(handle, names[member], member.behaviour)
-        for module, member in survey.members.items()
+        member.module: member.kind(weight, member.behaviour)
+        for member, weight in weights.items()
+        if member.kind
     }
     for module, collection in survey.collections.items():
-        held = getattr(module, collection.container)
-        new[module] = collection.build({name: new[held[name]] for name in collection.members})
+        members = {name: new[member.module] for name, member in collection.members.items()}
+        new[module] = collection.build(members)
+        new[module]._modules.update(collection.extras)
     for original, replacement in new.items():
         replacement.training = original.training
         for name, value in vars(original).items():
@@ -138,14 +160,13 @@ def _replacements(
     return new
 
 
-def _swap(module: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
-    done = set(replacements.values())
-    pending = [module]
-    while pending:
-        parent = pending.pop()
+def _swap(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
+    if model in replacements:  # it has no parent to hold another module
+        model.__class__, model.__dict__ = type(replacements[model]), vars(replacements[model])
+        for name, weight in _state.tiered_weights(model).items():
+            _state.hold(model, name, weight)
+        return
+    for parent in list(model.modules()):
         for name, child in parent._modules.items():
-            if child in replacements:
+            if child in replacements and parent not in replacements:
                 parent._modules[name] = replacements[child]
-            elif child is not None and child not in done:
-                done.add(child)
-                pending.append(child)

@@ -16,9 +16,9 @@ from tierstore.torch._collections import (
     TieredEmbeddingBagCollection,
     TieredEmbeddingCollection,
 )
+from tierstore.torch._forms import FLOAT_DTYPES, FbgemmForm
+from tierstore.torch._members import UNKNOWN, Collection, Member, additions, describe
 from tierstore.torch._modules import Behaviour, TieredEmbedding, TieredEmbeddingBag
-from tierstore.torch._survey import Collection, Member, check_plain, describe, join, refusal
-from tierstore.torch._weights import FLOAT_DTYPES, FbgemmWeights
 
 _KNOWN = (
     floats.EmbeddingBagCollection,
@@ -29,40 +29,50 @@ _KNOWN = (
 _FORMATS = {"FP32": "fp32", "FP16": "fp16", "INT8": "int8", "INT4": "int4"}
 
 
-def describe_collection(module: Any, path: str) -> Collection | None:
-    """Return what is needed to replace a collection; None for any other module."""
+def describe_collection(module: Any) -> Collection | str | None:
+    """Return what replaces a collection, or why it is refused.
+
+    None is for any other module, and for a float collection that has to go on calling its members.
+    """
     if isinstance(module, TieredEmbeddingBagCollection | TieredEmbeddingCollection):
-        raise refusal(module, path, "it is tiered already")
+        return "it is tiered already"
     pools = isinstance(module, floats.EmbeddingBagCollectionInterface)
     base = next((kind for kind in _KNOWN if isinstance(module, kind)), None)
     if base is None:
         name = type(module).__name__
         sharded = name.startswith("Sharded") and "Embedding" in name
-        if pools or sharded or isinstance(module, floats.EmbeddingCollectionInterface):
-            raise refusal(module, path, "it is an embedding module that tierstore does not know")
-        return None
-    check_plain(module, path, base)
+        unknown = pools or sharded or isinstance(module, floats.EmbeddingCollectionInterface)
+        return UNKNOWN if unknown else None
     container = "embedding_bags" if pools else "embeddings"
     configs = module.embedding_bag_configs() if pools else module.embedding_configs()
     if not configs:
         return None
-    held = getattr(module, container)
-    if hasattr(module, "output_dtype"):
-        if module.output_dtype() not in FLOAT_DTYPES:
-            raise refusal(module, path, f"its output is {module.output_dtype()}")
+    held, is_quantised = getattr(module, container), hasattr(module, "output_dtype")
+    if is_quantised:
+        if obstacle := additions(module, base) or _obstacle(module, configs):
+            return obstacle
         # Outputs follow FBGEMM's groups of tables, and are named within each unless pooled.
         configs = [config for group in module._key_to_tables.values() for config in group]
         groups = [configs] if pools else list(module._key_to_tables.values())
-        members = {c.name: _quantised_member(module, path, c, held[c.name], pools) for c in configs}
+        members = {c.name: _quantised_member(c, held[c.name], pools) for c in configs}
     else:
-        members = {
-            c.name: _float_member(held[c.name], join(path, f"{container}.{c.name}"))
-            for c in configs
-        }
         groups = [configs]
+        members = {c.name: m for c in configs for m in describe(held[c.name]) if m.kind}
+        hooked = any(m._forward_hooks or m._forward_pre_hooks for m in held.values())
+        if additions(module, base) or hooked or len(members) < len(configs):
+            return None
     features = [feature for group in groups for feature in _features(group)]
     kind = TieredEmbeddingBagCollection if pools else TieredEmbeddingCollection
-    return Collection(container, members, partial(kind, module, features))
+    extras = {"tbes": nn.ModuleList(map(_state_of, module.tbes))} if hasattr(module, "tbes") else {}
+    return Collection(container, members, partial(kind, module, features), is_quantised, extras)
+
+
+def _state_of(operator: nn.Module) -> nn.Module:
+    """Return a module with the state dict of one of FBGEMM's operators, which holds no rows."""
+    holder = nn.Module()
+    for name, tensor in operator.state_dict().items():
+        holder.register_buffer(name, tensor)
+    return holder
 
 
 def _features(configs: list[Any]) -> Iterable[Feature]:
@@ -71,26 +81,24 @@ def _features(configs: list[Any]) -> Iterable[Feature]:
             yield Feature(name, key, config.name)
 
 
-def _float_member(module: nn.Module, path: str) -> Member:
-    if (member := describe(module, path)) is None:
-        raise refusal(module, path, "it is an embedding module that tierstore does not know")
-    if isinstance(module, nn.EmbeddingBag) and (module._forward_hooks or module._forward_pre_hooks):
-        raise refusal(module, path, "its hooks would not run, as a collection pools in one call")
-    return member
+def _obstacle(module: Any, configs: list[Any]) -> str | None:
+    for config in configs:
+        if config.data_type.name not in _FORMATS:
+            return f"table {config.name!r} is {config.data_type.name}"
+        if getattr(config, "use_virtual_table", False):
+            return f"table {config.name!r} is a virtual table"
+    output = module.output_dtype()
+    return None if output in FLOAT_DTYPES else f"its output is {output}"
 
 
-def _quantised_member(module: Any, path: str, config: Any, held: Any, pools: bool) -> Member:
-    if config.data_type.name not in _FORMATS:
-        raise refusal(module, path, f"table {config.name!r} is {config.data_type.name}")
-    if getattr(config, "use_virtual_table", False):
-        raise refusal(module, path, f"table {config.name!r} is a virtual table")
+def _quantised_member(config: Any, held: Any, pools: bool) -> Member:
     tensors = {key: tensor for key, tensor in held._buffers.items() if tensor is not None}
     weight = tensors["weight"]
     wrapped = isinstance(weight, UInt4Tensor)
     rows, weight_bytes = (weight.view(torch.uint8) if wrapped else weight).shape
     if wrapped:
         tensors["weight"] = weight.view(torch.uint8)  # the wrapper claims the CPU on any device
-    weights = FbgemmWeights(
+    form = FbgemmForm(
         rows,
         config.embedding_dim,
         _FORMATS[config.data_type.name],
@@ -99,6 +107,6 @@ def _quantised_member(module: Any, path: str, config: Any, held: Any, pools: boo
         wrap=UInt4Tensor if wrapped else None,
     )
     mode = pooling_type_to_str(config.pooling) if pools else "sum"
-    behaviour = Behaviour(weights, mode=mode, include_last_offset=True)
+    behaviour = Behaviour(form, mode=mode, include_last_offset=True)
     kind = TieredEmbeddingBag if pools else TieredEmbedding
-    return Member(kind, behaviour, lambda: tensors, held)
+    return Member(held, kind, behaviour, lambda: tensors, held)

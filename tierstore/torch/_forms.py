@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidValueError
-from tierstore._base.formats import FORMATS, FloatFormat, Packed, QuantisedFormat
+from tierstore._base.formats import FORMATS, FloatFormat, Packed
 from tierstore._base.sizes import MIB
 from tierstore.torch._tensors import QUANTISED_DTYPES, as_quantised, as_tensor
 
@@ -22,12 +22,13 @@ FLOAT_DTYPES = {
     torch.float32: "fp32",
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "fp8",
 }
 _CHUNK_BYTES = 4 * MIB
 
 
 @dataclass(frozen=True)
-class Weights(ABC):
+class Form(ABC):
     """The form of a module's table. It holds no rows."""
 
     rows: int
@@ -41,7 +42,7 @@ class Weights(ABC):
     @property
     def quantised(self) -> bool:
         """Whether the rows are quantised already, and so must keep their format."""
-        return isinstance(FORMATS[self.dtype], QuantisedFormat)
+        return self.dtype in QUANTISED_DTYPES.values()
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -89,8 +90,8 @@ class Weights(ABC):
 
 
 @dataclass(frozen=True)
-class FloatWeights(Weights):
-    """The ``weight`` parameter of ``nn.Embedding`` and ``nn.EmbeddingBag``."""
+class FloatForm(Form):
+    """A matrix of floats, such as the ``weight`` of ``nn.Embedding``."""
 
     element: torch.dtype
 
@@ -102,6 +103,8 @@ class FloatWeights(Weights):
         self._expect(table, "weight", arrays["weight"], "float", self.dim)
 
     def unpack(self, arrays: Arrays) -> NDArray[Any]:
+        if "weight_scale" in arrays:
+            return arrays["weight"].astype(np.float32) * arrays["weight_scale"]
         return arrays["weight"]
 
     def export(self, read: Callable[[int, int], Packed], stored: str) -> dict[str, Any]:
@@ -112,7 +115,7 @@ class FloatWeights(Weights):
 
 
 @dataclass(frozen=True)
-class QuantisedTensorWeights(Weights):
+class QuantisedTensorForm(Form):
     """The quantised tensor of ``torch.ao.nn.quantized.Embedding`` and ``EmbeddingBag``."""
 
     element: torch.dtype
@@ -140,7 +143,7 @@ class QuantisedTensorWeights(Weights):
 
 
 @dataclass(frozen=True)
-class FbgemmWeights(Weights):
+class FbgemmForm(Form):
     """The byte buffers of TorchRec's quantised collections.
 
     A quantised row starts with its fp16 scale and bias, unless these are `split` into buffers of

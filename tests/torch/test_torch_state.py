@@ -1,0 +1,154 @@
+"""Loading a state dict into a tiered model, and binding a model to tables that are stored."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import tierstore as ts
+from tests.support import need
+
+torch = need("torch")
+tier = need("tierstore.torch").tier
+nn, same = torch.nn, torch.testing.assert_close
+IDS = torch.tensor([[3, 1, 4], [1, 5, 9]])
+pytestmark = pytest.mark.slow
+
+
+class Doubled(nn.Embedding):
+    def forward(self, ids):
+        return 2 * super().forward(ids)
+
+
+class Model(nn.Module):
+    def __init__(self, device="cpu"):
+        super().__init__()
+        with torch.device(device):
+            self.first = nn.Linear(8, 8)
+            self.bag, self.rows = nn.EmbeddingBag(50, 8), Doubled(40, 8)
+            self.last = nn.Linear(8, 1)
+        self.eval()
+
+    def forward(self, ids):
+        return self.last(self.first(self.bag(ids)) + self.rows(ids).sum(1))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_state_dict_loads_whole_or_in_part(assign):
+    model, other = Model(), Model()
+    tier(model)
+    model.load_state_dict(other.state_dict(), assign=assign)
+    same(model(IDS), other(IDS))
+    assert model.load_state_dict({}, strict=False).missing_keys == list(other.state_dict())
+    model.rows.load_state_dict({"weight": torch.ones(40, 8)})
+    assert model.rows(IDS).eq(2).all()
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda state: state.update({"rows.weight": torch.zeros(3, 8)}), r"'rows'.*\[40, 8\]"),
+        (lambda state: state["rows.weight"][-1].fill_(1e9), "row 39.*'rows'"),
+        (lambda state: state.update({"rows.weight": None}), "rows.weight.*tensor"),
+        (lambda state: state.update({"last.bias": torch.zeros(2)}), "last.bias"),
+        (lambda state: state.pop("last.bias"), "Missing.*last.bias"),
+        (lambda state: state.pop("rows.weight"), "Missing.*rows.weight"),
+        (lambda state: state.update({"bag.extra": torch.zeros(2)}), "Unexpected.*bag.extra"),
+    ],
+)
+def test_a_refused_state_dict_changes_nothing(change, cause, assign):
+    model, state = Model(), Model().state_dict()
+    tier(model, dtype="fp16")
+    before, parameter = copy.deepcopy(model.state_dict()), model.first.weight
+    change(state)
+    with pytest.raises(RuntimeError, match=cause):
+        model.load_state_dict(state, assign=assign)
+    same(model.state_dict(), before, atol=0, rtol=0)
+    assert model.first.weight is parameter
+
+
+def test_a_store_that_fails_at_the_second_table_is_put_back(monkeypatch):
+    tier(model := Model())
+    before, update = copy.deepcopy(model.state_dict()), ts.Store.update
+
+    def fail(store, table, ids, rows):
+        if table == "rows":
+            raise MemoryError
+        update(store, table, ids, rows)
+
+    monkeypatch.setattr(ts.Store, "update", fail)
+    with pytest.raises(MemoryError):
+        model.load_state_dict(Model().state_dict())
+    same(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_a_copy_blocks_loading_until_it_is_dropped():
+    model, other = Model(), Model()
+    tier(model)
+    scores, twin = model(IDS), copy.deepcopy(model)
+    twin.cycle = [twin]
+    for loader in (model.load_state_dict, twin.load_state_dict):
+        with pytest.raises(RuntimeError, match="copy of the model"):
+            loader(other.state_dict())
+    same([model(IDS), twin(IDS)], [scores, scores])
+    del twin
+    model.load_state_dict(other.state_dict())
+    same(model(IDS), other(IDS))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """A model, a save of its tables, and a file of its other weights."""
+    original = Model()
+    tier(copy.deepcopy(original)).save(tmp_path / "tables")
+    dense = {k: v for k, v in original.state_dict().items() if k.startswith(("first", "last"))}
+    torch.save(dense, tmp_path / "dense.pt")
+    return original, tmp_path / "tables", tmp_path / "dense.pt"
+
+
+def test_a_model_binds_to_an_opened_save(saved):
+    original, tables, dense = saved
+    model, store = Model("meta"), ts.Store.open(tables)
+    assert tier(model, store=store, checkpoint=dense) is store
+    same(model(IDS), original(IDS))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, {"bag": ("fp32", 8), "rows": ("fp32", 8)}),
+        ({"page_rows": {"bag": 2}}, {"bag": ("fp32", 2), "rows": ("fp32", 8)}),
+        ({"include": "rows", "dtype": "fp16"}, {"rows": ("fp16", 16)}),
+    ],
+)
+def test_a_save_is_a_checkpoint_of_the_tables(options, expected, saved):
+    original, tables, _ = saved
+    store = tier(model := Model(), checkpoint=tables, **options)
+    assert {name: (t.dtype, t.page_rows) for name, t in store.tables.items()} == expected
+    same(model.rows(IDS), original.rows(IDS), atol=0.01, rtol=0)
+    with pytest.raises(ts.TierStoreError, match=r"'first.weight'.*only tables.*store="):
+        tier(Model("meta"), checkpoint=tables)
+
+
+def zeros(rows, dim=8):
+    return np.zeros((rows, dim), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("tables", "options", "cause"),
+    [
+        ({"bag": zeros(50)}, {}, r"no table 'rows', only \['bag'\]"),
+        ({"bag": zeros(50), "rows": zeros(41)}, {}, r"'rows' is \[41, 8\].*\[40, 8\]"),
+        ({"bag": ts.Table(zeros(50), padding_idx=0), "rows": zeros(40)}, {}, "'bag'.*padding"),
+        ({"bag": zeros(50), "rows": zeros(40)}, {"dtype": "int8"}, "dtype is for a new store"),
+        ({"bag": zeros(50), "rows": zeros(40)}, {"threads": 1}, "threads is for a new store"),
+    ],
+)
+def test_a_store_that_does_not_fit_is_named_and_stays_open(tables, options, cause):
+    model, store = Model(), ts.Store(tables)
+    scores = model(IDS)
+    with pytest.raises(ts.TierStoreError, match=cause):
+        tier(model, store=store, **options)
+    assert torch.equal(model(IDS), scores)
+    assert not store.gather("bag", [0]).any()

@@ -1,0 +1,213 @@
+"""Modules that keep their own code, and find a tiered table where their matrix was."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import tierstore as ts
+from tests.support import need
+
+torch = need("torch")
+tier = need("tierstore.torch").tier
+nn, F, same = torch.nn, torch.nn.functional, torch.testing.assert_close
+IDS = torch.tensor([[3, 1, 4], [1, 5, 9]])
+pytestmark = pytest.mark.slow
+
+
+class Scaled(nn.Embedding):
+    def __init__(self):
+        super().__init__(10, 8, padding_idx=1)
+        self.scale = nn.Parameter(torch.rand(8))
+
+    def forward(self, ids):
+        return super().forward(ids) * self.scale.to(self.weight.dtype)
+
+
+class Positions(nn.Embedding):
+    def forward(self, ids):
+        places = torch.arange(ids.shape[1], device=self.weight.device) % self.weight.shape[0]
+        return super().forward(places) + self.weight[2 : 2 + ids.shape[1]] + self.weight[ids]
+
+
+class DoubledBag(nn.EmbeddingBag):
+    def forward(self, ids):
+        return 2 * super().forward(ids)
+
+
+class QREmbeddingBag(nn.Module):
+    """The quotient-remainder trick of facebookresearch/dlrm."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight_q, self.weight_r = (
+            nn.Parameter(torch.rand(3, 8)),
+            nn.Parameter(torch.rand(4, 8)),
+        )
+
+    def forward(self, ids):
+        return F.embedding_bag(ids // 4, self.weight_q) * F.embedding_bag(ids % 4, self.weight_r)
+
+
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.rand(10, 8))
+
+    def forward(self, ids):
+        return F.embedding(ids, self.rows)
+
+
+class Indexed(Lookup):
+    def forward(self, ids):
+        return self.rows[ids]
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places, self.plain = Scaled(), Positions(10, 8), nn.Embedding(10, 8)
+        self.bag, self.exact = DoubledBag(10, 8, padding_idx=1), nn.EmbeddingBag(10, 8)
+        self.head = nn.Linear(8, 2)
+        self.eval()
+
+    def forward(self, ids):
+        rows = self.words(ids) + self.places(ids) + self.plain(ids) + self.plain.weight[0]
+        return self.head(rows.sum(1) + self.bag(ids) + self.exact(ids))
+
+
+@pytest.mark.parametrize(
+    ("build", "include", "tables"),
+    [
+        (Scaled, None, ["0"]),
+        (lambda: Positions(10, 8), None, ["0"]),
+        (lambda: DoubledBag(10, 8, mode="max", padding_idx=-1), None, ["0"]),
+        (QREmbeddingBag, None, ["0.weight_q", "0.weight_r"]),
+        (Lookup, None, ["0.rows"]),
+        (Indexed, "0", ["0.rows"]),
+        (Indexed, "0.rows", ["0.rows"]),
+    ],
+)
+def test_a_module_runs_unchanged_and_keeps_its_state_dict(build, include, tables):
+    module = build()
+    model, other = nn.Sequential(module).eval(), nn.Sequential(build())
+    original = copy.deepcopy(model)
+    assert list(tier(model, include=include).tables) == tables
+    assert (model[0], type(module)) == (module, type(original[0]))
+    assert all(tensor.dim() == 1 for tensor in (*model.parameters(), *model.buffers()))
+    with torch.inference_mode():
+        same(model(IDS), original(IDS))
+    assert list(model.state_dict()) == list(original.state_dict())
+    same(model.state_dict(), original.state_dict(), atol=0, rtol=0)
+    model.load_state_dict(other.state_dict())
+    same(model(IDS), other(IDS))
+    twin = copy.deepcopy(model).double()
+    assert (model(IDS).dtype, twin(IDS).dtype) == (torch.float32, torch.float64)
+
+
+@pytest.fixture(scope="module")
+def weights():
+    """A matrix, and the same one tiered."""
+    rows = torch.randn(10, 8).half()
+    module = nn.Embedding.from_pretrained(rows)
+    tier(model := nn.ModuleDict({"words": module}))
+    return rows, model["words"].weight
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda w: torch.tensor([*w.shape, w.size(1), w.ndim, w.numel(), len(w), w.element_size()]),
+        lambda w: torch.zeros(1, dtype=w.dtype, device=w.device),
+        lambda w: torch.ones(2).to(w) + torch.ones(2).type_as(w) + w.new_zeros(2),
+        lambda w: F.embedding(IDS, w.detach().float()),
+        lambda w: F.embedding(weight=w.data, input=IDS.int(), padding_idx=1),
+        lambda w: F.embedding_bag(IDS[0], w.float(), torch.tensor([0, 1]), None, 2, False, "sum"),
+        lambda w: torch.embedding(w, IDS),
+        lambda w: w.index_select(0, IDS[0]),
+        lambda w: torch.index_select(w, dim=0, index=IDS[0, 0]),
+        *(
+            lambda w, index=index: w[index]
+            for index in [
+                *(3, -1, [1, -2], [], IDS, -IDS, IDS[0, 0], np.array([2, 0]), torch.arange(10) > 6),
+                *np.s_[2:5, :3, 7:99, 5:2, 1::3],
+                *(np.s_[2, 3], np.s_[:4, 1:], np.s_[None, :3], np.s_[1:3, [0, 5]], np.s_[4, ...]),
+                *((IDS, slice(2)), (IDS, IDS % 8), (IDS, None), (IDS, Ellipsis, 1)),
+            ]
+        ),
+    ],
+)
+def test_a_weight_describes_itself_and_gives_rows_as_the_matrix_does(use, mode, weights):
+    with mode():
+        same(use(weights[1]), use(weights[0]))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda w: torch.ones(8).half() @ w.T,
+        lambda w: F.linear(torch.ones(8).half(), w),
+        lambda w: torch.cat([torch.ones(1, 8), w]),
+        lambda w: w * 2,
+        lambda w: w.clone(),
+        lambda w: w[:, 0],
+        lambda w: w[...],
+        lambda w: w.index_select(1, IDS[0]),
+        lambda w: w.detach().cpu().numpy(),
+        lambda w: np.asarray(w),
+        lambda w: w.to(torch.int8),
+        lambda w: w.data.normal_(),
+        lambda w: w.__setitem__(0, 1.0),
+        lambda w: F.embedding(IDS, w, max_norm=1.0),
+    ],
+)
+def test_what_needs_the_whole_matrix_names_the_table_and_the_cure(use, mode, weights):
+    with mode(), pytest.raises(ts.TierStoreError, match=r"whole matrix.*exclude=\['words'\]"):
+        use(weights[1])
+
+
+@pytest.mark.parametrize("index", [10, -11, [0, 10]])
+def test_an_index_out_of_range_is_refused(index, weights):
+    with pytest.raises(IndexError, match="words"):
+        weights[1][index]
+
+
+def test_a_subclass_does_not_train():
+    tier(model := nn.Sequential(Scaled()))
+    with pytest.raises(ts.TierStoreError, match=r"'0'.*training"):
+        model(IDS)
+
+
+def test_the_model_moves_to_another_device_and_its_tables_stay():
+    # The lazy device computes on the CPU, but like a GPU it refuses tensors from elsewhere.
+    need("torch._lazy.ts_backend").init()
+    model = Mixed()
+    expected, store = model(IDS), tier(model)
+    model.to("lazy")
+    assert {model.head.weight.device.type, model.words.weight.device.type} == {"lazy"}
+    with torch.no_grad():
+        scores = model(IDS.to("lazy"))
+    assert scores.device.type == "lazy"
+    same(scores.cpu(), expected)
+    assert np.array_equal(model.plain(IDS), store.gather("plain", IDS))
+    assert model.state_dict()["words.weight"].is_cpu
+    same(model.cpu()(IDS), expected)
+
+
+def test_a_model_on_the_meta_device_gives_shapes():
+    tier(model := Mixed())
+    scores = model.to("meta")(IDS.to("meta"))
+    assert (scores.shape, scores.is_meta) == ((2, 2), True)
+
+
+def test_subclasses_compile_to_one_graph():
+    torch.compiler.reset()
+    model = Mixed()
+    original = copy.deepcopy(model)
+    tier(model)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    with torch.inference_mode():
+        for ids in (IDS, IDS[:, :2]):
+            same(compiled(ids), original(ids))

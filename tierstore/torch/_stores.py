@@ -1,0 +1,113 @@
+"""Tables that are in a store or a save already, and whether they fit a model."""
+
+import os
+from collections.abc import Mapping
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tierstore._base.errors import InvalidValueError, UnknownNameError, UnsupportedError
+from tierstore._base.formats import FORMATS, Packed
+from tierstore._base.shapes import TableShape, table_shape
+from tierstore._store.requests import TableInfo
+from tierstore._store.saving import read_store
+from tierstore._store.saving.header import MAGIC
+from tierstore._store.store import Store
+from tierstore._store.table import Table, encode_rows
+from tierstore.torch._members import Member, own_tensors
+from tierstore.torch._modules import TieredEmbeddingBag
+from tierstore.torch._survey import Survey
+
+
+def is_save(checkpoint: object) -> bool:
+    """Whether a checkpoint is the file that `Store.save` writes."""
+    if not isinstance(checkpoint, str | os.PathLike):
+        return False
+    if not (path := Path(checkpoint).expanduser()).is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def match_tables(
+    wanted: Mapping[str, list[Member]], held: Mapping[str, TableInfo], where: str
+) -> dict[str, str]:
+    """Return the name in `held` of each of a model's tables, having checked that it fits."""
+    names = {}
+    for name, members in wanted.items():
+        found = next((alias for m in members for alias in m.names if alias in held), None)
+        if found is None:
+            raise UnknownNameError(
+                f"{where} has no table {name!r}, only {list(held)}; "
+                f"to leave it in the model, pass exclude=[{name!r}]"
+            )
+        names[name], info, form = found, held[found], members[0].behaviour.form
+        if (info.rows, info.dim) != (form.rows, form.dim):
+            raise InvalidValueError(
+                f"table {found!r} is {[info.rows, info.dim]} in {where}, "
+                f"and {[form.rows, form.dim]} in the model"
+            )
+        if form.quantised and info.dtype != form.dtype:
+            raise InvalidValueError(
+                f"table {found!r} is {info.dtype} in {where}, and {form.dtype} in the model"
+            )
+        # A call can pass its own padding over the table's, but cannot pass "none".
+        if info.padding_idx is not None and any(map(_pools_every_id, members)):
+            raise InvalidValueError(
+                f"table {found!r} has padding_idx={info.padding_idx} in {where}, "
+                "and none in the model"
+            )
+    return names
+
+
+def _pools_every_id(member: Member) -> bool:
+    if member.kind is None:
+        return getattr(member.module, "padding_idx", None) is None
+    return issubclass(member.kind, TieredEmbeddingBag) and member.behaviour.padding_idx is None
+
+
+def open_save(
+    checkpoint: Any,
+    survey: Survey,
+    dtypes: Mapping[str, str],
+    page_rows: Mapping[str, int],
+    options: Mapping[str, Any],
+) -> Store:
+    """Return a store of the model's tables. If they are all kept as saved, so is their heat."""
+    path = Path(checkpoint).expanduser()
+    for key, (module, name) in survey.others.items():
+        if own_tensors(module)[name].is_meta:
+            raise UnsupportedError(
+                f"{key!r} is on the meta device, and a save holds only tables; use "
+                "tier(model, store=Store.open(save), checkpoint=the_other_weights)"
+            )
+    with closing(read_store(path)) as saved:
+        infos = {name: _info(table) for name, table in saved.tables.items()}
+        tables = {}
+        for name, found in match_tables(survey.tables, infos, str(path)).items():
+            tables[found] = _converted(saved.tables[found], dtypes.get(name), page_rows.get(name))
+        if tables != saved.tables:
+            return Store(tables, **options)
+    return Store.open(path, **options)
+
+
+def _info(table: Table) -> TableInfo:
+    shape = table.shape
+    return TableInfo(
+        shape.rows, shape.dim, shape.dtype, table.mode, shape.page_rows, table.padding_idx
+    )
+
+
+def _converted(table: Table, dtype: str | None, page_rows: int | None) -> Table:
+    old = table.shape
+    if dtype in (None, old.dtype) and page_rows in (None, old.page_rows):
+        return table
+    shape = table_shape(old.rows, old.dim, dtype or old.dtype, page_rows)
+    read = table.packed_rows if shape.dtype == old.dtype else partial(_recoded, table, shape)
+    return Table._from_reader(shape, read, mode=table.mode, padding_idx=table.padding_idx)
+
+
+def _recoded(table: Table, shape: TableShape, start: int, stop: int) -> Packed:
+    values = FORMATS[table.shape.dtype].decode(table.packed_rows(start, stop), shape.dim)
+    return encode_rows(shape, values, range(start, stop))

@@ -1,0 +1,200 @@
+"""The tensor that takes a table's place in its module, and reads rows from the store."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tierstore._base.errors import InvalidValueError, UnsupportedError
+from tierstore.torch import _operators
+from tierstore.torch._forms import FLOAT_DTYPES, Form
+from tierstore.torch._handle import Handle
+
+
+@dataclass(frozen=True)
+class BoundTable:
+    """One table of a store, and the form that it has in the model's state dict."""
+
+    handle: Handle
+    name: str
+    form: Form
+
+
+class TieredWeight(Tensor):
+    """A matrix that has a shape, a dtype and a device, and holds no values.
+
+    Its device is the one that its model computes on, since models create ids and masks there.
+    """
+
+    table: BoundTable
+
+    def __new__(cls, table: BoundTable, dtype: torch.dtype, device: Any = "cpu") -> "TieredWeight":
+        shape = table.form.rows, table.form.dim
+        with torch.inference_mode(False):
+            weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        weight.table = table
+        return weight
+
+    def prefetch(self, ids: Tensor) -> None:
+        """Start reading these rows from flash, and return at once. See `Store.prefetch`."""
+        if not torch.compiler.is_compiling():
+            flat = torch.as_tensor(ids).reshape(-1).cpu().numpy()
+            self.table.handle.store.prefetch(flat, [0, len(flat)], tables=[self.table.name])
+
+    def __getitem__(self, index: Any) -> Tensor:
+        rows = _index(self, index)
+        return _refuse(f"the index {index}", self) if rows is None else rows
+
+    def __repr__(self) -> str:
+        return (
+            f"TieredWeight(table={self.table.name!r}, shape={list(self.shape)}, "
+            f"dtype={self.dtype}, device='{self.device}')"
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TieredWeight":
+        return TieredWeight(copy.deepcopy(self.table, memo), self.dtype, self.device)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return TieredWeight, (self.table, self.dtype, self.device)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _LOOKUPS and (rows := _LOOKUPS[func](*args, **kwargs)) is not None:
+            return rows
+        if func in _CONVERSIONS or func in _FACTORIES:
+            result = func(*[_without_rows(argument) for argument in args], **kwargs)
+            if func in _FACTORIES or not isinstance(args[0], TieredWeight):
+                return result
+            if result.dtype in FLOAT_DTYPES:
+                return TieredWeight(args[0].table, result.dtype, result.device)
+        if func in _WITHOUT_DISPATCH:
+            _refuse(func.__name__, args)
+        # What is left either reads only the tensor's description, or is dispatched and refused.
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _refuse(str(func), (args, kwargs))
+
+
+def _refuse(operation: str, arguments: Any) -> NoReturn:
+    leaves = torch.utils._pytree.tree_leaves(arguments)
+    name = next(leaf.table.name for leaf in leaves if isinstance(leaf, TieredWeight))
+    raise UnsupportedError(
+        f"{operation} needs the whole matrix of table {name!r}, which is tiered and only looks "
+        f"rows up. To leave it in the model, use tier(model, exclude=[{name!r}]); to read or "
+        "change rows, use store.gather and store.update"
+    )
+
+
+def _without_rows(value: Any) -> Any:
+    if isinstance(value, TieredWeight):
+        return torch.empty((0, 0), dtype=value.dtype, device=value.device)
+    return value
+
+
+def _check_norm(weight: TieredWeight, max_norm: float | None) -> None:
+    if max_norm is not None:
+        _refuse("max_norm, which rewrites rows,", weight)
+
+
+def _embedding(
+    input: Tensor,
+    weight: TieredWeight,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    *for_training: Any,
+    **named_for_training: Any,
+) -> Tensor:
+    _check_norm(weight, max_norm)
+    table = weight.table
+    return _operators.embedding(table.handle, table.name, table.form.dim, input).to(weight.dtype)
+
+
+def _embedding_bag(
+    input: Tensor,
+    weight: TieredWeight,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
+    _check_norm(weight, max_norm)
+    table = weight.table
+    bags = input, offsets, per_sample_weights, mode, include_last_offset, padding_idx
+    pooled = _operators.embedding_bag(table.handle, table.name, table.form.dim, *bags)
+    return pooled.to(weight.dtype)
+
+
+def _torch_embedding(weight: TieredWeight, indices: Tensor, *rest: Any, **named: Any) -> Tensor:
+    return _embedding(indices, weight)
+
+
+def _index_select(input: TieredWeight, dim: int, index: Tensor) -> Tensor | None:
+    return _embedding(index.reshape(-1), input) if dim in (0, -2) else None
+
+
+def _index(weight: TieredWeight, index: Any) -> Tensor | None:
+    """Return a copy of ``weight[index]``, or None if that takes from every row."""
+    first, *rest = index if isinstance(index, tuple) and index else (index,)
+    rows = weight.table.form.rows
+    if first is None and rest and isinstance(rest[0], slice):
+        selected = _index(weight, tuple(rest))
+        return None if selected is None else selected.unsqueeze(0)
+    if first is None or first is Ellipsis or isinstance(first, bool | tuple):
+        return None
+    if isinstance(first, slice):
+        if first.start is None and first.stop is None and first.step is None:
+            return None
+        if first.step is not None and first.step <= 0:
+            raise InvalidValueError(f"the step of a slice must be above 0, not {first.step}")
+        start, stop, step = first.indices(rows)
+        ids = torch.arange(start, max(start, stop), step, device="cpu")
+        return _embedding(ids, weight).to(weight.device)[(slice(None), *rest)]
+    ids = first if isinstance(first, Tensor) else torch.tensor(first, device="cpu")
+    if ids.dtype in (torch.bool, torch.uint8):
+        if ids.shape != (rows,):
+            return None
+        ids = ids.nonzero().squeeze(1)
+    ids = ids.long() if not ids.is_floating_point() or ids.numel() == 0 else ids
+    selected = _embedding(torch.where(ids < 0, ids + rows, ids), weight)
+    selected = selected.to(weight.device) if ids.is_cpu else selected
+    if not rest:
+        return selected
+    # Other indices may broadcast against the ids, so the rows are indexed as the table would be.
+    places = torch.arange(ids.numel(), device=selected.device).view(ids.shape)
+    return selected.flatten(0, -2)[(places, *rest)] if ids.dim() else selected[tuple(rest)]
+
+
+_LOOKUPS: dict[Any, Callable[..., Tensor | None]] = {
+    functional.embedding: _embedding,
+    functional.embedding_bag: _embedding_bag,
+    torch.embedding: _torch_embedding,
+    torch.index_select: _index_select,
+    Tensor.index_select: _index_select,
+}
+_CONVERSIONS = {
+    *(Tensor.to, Tensor.type_as, Tensor.cpu, Tensor.cuda, Tensor.detach, Tensor.data.__get__),
+    *(Tensor.half, Tensor.bfloat16, Tensor.float, Tensor.double),
+}
+_FACTORIES = {
+    Tensor.new_empty,
+    Tensor.new_zeros,
+    Tensor.new_ones,
+    Tensor.new_full,
+    Tensor.new_tensor,
+}
+_WITHOUT_DISPATCH = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.data.__set__}
