@@ -4,6 +4,8 @@ import pytest
 
 from tests.stores import output_of, start_python
 
+pytestmark = pytest.mark.slow
+
 _MODULE = """
 from helper import bonus
 from tierstore._base.jit import c_function, jit
@@ -29,6 +31,13 @@ _USE = """
     print(*results, "compiled" if passes.buffer else "loaded")
 """
 
+# Permissions do not stop root, so the process itself refuses what such a filesystem would.
+_READ_ONLY = """import errno, os, sys
+    def refuse_writes(event, arguments):
+        if event == "os.mkdir" or event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            raise OSError(errno.EROFS, "Read-only file system")
+    sys.addaudithook(refuse_writes)"""
+
 
 @pytest.fixture
 def install(tmp_path):
@@ -39,10 +48,10 @@ def install(tmp_path):
     return folder
 
 
-def start(install, factor=3, prelude=""):
+def start(install, factor=3, prelude="", chosen=""):
     home = install.parent / "home"
     script = f"\n    {prelude}{_USE}"
-    environment = {"HOME": home, "XDG_CACHE_HOME": home, "NUMBA_CACHE_DIR": ""}
+    environment = {"HOME": home, "XDG_CACHE_HOME": home, "NUMBA_CACHE_DIR": chosen}
     return start_python(script, install, factor, PYTHONDONTWRITEBYTECODE=1, **environment)
 
 
@@ -86,10 +95,17 @@ def test_a_read_only_install_caches_in_the_home_folder(install):
     assert use(install) == "42 30 loaded"
 
 
-def test_code_runs_with_nowhere_to_cache_it(install):
-    (install / "__pycache__").touch()
-    (install.parent / "home").touch()
-    assert use(install) == "42 30 compiled"
+@pytest.mark.parametrize("is_chosen", [False, True])
+def test_a_warm_cache_on_a_read_only_filesystem_is_read(install, is_chosen):
+    chosen = install.parent / "cache" if is_chosen else ""
+    assert use(install, chosen=chosen) == "42 30 compiled"
+    assert use(install, chosen=chosen, prelude=_READ_ONLY) == "42 30 loaded"
+
+
+def test_code_runs_with_nowhere_to_cache_it_and_one_warning(install):
+    printed, logged = start(install, prelude=_READ_ONLY).communicate()
+    assert printed.strip() == "42 30 compiled"
+    assert logged.count("set NUMBA_CACHE_DIR") == 1
 
 
 def test_a_write_that_fails_leaves_nothing_behind(install):

@@ -1,18 +1,27 @@
-"""JIT options, set once for all compiled code, and the disk cache behind them."""
+"""JIT options, set once for all compiled code, and the disk cache behind them.
+
+Numba has no public way to replace its cache, so this module uses private names of Numba's, and
+``pyproject.toml`` allows only the versions in which they are known to be there.
+"""
 
 import contextlib
 import functools
 import hashlib
 import inspect
+import logging
 import os
+import pickle
+import sys
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import caching, serialize
+from numba.core import serialize
+from numba.core.caching import NullCache
 from numba.core.ccallback import CFunc
+from numba.core.compiler import CompileResult
 from numba.core.runtime import rtsys
 
 # No fast-math: sums must come out the same whichever way a batch is cut up.
@@ -45,66 +54,76 @@ def inline(function: Callable[..., Any]) -> Any:
 
 
 def _cached(compiled: Any, function: Callable[..., Any]) -> Any:
-    # Numba raises if it finds no folder to write to. Each process then compiles for itself.
-    with contextlib.suppress(RuntimeError, OSError):
-        compiled._cache = _Cache(function)
+    compiled._cache = _Cache(function)
     return compiled
 
 
-class _Cache(caching.FunctionCache):
-    """Numba's cache with one self-contained file for each compiled function.
+class _Cache(NullCache):
+    """One self-contained file for each compiled function, named by what it holds and checksummed.
 
-    Numba's own layout numbers the files through a shared index. Two processes that compile
-    different variants together can take the same number, and then load each other's code. It
-    also misses changes to code that a function calls in another file.
+    Numba's own cache numbers its files through a shared index, so two processes that compile
+    different variants together can load each other's code. It misses changes to code that a
+    function calls in another file, and it does not read a folder that it cannot write.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        folders = Path(inspect.getfile(function)).parent, Path(__file__).parent
-        versions = numba.__version__, *map(_source_digest, folders)
-        self._cache_file = _Files(Path(self.cache_path), self._impl.filename_base, versions)
+        self._function, self._source = function, Path(inspect.getfile(function))
+        # Now, since the files may be replaced while the process runs the code that it imported.
+        self._sources = _source_digest(self._source.parent), _source_digest(Path(__file__).parent)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        # Numba would first import all that it can compile, which is most of a warm start's time.
-        rtsys.initialize(target_context)
-        return self._load_overload(sig, target_context)
+        for path in self._paths(sig, target_context.codegen()):
+            try:
+                content = path.read_bytes()
+            except OSError:
+                continue
+            checksum, payload = content[:32], content[32:]
+            if _digest(payload) == checksum:
+                # Numba would import all that it can compile, which is most of a warm start's time.
+                rtsys.initialize(target_context)
+                return CompileResult._rebuild(target_context, *pickle.loads(payload))
+        return None
 
-    def save_overload(self, sig: Any, data: Any) -> None:
-        with contextlib.suppress(OSError):  # a full or read-only disk only costs the next start
-            super().save_overload(sig, data)
+    def save_overload(self, sig: Any, cres: Any) -> None:
+        if cres.library.has_dynamic_globals:  # it holds addresses of this process
+            return
+        payload = serialize.dumps(cres._reduce())
+        for path in self._paths(sig, cres.codegen):
+            with contextlib.suppress(OSError):
+                _write(path, _digest(payload) + payload)
+                return
+        _warn_of_no_cache()
 
-    def _index_key(self, sig: Any, codegen: Any) -> Any:
-        # A closure's contents are left out: its qualified name, in the stem, must tell it apart.
-        return sig, codegen.magic_tuple()
+    def _paths(self, sig: Any, codegen: Any) -> list[Path]:
+        """Return where the file may be. All are read, and the first that can be is written."""
+        function, chosen = self._function, numba.config.CACHE_DIR
+        # A closure's contents are left out: its qualified name must tell it apart.
+        stem = f"{self._source.stem}.{function.__qualname__}".replace("<locals>.", "")
+        code = function.__module__, function.__code__.co_firstlineno, sig, self._sources
+        target = codegen.magic_tuple(), numba.__version__, sys.implementation.cache_tag
+        name = f"{stem}.{_digest(repr((code, target)).encode()).hex()[:24]}.nbc"
+        first = Path(chosen, "tierstore") if chosen else self._source.parent / "__pycache__"
+        home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+        return [first / name, home / "numba" / "tierstore" / name]
 
 
-class _Files:
-    """Files named by what they hold, checksummed, and written then renamed."""
+def _write(path: Path, content: bytes) -> None:
+    # Not synced, unlike a user's file: the checksum finds what a crash leaves.
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_bytes(content)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
-    def __init__(self, folder: Path, stem: str, versions: tuple[str, ...]) -> None:
-        self._folder, self._stem, self._versions = folder, stem, versions
 
-    def load(self, key: Any) -> Any:
-        try:
-            content = self._path(key).read_bytes()
-        except OSError:
-            return None
-        checksum, payload = content[:32], content[32:]
-        return serialize.pickle.loads(payload) if _digest(payload) == checksum else None
-
-    def save(self, key: Any, data: Any) -> None:
-        payload = serialize.dumps(data)
-        draft = self._folder / f"{uuid.uuid4().hex}.tmp"
-        try:
-            draft.write_bytes(_digest(payload) + payload)
-            os.replace(draft, self._path(key))
-        finally:
-            draft.unlink(missing_ok=True)
-
-    def _path(self, key: Any) -> Path:
-        name = _digest(repr((key, self._versions)).encode()).hex()[:24]
-        return self._folder / f"{self._stem}.{name}.nbc"
+@functools.cache
+def _warn_of_no_cache() -> None:
+    logging.getLogger("tierstore").warning(
+        "tierstore cannot save the code that it compiles, so every start will be slow: "
+        "set NUMBA_CACHE_DIR to a folder that can be written, or that was filled on such a CPU"
+    )
 
 
 def _digest(content: bytes) -> bytes:
