@@ -4,8 +4,10 @@ import ml_dtypes
 import numpy as np
 
 DTYPES = ("fp32", "fp16", "bf16", "int8", "int4")
+EVERY_DTYPE = (*DTYPES, "fp8")
 MODES = ("sum", "mean", "max")
 FLOATS = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
+FP8 = ml_dtypes.float8_e4m3fn
 
 
 def pool(rows, indices, offsets, *, mode="sum", weights=None, padding_idx=None, skip=False):
@@ -34,6 +36,10 @@ def random_rows(rng, rows, dim, dtype, layout="torch"):
     if dtype in FLOATS:
         values = rng.standard_normal((rows, dim)).astype(FLOATS[dtype])
         return values.view(np.uint8), values.astype(np.float64)
+    if dtype == "fp8":
+        q = np.clip(100 * rng.standard_normal((rows, dim)), -448, 448).astype(FP8)
+        scale = rng.uniform(0.002, 0.01, (rows, 1)).astype(np.float32)
+        return np.hstack([q.view(np.uint8), scale.view(np.uint8)]), q.astype(np.float64) * scale
     levels = 256 if dtype == "int8" else 16
     q = rng.integers(levels, size=(rows, dim), dtype=np.uint8)
     parameter = np.float32 if (dtype, layout) == ("int8", "torch") else np.float16

@@ -8,6 +8,7 @@ import pytest
 from tests.reference import DTYPES
 from tests.stores import run_python
 
+pytestmark = pytest.mark.slow
 _X86 = platform.machine() in ("x86_64", "AMD64")
 _ASSEMBLY = """
     import json, sys
@@ -21,12 +22,13 @@ _ARM_ASSEMBLY = """
     import llvmlite.binding as llvm
     from tierstore._base.jit import c_function
     from tierstore._kernels.pooling import Variant, pooling_loop
+    from tierstore._kernels.vectors import width_of
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple("aarch64-unknown-linux-gnu")
     found = {}
     for dtype in sys.argv[1:]:
-        text = c_function(pooling_loop(Variant(dtype, 128)), cache=False).inspect_llvm()
+        text = c_function(pooling_loop(Variant(dtype, width_of(64))), cache=False).inspect_llvm()
         text = re.sub(r'^target .*|"target-(cpu|features)"="[^"]*"', "", text, flags=re.M)
         machine = target.create_target_machine(cpu="neoverse-n1")
         found[dtype] = machine.emit_assembly(llvm.parse_assembly(text))

@@ -7,7 +7,7 @@ import signal
 import numpy as np
 
 import tierstore as ts
-from tests.reference import DTYPES, MODES, assert_close, pool, random_rows
+from tests.reference import EVERY_DTYPE, MODES, assert_close, pool, random_rows
 from tests.stores import make_store, run_python, start_python
 
 _PROT_NONE = 0
@@ -31,7 +31,7 @@ def guarded(array, side):
 def pool_between_guards(dtype):
     rng, rows = np.random.default_rng(0), 5
     tiers = [ts.Tier("dram", 0), ts.Tier("own", in_place=True)]
-    dims = {str(dim): dim for dim in (*range(1, 20), 31, 33, 63, 65, 100, 127, 128, 1023, 1025)}
+    dims = {str(dim): dim for dim in (*range(1, 20), 31, 33, 63, 65, 100, 128, 129, 257, 1025)}
     for side, id_type in (("start", np.int64), ("end", np.int32), ("end", np.int64)):
         made = {name: random_rows(rng, rows, dim, dtype) for name, dim in dims.items()}
         sources = {name: guarded(packed, side) for name, (packed, _) in made.items()}
@@ -56,7 +56,7 @@ def pool_between_guards(dtype):
 
 
 def test_rows_ids_offsets_weights_and_results_are_not_overrun():
-    run_python(_HERE + f"[pool_between_guards(dtype) for dtype in {tuple(DTYPES)}]")
+    run_python(_HERE + f"[pool_between_guards(dtype) for dtype in {tuple(EVERY_DTYPE)}]")
 
 
 def test_the_guard_kills_a_read_of_one_byte_too_many():

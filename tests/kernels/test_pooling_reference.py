@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.reference import DTYPES, MODES, assert_close, pool
+from tests.reference import EVERY_DTYPE, MODES, assert_close, pool
 from tests.stores import (
-    REGISTER_DIMS,
     bag_lengths,
     dims,
     feature_bags,
@@ -22,7 +21,7 @@ index_types = st.sampled_from([np.int32, np.int64])
 page_sizes = st.sampled_from([None, 1, 2, 16, 128])
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", EVERY_DTYPE)
 @given(rng=rngs, dim=dims, rows=st.integers(1, 70), lengths=bag_lengths, data=st.data())
 def test_lookup_equals_the_reference(dtype, rng, dim, rows, lengths, data):
     table, values = random_table(rng, rows, dim, dtype, page_rows=data.draw(page_sizes))
@@ -42,10 +41,10 @@ def test_lookup_equals_the_reference(dtype, rng, dim, rows, lengths, data):
         assert_close(store.gather("t", ids), values[ids])
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", EVERY_DTYPE)
 def test_every_length_of_a_row_tail_is_pooled(dtype):
     rng = np.random.default_rng(0)
-    every = [*(dim for dim in range(1, 132) if dim % 16), *REGISTER_DIMS, *range(1023, 1042)]
+    every = [*range(1, 290), *range(1023, 1042)]
     made = [random_table(rng, 9, dim, dtype, mode=MODES[dim % 3]) for dim in every]
     indices, offsets = random_batch(rng, [9] * len(every), 3)
     expected = [
@@ -59,7 +58,7 @@ def test_every_length_of_a_row_tail_is_pooled(dtype):
 @given(
     rng=rngs,
     shapes=st.lists(
-        st.tuples(st.integers(1, 50), dims, st.sampled_from(DTYPES)), min_size=1, max_size=4
+        st.tuples(st.integers(1, 50), dims, st.sampled_from(EVERY_DTYPE)), min_size=1, max_size=4
     ),
     samples=st.integers(0, 9),
     weighted=st.booleans(),

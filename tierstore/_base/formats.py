@@ -2,6 +2,7 @@
 
 A quantised row holds ``value = q * scale + bias``, with ``q`` unsigned and ``bias`` the row's
 minimum. It is stored as torch packs it: the values, then the scale, then the bias.
+An fp8 row holds ``value = q * scale``, with ``q`` in e4m3fn: the values, then a float32 scale.
 """
 
 import functools
@@ -29,12 +30,8 @@ class FloatFormat:
     @functools.cached_property
     def element(self) -> np.dtype[Any]:
         """The type of one value."""
-        if self.element_name == "bfloat16":
-            # Importing this can take over a second, which only users of bfloat16 should wait for.
-            import ml_dtypes
-
-            return np.dtype(ml_dtypes.bfloat16)
-        return np.dtype(self.element_name)
+        is_numpys = hasattr(np, self.element_name)
+        return np.dtype(self.element_name) if is_numpys else _ml_dtype(self.element_name)
 
     def row_bytes(self, dim: int) -> int:
         """Return the size of one stored row."""
@@ -106,12 +103,76 @@ class QuantisedFormat:
 
     def assemble(self, value_bytes: Packed, parameters: NDArray[Any]) -> Packed:
         """Return stored rows from their packed values and their ``[rows, 2]`` scale and bias."""
-        trailer = np.ascontiguousarray(parameters, dtype=self.parameter).view(np.uint8)
-        return np.ascontiguousarray(np.hstack([value_bytes, trailer]))
+        return _joined(value_bytes, np.ascontiguousarray(parameters, dtype=self.parameter))
 
 
-RowFormat = FloatFormat | QuantisedFormat
+@dataclass(frozen=True)
+class ScaledFormat:
+    """Rows of 8-bit floats with a float32 scale of their own."""
 
+    name: str
+    element_name: str
+    largest: float
+    """Of the 8-bit floats."""
+
+    @functools.cached_property
+    def element(self) -> np.dtype[Any]:
+        """The type of one value."""
+        return _ml_dtype(self.element_name)
+
+    def value_bytes(self, dim: int) -> int:
+        """Return the size of a row's values, which is also the offset of its scale."""
+        return dim
+
+    def row_bytes(self, dim: int) -> int:
+        """Return the size of one stored row."""
+        return dim + 4
+
+    def encode(self, values: NDArray[Any]) -> tuple[Packed, NDArray[np.bool_]]:
+        """Return the stored rows, and for each whether the format could not hold it.
+
+        Values that are of the element's type already keep their bits, under a scale of 1.
+        """
+        largest = np.float32(self.largest)
+        with np.errstate(all="ignore"):
+            if values.dtype == self.element:
+                q, scale = values, np.ones((len(values), 1), np.float32)
+                refused = np.isnan(values).any(axis=1)
+            else:
+                values = np.asarray(values, dtype=np.float32)
+                scale = np.abs(values).max(axis=1, keepdims=True) / largest
+                scale = np.maximum(scale, np.finfo(np.float32).tiny)
+                q = (values / scale).astype(self.element)
+                refused = ~np.isfinite(scale * largest)[:, 0]
+        return self.assemble(q.view(np.uint8), scale), refused
+
+    def decode(self, packed: Packed, dim: int) -> NDArray[np.float32]:
+        """Return stored rows as float32."""
+        return packed[:, :dim].view(self.element).astype(np.float32) * self.parameters(packed, dim)
+
+    def parameters(self, packed: Packed, dim: int) -> NDArray[np.float32]:
+        """Return the scale of stored rows: ``[rows, 1]``."""
+        return np.ascontiguousarray(packed[:, dim:]).view(np.float32)
+
+    def assemble(self, value_bytes: Packed, parameters: NDArray[Any]) -> Packed:
+        """Return stored rows from their packed values and their ``[rows, 1]`` scale."""
+        return _joined(value_bytes, np.ascontiguousarray(parameters, dtype=np.float32))
+
+
+def _joined(value_bytes: Packed, parameters: NDArray[Any]) -> Packed:
+    return np.ascontiguousarray(np.hstack([value_bytes, parameters.view(np.uint8)]))
+
+
+def _ml_dtype(name: str) -> np.dtype[Any]:
+    # Importing this can take over a second, which only users of its types should wait for.
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+RowFormat = FloatFormat | QuantisedFormat | ScaledFormat
+
+FP8 = ScaledFormat("fp8", "float8_e4m3fn", 448.0)
 BF16 = FloatFormat("bf16", "bfloat16", 2)
 FORMATS: dict[str, RowFormat] = {
     "fp32": FloatFormat("fp32", "float32", 4),
@@ -119,6 +180,7 @@ FORMATS: dict[str, RowFormat] = {
     "bf16": BF16,
     "int8": QuantisedFormat("int8", 8, np.dtype(np.float32)),
     "int4": QuantisedFormat("int4", 4, np.dtype(np.float16)),
+    "fp8": FP8,
 }
 
 

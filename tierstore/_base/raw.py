@@ -3,6 +3,7 @@
 Integers always come back as int64, since Numba turns mixed signed and unsigned sums into floats.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -40,16 +41,13 @@ def primitive(signature: Any) -> Callable[[Callable[..., Any]], Any]:
             result = emit(builder, *arguments)
             return context.get_dummy_value() if signature.return_type is types.void else result
 
+        def typer(*_: Any) -> Any:
+            return signature, generate
+
         # Numba reads the number of arguments from the typing function's own signature.
-        typers: list[Callable[..., Any]] = [
-            lambda _: (signature, generate),
-            lambda _, a: (signature, generate),
-            lambda _, a, b: (signature, generate),
-            lambda _, a, b, c: (signature, generate),
-            lambda _, a, b, c, d: (signature, generate),
-            lambda _, a, b, c, d, e: (signature, generate),
-        ]
-        typer = typers[len(signature.args)]
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        parameters = [inspect.Parameter(f"_{i}", kind) for i in range(1 + len(signature.args))]
+        typer.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         typer.__name__, typer.__doc__ = emit.__name__, emit.__doc__
         return intrinsic(typer)
 
@@ -125,14 +123,30 @@ def fence(builder: Any) -> None:
     builder.fence("seq_cst")
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
+def emit_prefetch(builder: Any, address: Any, cache_level: int = 1) -> None:
     """Ask for a cache line. Any address will do: a prefetch never faults."""
-    for_reading, into_all_levels, as_data = I32(0), I32(3), I32(1)
-    arguments = [pointer(builder, address, I8), for_reading, into_all_levels, as_data]
+    for_reading, locality, as_data = I32(0), I32(4 - cache_level), I32(1)
+    arguments = [pointer(builder, address, I8), for_reading, locality, as_data]
     call_named(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
 
 
 prefetch = primitive(_void(_int))(emit_prefetch)
+
+
+@primitive(_void(_int))
+def prefetch_to_l2(builder: Any, address: Any) -> None:
+    """Ask for a cache line as far as L2, which on some CPUs can await more lines than L1 can."""
+    emit_prefetch(builder, address, 2)
+
+
+@primitive(_int(_int))
+def data_of(builder: Any, array_id: Any) -> Any:
+    """Return the address of the first element of the NumPy array with this ``id``.
+
+    It reads what ``PyArray_DATA`` does, which is fixed in NumPy's ABI. Numba takes several times
+    as long to accept an array as an integer. The caller keeps the array alive.
+    """
+    return builder.load(pointer(builder, builder.add(array_id, I64(object.__basicsize__)), I64))
 
 
 @primitive(_void(_int, _int, _int))

@@ -1,6 +1,6 @@
 """LLVM IR that reads some columns of a stored row as floats: one decoder for each row format.
 
-A decoder never reads a byte outside the columns asked for and the row's scale and bias.
+A decoder never reads a byte outside its row.
 """
 
 from collections.abc import Callable
@@ -125,16 +125,32 @@ def _int4(builder: Any, row: Any, dim: Any) -> Decoder:
             low, high = nibbles(column, 8), nibbles(builder.add(column, I64(8)), 8)
             return builder.shuffle_vector(low, high, ir.VectorType(I32, 16)(list(range(16))))
         address = builder.add(row, builder.lshr(column, I64(1)))
-        word = builder.load(pointer(builder, address, ir.IntType(max(8, 4 * lanes))), align=1)
-        word = builder.zext(word, I32)
-        if lanes == 1:  # only single columns start in the middle of a byte
-            odd = builder.and_(builder.trunc(column, I32), I32(1))
-            word = builder.lshr(word, builder.shl(odd, I32(2)))
+        # From an odd column, 8 nibbles lie in 5 bytes. The scale and the bias leave room to read 8.
+        word = builder.load(pointer(builder, address, I8 if lanes == 1 else I64), align=1)
+        odd_bits = builder.shl(builder.and_(column, I64(1)), I64(2))
+        word = builder.trunc(builder.lshr(builder.zext(word, I64), odd_bits), I32)
         shifts = ir.VectorType(I32, lanes)([4 * lane for lane in range(lanes)])
         shifted = builder.lshr(splat(builder, word, lanes), shifts)
         return builder.and_(shifted, constant(I32, lanes, 15))
 
     return lambda column, lanes: _dequantise(builder, nibbles(column, lanes), parameters)
+
+
+def _fp8(builder: Any, row: Any, dim: Any) -> Decoder:
+    """Put the bits in their places in a half, which is then the value divided by 256."""
+    scale = builder.load(pointer(builder, builder.add(row, dim), F32), align=1)
+    scale = builder.fmul(scale, F32(256))
+
+    def decode(column: Any, lanes: int) -> Any:
+        bits = builder.sext(_load(builder, row, column, I8, lanes), ir.VectorType(I16, lanes))
+        bits = builder.shl(bits, constant(I16, lanes, 7))
+        # The exponent's top bit is now a copy of the sign. It must be clear, and set for NaN,
+        # which is the one code in which adding 1 carries into that bit.
+        top = builder.add(bits, constant(I16, lanes, 0x80))
+        halves = builder.xor(bits, builder.and_(top, constant(I16, lanes, 0x4000)))
+        return builder.fmul(_from_half(builder, halves), splat(builder, scale, lanes))
+
+    return decode
 
 
 DECODERS: dict[str, Callable[[Any, Any, Any], Decoder]] = {
@@ -143,4 +159,5 @@ DECODERS: dict[str, Callable[[Any, Any, Any], Decoder]] = {
     "bf16": _bf16,
     "int8": _int8,
     "int4": _int4,
+    "fp8": _fp8,
 }

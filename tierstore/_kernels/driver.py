@@ -20,14 +20,15 @@ from tierstore._base.raw import (
     acquire_i64,
     atomic_add,
     caller,
-    load_i64,
-    prefetch,
+    data_of,
+    prefetch_to_l2,
     store_i64,
     try_claim,
     yield_cpu,
 )
 from tierstore._base.readers import CLOSED, enter, leave
-from tierstore._kernels.fetching import are_aligned, request_row
+from tierstore._kernels.fetching import last_byte, request_rest
+from tierstore._kernels.pooling import call_loop
 from tierstore._kernels.records import (
     BAD_INPUT,
     CALL,
@@ -35,6 +36,7 @@ from tierstore._kernels.records import (
     STORE_CLOSED,
     TALLY,
     bag_start,
+    bags_of_part,
     call_at,
     feature_at,
     in_range,
@@ -52,7 +54,7 @@ _STREAMED_BYTES = 8 << 20
 _FEW_BAGS, _FIRST_IDS = 8, 16
 # About 100 microseconds: a sleeping thread takes a good part of that to wake.
 _SPINS = 300
-_call_loop = caller(4)
+_call_staged = caller(2)
 
 
 class Driver(NamedTuple):
@@ -64,20 +66,17 @@ class Driver(NamedTuple):
     finish: Any
 
 
-def scratch_words(features: int, parts: int) -> int:
-    """Return the length of the zeroed int64 array that a call needs."""
-    return _CALL_WORDS + _TALLY_WORDS * features + parts
+def scratch_words(features: int) -> int:
+    """Return the length of the zeroed int64 array that a call needs, less a word for each part."""
+    return _CALL_WORDS + _TALLY_WORDS * features
 
 
 @functools.cache
 def compiled_driver() -> Driver:
     """Return the entry points, from the disk cache if they are there."""
     word, flag, scratch = types.int64, types.boolean, types.int64[::1]
-    raw, floats, out = types.uint8[::1], types.float32[::1], types.float32[:, :]
-    inputs = raw, word, raw, word, word, word, floats
-    start = scratch, word, word, word, *inputs, out, flag, types.uint32[::1], word, word, word
     return Driver(
-        _start.compile(start),
+        _start.compile((word,) * _start.py_func.__code__.co_argcount),
         _work.compile((scratch, word, flag)),
         _spin.compile((scratch,)),
         _finish.compile((scratch,)),
@@ -134,88 +133,98 @@ def _request_first_rows(call: Any) -> None:
                     continue
                 if step == 1:
                     row = _likely_address(table, row_id)
-                    request_row(row, table.row_bytes, are_aligned(table.row_bytes))
+                    prefetch_to_l2(row)
+                    request_rest(row, table.row_bytes, last_byte(table.row_bytes, table.source))
                 elif not table.origin:
-                    prefetch(table.entries + (row_id >> table.page_shift) * table.entry_bytes)
+                    prefetch_to_l2(table.entries + (row_id >> table.page_shift) * table.entry_bytes)
+
+
+@inline
+def _pool_in_memory(address: int, part: int) -> int:
+    call = call_at(address, 0)
+    if call.bags <= _FEW_BAGS and call.feature_count > 1 and not call.threads:
+        _request_first_rows(call)
+    for feature in range(call.feature_count):
+        first, last = bags_of_part(call, part, feature)
+        if first < last:
+            status = call_loop(address, feature, first, last, 0)
+            if status != OK:
+                return status
+    return OK
 
 
 @inline
 def _pool_part(address: int, part: int) -> int:
-    call = call_at(address, 0)
-    store = store_at(call.store, 0)
-    first_bag, bags = 0, call.bags
-    # Counted over this thread's bags of all features.
-    start, stop = 0, bags * call.feature_count
-    if call.threads and not call.owners:
-        own_parts = call.parts // call.threads
-        thread, step = part // own_parts, part % own_parts
-        first_bag = call.bags * thread // call.threads
-        bags = call.bags * (thread + 1) // call.threads - first_bag
-        total = bags * call.feature_count
-        start, stop = total * step // own_parts, total * (step + 1) // own_parts
+    store = store_at(call_at(address, 0).store, 0)
     ticket = enter(store.readers)
     if ticket == CLOSED:
         return STORE_CLOSED
-    if call.bags <= _FEW_BAGS and call.feature_count > 1 and not call.threads:
-        _request_first_rows(call)
-    status = OK
-    for feature in range(call.feature_count):
-        table = feature_at(call.features, feature).table
-        low, high = max(start - feature * bags, 0), min(stop - feature * bags, bags)
-        if low < high and (not call.owners or load_i64(call.owners + 8 * table) == part):
-            loop = load_i64(store.kernels + 8 * table)
-            status = _call_loop(loop, address, feature, first_bag + low, first_bag + high)
-            if status != OK:
-                break
+    if store.pool_staged:
+        status = _call_staged(store.pool_staged, address, part)
+    else:
+        status = _pool_in_memory(address, part)
     leave(ticket)
     return status
 
 
-@jit
-def _finish(scratch: NDArray[np.int64]) -> int:
-    """Count a call whose parts are all done, and return its status."""
-    call = call_at(scratch.ctypes.data, 0)
-    if call.status == OK:
+@inline
+def _count(call: Any) -> int:
+    if call.status == OK and call.out:
         observe(call)
     return call.status
 
 
 @jit
+def _finish(scratch: NDArray[np.int64]) -> int:
+    """Count a call whose parts are all done, and return its status."""
+    return _count(call_at(scratch.ctypes.data, 0))
+
+
+@jit
 def _start(
-    scratch: NDArray[np.int64],
+    scratch: int,
     store: int,
     features: int,
     feature_count: int,
-    ids: NDArray[np.uint8],
+    ids: int,
+    id_count: int,
     id_bytes: int,
-    offsets: NDArray[np.uint8],
+    offsets: int,
+    offset_count: int,
     offset_bytes: int,
     bags: int,
     bag_size: int,
-    weights: NDArray[np.float32],
-    out: NDArray[np.float32],
-    check_first: bool,
-    kept: NDArray[np.uint32],
+    weights: int,
+    out: int,
+    out_stride: int,
+    check_first: int,
+    kept: int,
     parts: int,
     threads: int,
     owners: int,
 ) -> int:
-    """Fill in the call. With no `threads`, run it too. Returns its status so far."""
-    address = np.int64(scratch.ctypes.data)
+    """Fill in the call. With no `threads`, run it too. Returns its status so far.
+
+    Each array is given by its ``id``, or as 0 if the call has none.
+    """
+    address = data_of(scratch)
     call = call_at(address, 0)
     call.store, call.features, call.feature_count = store, features, feature_count
-    call.ids, call.id_bytes, call.id_count = ids.ctypes.data, id_bytes, len(ids) // id_bytes
-    call.offsets, call.offset_bytes = offsets.ctypes.data, offset_bytes
-    call.offset_count, call.bags, call.bag_size = len(offsets) // offset_bytes, bags, bag_size
-    call.out, call.out_stride = out.ctypes.data, out.strides[0]
-    call.parts, call.threads, call.owners = parts, threads, owners
+    call.ids, call.id_bytes, call.id_count = data_of(ids), id_bytes, id_count
+    call.offsets, call.offset_bytes = data_of(offsets), offset_bytes
+    call.offset_count, call.bags, call.bag_size = offset_count, bags, bag_size
+    call.parts, call.threads = parts, threads
     call.tallies = address + 8 * _CALL_WORDS
     call.claims = call.tallies + 8 * _TALLY_WORDS * feature_count
-    call.streams = 4 * out.size >= _STREAMED_BYTES
-    if len(weights):
-        call.weights = weights.ctypes.data
-    if len(kept):
-        call.kept = kept.ctypes.data
+    call.streams = bags * out_stride >= _STREAMED_BYTES
+    if out:
+        call.out, call.out_stride = data_of(out), out_stride
+    if weights:
+        call.weights = data_of(weights)
+    if kept:
+        call.kept = data_of(kept)
+    if owners:
+        call.owners = data_of(owners)
     if bag_start(call, 0) != 0 or bag_start(call, feature_count * bags) != call.id_count:
         return BAD_INPUT
     if check_first and not _is_valid(call):
@@ -223,7 +232,7 @@ def _start(
     if threads:
         return OK
     call.status = _pool_part(address, 0)
-    return _finish(scratch)
+    return _count(call)
 
 
 @jit

@@ -1,8 +1,4 @@
-"""The pooling loop, written once and compiled for each row format and width.
-
-It takes the addresses of rows from a window, and fetches later rows as it adds each, across bag
-boundaries.
-"""
+"""The pooling loop, written once and compiled for each row format and width."""
 
 import functools
 from collections.abc import Callable
@@ -12,10 +8,10 @@ import numpy as np
 
 from tierstore._base.entries import page_table_at
 from tierstore._base.formats import FORMATS
-from tierstore._base.jit import c_function
+from tierstore._base.jit import c_function, inline
 from tierstore._base.raw import atomic_add, caller, fence, load_f32, load_i64, rarely
 from tierstore._base.sizes import CACHE_LINE_BYTES
-from tierstore._kernels.fetching import SLOT_BYTES, are_aligned, fetch_in_bursts, fetch_steadily
+from tierstore._kernels.fetching import begin, new_ahead, new_ring, next_row, skipped_ids
 from tierstore._kernels.records import (
     BAD_INPUT,
     MAX,
@@ -25,22 +21,20 @@ from tierstore._kernels.records import (
     bag_start,
     call_at,
     feature_at,
+    span_at,
     store_at,
 )
-from tierstore._kernels.vectors import primitives
-from tierstore._kernels.window import close_window, new_window, open_window, window_at
+from tierstore._kernels.vectors import Width, primitives
 
 _TALLY_BYTES, _READ, _SKIPPED = TALLY.itemsize, 0, 8
-_call_fill = caller(1)
+_call = caller(5)
 
 
 class Variant(NamedTuple):
     """What a compiled loop takes as fixed."""
 
     dtype: str
-    dim: int
-    """Or ``ANY_DIM``."""
-    in_place: bool = False
+    width: Width
 
 
 @functools.cache
@@ -49,90 +43,103 @@ def compiled_loop(variant: Variant) -> Any:
     return c_function(pooling_loop(variant))
 
 
-def pooling_loop(variant: Variant) -> Callable[[int, int, int, int], int]:
-    """Return the loop's source for one variant. Its caller must have announced itself."""
-    dtype, fixed_dim, in_place = variant
-    fixed_row_bytes = FORMATS[dtype].row_bytes(fixed_dim)
-    clear, add, take, keep_maximum, divide, write, stream = primitives(dtype, fixed_dim)
-    fetch_ahead = fetch_steadily if dtype == "fp32" else fetch_in_bursts
+@inline
+def call_loop(call_address: int, index: int, first_bag: int, last_bag: int, span: int) -> int:
+    """Pool some bags of the feature at `index`, as an announced reader, and return the status.
 
-    def pool(call_address: int, feature_index: int, first_bag: int, last_bag: int) -> int:
+    With the address of a ``SPAN``, only its ids are pooled, from its rows. If it ends inside a bag,
+    that bag's result holds the sum so far, and the next span goes on from it.
+    """
+    call = call_at(call_address, 0)
+    table = feature_at(call.features, index).table
+    loop = load_i64(store_at(call.store, 0).kernels + 8 * table)
+    return _call(loop, call_address, index, first_bag, last_bag, span)
+
+
+def pooling_loop(variant: Variant) -> Callable[[int, int, int, int, int], int]:
+    """Return the source of one variant of the loop, which `call_loop` describes."""
+    dtype, width = variant
+    least_bytes, most_bytes = map(FORMATS[dtype].row_bytes, (width.least, width.most))
+    clear, resume, add, take, keep_maximum, divide, write, stream = primitives(dtype, width)
+
+    def pool(
+        call_address: int, index: int, first_bag: int, last_bag: int, span_address: int
+    ) -> int:
         call = call_at(call_address, 0)
-        store = store_at(call.store, 0)
-        feature = feature_at(call.features, feature_index)
+        store, feature = store_at(call.store, 0), feature_at(call.features, index)
         table = page_table_at(store.page_tables, feature.table)
-        bags_before = feature_index * call.bags
-        position = bag_start(call, bags_before + first_bag)
-        stop = bag_start(call, bags_before + last_bag)
+        bags_before = index * call.bags
+        span, located, carried = span_at(span_address, 0), 0, 0
+        if span_address:
+            position, stop, carried = span.position, span.position + span.count, span.rows
+            located, span.bag = span.addresses - 8 * position, last_bag
+        else:
+            position = bag_start(call, bags_before + first_bag)
+            stop = bag_start(call, bags_before + last_bag)
         if not 0 <= position <= stop <= call.id_count:
             return BAD_INPUT
-        window = new_window()
-        open_window(window, call, feature_index, position, stop)
-        dim, mode, streams = table.dim, feature.mode, call.streams
-        row_bytes = fixed_row_bytes if fixed_dim else table.row_bytes
-        is_aligned = not in_place and are_aligned(row_bytes)
-        is_plain = mode != MAX and not call.weights
+        # The bounds change nothing, but from them LLVM learns which prefetches need no branch.
+        row_bytes = min(max(table.row_bytes, least_bytes), most_bytes)
+        ahead = new_ahead(new_ring(), call, feature, row_bytes, stop, located)
+        begin(ahead, position)
+        dim, mode, weights = table.dim, feature.mode, call.weights
+        is_plain = mode != MAX and not weights
+        out, out_stride = (
+            call.out + first_bag * call.out_stride + 4 * feature.column,
+            call.out_stride,
+        )
+        streams = call.streams and (out | out_stride | 4 * dim) % CACHE_LINE_BYTES == 0
 
-        slot = window_end = read = 0
-        out = call.out + first_bag * call.out_stride + 4 * feature.column
+        read = 0
         for bag in range(bags_before + first_bag, bags_before + last_bag):
-            end = bag_start(call, bag + 1)
-            if not position <= end <= stop:
-                close_window(window)
-                return BAD_INPUT
-            accumulator = clear(out, dim)
+            end, is_cut = bag_start(call, bag + 1), False
+            if rarely(not position <= end <= stop):
+                if end < position or not span_address or span.is_last:
+                    return BAD_INPUT
+                end, is_cut = stop, True
             first = position  # moves up by one for each id that has no row
-            while position < end:
-                if rarely(slot == window_end):
-                    window_end = _call_fill(store.fill_window, window)
-                    slot = window_at(window, 0).slots
-                run_end = min(slot + (end - position) * SLOT_BYTES, window_end)
-                # Plain sums, the usual case, have a loop with nothing else in it.
-                if is_plain:
-                    position += (run_end - slot) // SLOT_BYTES
-                    while slot < run_end:
-                        fetch_ahead(slot, row_bytes, is_aligned)
-                        row = load_i64(slot)
-                        if rarely(row == window):
-                            first += 1
-                        else:
-                            accumulator = add(accumulator, out, dim, row, np.float32(1))
-                        slot += SLOT_BYTES
-                while slot < run_end:
-                    fetch_ahead(slot, row_bytes, is_aligned)
-                    row = load_i64(slot)
-                    if row == window:
-                        first += 1
-                    elif mode == MAX and position == first:
-                        accumulator = take(accumulator, out, dim, row)
-                    elif mode == MAX:
-                        accumulator = keep_maximum(accumulator, out, dim, row)
-                    else:
-                        weight = load_f32(call.weights + 4 * position)
-                        accumulator = add(accumulator, out, dim, row, weight)
-                    slot += SLOT_BYTES
-                    position += 1
-            count = end - first
-            if mode == MEAN and count > 1:
-                accumulator = divide(accumulator, out, dim, np.float32(count))
-            if streams and out % CACHE_LINE_BYTES == 0:
-                stream(accumulator, out)
+            if rarely(carried != 0):
+                accumulator, first, carried = resume(out, dim), position - carried, 0
             else:
-                write(accumulator, out)
-            read += count
-            out += call.out_stride
+                # A maximum begins as its first row, which spares a gather a pass over the result.
+                accumulator = clear(out, 0 if mode == MAX else dim)
+            while position < end:
+                row = next_row(ahead, position)
+                if rarely(row == ahead.ring):
+                    first += 1
+                elif not rarely(not is_plain):
+                    accumulator = add(accumulator, out, dim, row, np.float32(1))
+                elif mode != MAX:
+                    accumulator = add(accumulator, out, dim, row, load_f32(weights + 4 * position))
+                elif position == first:
+                    accumulator = take(accumulator, out, dim, row)
+                else:
+                    accumulator = keep_maximum(accumulator, out, dim, row)
+                position += 1
+            rows = end - first
+            if rarely(is_cut):
+                write(accumulator, out, dim)
+                span.bag, span.rows = bag - bags_before, rows
+                break
+            if mode == MEAN and rows > 1:
+                accumulator = divide(accumulator, out, dim, np.float32(rows))
+            elif rarely(rows == 0):
+                accumulator = clear(out, dim)
+            if streams:
+                stream(accumulator, out, dim)
+            else:
+                write(accumulator, out, dim)
+            read += rows
+            out += out_stride
 
         if streams:
             fence()
-        close_window(window)
-        tally, skipped = call.tallies + feature_index * _TALLY_BYTES, window_at(window, 0).skipped
+        tally, skipped = call.tallies + index * _TALLY_BYTES, skipped_ids(ahead)
         atomic_add(tally + _READ, read)
         if skipped:
             atomic_add(tally + _SKIPPED, skipped)
         return BAD_INPUT if skipped and not store.skip_out_of_range else OK
 
     # The name tells variants apart in the disk cache, and in a profiler.
-    pool.__name__ = pool.__qualname__ = (
-        f"pool_{dtype}_x{fixed_dim or 'any'}{'_in_place' if in_place else ''}"
-    )
+    pool.__name__ = pool.__qualname__ = f"pool_{dtype}_{width.least}_to_{width.most}"
     return pool

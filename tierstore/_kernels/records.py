@@ -5,21 +5,22 @@ from typing import Any
 import numpy as np
 
 from tierstore._base.jit import inline
-from tierstore._base.raw import int_record, load_i32, load_u32, record_reader
+from tierstore._base.raw import int_record, load_i32, load_i64, load_u32, record_reader
 
 SUM, MEAN, MAX = range(3)
 MODES = {"sum": SUM, "mean": MEAN, "max": MAX}
 NO_PADDING = -1
 
 # How a call ends. Details of bad input are worked out afterwards, off the hot path.
-OK, BAD_INPUT, STORE_CLOSED = range(3)
+# A negative status is a stager's own.
+OK, BAD_INPUT, STORE_CLOSED, NO_MEMORY = range(4)
 
 STORE = int_record(
     "readers page_tables "
     "kernels "  # for each table, the address of its pooling loop
     "skip_out_of_range "
     "buffers buffer_count "
-    "fill_window"  # the address of that function
+    "pool_staged stage stager"  # see staging.py; 0 if all rows are in memory
 )
 FEATURE = int_record("table mode padding column")
 CALL = int_record(
@@ -34,6 +35,11 @@ CALL = int_record(
     "tallies claims "  # a TALLY for each feature; a word for each part
     "kept kept_count"  # where sampled pages go at a fixed sample rate
 )
+SPAN = int_record(
+    "addresses position count "  # the rows of so many ids from a position on; 0 for no row
+    "is_last "  # whether the bags end with these ids
+    "bag rows"  # the first bag that is not done, and the rows that its result holds so far
+)
 TALLY = int_record("read skipped")
 BUFFER = int_record(
     "lock count skip lookups random "
@@ -44,7 +50,7 @@ BUFFER = int_record(
 )
 
 store_at, feature_at, call_at = map(record_reader, (STORE, FEATURE, CALL))
-tally_at, buffer_at = map(record_reader, (TALLY, BUFFER))
+span_at, tally_at, buffer_at = map(record_reader, (SPAN, TALLY, BUFFER))
 
 
 @inline
@@ -63,6 +69,24 @@ def bag_start(call: Any, bag: int) -> int:
     if bag >= call.offset_count:
         return call.id_count
     return load_index(call.offsets, call.offset_bytes, bag)
+
+
+@inline
+def bags_of_part(call: Any, part: int, feature: int) -> tuple[int, int]:
+    """Return the first of a feature's bags that a part pools, and the one after the last."""
+    if call.owners:
+        owner = load_i64(call.owners + 8 * feature_at(call.features, feature).table)
+        return 0, call.bags if owner == part else 0
+    if not call.threads:
+        return 0, call.bags
+    own_parts = call.parts // call.threads
+    thread, step = part // own_parts, part % own_parts
+    first = call.bags * thread // call.threads
+    bags = call.bags * (thread + 1) // call.threads - first
+    # A thread's parts cut its bags of all features evenly.
+    total, before = bags * call.feature_count, bags * feature
+    start, stop = total * step // own_parts - before, total * (step + 1) // own_parts - before
+    return first + min(max(start, 0), bags), first + min(max(stop, 0), bags)
 
 
 @inline

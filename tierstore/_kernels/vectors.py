@@ -1,7 +1,10 @@
 """The vector primitives of the pooling loop: clear, add, keep the maximum, and write a bag.
 
-They work on 16 floats at a time, which LLVM makes one AVX-512 register or four of NEON or SSE2, or
-on 8 under AVX2. Each column is summed in the order of the ids, so the width changes no result.
+One loop serves a range of dimensions. A row's last vector ends where the row does, and so may
+overlap the one before: a column that both hold gets the same bits in each. That needs no masks,
+which most CPUs lack for bytes. Vectors that a dimension does not need are branched over.
+
+Each column is summed in the order of the ids, so the width of a vector changes no result.
 """
 
 from collections.abc import Callable
@@ -12,6 +15,8 @@ from numba.core import cgutils, types
 from numba.extending import models, register_model
 
 from tierstore._base.raw import F32, I32, I64, primitive
+from tierstore._base.shapes import MAX_DIM
+from tierstore._base.sizes import ceil_div
 from tierstore._kernels.decoders import (
     DECODERS,
     constant,
@@ -22,14 +27,30 @@ from tierstore._kernels.decoders import (
 )
 
 _IS_AVX2 = has_feature("avx2") and not has_feature("avx512f")
-LANES = 8 if _IS_AVX2 else 16
-ANY_DIM = 0
-# Past this an accumulator would mostly be spilled, and the unrolled loop only grows.
-_MAX_REGISTER_DIM = 256
-_REGISTER_DIM_STEP = 16
+# LLVM makes 16 floats one AVX-512 register, or four of NEON or SSE2.
+_LANES = 8 if _IS_AVX2 else 16
+# More would be spilled. Columns past these are summed in the result, which the L1 cache holds.
+_REGISTER_COLUMNS = 256
 
-Update = Callable[[Any, int, Any], Any]
-"""Emits the new value of some columns from ``(column, lanes, old value)``."""
+Update = Callable[[Any, Any], Any]
+"""Emits the new value of a vector from its first column and its old value."""
+
+
+class Width(NamedTuple):
+    """The dimensions that share a compiled loop, and the floats in each of its vectors."""
+
+    least: int
+    most: int
+    lanes: int
+
+
+WIDTHS = (
+    Width(1, 7, 1),
+    Width(8, 32, 8),
+    Width(33, 64, _LANES),
+    Width(65, 128, _LANES),
+    Width(129, MAX_DIM, _LANES),
+)
 
 
 class Primitives(NamedTuple):
@@ -37,6 +58,8 @@ class Primitives(NamedTuple):
 
     clear: Any
     """``(out, dim) -> accumulator``"""
+    resume: Any
+    """``(out, dim) -> accumulator``, as it was before `write`."""
     add: Any
     """``(accumulator, out, dim, row, weight) -> accumulator``"""
     take: Any
@@ -46,22 +69,23 @@ class Primitives(NamedTuple):
     divide: Any
     """``(accumulator, out, dim, divisor) -> accumulator``"""
     write: Any
-    """``(accumulator, out)``"""
+    """``(accumulator, out, dim)``"""
     stream: Any
-    """As `write`, past the CPU cache. ``out`` must start a cache line, and a fence must follow."""
+    """As `write`, past the CPU cache. The bag must be whole cache lines, and a fence follow."""
 
 
-def register_dim(dim: int) -> int:
-    """Return `dim` if it gets a loop of its own, with the sum in registers, else `ANY_DIM`."""
-    return dim if dim % _REGISTER_DIM_STEP == 0 and dim <= _MAX_REGISTER_DIM else ANY_DIM
+def width_of(dim: int) -> Width:
+    """Return the width that serves a dimension."""
+    return next(width for width in WIDTHS if dim <= width.most)
 
 
 class _Accumulator(types.Type):
-    """Numba's name for some vectors that stay in registers."""
+    """Numba's name for some vectors that stay in registers. The last holds the end of the row."""
 
-    def __init__(self, vectors: int) -> None:
-        self.llvm = ir.ArrayType(ir.VectorType(F32, LANES), vectors)
-        super().__init__(name=f"Accumulator({vectors})")
+    def __init__(self, width: Width) -> None:
+        vectors = ceil_div(min(width.most, _REGISTER_COLUMNS), width.lanes)
+        self.llvm = ir.ArrayType(ir.VectorType(F32, width.lanes), vectors)
+        super().__init__(name=f"Accumulator({vectors}x{width.lanes})")
 
 
 @register_model(_Accumulator)
@@ -76,93 +100,107 @@ def _settle(builder: Any, value: Any) -> Any:
     return builder.asm(kind, "", "=x,0,~{memory}", [value], side_effect=True)
 
 
-def _update_registers(
-    builder: Any, accumulator: Any, update: Update, *, in_order: bool = False
+def _update_vectors(
+    builder: Any, width: Width, accumulator: Any, dim: Any, update: Update, out: Any = None
 ) -> Any:
-    for index in range(accumulator.type.count):
-        value = update(I64(index * LANES), LANES, builder.extract_value(accumulator, index))
-        value = _settle(builder, value) if in_order else value
-        accumulator = builder.insert_value(accumulator, value, index)
-    return accumulator
+    """Update each vector that `dim` needs. With `out`, those that are kept there too."""
+    lanes, last = width.lanes, accumulator.type.count - 1
+    vectors = cgutils.alloca_once(builder, accumulator.type)
+    builder.store(accumulator, vectors)
 
+    def update_register(index: int, column: Any) -> None:
+        place = builder.gep(vectors, [I32(0), I32(index)])
+        value = update(column, builder.load(place))
+        # Left alone, LLVM decodes a whole row before it adds any, and AVX2 must spill it.
+        builder.store(_settle(builder, value) if _IS_AVX2 and last >= 8 else value, place)
 
-def _update_memory(builder: Any, out: Any, dim: Any, update: Update) -> None:
-    start = I64(0)
-    for lanes in (LANES, 4, 1):  # narrower steps finish the row without reading past it
-        stop = builder.and_(dim, I64(-lanes))
-        with cgutils.for_range_slice(builder, start, stop, I64(lanes)) as (column, _):
+    last_column, rest_done = builder.sub(dim, I64(lanes)), builder.append_basic_block()
+    for index in range(last):
+        if (index + 1) * lanes >= width.least:
+            needed = builder.append_basic_block()
+            is_needed = builder.icmp_signed(">", last_column, I64(index * lanes))
+            builder.cbranch(is_needed, needed, rest_done).set_weights([9, 1])
+            builder.position_at_end(needed)
+        update_register(index, I64(index * lanes))
+    if out is not None and width.most > _REGISTER_COLUMNS:
+        columns = cgutils.for_range_slice(builder, I64(last * lanes), last_column, I64(lanes))
+        with columns as (column, _):
             place = vector_pointer(builder, out, column, F32, lanes)
-            builder.store(update(column, lanes, builder.load(place, align=4)), place, align=4)
-        start = stop
+            builder.store(update(column, builder.load(place, align=4)), place, align=4)
+    builder.branch(rest_done)
+    builder.position_at_end(rest_done)
+    update_register(last, last_column)
+    return builder.load(vectors)
 
 
-def primitives(dtype: str, fixed_dim: int) -> Primitives:
-    """Return the primitives. With `ANY_DIM` the accumulator is empty and ``out`` holds the sum."""
-    kind, word = _Accumulator(fixed_dim // LANES), types.int64
+def primitives(dtype: str, width: Width) -> Primitives:
+    """Return the primitives for rows of a format and a width."""
+    kind, word, lanes = _Accumulator(width), types.int64, width.lanes
 
-    def decoder(builder: Any, row: Any, dim: Any) -> Any:
-        return DECODERS[dtype](builder, row, I64(fixed_dim) if fixed_dim else dim)
+    def with_row(combine: Callable[..., Any], *more: Any) -> Any:
+        """Return the primitive that makes each vector ``combine(builder, row's, old, *more)``."""
 
-    def apply(builder: Any, accumulator: Any, out: Any, dim: Any, update: Update) -> Any:
-        if fixed_dim:
-            # Left alone, LLVM decodes a whole row before it adds any, and AVX2 must spill it.
-            return _update_registers(builder, accumulator, update, in_order=_IS_AVX2)
-        _update_memory(builder, out, dim, update)
-        return accumulator
+        @primitive(kind(kind, word, word, word, *more))
+        def apply(builder: Any, accumulator: Any, out: Any, dim: Any, row: Any, *more: Any) -> Any:
+            decode = DECODERS[dtype](builder, row, dim)
+
+            def update(column: Any, old: Any) -> Any:
+                return combine(builder, decode(column, lanes), old, *more)
+
+            return _update_vectors(builder, width, accumulator, dim, update, out)
+
+        return apply
+
+    def add(builder: Any, value: Any, old: Any, weight: Any) -> Any:
+        return multiply_add(builder, value, splat(builder, weight, lanes), old)
+
+    def keep_maximum(builder: Any, value: Any, old: Any) -> Any:
+        if width.most > _REGISTER_COLUMNS:
+            # No instruction; without it LLVM makes a slow masked store of what follows.
+            builder.fence("seq_cst", "singlethread")
+        # As in torch, a NaN that is not in the first row never wins.
+        return builder.select(builder.fcmp_ordered(">", value, old), value, old)
 
     @primitive(kind(word, word))
     def clear(builder: Any, out: Any, dim: Any) -> Any:
-        empty = ir.Constant(kind.llvm, None)
-        return apply(builder, empty, out, dim, lambda _, lanes, old: constant(F32, lanes, 0.0))
+        empty, zeros = ir.Constant(kind.llvm, None), constant(F32, lanes, 0.0)
+        return _update_vectors(builder, width, empty, dim, lambda column, old: zeros, out)
 
-    @primitive(kind(kind, word, word, word, types.float32))
-    def add(builder: Any, accumulator: Any, out: Any, dim: Any, row: Any, weight: Any) -> Any:
-        decode = decoder(builder, row, dim)
+    @primitive(kind(word, word))
+    def resume(builder: Any, out: Any, dim: Any) -> Any:
+        def update(column: Any, old: Any) -> Any:
+            return builder.load(vector_pointer(builder, out, column, F32, lanes), align=4)
 
-        def update(column: Any, lanes: int, old: Any) -> Any:
-            return multiply_add(builder, decode(column, lanes), splat(builder, weight, lanes), old)
-
-        return apply(builder, accumulator, out, dim, update)
-
-    @primitive(kind(kind, word, word, word))
-    def take(builder: Any, accumulator: Any, out: Any, dim: Any, row: Any) -> Any:
-        decode = decoder(builder, row, dim)
-        return apply(builder, accumulator, out, dim, lambda column, lanes, _: decode(column, lanes))
-
-    @primitive(kind(kind, word, word, word))
-    def keep_maximum(builder: Any, accumulator: Any, out: Any, dim: Any, row: Any) -> Any:
-        decode = decoder(builder, row, dim)
-
-        def update(column: Any, lanes: int, old: Any) -> Any:
-            # As in torch, a NaN that is not in the first row never wins.
-            value = decode(column, lanes)
-            if not fixed_dim:  # no instruction; without it LLVM makes a slow masked store of this
-                builder.fence("seq_cst", "singlethread")
-            return builder.select(builder.fcmp_ordered(">", value, old), value, old)
-
-        return apply(builder, accumulator, out, dim, update)
+        return _update_vectors(builder, width, ir.Constant(kind.llvm, None), dim, update)
 
     @primitive(kind(kind, word, word, types.float32))
     def divide(builder: Any, accumulator: Any, out: Any, dim: Any, divisor: Any) -> Any:
-        def update(column: Any, lanes: int, old: Any) -> Any:
+        def update(column: Any, old: Any) -> Any:
             return builder.fdiv(old, splat(builder, divisor, lanes))
 
-        return apply(builder, accumulator, out, dim, update)
+        return _update_vectors(builder, width, accumulator, dim, update, out)
 
     def writer(*, streams: bool) -> Any:
-        @primitive(types.void(kind, word))
-        def write(builder: Any, accumulator: Any, out: Any) -> None:
-            def update(column: Any, lanes: int, value: Any) -> Any:
+        @primitive(types.void(kind, word, word))
+        def write(builder: Any, accumulator: Any, out: Any, dim: Any) -> None:
+            def update(column: Any, value: Any) -> Any:
                 place = vector_pointer(builder, out, column, F32, lanes)
                 store = builder.store(value, place, align=4 * lanes if streams else 4)
                 if streams:
                     store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
                 return value
 
-            _update_registers(builder, accumulator, update)
+            _update_vectors(builder, width, accumulator, dim, update)
 
         return write
 
     return Primitives(
-        clear, add, take, keep_maximum, divide, writer(streams=False), writer(streams=True)
+        clear=clear,
+        resume=resume,
+        add=with_row(add, types.float32),
+        take=with_row(lambda builder, value, old: value),
+        keep_maximum=with_row(keep_maximum),
+        divide=divide,
+        write=writer(streams=False),
+        stream=writer(streams=True),
     )

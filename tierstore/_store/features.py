@@ -10,6 +10,7 @@ from tierstore._base.errors import InvalidTypeError, InvalidValueError
 from tierstore._base.formats import FORMATS
 from tierstore._base.raw import address_of
 from tierstore._base.sizes import CACHE_LINE_BYTES
+from tierstore._kernels.driver import scratch_words
 from tierstore._kernels.records import FEATURE, MODES, NO_PADDING
 from tierstore._store.requests import TableInfo, check_table_name
 from tierstore._store.table import check_padding
@@ -28,6 +29,7 @@ class Features:
         paddings: Sequence[int | None],
     ) -> None:
         self.names, self.modes = tuple(names), tuple(modes)
+        self.count, self.scratch_words = len(names), scratch_words(len(names))
         indices = {name: index for index, name in enumerate(tables)}
         infos = [tables[name] for name in names]
         columns = np.cumsum([0, *(info.dim for info in infos)])
@@ -62,14 +64,22 @@ class FeatureCache:
     def __init__(self, tables: Mapping[str, TableInfo]) -> None:
         self._tables = tables
         self._known: dict[Any, Features] = {}
+        self._by_mode: dict[tuple[object, object], Features] = {}
         self._all = self.for_batch(tuple(tables))
 
     def for_bags(self, name: object, mode: object, padding_idx: object) -> Features:
         """Return the one feature of a ``lookup``."""
+        if padding_idx is None:
+            try:
+                return self._by_mode[name, mode]
+            except (KeyError, TypeError):
+                pass
         info = self._tables[name := check_table_name(name, self._tables)]
-        mode = info.mode if mode is None else check_choice("mode", mode, MODES)
-        padding = info.padding_idx if padding_idx is None else check_padding(padding_idx, info.rows)
-        return self._single(name, mode, padding)
+        chosen = info.mode if mode is None else check_choice("mode", mode, MODES)
+        if padding_idx is not None:
+            return self._single(name, chosen, check_padding(padding_idx, info.rows))
+        features = self._by_mode[name, mode] = self._single(name, chosen, info.padding_idx)
+        return features
 
     def for_rows(self, name: object) -> Features:
         """Return the one feature of a ``gather``. The maximum of one row is that very row."""

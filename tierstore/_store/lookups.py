@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.errors import InvalidValueError, StoreClosedError, TierStoreError
+from tierstore._base.errors import InvalidValueError, StoreClosedError
 from tierstore._base.raw import address_of
-from tierstore._kernels.driver import KEPT_COUNT_WORD, compiled_driver, scratch_words
+from tierstore._kernels.driver import KEPT_COUNT_WORD, compiled_driver
 from tierstore._kernels.pooling import Variant, compiled_loop
-from tierstore._kernels.records import STORE, STORE_CLOSED
-from tierstore._kernels.vectors import register_dim
-from tierstore._kernels.window import compiled_fill
+from tierstore._kernels.records import NO_MEMORY, STORE, STORE_CLOSED
+from tierstore._kernels.staging import compiled_staging
+from tierstore._kernels.vectors import width_of
 from tierstore._memory.memory import TieredMemory
 from tierstore._store.features import Features
 from tierstore._store.options import Options
@@ -21,8 +21,7 @@ from tierstore._store.sampler import Sampler
 from tierstore._store.splitting import Splitter
 from tierstore._store.threads import Job, ThreadPool
 
-_NO_PAGES = np.zeros(0, np.uint32)
-_BYTE = np.dtype(np.uint8)
+_INT64 = np.dtype(np.int64)
 
 Hook = Callable[[Features, Request], None]
 
@@ -43,22 +42,19 @@ class Lookups:
         """Called ahead of pooling, with ids and offsets that are not yet checked."""
         self.after: Sequence[Hook] = ()
         """Called when a lookup has succeeded."""
+        self._stage_error: Callable[[int], Exception] | None = None
         self._tables, self._memory, self._sampler = tables, memory, sampler
         self._skips = options.out_of_range == "skip"
         self._always_splits = options.pin and options.threading == "table"
         self._splitter = Splitter(options.threading, len(tables))
         self._driver = compiled_driver()
-        variants = (
-            Variant(info.dtype, register_dim(info.dim), memory.has_in_place_tier)
-            for info in tables.values()
-        )
+        variants = (Variant(info.dtype, width_of(info.dim)) for info in tables.values())
         self._loops = np.array([compiled_loop(variant).address for variant in variants], np.int64)
         self._record = np.zeros(1, STORE)
         for name, value in {
             "readers": memory.readers.address,
             "page_tables": memory.page_tables.address,
             "kernels": address_of(self._loops),
-            "fill_window": compiled_fill().address,
             "skip_out_of_range": self._skips,
             "buffers": address_of(sampler.buffers),
             "buffer_count": len(sampler.buffers),
@@ -76,31 +72,36 @@ class Lookups:
         for hook in self.before:
             hook(features, request)
         threads, parts, owners = 0, 1, None
-        most_threads = self.thread_pool.count
-        if (most_threads > 1 or self._always_splits) and (
-            split := self._splitter.split(features, request, most_threads)
-        ):
-            threads, parts, owners = split
-        kept = np.empty(len(ids), np.uint32) if self._sampler.fixed_rate else _NO_PAGES
-        scratch = np.zeros(scratch_words(len(features.names), parts), np.int64)
+        work_bytes = len(ids) * features.mean_cost_bytes + result.nbytes
+        if work_bytes >= self._splitter.least_bytes:
+            most_threads = self.thread_pool.count
+            if (most_threads > 1 or self._always_splits) and (
+                split := self._splitter.split(features, request, work_bytes, most_threads)
+            ):
+                threads, parts, owners = split
+        kept = np.empty(len(ids), np.uint32) if self._sampler.fixed_rate else None
+        scratch = np.zeros(features.scratch_words + parts, _INT64)
         status = self._driver.start(
-            scratch,
+            id(scratch),
             self._address,
             features.address,
-            len(features.names),
-            ids.view(_BYTE),
+            features.count,
+            id(ids),
+            len(ids),
             ids.itemsize,
-            offsets.view(_BYTE),
+            id(offsets),
+            len(offsets),
             offsets.itemsize,
             bags,
             bag_size,
-            weights,
-            result,
+            id(weights) if len(weights) else 0,
+            id(result),
+            4 * features.width if out is None else result.strides[0],
             out is not None,  # bad input must leave the caller's array as it was
-            kept,
+            0 if kept is None else id(kept),
             parts,
             threads,
-            0 if owners is None else address_of(owners),
+            0 if owners is None else id(owners),
         )
         if threads and not status:
             self.thread_pool.run(
@@ -109,13 +110,38 @@ class Lookups:
             status = self._driver.finish(scratch)
         if status:
             raise self._error(status, features, request)
-        if kept is not _NO_PAGES:
+        if kept is not None:
             self._sampler.keep(kept[: scratch[KEPT_COUNT_WORD]])
         for hook in self.after:
             hook(features, request)
         return result
 
-    def _error(self, status: int, features: Features, request: Request) -> TierStoreError:
+    def use_stager(self, stage: int, stager: int, error: Callable[[int], Exception]) -> None:
+        """Have rows brought into memory by `stage`, as ``_kernels/staging.py`` describes.
+
+        `error` returns the exception for a negative status.
+        """
+        self._stage_error = error
+        self._record["stage"], self._record["stager"] = stage, stager
+        self._record["pool_staged"] = compiled_staging().address
+
+    def stage(self, features: Features, request: Request) -> None:
+        """Hand a call's rows to the stager, passing over bad ids, and pool and count nothing."""
+        ids, offsets, bags, bag_size, _ = request
+        scratch = np.zeros(features.scratch_words + 1, _INT64)
+        call = id(scratch), self._address, features.address, features.count
+        arrays = id(ids), len(ids), ids.itemsize, id(offsets), len(offsets), offsets.itemsize
+        no_result, one_part = (0, 0, 0, False, 0), (1, 0, 0)
+        if self._stage_error and (
+            status := self._driver.start(*call, *arrays, bags, bag_size, *no_result, *one_part)
+        ):
+            raise self._error(status, features, request)
+
+    def _error(self, status: int, features: Features, request: Request) -> Exception:
+        if status < 0 and self._stage_error:
+            return self._stage_error(status)
+        if status == NO_MEMORY:
+            return MemoryError("there is no memory for the addresses of a lookup's rows")
         if status == STORE_CLOSED:
             return StoreClosedError("the store is closed")
         fault = find_fault(request, features.names, self._tables, check_ids=not self._skips)

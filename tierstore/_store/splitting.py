@@ -33,22 +33,20 @@ class Splitter:
 
     def __init__(self, threading: str, tables: int) -> None:
         self._threading = threading
+        self.least_bytes = 2 * _BYTES_A_THREAD if threading == "auto" else 0
+        """A call with less work than this stays on the caller's thread."""
         self._traffic_bytes = np.zeros(tables)
         self._by_table = Split(0, 0)
         self._calls = 0
 
-    def split(self, features: Features, request: Request, threads: int) -> Split | None:
+    def split(
+        self, features: Features, request: Request, work_bytes: int, threads: int
+    ) -> Split | None:
         """Return how at most `threads` share a call, or None to keep it on the caller's."""
         by_table = self._threading == "table"
         if self._threading == "auto":
-            work_bytes = (
-                len(request.ids) * features.mean_cost_bytes + 4 * request.bags * features.width
-            )
-            wanted = work_bytes // _BYTES_A_THREAD
-            if wanted < 2:
-                return None
             by_table = request.bags < min(threads, len(features.names))
-            threads = threads if by_table else min(threads, wanted)
+            threads = threads if by_table else min(threads, work_bytes // _BYTES_A_THREAD)
         if by_table:
             # A thread that could own no table would be woken for nothing.
             return self._split_by_table(features, request, min(threads, len(self._traffic_bytes)))
