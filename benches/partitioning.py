@@ -10,9 +10,8 @@ import numpy as np
 
 from benches.common import format_table, skewed_ids, write_json
 from tierstore._shards.bags import Feature, merge_repeats
-from tierstore._shards.partitioners import Sizes, by_modulo, by_table, by_traffic
+from tierstore._shards.partitioners import Sizes, by_modulo, by_table, by_traffic, count_traffic
 from tierstore._shards.splitter import split
-from tierstore._shards.traffic import count_traffic
 
 DIM = 128
 ROWS = (

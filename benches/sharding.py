@@ -19,9 +19,8 @@ from benches.loopback import can_isolate, is_isolated, run_isolated, two_nodes
 from benches.partitioning import DIM, ROWS, make_batch
 from tierstore._shards.bags import Feature, merge_repeats
 from tierstore._shards.merge import merge
-from tierstore._shards.partitioners import Sizes, by_traffic
+from tierstore._shards.partitioners import Sizes, by_traffic, count_traffic
 from tierstore._shards.splitter import split
-from tierstore._shards.traffic import count_traffic
 from tierstore.ray import ShardedStore
 
 EXPONENT = 1.05

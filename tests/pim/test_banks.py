@@ -15,9 +15,8 @@ from tierstore._pim.layouts import BankLayout
 from tierstore._pim.profile import PimProfile, read_profile
 from tierstore._pim.timing import Cost
 from tierstore._shards.bags import Feature, merge_repeats
-from tierstore._shards.partitioners import Sizes, by_modulo, by_traffic
+from tierstore._shards.partitioners import Sizes, by_modulo, by_traffic, count_traffic
 from tierstore._shards.splitter import split
-from tierstore._shards.traffic import count_traffic
 
 
 def bags_of(bags, rows=20, dim=4):

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -134,7 +135,7 @@ def test_a_call_raises_while_a_shard_is_silent_and_leaves_out_alone(store, singl
     os.kill(pid, signal.SIGSTOP)
     try:
         with monkeypatch.context() as patch:
-            patch.setattr(store._transport, "_timeout_seconds", 2)
+            patch.setattr(store._generation.fleet, "_timeout_seconds", 2)
             with pytest.raises(ShardUnavailableError, match="shard 1 gave no answer within 2 s"):
                 store.lookup_batch(*batch, out=out)
     finally:
@@ -158,6 +159,23 @@ def test_a_store_that_cannot_open_says_why_and_leaves_no_actor(
         ShardedStore(folder / "model", shards=1, **options)
     assert isinstance(raised.value, ts.TierStoreError)
     wait_for(lambda: len(node_of_each_actor()) == 2)
+
+
+def bytes_read(pid):
+    return int(Path(f"/proc/{pid}/io").read_text().split()[1])
+
+
+def test_a_reload_under_load_has_each_actor_read_only_its_share(store, single, folder):
+    wide = np.random.default_rng(0).random((200_000, 40), np.float32)
+    with ts.Store({"wide": wide}) as other:
+        other.save(folder / "wide")
+    with under_load(store, single):
+        store.reload(folder / "model")
+    before = {shard.pid: bytes_read(shard.pid) for shard in store.stats().shards}
+    store.reload(folder / "wide")
+    assert all(bytes_read(pid) - then < 0.65 * wide.nbytes for pid, then in before.items())
+    assert np.array_equal(store.gather("wide", np.arange(0, 200_000, 7)), wide[::7])
+    store.reload(folder / "model", atomic=False)
 
 
 def test_the_executor_runs_elsewhere_and_passes_on_results_and_errors(cluster):

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import tierstore as ts
 from tests.reference import MODES, assert_close
+from tests.shards.in_process import InProcess
 from tierstore._shards.front import Front
-from tierstore._shards.shard import Shard
 from tierstore.ray import ShardedStore
 from tierstore.traces import open_trace
 
@@ -31,18 +31,6 @@ TABLES = {
 }
 DIMS = {"fp32": 8, "int8": 5, "int4": 3}
 LAYOUTS = [*itertools.product(["table", "modulo", "balanced"], [3, 7]), ("modulo", 1)]
-
-
-class InProcess:
-    def __init__(self, specs):
-        self.shards, self.restarts = [Shard(spec) for spec in specs], [0] * len(specs)
-
-    def call(self, method, arguments):
-        return {s: getattr(self.shards[s], method)(*values) for s, values in arguments.items()}
-
-    def close(self):
-        for shard in self.shards:
-            shard.close()
 
 
 def outcome(call, *arguments, **options):
@@ -155,32 +143,6 @@ def test_a_max_over_nans_and_infinities_equals_a_single_stores(tmp_path, shards)
             assert store.stats().lookups == one.stats().lookups
 
 
-def test_a_shard_streams_its_rows_through_a_small_window(single, model, monkeypatch):
-    reads, packed_rows = [], ts.Table.packed_rows
-
-    def spy(table, start, stop):
-        if table.shape.rows == 60:
-            reads.append(stop - start)
-        return packed_rows(table, start, stop)
-
-    monkeypatch.setattr("tierstore._shards.shard._WINDOW_BYTES", 7 * 32)
-    monkeypatch.setattr(ts.Table, "packed_rows", spy)
-    with Front(InProcess, model, shards=3, **QUIET) as store:
-        assert np.array_equal(store.gather("sum", range(60)), single.gather("sum", range(60)))
-    assert max(reads) == 7
-
-
-def test_a_shard_of_whole_tables_reads_no_other_table(tmp_path):
-    path, rows = tmp_path / "model", {"a": np.full((4, 8), 1.5), "b": np.full((4, 8), 2.5)}
-    with ts.Store(rows, **QUIET) as store:
-        store.save(path)
-    path.write_bytes(path.read_bytes().replace(np.float32([2.5] * 8).tobytes(), bytes(32), 1))
-    with Front(InProcess, path, shards=2, partitioning="table", **QUIET) as store:
-        assert store.gather("a", 0)[0] == 1.5
-        with pytest.raises(ts.TierStoreError, match="corrupted"):
-            store.gather("b", 0)
-
-
 @pytest.mark.parametrize(
     ("arguments", "options"),
     [
@@ -263,17 +225,6 @@ def test_a_shard_keeps_to_its_capacity(model, folder):
     with Front(InProcess, model, shards=3, **options, **QUIET) as store:
         held = [shard.store.resident_bytes for shard in store.stats().shards]
     assert 0 < held[0] <= 200 < held[2] <= 0.2 * sum(held)
-
-
-def test_a_shard_that_loads_late_refuses_another_save_at_the_same_path(tmp_path):
-    with ts.Store({"t": np.ones((4, 8))}, **QUIET) as original:
-        original.save(tmp_path / "model")
-        with Front(InProcess, tmp_path / "model", shards=2, **QUIET) as store:
-            assert store.gather("t", 0)[0] == 1
-            original.update("t", [1], np.zeros((1, 8)))
-            original.save(tmp_path / "model")
-            with pytest.raises(ts.TierStoreError, match="no longer the save that was opened"):
-                store.lookup("t", [[0, 1]])
 
 
 def test_a_closed_store_refuses_calls_and_none_can_be_pickled(model):

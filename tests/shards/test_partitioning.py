@@ -7,8 +7,14 @@ from benches.partitioning import measure_loads
 from tierstore._base.errors import CapacityError
 from tierstore._shards.bags import Feature, merge_repeats
 from tierstore._shards.partition import TablePartition
-from tierstore._shards.partitioners import Sizes, by_modulo, by_table, by_traffic
-from tierstore._shards.traffic import Traffic, count_traffic
+from tierstore._shards.partitioners import (
+    RowReads,
+    Sizes,
+    by_modulo,
+    by_table,
+    by_traffic,
+    count_traffic,
+)
 
 PLENTY = 1 << 60
 
@@ -19,7 +25,7 @@ def sizes(rows, row_bytes, capacities):
 
 def traffic(reads):
     reads = np.asarray(reads, np.int64)
-    return Traffic(np.flatnonzero(reads), reads[reads > 0])
+    return RowReads(np.flatnonzero(reads), reads[reads > 0])
 
 
 def loads(partition, seen):

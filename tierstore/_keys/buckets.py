@@ -21,10 +21,12 @@ Readers rely on three rules, which `changes.py` keeps after each single store.
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.core import types
+from numpy.typing import NDArray
 
-from tierstore._base.jit import inline
+from tierstore._base.jit import inline, jit
 from tierstore._base.raw import (
     I32,
     I64,
@@ -73,6 +75,15 @@ def home_of(builder: Any, key: Any, seed: Any, buckets: Any) -> Any:
     # A product of 32 bits by 32, which every CPU has as a vector instruction.
     scaled = builder.mul(builder.lshr(mixed, I64(32)), builder.and_(buckets, I64(2**32 - 1)))
     return builder.lshr(scaled, I64(32))
+
+
+@jit
+def spread_keys(keys: NDArray[np.int64], seed: int, count: int) -> NDArray[np.int64]:
+    """Hash each key to a number below `count`. The seed must not be that of an index of them."""
+    numbers = np.empty(len(keys), np.int64)
+    for at, key in enumerate(keys):
+        numbers[at] = home_of(key, seed, count)
+    return numbers
 
 
 def _emit_equal_slots(builder: Any, address: Any, value: Any, first_lane: int) -> Any:

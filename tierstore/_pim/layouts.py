@@ -16,9 +16,8 @@ from tierstore._pim.timing import Cost
 from tierstore._pim.workload import Workload
 from tierstore._shards.bags import Bags, Floats, Ints
 from tierstore._shards.partition import Partition
-from tierstore._shards.partitioners import Sizes, by_modulo, by_traffic
+from tierstore._shards.partitioners import Sizes, by_modulo, by_traffic, count_traffic
 from tierstore._shards.splitter import Split, split
-from tierstore._shards.traffic import count_traffic
 
 _MAX_LEARNING_READS = 1 << 24  # the latest of the warm-up, held in memory to learn groups from
 _TRIAL_BATCHES = 2

@@ -1,7 +1,7 @@
 """A batch made ready to split: ids checked, padding dropped, repeats within a bag merged."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,8 @@ class Feature(NamedTuple):
     dim: int
     mode: str = "sum"
     padding_idx: int | None = None
+    keyed: bool = False
+    """Whether its ids are keys. Only the part that would hold a key can tell if it is known."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Bags:
     features: Sequence[Feature]
     samples: int
     rows: Ints
+    """For each entry, its row or its key."""
     weights: Floats
     """For each entry, the sum of the weights of the ids merged into it. An id weighs 1."""
     offsets: Ints
@@ -43,11 +46,27 @@ class Bags:
     sizes: Ints
     """For each bag, the ids that count: the divisor of its mean."""
     skipped: Ints
-    """For each feature, the ids that were out of range."""
+    """For each feature, the ids that were out of range or unknown."""
+    repeats: Ints
+    """For each entry, the ids merged into it."""
 
     def feature_offsets(self, feature: int) -> Ints:
         """Return the ``samples + 1`` offsets of one feature's bags."""
         return self.offsets[feature * self.samples : (feature + 1) * self.samples + 1]
+
+    def without(self, entries: Ints) -> "Bags":
+        """Return the bags with some entries left out, and their ids counted as skipped."""
+        bags = np.searchsorted(self.offsets, entries, "right") - 1
+        lost = np.bincount(bags, self.repeats[entries], len(self.sizes)).astype(np.int64)
+        return replace(
+            self,
+            rows=np.delete(self.rows, entries),
+            weights=np.delete(self.weights, entries),
+            repeats=np.delete(self.repeats, entries),
+            offsets=self.offsets - np.searchsorted(np.sort(entries), self.offsets),
+            sizes=self.sizes - lost,
+            skipped=self.skipped + lost.reshape(len(self.features), self.samples).sum(axis=1),
+        )
 
 
 def merge_repeats(
@@ -66,15 +85,17 @@ def merge_repeats(
     # Copies are always writable, so that one compiled variant serves every caller.
     ids, offsets = np.array(indices, np.int64), np.array(offsets, np.int64)
     samples = (len(offsets) - 1) // len(features)
-    limits = np.array([feature.rows for feature in features], np.int64)
-    padding = np.array([-1 if f.padding_idx is None else f.padding_idx for f in features], np.int64)
+    rules = np.array(
+        [(f.keyed, f.rows, f.padding_idx is not None, f.padding_idx or 0) for f in features],
+        np.int64,
+    )
     given = np.empty(0, np.float32) if weights is None else np.array(weights, np.float32)
     seen = np.full(next_power_of_two(4 * int(np.diff(offsets).max(initial=1))), -1)
     rows, merged = np.empty(len(ids), np.int64), np.empty(len(ids), np.float64)
     starts, sizes = np.zeros(len(offsets), np.int64), np.zeros(len(offsets) - 1, np.int64)
 
-    skipped = np.zeros(len(features), np.int64)
-    bad = _merge(ids, offsets, given, limits, padding, seen, rows, merged, starts, sizes, skipped)
+    repeats, skipped = np.zeros(len(ids), np.int64), np.zeros(len(features), np.int64)
+    bad = _merge(ids, offsets, given, rules, seen, rows, merged, repeats, starts, sizes, skipped)
     if bad >= 0 and not skip:
         feature = features[(int(np.searchsorted(offsets, bad, "right")) - 1) // samples]
         raise IdOutOfRangeError(
@@ -84,7 +105,9 @@ def merge_repeats(
     count = starts[-1]
     with np.errstate(over="ignore"):
         entry_weights = merged[:count].astype(np.float32)
-    return Bags(features, samples, rows[:count], entry_weights, starts, sizes, skipped)
+    return Bags(
+        features, samples, rows[:count], entry_weights, starts, sizes, skipped, repeats[:count]
+    )
 
 
 @jit
@@ -92,37 +115,40 @@ def _merge(
     ids: Ints,
     offsets: Ints,
     weights: Floats,
-    limits: Ints,
-    padding: Ints,
+    rules: Ints,
     seen: Ints,
     rows: Ints,
     merged: NDArray[np.float64],
+    repeats: Ints,
     starts: Ints,
     sizes: Ints,
     skipped: Ints,
 ) -> int:
-    """Fill the last five arrays. Return the position of the first id out of range, or -1.
+    """Fill the last six arrays. Return the position of the first id out of range, or -1.
 
     `seen` is a hash table of entries. Those of earlier bags count as free, so it is never cleared.
     """
     mask = len(seen) - 1
-    samples, count, first_bad = len(sizes) // len(limits), 0, -1
+    samples, count, first_bad = len(sizes) // len(rules), 0, -1
     for bag in range(len(sizes)):
         feature, first = bag // samples, count
+        keyed, limit = rules[feature, 0], rules[feature, 1]
+        has_padding, padding = rules[feature, 2], rules[feature, 3]
         for position in range(offsets[bag], offsets[bag + 1]):
             row = ids[position]
-            if row < 0 or row >= limits[feature]:
+            if not keyed and (row < 0 or row >= limit):
                 if first_bad < 0:
                     first_bad = position
                 skipped[feature] += 1
-            elif row != padding[feature]:
-                slot = ((row * GOLDEN) >> 32) & mask
+            elif row != padding or not has_padding:
+                slot = (((row ^ row >> 32) * GOLDEN) >> 32) & mask
                 while seen[slot] >= first and rows[seen[slot]] != row:
                     slot = (slot + 1) & mask
                 if seen[slot] < first:
                     seen[slot], rows[count], merged[count] = count, row, 0.0
                     count += 1
                 merged[seen[slot]] += weights[position] if len(weights) else 1.0
+                repeats[seen[slot]] += 1
                 sizes[bag] += 1
         starts[bag + 1] = count
     return first_bad

@@ -11,40 +11,59 @@ from tierstore._base.formats import FORMATS
 from tierstore._base.sizes import MAX_BYTES, parse_size
 from tierstore._shards.bags import Feature, Ints, merge_repeats
 from tierstore._shards.partition import Partition
-from tierstore._shards.partitioners import Sizes, by_modulo, by_table, by_traffic
-from tierstore._shards.traffic import Traffic, count_traffic
+from tierstore._shards.partitioners import (
+    NO_READS,
+    RowReads,
+    Sizes,
+    by_modulo,
+    by_table,
+    by_traffic,
+    count_traffic,
+)
 from tierstore._store.requests import TableInfo, check_table_name
 from tierstore.traces import Trace, open_trace
 
 PARTITIONINGS = ("table", "modulo", "balanced")
 
 
-def choose_partition(
-    tables: Mapping[str, TableInfo],
-    parts: int,
-    partitioning: object,
-    profile: Any,
-    capacity: object,
-) -> Partition:
-    """Partition `tables`; the last three arguments are those of ``ShardedStore``."""
-    if partitioning is None:
-        partitioning = "modulo" if profile is None else "balanced"
-    partitioning = check_choice("partitioning", partitioning, PARTITIONINGS)
-    rows = np.array([table.rows for table in tables.values()], np.int64)
-    row_bytes = np.array([FORMATS[t.dtype].row_bytes(t.dim) for t in tables.values()], np.int64)
-    sizes = Sizes(rows, row_bytes, _capacities(capacity, parts, int(rows @ row_bytes)))
-    if partitioning == "modulo":
-        if profile is not None:
+class Chooser:
+    """Partitions the first save, and each later one. Its arguments are ``ShardedStore``'s."""
+
+    def __init__(self, parts: int, partitioning: object, profile: Any, capacity: object) -> None:
+        if partitioning is None:
+            partitioning = "modulo" if profile is None else "balanced"
+        self.partitioning = check_choice("partitioning", partitioning, PARTITIONINGS)
+        if partitioning == "modulo" and profile is not None:
             raise InvalidValueError("partitioning 'modulo' has no use for a profile")
-        return by_modulo(sizes)
-    if profile is None:
-        if partitioning == "balanced":
+        if partitioning == "balanced" and profile is None:
             raise InvalidValueError(
                 "partitioning 'balanced' needs profile=, a trace such as Store.record writes"
             )
-        return by_table(sizes)
-    traffic = _traffic(profile if isinstance(profile, Trace) else open_trace(profile), tables)
-    return by_table(sizes, traffic) if partitioning == "table" else by_traffic(sizes, traffic)
+        self._parts, self._profile, self._capacity = parts, profile, capacity
+        self._reads: dict[str, RowReads] | None = None
+
+    def choose(self, tables: Mapping[str, TableInfo]) -> Partition:
+        """Return the partition of `tables`. The profile must be of the first that were given."""
+        rows = np.array([table.rows for table in tables.values()], np.int64)
+        row_bytes = np.array([FORMATS[t.dtype].row_bytes(t.dim) for t in tables.values()], np.int64)
+        capacities = _capacities(self._capacity, self._parts, int(rows @ row_bytes))
+        sizes, traffic = Sizes(rows, row_bytes, capacities), self._traffic(tables)
+        if self.partitioning == "table":
+            return by_table(sizes, traffic)
+        return by_modulo(sizes) if traffic is None else by_traffic(sizes, traffic)
+
+    def _traffic(self, tables: Mapping[str, TableInfo]) -> list[RowReads] | None:
+        if self._profile is None:
+            return None
+        if self._reads is None:
+            profile = self._profile
+            trace = profile if isinstance(profile, Trace) else open_trace(profile)
+            self._reads = dict(zip(tables, _count_reads(trace, tables), strict=True))
+        traffic = []
+        for name, info in tables.items():  # a later save may have other tables, or fewer rows
+            rows, reads = self._reads.get(name, NO_READS)
+            traffic.append(RowReads(rows[rows < info.rows], reads[rows < info.rows]))
+        return traffic
 
 
 def _capacities(capacity: object, parts: int, total_bytes: int) -> Ints:
@@ -59,7 +78,7 @@ def _capacities(capacity: object, parts: int, total_bytes: int) -> Ints:
     return np.array(sizes, np.int64)
 
 
-def _traffic(trace: Trace, tables: Mapping[str, TableInfo]) -> list[Traffic]:
+def _count_reads(trace: Trace, tables: Mapping[str, TableInfo]) -> list[RowReads]:
     numbers = {name: number for number, name in enumerate(tables)}
     features = []
     for table in (trace.tables[index] for index in trace.features):

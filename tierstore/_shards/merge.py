@@ -30,9 +30,12 @@ def merge(split: Split, answers: Mapping[int, Floats]) -> Floats:
         answer.flags.writeable = False  # as Ray's arrays are: one compiled variant serves all
         _combine(answer, numbers, columns, is_max, started, out)
     for index, feature in enumerate(bags.features):
+        own = slice(index * bags.samples, (index + 1) * bags.samples)
+        results = out[:, columns[index] : columns[index + 1]]
         if feature.mode == "mean":
-            sizes = bags.sizes[index * bags.samples : (index + 1) * bags.samples, None]
-            out[:, columns[index] : columns[index + 1]] /= np.maximum(sizes, 1).astype(np.float32)
+            results /= np.maximum(bags.sizes[own, None], 1).astype(np.float32)
+        elif feature.mode == "max" and feature.keyed:
+            results[np.diff(bags.offsets)[own] == 0] = 0  # the parts knew none of the bag's keys
     return out
 
 
@@ -62,6 +65,7 @@ def settle_nans(bags: Bags, out: Floats, pool: Callable[[Bags], Floats]) -> None
             offsets=np.arange(count + 1),
             sizes=np.zeros(count, np.int64),  # the caller made no more lookups
             skipped=np.zeros(1, np.int64),
+            repeats=np.zeros(count, np.int64),
         )
         values, firsts = pool(singles), np.cumsum(lengths[unsure]) - lengths[unsure]
         greatest = np.fmax.reduceat(values, firsts)

@@ -3,6 +3,8 @@
 A few rows of a table are *pinned*, each to a part of its own choosing. The others are *dealt* in
 order, like cards, to the parts that are still short of their quota. Equal quotas give modulo
 sharding, and a single quota keeps the table whole. Within a part, the dealt rows come first.
+
+A keyed table's rows go where the hashes of their keys say, so a new key needs no new decision.
 """
 
 from dataclasses import dataclass, field
@@ -12,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tierstore._base.jit import jit
+from tierstore._keys.buckets import spread_keys
 from tierstore._shards.bags import GOLDEN, Ints
 
 
@@ -79,11 +82,25 @@ class TablePartition:
 
 
 @dataclass(frozen=True)
+class KeyPartition:
+    """The parts of one keyed table."""
+
+    part_rows: Ints
+    """For each part, the rows that it has room for. Keys are spread over those with any."""
+    seed: int
+
+    def locate(self, keys: Ints) -> tuple[Ints, Ints]:
+        """Return the part of each key, and the key, which is its id there too."""
+        holders = np.flatnonzero(self.part_rows) if self.part_rows.any() else np.zeros(1, np.int64)
+        return holders[spread_keys(keys, self.seed, len(holders))], keys
+
+
+@dataclass(frozen=True)
 class Partition:
     """The parts of every table."""
 
     parts: int
-    tables: tuple[TablePartition, ...]
+    tables: tuple[TablePartition | KeyPartition, ...]
 
     def part_bytes(self, row_bytes: Ints) -> Ints:
         """Return the bytes that each part holds, given those of a row of each table."""

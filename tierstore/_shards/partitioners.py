@@ -1,16 +1,15 @@
 """The ways to partition tables: whole, by modulo, and balanced by traffic."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tierstore._base.errors import CapacityError
 from tierstore._base.sizes import format_size
-from tierstore._shards.bags import Ints
+from tierstore._shards.bags import Bags, Ints
 from tierstore._shards.partition import Partition, TablePartition
-from tierstore._shards.traffic import Traffic
 
 # A row outside the hottest 256 for each part carries under 0.4% of a part's load, so dealing such
 # rows evens them out, and the pinned ones stay in the CPU cache of the splitter.
@@ -28,7 +27,41 @@ class Sizes(NamedTuple):
     """For each part."""
 
 
-def by_table(sizes: Sizes, traffic: Sequence[Traffic] | None = None) -> Partition:
+class RowReads(NamedTuple):
+    """The distinct rows of one table that were read, in rising order, and the reads of each."""
+
+    rows: Ints
+    reads: Ints
+
+
+NO_READS = RowReads(np.empty(0, np.int64), np.empty(0, np.int64))
+
+
+def count_traffic(tables: int, batches: Iterable[Bags]) -> list[RowReads]:
+    """Return the traffic of each table. Memory grows with the distinct rows, not the batches."""
+    totals = [NO_READS] * tables
+    waiting: list[list[Ints]] = [[] for _ in range(tables)]
+    backlog = [0] * tables
+    for bags in batches:
+        for index, feature in enumerate(bags.features):
+            offsets, table = bags.feature_offsets(index), feature.table
+            waiting[table].append(bags.rows[offsets[0] : offsets[-1]].copy())
+            backlog[table] += len(waiting[table][-1])
+            # Waiting for as many reads as there are rows keeps the sorting linear-logarithmic.
+            if backlog[table] > max(len(totals[table].rows), 1 << 16):
+                totals[table] = _add(totals[table], waiting[table])
+                waiting[table], backlog[table] = [], 0
+    return [_add(total, rest) for total, rest in zip(totals, waiting, strict=True)]
+
+
+def _add(total: RowReads, reads: list[Ints]) -> RowReads:
+    rows, index = np.unique(np.concatenate([total.rows, *reads]), return_inverse=True)
+    counts = np.bincount(index[len(total.rows) :], minlength=len(rows))
+    counts[index[: len(total.rows)]] += total.reads
+    return RowReads(rows, counts)
+
+
+def by_table(sizes: Sizes, traffic: Sequence[RowReads] | None = None) -> Partition:
     """Keep each table whole. Even out the parts' traffic if it is known, or else their bytes."""
     parts, table_bytes = len(sizes.capacity_bytes), sizes.rows * sizes.row_bytes
     idle = np.zeros(parts, np.int64)
@@ -57,11 +90,11 @@ def by_modulo(sizes: Sizes) -> Partition:
     return partition
 
 
-def by_traffic(sizes: Sizes, traffic: Sequence[Traffic]) -> Partition:
+def by_traffic(sizes: Sizes, traffic: Sequence[RowReads]) -> Partition:
     """Deal the cold rows evenly, and pin the hot ones so that the parts' reads even out."""
     parts = len(sizes.capacity_bytes)
     hot = _hottest(traffic, _PINS_FOR_EACH_PART * parts)
-    pins = [Traffic(t.rows[mask], t.reads[mask]) for t, mask in zip(traffic, hot, strict=True)]
+    pins = [RowReads(t.rows[mask], t.reads[mask]) for t, mask in zip(traffic, hot, strict=True)]
     pin_counts = np.array([len(table.rows) for table in pins], np.int64)
     reads = np.concatenate([np.empty(0, np.int64), *(table.reads for table in pins)])
     pin_bytes = np.repeat(sizes.row_bytes, pin_counts)
@@ -89,7 +122,7 @@ def by_traffic(sizes: Sizes, traffic: Sequence[Traffic]) -> Partition:
     return assemble(quotas, min(choices, key=lambda at: (cold + _sum_by(at, reads, parts)).max()))
 
 
-def _hottest(traffic: Sequence[Traffic], count: int) -> list[np.ndarray]:
+def _hottest(traffic: Sequence[RowReads], count: int) -> list[np.ndarray]:
     """Mark, in each table's traffic, the `count` most-read rows of all tables together."""
     reads = np.concatenate([np.empty(0, np.int64), *(table.reads for table in traffic)])
     hot = np.zeros(len(reads), np.bool_)

@@ -1,142 +1,135 @@
-"""One part of a saved store, loaded into a store of its own."""
+"""One part of a saved store, in a store of its own. `fleet.py` describes what it is asked."""
 
-import functools
 import os
 import socket
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tierstore._base.errors import FileFormatError
-from tierstore._base.formats import Packed
-from tierstore._base.sizes import MIB
-from tierstore._shards.bags import Floats, Ints
-from tierstore._shards.partition import Partition, TablePartition
-from tierstore._shards.splitter import Request
+from tierstore._base.errors import TierStoreError
+from tierstore._shards.journal import Change
+from tierstore._shards.loading import Loader, Piece, ShardSpec, State, Window, check_share
+from tierstore._shards.splitter import Answer, Request
 from tierstore._shards.stats import Report
-from tierstore._store import internal
-from tierstore._store.saving import SavedStore, read_store
 from tierstore._store.store import Store
-from tierstore._store.table import Table
-from tierstore._store.tier import Tier
-
-_WINDOW_BYTES = 4 * MIB
 
 
-@dataclass(frozen=True)
-class ShardSpec:
-    """All that is needed to load a shard, at first and after a crash."""
+class Behind:
+    """The answer of a shard that lacks the rows or the changes that a call needs."""
 
-    path: str
-    fingerprint: str
-    partition: Partition
-    part: int
-    tiers: tuple[Tier, ...] | None
-    policy: Any
-    options: Mapping[str, Any]
+
+class Refusal(NamedTuple):
+    """The answer to a change that the shard's store raised on, and so did not make."""
+
+    error: Exception
 
 
 class Shard:
-    """Answers requests from its own rows, which it loads at the first call."""
+    """Holds a generation, and two during a reload. It is called by one thread at a time."""
 
-    def __init__(self, spec: ShardSpec) -> None:
-        self._spec = spec
+    def __init__(self) -> None:
+        self._loaders: dict[int, Loader] = {}
+        self._changes_made: dict[int, int] = {}
 
     def ping(self) -> None:
-        """Answer without loading."""
+        """Answer."""
 
-    def pool(self, request: Request) -> Floats:
-        """Return the partial result of each bag of `request`."""
-        store, names, dims = self._loaded
-        answer = np.empty(dims[request.features[:, 0]] @ request.features[:, 2], np.float32)
-        position = 0
-        for run in request.runs():
-            shape = len(run.offsets) - 1, dims[run.table]
-            out = answer[position : position + shape[0] * shape[1]].reshape(shape)
-            store.lookup(
-                names[run.table],
-                run.rows,
-                run.offsets[:-1],
-                mode=run.mode,
-                per_sample_weights=run.weights,
-                out=out,
-            )
-            position += out.size
-        return answer
+    def check(self, spec: ShardSpec) -> None:
+        """Check this shard's share of a save's blocks."""
+        check_share(spec)
 
-    def report(self) -> Report:
-        """Return where the shard runs, and the statistics of its store."""
-        return Report(socket.gethostname(), os.getpid(), self._loaded[0].stats())
+    def load(self, spec: ShardSpec, is_dealt: bool) -> None:
+        """Start to load a generation, unless that has begun."""
+        if spec.generation not in self._loaders:
+            self._loaders[spec.generation] = Loader(spec, is_dealt)
+            self._changes_made[spec.generation] = 0
 
-    def rebalance(self) -> None:
-        """Run one epoch of the shard's policy."""
-        self._loaded[0].rebalance()
+    def state(self, generation: int) -> State:
+        """Return how far a load has come. One that failed raises, and can be started again."""
+        if generation not in self._loaders:
+            return State.ABSENT
+        state = self._loaders[generation].state
+        if state is State.LOADED and (error := self._loaders[generation].store.exception()):
+            self._loaders.pop(generation).close()
+            raise error
+        return state
 
-    def placement(self, table: str) -> np.ndarray:
-        """Return the tier of each row that the shard holds of `table`."""
-        return self._loaded[0].placement(table)
+    def deal(self, generation: int, window: Window, parts: int) -> list[Piece | None]:
+        """Return each shard's piece of a window, then None, which the caller can cheaply await."""
+        loader = self._loaders.get(generation)
+        return [*((loader and loader.deal(window)) or [None] * parts), None]
 
-    def close(self) -> None:
-        """Give the memory back, where the process lives on."""
-        if "_loaded" in vars(self):
-            self._loaded[0].close()
+    def accept(self, generation: int, *pieces: Piece | None) -> None:
+        """Take this shard's pieces of some windows."""
+        if loader := self._loaders.get(generation):
+            loader.accept([piece for piece in pieces if piece])
 
-    @functools.cached_property
-    def _loaded(self) -> tuple[Store, list[str], Ints]:
-        spec = self._spec
-        with read_store(spec.path, in_place=bool(spec.tiers and spec.tiers[-1].in_place)) as saved:
-            if saved.fingerprint != spec.fingerprint:
-                raise FileFormatError(
-                    f"{spec.path} is no longer the save that was opened, so shard {spec.part} "
-                    "would serve other rows than the rest: open the store again"
-                )
-            pieces = zip(saved.tables.items(), spec.partition.tables, strict=True)
-            tables = {name: _own_rows(table, cut, spec.part) for (name, table), cut in pieces}
-            heat = _own_heat(saved, spec.partition, spec.part)
-            store = internal.assemble(tables, spec.tiers, spec.policy, heat=heat, **spec.options)
-        return store, list(tables), np.array([t.shape.dim for t in tables.values()], np.int64)
+    def end_dealing(self, generation: int) -> None:
+        """Expect no more pieces."""
+        if loader := self._loaders.get(generation):
+            loader.end_dealing()
 
+    def keep_only(self, generation: int | None) -> None:
+        """Free the other generations."""
+        for other in self._loaders.keys() - {generation}:
+            self._loaders.pop(other).close()
+            del self._changes_made[other]
 
-def _own_rows(table: Table, cut: TablePartition, part: int) -> Table:
-    """Return the part's rows of `table`. Padding ids never reach a shard, so it has none."""
-    shape = replace(table.shape, rows=int(cut.part_rows[part]))
+    def answer(self, generation: int, changes: int, method: str, arguments: Sequence[Any]) -> Any:
+        """Answer one of `_QUESTIONS`, or ``confirm`` with the number of changes made."""
+        store = self._store(generation, changes)
+        if store is None:
+            return Behind()
+        if method == "confirm":
+            return self._changes_made[generation]
+        return _QUESTIONS[method](store, *arguments)
 
-    def read(start: int, stop: int) -> Packed:
-        out = np.empty((stop - start, shape.row_bytes), np.uint8)
-        return _pick(table.packed_rows, cut.rows_of(part, start, stop), out)
+    def change(
+        self, generation: int, first: int, changes: Sequence[Change]
+    ) -> int | Behind | Refusal:
+        """Make the changes numbered from `first` that are not yet made, and return the count."""
+        store = self._store(generation, first)
+        if store is None:
+            return Behind()
+        for table, keys, rows in changes[self._changes_made[generation] - first :]:
+            try:
+                if rows is None:
+                    store.delete(table, keys)
+                else:
+                    store.upsert(table, keys, rows)
+            except (TierStoreError, MemoryError) as error:
+                return Refusal(error)
+            self._changes_made[generation] += 1
+        return self._changes_made[generation]
 
-    source = None
-    if table._source is not None:  # in place, where the part has all rows or none
-        source = table._source[: shape.rows]
-    return Table._from_reader(shape, read, mode="sum", padding_idx=None, source=source)
-
-
-def _own_heat(saved: SavedStore, partition: Partition, part: int) -> Floats | None:
-    """Return the heat of the part's pages: each row brings its share of its saved page's."""
-    if saved.read_heat(0, 0) is None:
+    def _store(self, generation: int, changes: int) -> Store | None:
+        if self.state(generation) is State.LOADED and self._changes_made[generation] >= changes:
+            return self._loaders[generation].store.result()
         return None
-    pieces, first_page = [], 0
-    for table, cut in zip(saved.tables.values(), partition.tables, strict=True):
-        shape, rows = table.shape, int(cut.part_rows[part])
-        step = max(MIB, shape.page_rows)
-        for start in range(0, rows, step):
-            pages = cut.rows_of(part, start, min(start + step, rows)) >> shape.page_shift
-            heat = _pick(saved.read_heat, first_page + pages, np.empty(len(pages)))
-            firsts = np.arange(0, len(pages), shape.page_rows)
-            pieces.append(np.add.reduceat(heat, firsts) / np.diff(firsts, append=len(pages)))
-        first_page += shape.pages
-    return np.concatenate([np.empty(0), *pieces]).astype(np.float32)
 
 
-def _pick(read: Any, wanted: Ints, out: np.ndarray) -> np.ndarray:
-    """Fill `out` with the `wanted` items of ``read(start, stop)``, one small window at a time."""
-    order = np.argsort(wanted, kind="stable")
-    wanted, window, done = wanted[order], max(_WINDOW_BYTES // max(out[:1].nbytes, 1), 1), 0
-    while done < len(wanted):
-        first = int(wanted[done])
-        end = int(np.searchsorted(wanted, first + window))
-        out[order[done:end]] = read(first, int(wanted[end - 1]) + 1)[wanted[done:end] - first]
-        done = end
-    return out
+def _pool(store: Store, request: Request) -> Answer:
+    """Return the partial result of each bag of `request`."""
+    tables = list(store.tables.items())
+    size = sum(tables[table][1].dim * bags for table, _, bags in request.features.tolist())
+    values, position, unknown = np.empty(size, np.float32), 0, [np.empty(0, np.int64)]
+    for run in request.runs():
+        name, info = tables[run.table]
+        out = values[position : position + (len(run.offsets) - 1) * info.dim].reshape(-1, info.dim)
+        options = {"mode": run.mode, "per_sample_weights": run.weights, "out": out}
+        store.lookup(name, run.rows, run.offsets[:-1], **options)
+        position += out.size
+    return Answer(values, np.concatenate(unknown))
+
+
+def _report(store: Store) -> Report:
+    return Report(socket.gethostname(), os.getpid(), store.stats())
+
+
+_QUESTIONS: dict[str, Any] = {
+    "pool": _pool,
+    "report": _report,
+    "rebalance": Store.rebalance,
+    "placement": Store.placement,
+}

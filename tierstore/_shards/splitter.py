@@ -22,19 +22,18 @@ class Run(NamedTuple):
     offsets: NDArray[Any]
     """One for each bag, and the end."""
     weights: Floats | None
+    first: int
+    """Where `rows` start in the request."""
 
 
 class Request(NamedTuple):
-    """All that travels to one part. Bags with no row there are left out, in both directions.
-
-    The answer is one flat float32 array: the pooled row of each bag, in order.
-    """
+    """All that travels to one part. Bags with no row there are left out, in both directions."""
 
     features: NDArray[np.int32]
     """``[features, 3]``: the table, whether the mode is max, and the number of bags."""
     offsets: NDArray[Any]
     rows: NDArray[Any]
-    """Numbered within the part."""
+    """Numbered within the part, or keys."""
     weights: Floats | None
     """None if all are 1."""
 
@@ -51,8 +50,22 @@ class Request(NamedTuple):
             entries = slice(offsets[0], offsets[-1])
             weights = None if is_max or self.weights is None else self.weights[entries]
             mode = "max" if is_max else "sum"
-            yield Run(table, mode, self.rows[entries], offsets - offsets[0], weights)
+            yield Run(table, mode, self.rows[entries], offsets - offsets[0], weights, entries.start)
             first += bags
+
+
+class Answer(NamedTuple):
+    """All that comes back from one part."""
+
+    values: Floats
+    """The pooled row of each bag, in order, flat."""
+    unknown: Ints
+    """The positions in the request of the keys that the part does not have."""
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the arrays."""
+        return self.values.nbytes + self.unknown.nbytes
 
 
 @dataclass(frozen=True)
@@ -66,6 +79,8 @@ class Split:
     """By part, the bags of the batch that its answer holds."""
     loads: Ints
     """For each part, the rows that it reads."""
+    parts: Ints
+    """For each entry of `bags`. A request holds its part's entries in their order."""
 
 
 def split(partition: Partition, bags: Bags) -> Split:
@@ -81,7 +96,7 @@ def split(partition: Partition, bags: Bags) -> Split:
     rows, weights, numbers, firsts, counts = _group(
         parts, local, bags.weights, bags.offsets, starts
     )
-    narrow = max(len(rows), rows.max(initial=0)) <= np.iinfo(np.int32).max
+    narrow = max(len(rows), rows.max(initial=0), ~rows.min(initial=0)) <= np.iinfo(np.int32).max
     wire_type = np.int32 if narrow else np.int64
     header = np.array([(f.table, f.mode == "max", 0) for f in bags.features], np.int32)
     feature_starts = np.arange(len(bags.features) + 1) * bags.samples
@@ -98,7 +113,7 @@ def split(partition: Partition, bags: Bags) -> Split:
             rows[entries].astype(wire_type),
             None if (weights[entries] == 1).all() else weights[entries],
         )
-    return Split(bags, requests, answered, loads)
+    return Split(bags, requests, answered, loads, parts)
 
 
 @jit

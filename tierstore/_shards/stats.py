@@ -2,14 +2,14 @@
 
 import dataclasses
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tierstore._shards.bags import Floats
-from tierstore._shards.splitter import Split
+from tierstore._shards.splitter import Answer, Split
 from tierstore._store.stats import Stats, TableStats, TierStats, Usage
 
 
@@ -33,7 +33,7 @@ class ShardStats:
     bytes_sent: int
     bytes_received: int
     store: Stats
-    """Of its own store, which starts from zero after a restart."""
+    """Of its own store, which starts from zero after a restart or a reload."""
 
 
 @dataclass(frozen=True)
@@ -46,30 +46,38 @@ class ShardedStats(Stats):
 class Counters:
     """Counts the round trips that succeeded. The caller keeps them, so they outlive any shard."""
 
-    def __init__(self, names: Sequence[str], parts: int) -> None:
-        self._names, self._lock = names, threading.Lock()
-        self._tables = np.zeros((len(names), 2), np.int64)  # lookups, skipped ids
+    def __init__(self, parts: int) -> None:
+        self._lock = threading.Lock()
+        self._lookups, self._skipped = Counter[str](), Counter[str]()
         self._parts = np.zeros((parts, 3), np.int64)  # reads, bytes sent, bytes received
 
-    def add(self, split: Split, answers: dict[int, Floats]) -> None:
+    def add(self, split: Split, answers: dict[int, Answer]) -> None:
         """Count one round trip."""
         bags = split.bags
-        lookups = bags.sizes.reshape(len(bags.features), bags.samples).sum(axis=1)
-        tables = [feature.table for feature in bags.features]
+        lookups = bags.sizes.reshape(len(bags.features), bags.samples).sum(axis=1).tolist()
+        counts = zip(bags.features, lookups, bags.skipped.tolist(), strict=True)
         with self._lock:
-            np.add.at(self._tables, tables, np.column_stack([lookups, bags.skipped]))
+            for feature, read, skipped in counts:
+                self._lookups[feature.name] += read
+                self._skipped[feature.name] += skipped
             for part, request in split.requests.items():
                 self._parts[part] += split.loads[part], request.nbytes, answers[part].nbytes
 
     def combine(self, reports: Sequence[Report], restarts: Sequence[int]) -> ShardedStats:
         """Return the stats of the whole."""
         with self._lock:
-            counts, parts = self._tables.tolist(), self._parts.tolist()
+            lookups, skipped, parts = (
+                self._lookups.copy(),
+                self._skipped.copy(),
+                self._parts.tolist(),
+            )
         stores = [report.store for report in reports]
         tier_names = list(dict.fromkeys(name for store in stores for name in store.tiers))
         tables = {
-            name: _table([store.tables[name] for store in stores], tier_names, *count)
-            for name, count in zip(self._names, counts, strict=True)
+            name: _table(
+                [store.tables[name] for store in stores], tier_names, lookups[name], skipped[name]
+            )
+            for name in stores[0].tables
         }
         tiers = {}
         for name in tier_names:

@@ -1,6 +1,6 @@
 """Tables and searches spread over a Ray cluster. Needs ``pip install 'tierstore[ray]'``."""
 
-from tierstore.ray._cluster import ShardUnavailableError
+from tierstore._shards.fleet import ShardUnavailableError
 from tierstore.ray._executor import RayExecutor
 from tierstore.ray._store import ShardedStore
 

@@ -4,21 +4,19 @@ import contextlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tierstore._base.errors import InvalidTypeError, InvalidValueError, StoreClosedError
-from tierstore._shards.shard import Shard, ShardSpec
-from tierstore.ray._cluster import ShardUnavailableError, check_connected
+from tierstore._shards.fleet import Arguments, NoAnswer
+from tierstore._shards.loading import Window
+from tierstore._shards.shard import Shard
+from tierstore.ray._cluster import check_connected
 
 # No CPU is reserved, or a small cluster would leave some shards waiting for ever.
 _DEFAULT_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
 _NO_PLACE = {"runtime_env"}  # any other option leaves the choice of a node to Ray
 _OUR_OPTIONS = ("max_restarts", "max_task_retries", "lifetime", "name", "max_concurrency")
-
-# A request that crashes its shard would otherwise go on crashing every replacement.
-_MOST_FAILURES = 5
-_PAUSE_SECONDS = 0.1
 
 
 def check_actor_options(options: object) -> dict[str, Any]:
@@ -32,41 +30,47 @@ def check_actor_options(options: object) -> dict[str, Any]:
 
 
 class Actors:
-    """Calls to shards that return every answer or raise.
+    """The `Transport` of shards that are Ray actors.
 
     Actors are replaced here, not by Ray's ``max_restarts``, which gives up on one that was
-    stopped with ``ray.kill``. A new actor loads its rows at its first call.
+    stopped with ``ray.kill``.
     """
 
-    def __init__(
-        self,
-        ray: Any,
-        specs: Sequence[ShardSpec],
-        options: Sequence[Mapping[str, Any]],
-        timeout_seconds: float | None,
-    ) -> None:
-        self._ray, self._specs, self._options = ray, specs, options
+    def __init__(self, ray: Any, options: Sequence[Mapping[str, Any]]) -> None:
+        self._ray, self._options = ray, options
         self._class = ray.remote(Shard)
         self._lock = threading.Lock()
         self._closed = False
-        self.restarts = [0] * len(specs)
-        self._timeout_seconds = timeout_seconds
+        self.restarts = [0] * len(options)
         self._handles: list[Any] = []
         self._nodes: dict[int, str] = {}
         try:
-            for shard in range(len(specs)):
+            for shard in range(len(options)):
                 self._handles.append(self._start(shard))
-            everyone = dict.fromkeys(range(len(specs)), ())
-            # An actor that no node can take is an error, but large tables may load for hours.
-            self._call("ping", everyone, timeout_seconds)
-            self._call("report", everyone, None)
         except BaseException:
             self.close()
             raise
 
-    def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+    def call(self, method: str, arguments: Arguments, seconds: float | None) -> dict[int, Any]:
         """Call `method` on the shards that `arguments` names, all at once."""
-        return self._call(method, arguments, self._timeout_seconds)
+        handles = self._handles_of(arguments)
+        calls = {s: getattr(handle, method).remote(*arguments[s]) for s, handle in handles.items()}
+        return self._collect(calls, handles, seconds)
+
+    def deal(self, generation: int, windows: Mapping[int, Window], seconds: float | None) -> bool:
+        """Deal windows out. The pieces go from actor to actor, through Ray's object store."""
+        handles, parts = self._handles_of(windows), len(self._handles)
+        hands = {
+            s: handle.deal.options(num_returns=parts + 1).remote(generation, windows[s], parts)
+            for s, handle in handles.items()
+        }
+        # Awaited first, or a dealer's death would look like that of every shard that it deals to.
+        if any(
+            self._collect({s: hand[-1] for s, hand in hands.items()}, handles, seconds).values()
+        ):
+            return False
+        pieces = {s: (generation, *(hand[s] for hand in hands.values())) for s in range(parts)}
+        return not any(self.call("accept", pieces, seconds).values())
 
     def close(self) -> None:
         """End every actor, which frees its memory."""
@@ -77,52 +81,39 @@ class Actors:
         for handle in self._handles:
             self._kill(handle)
 
-    def _call(
-        self, method: str, arguments: Mapping[int, tuple[Any, ...]], timeout_seconds: float | None
+    def _handles_of(self, shards: Iterable[int]) -> dict[int, Any]:
+        if self._closed:
+            raise StoreClosedError("the store is closed")
+        check_connected(self._ray)
+        return {shard: self._handles[shard] for shard in shards}
+
+    def _collect(
+        self, calls: Mapping[int, Any], handles: Mapping[int, Any], seconds: float | None
     ) -> dict[int, Any]:
-        deadline = None if timeout_seconds is None else time.monotonic() + timeout_seconds
+        deadline = None if seconds is None else time.monotonic() + seconds
         answers: dict[int, Any] = {}
         errors = self._ray.exceptions
         gone = errors.ActorDiedError, errors.ActorUnschedulableError, errors.OutOfMemoryError
-        failures = Counter[int]()
-        while True:
-            if self._closed:
-                raise StoreClosedError("the store is closed")
-            check_connected(self._ray)
-            handles = {shard: self._handles[shard] for shard in arguments if shard not in answers}
-            calls = {s: getattr(h, method).remote(*arguments[s]) for s, h in handles.items()}
-            for shard, pending in calls.items():
-                try:
-                    answers[shard] = self._ray.get(pending, timeout=_seconds_until(deadline))
-                except errors.RayTaskError as error:
-                    error.cause.add_note(f"raised in shard {shard}")
-                    raise error.cause from error
-                except (errors.GetTimeoutError, errors.ActorUnavailableError):
-                    pass  # Ray takes a while to decide that a silent node is dead
-                except errors.RayError as error:
-                    failures[shard] += 1
-                    if failures[shard] == _MOST_FAILURES:
-                        raise ShardUnavailableError(
-                            f"shard {shard} failed {_MOST_FAILURES} times in one call: {error}"
-                        ) from error
-                    if isinstance(error, gone):
-                        self._replace(shard, handles[shard])
-            if len(answers) == len(arguments):
-                return answers
-            if _seconds_until(deadline) == 0:
-                raise ShardUnavailableError(
-                    f"shard {min(arguments.keys() - answers.keys())} gave no answer within "
-                    f"{timeout_seconds:g} s: it may be loading, or waiting for a node with the "
-                    "resources that it asks for"
-                )
-            time.sleep(_PAUSE_SECONDS)
+        for shard, pending in calls.items():
+            try:
+                answers[shard] = self._ray.get(pending, timeout=_seconds_until(deadline))
+            except errors.RayTaskError as error:
+                error.cause.add_note(f"raised in shard {shard}")
+                raise error.cause from error
+            except (errors.GetTimeoutError, errors.ActorUnavailableError):
+                answers[shard] = NoAnswer(None)  # Ray is slow to decide that a silent node is dead
+            except errors.RayError as error:
+                answers[shard] = NoAnswer(error)
+                if isinstance(error, gone):
+                    self._replace(shard, handles[shard])
+        return answers
 
     def _start(self, shard: int) -> Any:
         options = dict(self._options[shard])
         if all(options[name] == _DEFAULT_OPTIONS.get(name) for name in options.keys() - _NO_PLACE):
             options["scheduling_strategy"] = self._emptiest_node(shard)
         try:
-            return self._class.options(**options).remote(self._specs[shard])
+            return self._class.options(**options).remote()
         except (TypeError, ValueError) as error:
             raise InvalidValueError(f"Ray refused to start shard {shard}: {error}") from error
 

@@ -4,13 +4,10 @@ import logging
 import threading
 from typing import Any
 
-from tierstore._base.errors import InvalidTypeError, MissingExtraError, TierStoreError
+from tierstore._base.errors import InvalidTypeError, MissingExtraError
+from tierstore._shards.fleet import ShardUnavailableError
 
 _CONNECTING = threading.Lock()
-
-
-class ShardUnavailableError(TierStoreError, ConnectionError):
-    """The cluster cannot be reached, or a shard gave no answer in time."""
 
 
 def check_connected(ray: Any) -> None:

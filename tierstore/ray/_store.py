@@ -4,10 +4,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tierstore._base.checks import check_float
 from tierstore._engine.protocol import Policy
 from tierstore._shards.front import Front, for_shard
-from tierstore._shards.shard import ShardSpec
 from tierstore._store.tier import Tier
 from tierstore.ray._actors import Actors, check_actor_options
 from tierstore.ray._cluster import connect
@@ -46,8 +44,8 @@ class ShardedStore(Front):
         Ray's options for each actor, such as ``{"num_cpus": 4}``, or a function that gives them
         for a shard's number. By default actors reserve nothing and are spread over the nodes.
     timeout_seconds
-        How long a call waits for its shards, restarts included; None waits for ever. The first
-        loading has no limit.
+        How long a call waits for its shards, restarts included; None waits for ever. Opening and
+        reloading have no limit.
     **options
         The keyword options of `Store`, for each shard. ``threads`` defaults to 1.
     """
@@ -67,12 +65,9 @@ class ShardedStore(Front):
         timeout_seconds: float | None = 120.0,
         **options: Any,
     ) -> None:
-        if timeout_seconds is not None:
-            timeout_seconds = check_float("timeout_seconds", timeout_seconds, 0.001, 1e9)
-
-        def start(specs: list[ShardSpec]) -> Actors:
-            each = [check_actor_options(for_shard(actor_options, spec.part)) for spec in specs]
-            return Actors(connect(address), specs, each, timeout_seconds)
+        def start(count: int) -> Actors:
+            each = [check_actor_options(for_shard(actor_options, shard)) for shard in range(count)]
+            return Actors(connect(address), each)
 
         super().__init__(
             start,
@@ -83,5 +78,6 @@ class ShardedStore(Front):
             partitioning=partitioning,
             profile=profile,
             capacity=capacity,
+            timeout_seconds=timeout_seconds,
             **options,
         )
