@@ -282,6 +282,40 @@ def test_a_pt_file_larger_than_memory_is_served(tmp_path):
     assert model(torch.tensor((1 << 18) - 1)).eq(0).all()
 
 
+@pytest.mark.parametrize("form", ["safetensors", "pt", "distributed"])
+@pytest.mark.parametrize("scales", [None, (), (40, 1)])
+def test_float8_rows_keep_their_bits_and_their_scales(form, scales, tmp_path):
+    state = {"weight": torch.randn(40, 8).to(torch.float8_e4m3fn)}
+    if scales is not None:
+        state["weight_scale"] = torch.rand(scales)
+    path = write(form, state, tmp_path)
+    for dtype in (None, "fp32"):
+        model = nn.Embedding(40, 8, device="meta").eval()
+        assert tier(model, checkpoint=path, dtype=dtype).tables["weight"].dtype == (dtype or "fp8")
+        assert torch.equal(
+            model(IDS), (state["weight"].float() * state.get("weight_scale", 1))[IDS]
+        )
+
+
+def test_scales_for_blocks_of_a_float8_table_are_refused():
+    state = {
+        "weight": torch.ones(40, 8).to(torch.float8_e4m3fn),
+        "weight_scale_inv": torch.ones(5, 2),
+    }
+    with pytest.raises(ts.TierStoreError, match=r"'weight' has scales of shape \[5, 2\]"):
+        tier(nn.Embedding(40, 8), checkpoint=state)
+
+
+def test_fp8_rows_come_from_floats_and_from_a_float8_module():
+    rows = torch.randn(40, 8)
+    narrow = rows.to(torch.float8_e4m3fn)
+    rounded, kept = (nn.Embedding.from_pretrained(weight) for weight in (rows, narrow))
+    stores = tier(rounded, dtype="fp8"), tier(kept)
+    assert [store.tables["weight"].dtype for store in stores] == ["fp8", "fp8"]
+    same(rounded(IDS), rows[IDS], rtol=1 / 16, atol=1e-4)
+    same([kept(IDS), kept.state_dict()["weight"]], [narrow[IDS], narrow], rtol=0, atol=0)
+
+
 class Scaling(nn.Embedding):
     def __init__(self):
         super().__init__(10, 4)

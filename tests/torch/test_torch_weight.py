@@ -72,7 +72,8 @@ class Mixed(nn.Module):
         self.eval()
 
     def forward(self, ids):
-        rows = self.words(ids) + self.places(ids) + self.plain(ids) + self.plain.weight[0]
+        rows = self.words(ids) + self.places(ids) + self.plain(ids)
+        rows = rows + self.plain.weight.data.float()[0] + self.plain.weight.index_select(0, ids[0])
         return self.head(rows.sum(1) + self.bag(ids) + self.exact(ids))
 
 

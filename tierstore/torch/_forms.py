@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidValueError
-from tierstore._base.formats import FORMATS, FloatFormat, Packed
+from tierstore._base.formats import FORMATS, FP8, FloatFormat, Packed
 from tierstore._base.sizes import MIB
 from tierstore.torch._tensors import QUANTISED_DTYPES, as_quantised, as_tensor
 
@@ -91,7 +91,10 @@ class Form(ABC):
 
 @dataclass(frozen=True)
 class FloatForm(Form):
-    """A matrix of floats, such as the ``weight`` of ``nn.Embedding``."""
+    """A matrix of floats, such as the ``weight`` of ``nn.Embedding``.
+
+    A checkpoint's float8 matrix may come with a ``weight_scale`` for each row.
+    """
 
     element: torch.dtype
 
@@ -101,6 +104,17 @@ class FloatForm(Form):
 
     def check(self, table: str, arrays: Arrays) -> None:
         self._expect(table, "weight", arrays["weight"], "float", self.dim)
+
+    def pack(self, table: str, arrays: Arrays, start: int, stop: int, stored: str) -> Packed:
+        if (
+            "weight_scale" in arrays
+            and stored == FP8.name
+            and arrays["weight"].dtype == FP8.element
+        ):
+            values, scales = (arrays[key][start:stop] for key in ("weight", "weight_scale"))
+            if np.isfinite(scales).all() and not np.isnan(values).any():
+                return FP8.assemble(values.view(np.uint8), scales)
+        return super().pack(table, arrays, start, stop, stored)
 
     def unpack(self, arrays: Arrays) -> NDArray[Any]:
         if "weight_scale" in arrays:

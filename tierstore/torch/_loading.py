@@ -6,14 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tierstore._base.errors import InvalidValueError, UnknownNameError, UnsupportedError
-from tierstore._base.formats import FORMATS, FloatFormat, Packed, row_format
+from tierstore._base.formats import FORMATS, FP8, FloatFormat, Packed, row_format
 from tierstore._base.shapes import table_shape
 from tierstore._base.sizes import MIB
 from tierstore._store.table import Table
@@ -179,8 +178,10 @@ class _Reader:
         self._resident_bytes = 0
         arrays = self._open()
         form.check(name, arrays)
-        is_fp8 = arrays[form.keys[0]].dtype == ml_dtypes.float8_e4m3fn
-        self.stored = row_format(("fp8" if is_fp8 else form.dtype) if dtype is None else dtype).name
+        is_fp8 = arrays[form.keys[0]].dtype == FP8.element
+        self.stored = row_format(
+            (FP8.name if is_fp8 else form.dtype) if dtype is None else dtype
+        ).name
         if form.quantised and self.stored != form.dtype:
             raise UnsupportedError(
                 f"table {name!r} is quantised to {form.dtype} already, and cannot be {self.stored}"

@@ -24,6 +24,10 @@ class BoundTable:
     form: Form
 
 
+def _conversion(target: object) -> Callable[[Any], Any]:
+    return lambda weight: weight.to(target)
+
+
 class TieredWeight(Tensor):
     """A matrix that has a shape, a dtype and a device, and holds no values.
 
@@ -31,12 +35,15 @@ class TieredWeight(Tensor):
     """
 
     table: BoundTable
+    # Tensor's own descriptors go through __torch_function__, and models read these in every call.
+    dtype = device = shape = None  # type: Any
 
     def __new__(cls, table: BoundTable, dtype: torch.dtype, device: Any = "cpu") -> "TieredWeight":
         shape = table.form.rows, table.form.dim
         with torch.inference_mode(False):
             weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        weight.table = table
+        weight.table, weight.shape = table, torch.Size(shape)
+        weight.dtype, weight.device = dtype, torch.device(device)
         return weight
 
     def prefetch(self, ids: Tensor) -> None:
@@ -48,6 +55,31 @@ class TieredWeight(Tensor):
     def __getitem__(self, index: Any) -> Tensor:
         rows = _index(self, index)
         return _refuse(f"the index {index}", self) if rows is None else rows
+
+    # These are methods, and not cases of __torch_function__, so that torch.compile can follow them.
+    @property
+    def data(self) -> "TieredWeight":
+        return self
+
+    def detach(self) -> "TieredWeight":
+        return self
+
+    def index_select(self, dim: int, index: Tensor) -> Tensor:
+        return _index_select(self, dim, index)
+
+    def to(self, *arguments: Any, **options: Any) -> "TieredWeight":
+        """Return a weight that gives its rows in another dtype, or on another device."""
+        like = _without_rows(self).to(*map(_without_rows, arguments), **options)
+        if like.dtype not in FLOAT_DTYPES:
+            _refuse(f"converting to {like.dtype}", self)
+        if like.dtype == self.dtype and like.device == self.device:
+            return self
+        return TieredWeight(self.table, like.dtype, like.device)
+
+    type_as = to
+    cpu = _conversion("cpu")
+    half, bfloat16 = _conversion(torch.float16), _conversion(torch.bfloat16)
+    float, double = _conversion(torch.float32), _conversion(torch.float64)
 
     def __repr__(self) -> str:
         return (
@@ -66,14 +98,10 @@ class TieredWeight(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _LOOKUPS and (rows := _LOOKUPS[func](*args, **kwargs)) is not None:
-            return rows
-        if func in _CONVERSIONS or func in _FACTORIES:
-            result = func(*[_without_rows(argument) for argument in args], **kwargs)
-            if func in _FACTORIES or not isinstance(args[0], TieredWeight):
-                return result
-            if result.dtype in FLOAT_DTYPES:
-                return TieredWeight(args[0].table, result.dtype, result.device)
+        if func in _LOOKUPS:
+            return _LOOKUPS[func](*args, **kwargs)
+        if func in _NEEDING_NO_ROWS:
+            return func(*map(_without_rows, args), **kwargs)
         if func in _WITHOUT_DISPATCH:
             _refuse(func.__name__, args)
         # What is left either reads only the tensor's description, or is dispatched and refused.
@@ -116,7 +144,8 @@ def _embedding(
 ) -> Tensor:
     _check_norm(weight, max_norm)
     table = weight.table
-    return _operators.embedding(table.handle, table.name, table.form.dim, input).to(weight.dtype)
+    rows = _operators.embedding(table.handle, table.name, table.form.dim, input)
+    return rows if weight.dtype is torch.float32 else rows.to(weight.dtype)
 
 
 def _embedding_bag(
@@ -136,15 +165,17 @@ def _embedding_bag(
     table = weight.table
     bags = input, offsets, per_sample_weights, mode, include_last_offset, padding_idx
     pooled = _operators.embedding_bag(table.handle, table.name, table.form.dim, *bags)
-    return pooled.to(weight.dtype)
+    return pooled if weight.dtype is torch.float32 else pooled.to(weight.dtype)
 
 
 def _torch_embedding(weight: TieredWeight, indices: Tensor, *rest: Any, **named: Any) -> Tensor:
     return _embedding(indices, weight)
 
 
-def _index_select(input: TieredWeight, dim: int, index: Tensor) -> Tensor | None:
-    return _embedding(index.reshape(-1), input) if dim in (0, -2) else None
+def _index_select(input: TieredWeight, dim: int, index: Tensor) -> Tensor:
+    if dim not in (0, -2):
+        _refuse("selecting columns", input)
+    return _embedding(index.reshape(-1), input)
 
 
 def _index(weight: TieredWeight, index: Any) -> Tensor | None:
@@ -179,22 +210,14 @@ def _index(weight: TieredWeight, index: Any) -> Tensor | None:
     return selected.flatten(0, -2)[(places, *rest)] if ids.dim() else selected[tuple(rest)]
 
 
-_LOOKUPS: dict[Any, Callable[..., Tensor | None]] = {
+_LOOKUPS: dict[Any, Callable[..., Tensor]] = {
     functional.embedding: _embedding,
     functional.embedding_bag: _embedding_bag,
     torch.embedding: _torch_embedding,
     torch.index_select: _index_select,
-    Tensor.index_select: _index_select,
 }
-_CONVERSIONS = {
-    *(Tensor.to, Tensor.type_as, Tensor.cpu, Tensor.cuda, Tensor.detach, Tensor.data.__get__),
-    *(Tensor.half, Tensor.bfloat16, Tensor.float, Tensor.double),
+_NEEDING_NO_ROWS = {
+    *(Tensor.to, Tensor.type_as),  # of another tensor, to this one's dtype and device
+    *(Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_tensor),
 }
-_FACTORIES = {
-    Tensor.new_empty,
-    Tensor.new_zeros,
-    Tensor.new_ones,
-    Tensor.new_full,
-    Tensor.new_tensor,
-}
-_WITHOUT_DISPATCH = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.data.__set__}
+_WITHOUT_DISPATCH = {Tensor.numpy, Tensor.tolist, Tensor.__array__}
