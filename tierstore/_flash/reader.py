@@ -24,6 +24,7 @@ from tierstore._flash.records import COUNTERS, FILE, READER, SPAN, SPAN_SHIFT, S
 from tierstore._memory import linux
 
 logger = logging.getLogger("tierstore")
+NO_FILE = -1
 # A thread holds a queue while it waits for the disk, so there are more than there are CPUs.
 _QUEUES_A_CPU, _MOST_QUEUES = 4, 16
 _open_readers: "weakref.WeakSet[FileReader]" = weakref.WeakSet()
@@ -42,7 +43,7 @@ class Span:
 
     label: str
     file: int
-    """An index into the reader's files."""
+    """An index into the reader's files, or `NO_FILE` for a span that is never read here."""
     offset: int
     size: int
     block_bytes: int = 0

@@ -1,0 +1,131 @@
+"""The pieces that were read last, kept so that no lookup or promotion need read them again.
+
+They are appended to a log that wraps around, and found through a hash index. All threads and
+processes share both with no lock, and any of them may stall or die in the middle of a write. So a
+record is believed only if a private copy of it matches its 64-bit digest, which also covers its
+place and its position in the log. A record whose digest is still 0 is being read from the disk.
+"""
+
+from typing import Any
+
+from tierstore._base.jit import inline
+from tierstore._base.raw import (
+    acquire_i64,
+    atomic_add,
+    copy_bytes,
+    int_record,
+    load_i64,
+    prefetch,
+    record_reader,
+    release_i64,
+    store_i64,
+)
+from tierstore._base.sizes import CACHE_LINE_BYTES
+from tierstore._flash.calls import load_word
+
+FOUND, COMING, ABSENT = range(3)
+LOG_BYTES_AN_ENTRY = 128
+"""Default pages take twice this or more, which leaves the index half empty."""
+
+RECENT = int_record(
+    "index set_mask "  # a set is a cache line of entries: a tag, and a position in words
+    "log log_words "  # a power of two; the last record may run on past it
+    "head"  # the address of the count of words ever appended
+)
+recent_at = record_reader(RECENT)
+
+_POSITION_BITS = 44
+_POSITION_MASK = (1 << _POSITION_BITS) - 1
+
+
+@inline
+def words_of(size: int) -> int:
+    """Return the words that a piece takes. Its buffer must have room for whole ones."""
+    return (size + 7) >> 3
+
+
+@inline
+def _mix(value: int) -> int:
+    value *= 0x5851F42D4C957F2D
+    value = (value ^ value >> 32 & 0xFFFFFFFF) * 0x2545F4914F6CDD1D
+    return value ^ value >> 32 & 0xFFFFFFFF
+
+
+@inline
+def _digest(place: int, position: int, address: int, size: int) -> int:
+    seed = total = _mix(_mix(place) + position)
+    for word in range(words_of(size)):
+        total += _mix(load_word(address + 8 * word) ^ seed + word * 0x14057B7EF767814F)
+    return total or 1
+
+
+@inline
+def _set_and_tag(recent: Any, place: int) -> tuple[int, int]:
+    mixed = _mix(place)
+    return recent.index + (mixed & recent.set_mask) * CACHE_LINE_BYTES, mixed >> _POSITION_BITS | 1
+
+
+@inline
+def _record(recent: Any, position: int) -> int:
+    return recent.log + 8 * (position & recent.log_words - 1)
+
+
+@inline
+def expect(recent: Any, place: int) -> None:
+    """Prefetch the part of the index that a place is in."""
+    prefetch(_set_and_tag(recent, place)[0])
+
+
+@inline
+def find(recent: Any, want: Any) -> int:
+    """Copy a piece to its want's address if it is `FOUND`. Otherwise that may hold anything."""
+    entries, tag = _set_and_tag(recent, want.place)
+    for cell in range(entries, entries + CACHE_LINE_BYTES, 8):
+        entry = acquire_i64(cell)
+        position = entry & _POSITION_MASK
+        if entry >> _POSITION_BITS == tag:
+            if load_i64(recent.head) - position & _POSITION_MASK > recent.log_words:
+                continue
+            digest = acquire_i64(_record(recent, position))
+            if not digest:
+                return COMING
+            copy_bytes(want.address, _record(recent, position) + 8, 8 * words_of(want.size))
+            if digest == _digest(want.place, position, want.address, want.size):
+                return FOUND
+    return ABSENT
+
+
+@inline
+def announce(recent: Any, want: Any) -> int:
+    """Make a piece `COMING`, and return the position that `keep` takes."""
+    position = atomic_add(recent.head, 1 + words_of(want.size)) & _POSITION_MASK
+    store_i64(_record(recent, position), 0)
+    entries, tag = _set_and_tag(recent, want.place)
+    oldest, greatest_age = entries, -1
+    for cell in range(entries, entries + CACHE_LINE_BYTES, 8):
+        entry = load_i64(cell)
+        age = position - entry & _POSITION_MASK if entry else _POSITION_MASK
+        if entry >> _POSITION_BITS == tag:
+            age = _POSITION_MASK + 1
+        if age > greatest_age:
+            oldest, greatest_age = cell, age
+    release_i64(oldest, tag << _POSITION_BITS | position)
+    return position
+
+
+@inline
+def keep(recent: Any, want: Any, position: int) -> None:
+    """Fill in an announced piece from its want's address."""
+    if load_i64(recent.head) - position & _POSITION_MASK <= recent.log_words:
+        record = _record(recent, position)
+        copy_bytes(record + 8, want.address, 8 * words_of(want.size))
+        release_i64(record, _digest(want.place, position, want.address, want.size))
+
+
+@inline
+def forget(recent: Any, place: int) -> None:
+    """Make a piece `ABSENT`."""
+    entries, tag = _set_and_tag(recent, place)
+    for cell in range(entries, entries + CACHE_LINE_BYTES, 8):
+        if load_i64(cell) >> _POSITION_BITS == tag:
+            store_i64(cell, 0)

@@ -1,0 +1,228 @@
+"""Brings the rows that a lookup needs from a file into memory of its own, all together.
+
+A kernel locates a row of the tier at a negative address, and hands an array of such *slots* to
+`stage`. That finds the distinct pieces, takes those that were read lately from `recent`, reads the
+rest, and points each slot at its row. All of it runs inside the kernel's announced read.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+from tierstore._base.jit import c_function, inline
+from tierstore._base.raw import (
+    acquire_i64,
+    allocate_bytes,
+    atomic_add,
+    caller,
+    copy_bytes,
+    free_bytes,
+    int_record,
+    load_i64,
+    record_reader,
+    sleep_us,
+    store_word,
+)
+from tierstore._base.sizes import CACHE_LINE_BYTES, MIB
+from tierstore._flash import records
+from tierstore._flash.calls import load_word, now_ns
+from tierstore._flash.recent import (
+    ABSENT,
+    COMING,
+    FOUND,
+    announce,
+    expect,
+    find,
+    forget,
+    keep,
+    recent_at,
+    words_of,
+)
+from tierstore._flash.records import (
+    NO_MEMORY,
+    OFFSET_MASK,
+    ON_FLASH,
+    READ,
+    WANT_BYTES,
+    failure,
+    reader_at,
+    span_of,
+    want_at,
+)
+from tierstore._flash.sorting import PAIR_BYTES, sort_pairs
+from tierstore._flash.stamps import INTACT, state_of_wants
+
+STAGED_BYTES = 4 * MIB
+"""The most that one thread stages at a time."""
+# Others who wait for these pieces get them in steps of this many. Each step drains the queue.
+_READS_A_STEP = 4096
+# A piece that another is reading is awaited for this many times what reading it would take.
+_PATIENCE, _POLL_US = 4, 50
+_ENTRIES_AHEAD = 8
+
+STAGER = int_record(
+    "reader recent "
+    "patch_count patch_places patch_rows "  # addresses; see `Homes.write_rows`
+    "obtain"  # the address of that function
+)
+stager_at = record_reader(STAGER)
+_call = caller(4)
+
+
+class Staging(NamedTuple):
+    """The functions below, compiled."""
+
+    stage: Any
+    obtain: Any
+    forget: Any
+
+
+@functools.cache
+def compiled_staging() -> Staging:
+    """Return them, from the disk cache if they are there."""
+    return Staging(c_function(stage), c_function(obtain), c_function(forget_pieces))
+
+
+@inline
+def _read_and_keep(stager: Any, wants: int, count: int, positions: int, keeps: int) -> int:
+    reader, recent = reader_at(stager.reader, 0), recent_at(stager.recent, 0)
+    for index in range(count if keeps else 0):
+        store_word(positions + 8 * index, announce(recent, want_at(wants, index)))
+    status = 0
+    for first in range(0, count, _READS_A_STEP):
+        step = min(_READS_A_STEP, count - first)
+        status = status or _call(
+            reader.fetch, stager.reader, wants + first * WANT_BYTES, step, READ
+        )
+        for index in range(first, first + step if keeps else first):
+            if status:
+                forget(recent, want_at(wants, index).place)
+            else:
+                keep(recent, want_at(wants, index), load_word(positions + 8 * index))
+    return status
+
+
+def obtain(address: int, wants: int, count: int, keeps: int) -> int:
+    """Carry out wants of one piece each, reading only those that nobody has read lately.
+
+    With `keeps`, what is read is kept for others. Returns 0 or a ``failure``.
+    """
+    stager = stager_at(address, 0)
+    reader, recent = reader_at(stager.reader, 0), recent_at(stager.recent, 0)
+    if state_of_wants(reader, wants, count) != INTACT:
+        return _call(reader.fetch, stager.reader, wants, count, records.VERIFY)
+    absent = allocate_bytes(count * (2 * WANT_BYTES + 8))
+    if not absent:
+        return failure(NO_MEMORY, want_at(wants, 0).place, 0)
+    coming, positions = absent + count * WANT_BYTES, absent + 2 * count * WANT_BYTES
+    status = deadline = reused = 0
+    # The first round sets aside the pieces that others are reading, and the second waits for them.
+    while count and not status:
+        absent_count = coming_count = 0
+        for index in range(count):
+            expect(recent, want_at(wants, min(index + _ENTRIES_AHEAD, count - 1)).place)
+            state = find(recent, want_at(wants, index))
+            while state == COMING and now_ns() < deadline:
+                sleep_us(_POLL_US)
+                state = find(recent, want_at(wants, index))
+            if state == FOUND:
+                reused += 1
+            elif state == ABSENT or deadline:
+                copy_bytes(
+                    absent + absent_count * WANT_BYTES, wants + index * WANT_BYTES, WANT_BYTES
+                )
+                absent_count += 1
+            else:
+                copy_bytes(
+                    coming + coming_count * WANT_BYTES, wants + index * WANT_BYTES, WANT_BYTES
+                )
+                coming_count += 1
+        status = _read_and_keep(stager, absent, absent_count, positions, keeps)
+        wants, count = coming, coming_count
+        reads = load_i64(reader.counters + records.READS)
+        read_ns = load_i64(reader.counters + records.WAIT_NS) // reads if reads else 1000 * _POLL_US
+        deadline = now_ns() + _PATIENCE * count * read_ns
+    free_bytes(absent)
+    atomic_add(reader.counters + records.REUSED, reused)
+    return status
+
+
+def forget_pieces(address: int, places: int, count: int) -> int:
+    """Drop pieces from `recent`. Nobody may be keeping any meanwhile."""
+    for index in range(count):
+        forget(recent_at(stager_at(address, 0).recent, 0), load_word(places + 8 * index))
+    return 0
+
+
+@inline
+def _patch_for(stager: Any, patch_count: int, place: int) -> int:
+    """Return the index of the new row that is being written at a place, or -1."""
+    low, high = 0, patch_count
+    while low < high:
+        middle = (low + high) // 2
+        found = load_word(stager.patch_places + 8 * middle)
+        if found == place:
+            return middle
+        low, high = (middle + 1, high) if found < place else (low, middle)
+    return -1
+
+
+@inline
+def _list_pieces(reader: Any, pairs: int, count: int, wants: int, staged: int) -> int:
+    """Turn sorted pairs of a place and a slot into wants, point the slots there, and count them."""
+    pieces = start = stop = address = 0
+    for pair in range(pairs, pairs + count * PAIR_BYTES, PAIR_BYTES):
+        place = load_word(pair)
+        if place >= stop:
+            span, offset = span_of(reader, place), place & OFFSET_MASK
+            inside = offset % span.piece_bytes
+            want, start, address = want_at(wants, pieces), place - inside, staged
+            want.place, want.address = start, address
+            want.size = min(span.piece_bytes, span.size - offset + inside)
+            stop, staged, pieces = start + want.size, staged + 8 * words_of(want.size), pieces + 1
+        store_word(load_word(pair + 8), address + place - start)
+    return pieces
+
+
+def stage(address: int, held: int, slots: int, count: int) -> int:
+    """Point the negative ones among the first slots at copies of their rows.
+
+    Returns how many slots that covers, or a ``failure``. `held` is the address of a word, at first
+    0, which owns the copies until the next call. A `count` of 0 only frees them.
+    """
+    free_bytes(load_word(held))
+    store_word(held, 0)
+    stager = stager_at(address, 0)
+    reader = reader_at(stager.reader, 0)
+    covered = misses = staged_bytes = last = 0
+    while covered < count:
+        slot = load_word(slots + 8 * covered)
+        if slot < 0:
+            last = slot - ON_FLASH
+            size = 8 * words_of(span_of(reader, last).piece_bytes)
+            if misses and staged_bytes + size > STAGED_BYTES:
+                break
+            misses, staged_bytes = misses + 1, staged_bytes + size
+        covered += 1
+    if not misses:
+        return covered
+    pairs = allocate_bytes(misses * (2 * PAIR_BYTES + WANT_BYTES) + staged_bytes + CACHE_LINE_BYTES)
+    if not pairs:
+        return failure(NO_MEMORY, last, 0)
+    store_word(held, pairs)
+    spare, wants = pairs + misses * PAIR_BYTES, pairs + 2 * misses * PAIR_BYTES
+    staged = wants + misses * WANT_BYTES + CACHE_LINE_BYTES - 1 & -CACHE_LINE_BYTES
+    patch_count, misses = acquire_i64(stager.patch_count), 0
+    for cell in range(slots, slots + 8 * covered, 8):
+        if load_word(cell) < 0:
+            place = load_word(cell) - ON_FLASH
+            patch = _patch_for(stager, patch_count, place)
+            if patch >= 0:
+                store_word(cell, stager.patch_rows + patch * span_of(reader, place).row_bytes)
+            else:
+                store_word(pairs + misses * PAIR_BYTES, place)
+                store_word(pairs + misses * PAIR_BYTES + 8, cell)
+                misses += 1
+    if not misses:
+        return covered
+    pieces = _list_pieces(reader, sort_pairs(pairs, spare, misses), misses, wants, staged)
+    return _call(stager.obtain, address, wants, pieces, 0 if patch_count else 1) or covered
