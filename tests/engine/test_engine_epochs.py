@@ -31,6 +31,7 @@ class RecordingMover(DryMover):
         if self.failure:
             raise self.failure
         self.moved += moves.pages.tolist()
+        return True
 
 
 def make_engine(policy=None, mover=None, latencies=None, budget_bytes=400):

@@ -122,7 +122,7 @@ def test_the_kernel_confirms_each_rows_node_before_and_after_a_migration():
         np.testing.assert_array_equal(after, store.placement("t")[::16])
         assert set(after - before) == {-1, 0, 1}
         assert_lookups_are_right(store)
-        assert (store._engine.latency_ns > 0).all()
+        assert (internal.engine_of(store).latency_ns > 0).all()
 
 
 def test_rows_on_the_device_are_read_moved_and_updated():
@@ -158,7 +158,7 @@ def test_an_empty_tier_has_a_latency_so_that_a_policy_can_start_to_use_it(slower
         assert not store.placement("t").any()
         assert_lookups_are_right(store)
         store.rebalance()
-        assert (store._engine.latency_ns > 0).all()
+        assert (internal.engine_of(store).latency_ns > 0).all()
 
 
 def test_several_nodes_are_interleaved():

@@ -133,7 +133,7 @@ def test_a_signal_handler_may_close_the_store_at_any_line(tmp_path):
         import tierstore as ts
         from tests.serving.stress import ROWS, make_store, rows_of
 
-        FILES = "_store/writer.py", "_store/threads.py", "_store/lookups.py", "_memory/memory.py"
+        FILES = tuple(f"_store/{n}.py" for n in "commands handle owner threads lookups".split())
         ids, tried = np.arange(ROWS), set()
         rows = rows_of("wide", ids, 0)
 
@@ -158,14 +158,14 @@ def test_a_signal_handler_may_close_the_store_at_any_line(tmp_path):
             closes = [None]
             while closes:
                 store = make_store(interval_seconds=0.002, threads=2, threading="batch", pin=True)
-                closes = []
+                closes, rows_memory = [], store._reading.reader.view.rows.memory
                 sys.settrace(close_at_a_new_line)
                 try:
                     job()
                 except ts.TierStoreError as error:
                     assert "closed" in str(error)
                 sys.settrace(None)
-                assert not closes or store._memory.reservation._mapping is None
+                assert not closes or rows_memory._mapping is None
                 store.close()
         print(len(tried))
     """
@@ -216,7 +216,10 @@ def test_a_forked_worker_serves_what_it_inherited_and_changes_nothing(tmp_path):
         store.rebalance()
         look_up()
     """
-    output_of(busy(code), timeout_seconds=200)
+    result = run_python(busy(code), timeout_seconds=200)
+    lines = result.stderr.splitlines()
+    assert (result.returncode, len(lines)) == (0, 12), result.stderr
+    assert all("placement is frozen" in line and "share=" in line for line in lines)
 
 
 def test_a_forked_child_keeps_its_rows_when_the_parent_updates_and_closes():
@@ -232,4 +235,4 @@ def test_a_forked_child_keeps_its_rows_when_the_parent_updates_and_closes():
         os.write(writing, b"x")
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """
-    assert output_of(busy(code)) == "0"
+    assert run_python(busy(code)).stdout.split() == ["0"]

@@ -9,13 +9,10 @@ STRESS = """
     main(10**8)
 """
 
-# The wave is compiled anew with no disk cache, so the broken code cannot reach another process.
 TAKE_OUT_THE_WAIT = """
-    import numba
-    from tierstore._memory import copying, memory
-    assert copying.wait_for_readers and memory.run_wave is copying.run_wave
-    copying.wait_for_readers = numba.njit(lambda readers: None)
-    memory.run_wave = numba.njit(nogil=True)(copying.run_wave.py_func)
+    from tierstore._memory.slots import Slots
+    assert Slots.wait
+    Slots.wait = lambda self, mark, seconds: True
 """
 
 

@@ -25,7 +25,7 @@ def test_full_tiers_trade_and_update_any_pages_and_give_unused_slabs_back(monkey
     shares = [f"{share}%" for share in rng.integers(0, 48, seed % 2 + 1)]
     tiers = [ts.Tier(f"tier{i}", size, emulated=i > 0) for i, size in enumerate([*shares, None])]
     with make_store(tables, tiers, policy) as store:
-        layout, memory = policy.layout, store._memory
+        layout, memory = policy.layout, internal.memory_of(store)
         for step in range(24):
             order = rng.permutation(layout.page_count)
             if step % 2:  # all of a tier's capacity flows from one page size to another
@@ -37,7 +37,7 @@ def test_full_tiers_trade_and_update_any_pages_and_give_unused_slabs_back(monkey
             policy.answer = Moves(np.arange(len(target)), target)
             store.rebalance()
             for arena in memory.arenas:
-                needed = memory.slabs_needed(arena, store._engine.resident_pages)
+                needed = memory.slabs_needed(arena, internal.engine_of(store).resident_pages)
                 assert arena.committed_slabs <= 1.01 * needed + 1
             for name, rows in values.items():
                 ids = np.flatnonzero(rng.random(len(rows)) < rng.random())
@@ -52,7 +52,7 @@ def test_moves_do_not_scatter_large_tables_among_each_other(monkeypatch):
     rng, policy = np.random.default_rng(0), Scripted()
     values = {f"t{i}": rng.random((8000, 64), np.float32) for i in range(3)}
     with make_store(values, two_tiers("50%"), policy) as store:
-        memory, pages = store._memory, policy.layout.page_count
+        memory, pages = internal.memory_of(store), policy.layout.page_count
         for step in range(6):
             order = rng.permutation(pages)
             if step % 2:  # capacity flows from some tables to others

@@ -6,10 +6,11 @@ import numpy as np
 
 import tierstore as ts
 from tests.stores import assert_same_bits, make_store
+from tierstore._store import internal
 
 
 def in_order(store):
-    return (store._memory.page_tables.records["origin"] != 0).tolist()
+    return (internal.memory_of(store).page_tables.records["origin"] != 0).tolist()
 
 
 def test_rows_are_found_before_and_after_an_update_takes_them_out_of_order():

@@ -3,12 +3,12 @@
 import numbers
 import re
 from fractions import Fraction
+from pathlib import Path
 
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 CACHE_LINE_BYTES = 64
-HUGE_PAGE_BYTES = 2 * MIB
 MAX_BYTES = 1 << 60
 
 _UNITS = {"": 1, "b": 1} | {
@@ -17,6 +17,16 @@ _UNITS = {"": 1, "b": 1} | {
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
 _SIZE = re.compile(r"\s*(\d{1,30}\.?\d{0,30}|\.\d{1,30})\s*([a-z]*|%)\s*", re.IGNORECASE)
+
+
+def _huge_page_bytes() -> int:
+    try:
+        return int(Path("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size").read_text())
+    except (OSError, ValueError):
+        return 2 * MIB
+
+
+HUGE_PAGE_BYTES = _huge_page_bytes()
 
 
 def parse_size(name: str, value: object, *, total_bytes: int | None = None) -> int:

@@ -1,13 +1,13 @@
 """The engine that serving and replay share. Only its mover and its sources differ."""
 
+import time
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.errors import PolicyError
-from tierstore._base.interrupts import deferred_interrupt
+from tierstore._base.errors import CapacityError, PolicyError
 from tierstore._engine.answers import (
     CheckedMoves,
     check_moves,
@@ -16,6 +16,7 @@ from tierstore._engine.answers import (
     tables_of_sorted,
 )
 from tierstore._engine.counts import PageCounts
+from tierstore._engine.layouts import common_tables
 from tierstore._engine.protocol import Epoch, Layout, Moves, Policy
 
 
@@ -58,8 +59,12 @@ class Mover(Protocol):
     def place(self, placement: NDArray[np.uint8], resident_pages: NDArray[np.int64]) -> None:
         """Put every page in its first tier."""
 
-    def move(self, moves: CheckedMoves) -> None:
-        """Make all the moves, or raise having made none."""
+    def move(self, moves: CheckedMoves) -> bool:
+        """Make the moves, and return whether all are made.
+
+        A ``CapacityError`` means that none was. After False or any other error some may have been,
+        and the same moves are given again.
+        """
 
 
 class DryMover:
@@ -68,8 +73,9 @@ class DryMover:
     def place(self, placement: NDArray[np.uint8], resident_pages: NDArray[np.int64]) -> None:
         """Copy nothing."""
 
-    def move(self, moves: CheckedMoves) -> None:
+    def move(self, moves: CheckedMoves) -> bool:
         """Copy nothing."""
+        return True
 
 
 class Engine:
@@ -95,7 +101,11 @@ class Engine:
         self.sampled_lookups = np.zeros(self.resident_pages.shape)
         self.pages_moved_in = np.zeros_like(self.resident_pages)
         self.pages_moved_out = np.zeros_like(self.resident_pages)
-        self._applied = Moves()
+        self.bytes_moved_in, self.bytes_moved_out = np.zeros((2, layout.tier_count), np.int64)
+        self.step_began_at = self.longest_step_seconds = 0.0
+        """The first is 0 between steps. Another thread can tell from them that a policy hangs."""
+        self._applied, self._steps = Moves(), 0
+        self._unfinished: CheckedMoves | None = None
         self._migration_bytes = np.zeros(layout.tier_count, np.int64)
         mover.place(self.placement, self.resident_pages)
 
@@ -104,27 +114,61 @@ class Engine:
         """Whether `run_epoch` must be given the next epoch's counts."""
         return bool(getattr(self.policy, "needs_foresight", False))
 
+    @property
+    def has_unfinished_moves(self) -> bool:
+        """Whether `finish_moves` has anything to do."""
+        return self._unfinished is not None
+
     def run_epoch(self, counts: PageCounts, upcoming: PageCounts | None = None) -> EpochReport:
-        """Show the policy what was read, and make its moves. If it fails, no page moves."""
+        """Show the policy what was read, and make its moves. If it fails, no page moves.
+
+        `finish_moves` must have returned True since any moves were left unfinished.
+        """
+        assert self._unfinished is None
         traffic = self.traffic(counts)
         self.sampled_lookups += traffic.lookups
         self.latency_ns = self._latencies.latency_ns(traffic)
         epoch = self._epoch(traffic, upcoming if self.needs_foresight else None)
-        self.epochs += 1
+        self.epochs, self._steps = self.epochs + 1, self._steps + 1
         self._applied, self._migration_bytes = Moves(), np.zeros_like(self._migration_bytes)
         try:
-            answer = self.policy.step(epoch)
+            answer = self._step(epoch)
             moves = check_moves(
                 self.layout, self._placement, self.resident_pages, self.budget_bytes, answer
             )
-        except Exception:
+        except BaseException:
             self.policy_errors += 1
             raise
-        if len(moves.pages):
-            with deferred_interrupt():
-                self._mover.move(moves)
-                self._record(moves)
+        self._begin_moves(moves)
         return EpochReport(traffic, self.latency_ns, moves)
+
+    def finish_moves(self) -> bool:
+        """Go on with moves that were begun, and return whether none is left.
+
+        Until then `placement` is as it was before them, so a policy never sees them half made.
+        """
+        if (moves := self._unfinished) is not None and self._mover.move(moves):
+            self._record(moves)
+        return self._unfinished is None
+
+    def restart(self, layout: Layout, policy: Policy) -> None:
+        """Start a policy anew on the same pages, and begin to move them to where it puts them."""
+        assert self._unfinished is None
+        placement, resident_pages = check_start(layout, policy.start(layout))
+        pages = np.flatnonzero(placement != self._placement)
+        tables, sources = tables_of_sorted(layout, pages), self._placement[pages]
+        self._begin_moves(CheckedMoves(pages, tables, sources, placement[pages], resident_pages))
+        self.layout, self.policy, self._steps = replace(layout, heat=None), policy, 0
+
+    def inherit(self, earlier: "Engine") -> None:
+        """Count on from another engine, by table name."""
+        self.epochs, self.policy_errors = earlier.epochs, earlier.policy_errors
+        self.bytes_moved_in += earlier.bytes_moved_in
+        self.bytes_moved_out += earlier.bytes_moved_out
+        ours, theirs = common_tables(self.layout.table_names, earlier.layout.table_names)
+        self.sampled_lookups[ours] += earlier.sampled_lookups[theirs]
+        self.pages_moved_in[ours] += earlier.pages_moved_in[theirs]
+        self.pages_moved_out[ours] += earlier.pages_moved_out[theirs]
 
     def heat(self) -> NDArray[Any] | None:
         """Return the policy's heat for each page, if it keeps any."""
@@ -147,16 +191,24 @@ class Engine:
         read_bytes = self.layout.row_bytes @ lookups
         return Traffic(counts, tables, tiers, lookups, read_bytes, self._migration_bytes)
 
+    def _step(self, epoch: Epoch) -> Moves:
+        self.step_began_at = began_at = time.monotonic()
+        try:
+            return self.policy.step(epoch)
+        finally:
+            self.step_began_at = 0.0
+            self.longest_step_seconds = max(self.longest_step_seconds, time.monotonic() - began_at)
+
     def _epoch(self, traffic: Traffic, upcoming: PageCounts | None) -> Epoch:
         used_bytes = self.layout.page_bytes @ self.resident_pages
         return Epoch(
-            index=self.epochs,
+            index=self._steps,
             lookups=traffic.counts.lookups,
             sample_rate=traffic.counts.sample_rate,
             pages=_read_only(traffic.counts.pages),
             counts=_read_only(traffic.counts.counts),
             placement=self.placement,
-            applied=self._applied,
+            applied=self._applied if self._steps else Moves(),
             free_bytes=_read_only(self.layout.capacity_bytes - used_bytes),
             traffic_bytes=_read_only(traffic.read_bytes),
             latency_ns=_read_only(self.latency_ns),
@@ -165,15 +217,28 @@ class Engine:
             next_counts=None if upcoming is None else _read_only(upcoming.counts),
         )
 
+    def _begin_moves(self, moves: CheckedMoves) -> None:
+        if len(moves.pages):
+            self._unfinished = moves
+            try:
+                self.finish_moves()
+            except CapacityError:
+                self._unfinished = None
+                raise
+
     def _record(self, moves: CheckedMoves) -> None:
-        self._placement[moves.pages] = moves.targets
-        self.resident_pages = moves.resident_pages
+        # What may run out of memory comes first, so that the books change all at once.
         arrivals = count_by_table_and_tier(self.layout, moves.tables, moves.targets)
         departures = count_by_table_and_tier(self.layout, moves.tables, moves.sources)
+        bytes_in, bytes_out = self.layout.page_bytes @ arrivals, self.layout.page_bytes @ departures
+        applied = Moves(_read_only(moves.pages), _read_only(moves.targets))
+        self._placement[moves.pages] = moves.targets
+        self.resident_pages, self._applied, self._unfinished = moves.resident_pages, applied, None
         self.pages_moved_in += arrivals
         self.pages_moved_out += departures
-        self._migration_bytes = self.layout.page_bytes @ (arrivals + departures)
-        self._applied = Moves(_read_only(moves.pages), _read_only(moves.targets))
+        self.bytes_moved_in += bytes_in
+        self.bytes_moved_out += bytes_out
+        self._migration_bytes = bytes_in + bytes_out
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:

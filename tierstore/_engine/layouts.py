@@ -53,3 +53,10 @@ def build_layout(
         heat=heat,
         seed=seed,
     )
+
+
+def common_tables(ours: Sequence[str], theirs: Sequence[str]) -> tuple[list[int], list[int]]:
+    """Return the indices, in each list, of the names that are in both."""
+    their_index = {name: index for index, name in enumerate(theirs)}
+    common = [index for index, name in enumerate(ours) if name in their_index]
+    return common, [their_index[ours[index]] for index in common]

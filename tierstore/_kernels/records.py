@@ -43,7 +43,7 @@ SPAN = int_record(
 TALLY = int_record("read skipped")
 BUFFER = int_record(
     "lock count skip lookups random "
-    "pages "  # 0 at a fixed sample rate
+    "pages "  # like totals, counted from this record; 0 at a fixed sample rate
     "totals",  # a TALLY for each table, since the store was built
     rate=np.float64,
     padding=(np.int64, 16),  # keeps other buffers' fields two cache lines away

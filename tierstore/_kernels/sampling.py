@@ -14,6 +14,7 @@ from tierstore._base.raw import (
     acquire_u32,
     copy_bytes,
     release_i64,
+    sleep_us,
     store_i32,
     thread_hash,
     try_claim,
@@ -40,6 +41,7 @@ _BUFFER_BYTES = BUFFER.itemsize
 _RUN_IDS = 16
 # Strides are counted in fractions of a run, so that they need not be whole.
 _FRACTION_BITS = 16
+_MOST_TRIES, _PAUSE_US = 200, 50
 
 
 @inline
@@ -49,10 +51,10 @@ def _next_random(state: int) -> int:
 
 
 @inline
-def _halve(buffer: Any) -> None:
+def _halve(buffer: Any, pages: int) -> None:
     """Keep one of each two pages, as though the epoch had been sampled at half the rate."""
     buffer.count //= 2
-    pages, random = buffer.pages, buffer.random
+    random = buffer.random
     for index in range(buffer.count):
         random = _next_random(random)
         store_i32(pages + 4 * index, acquire_u32(pages + 4 * (2 * index + (random < 0))))
@@ -103,10 +105,11 @@ def observe(call: Any) -> None:
         index = (index + 1) % store.buffer_count
         if index == home:
             yield_cpu()
-    buffer = buffer_at(store.buffers, index)
+    buffer, address = buffer_at(store.buffers, index), store.buffers + index * _BUFFER_BYTES
+    pages = address + buffer.pages
     for feature_index in range(call.feature_count):
         tally = tally_at(call.tallies, feature_index)
-        total = tally_at(buffer.totals, feature_at(call.features, feature_index).table)
+        total = tally_at(address + buffer.totals, feature_at(call.features, feature_index).table)
         total.read += tally.read
         total.skipped += tally.skipped
         buffer.lookups += tally.read
@@ -117,19 +120,26 @@ def observe(call: Any) -> None:
         while buffer.count + call.id_count * buffer.rate > (
             LIGHT_PAGES if buffer.rate > HEAVY_RATE else 0.98 * BUFFER_PAGES
         ):
-            _halve(buffer)
-        buffer.count = _sample(call, buffer, buffer.pages, buffer.count, BUFFER_PAGES, _RUN_IDS)
-    release_i64(store.buffers + index * _BUFFER_BYTES, 0)
+            _halve(buffer, pages)
+        buffer.count = _sample(call, buffer, pages, buffer.count, BUFFER_PAGES, _RUN_IDS)
+    release_i64(address, 0)
 
 
 @jit
 def drain_buffer(address: int, pages: NDArray[np.uint32], next_rate: float) -> Any:
-    """Empty a buffer into `pages`. Returns their number, the buffer's lookups, and its rate."""
+    """Empty a buffer into `pages`. Returns their number, the buffer's lookups, and its rate.
+
+    A buffer that stays locked is passed over: its process may be stopped or dead.
+    """
+    tries = 0
     while not try_claim(address):
-        yield_cpu()
+        tries += 1
+        if tries == _MOST_TRIES:
+            return 0, 0, 0.0
+        sleep_us(_PAUSE_US)
     buffer = buffer_at(address, 0)
     drained = buffer.count, buffer.lookups, buffer.rate
-    copy_bytes(pages.ctypes.data, buffer.pages, 4 * buffer.count)
+    copy_bytes(pages.ctypes.data, address + buffer.pages, 4 * buffer.count)
     buffer.count = buffer.lookups = 0
     if next_rate != buffer.rate:
         buffer.skip = int(buffer.skip * min(buffer.rate / next_rate, 1))

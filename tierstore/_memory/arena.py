@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.sizes import ceil_div
+from tierstore._base.errors import CapacityError
+from tierstore._base.sizes import ceil_div, format_size
 from tierstore._memory.backing import Backing
 from tierstore._memory.frames import NONE, Frames
 
@@ -25,8 +26,6 @@ class Arena:
         self._groups = frames.slab_group[slabs.start : slabs.stop]
         self._used = frames.slab_used[slabs.start : slabs.stop]
         frames.slab_tier[slabs.start : slabs.stop] = tier
-        if slabs:
-            backing.attach(base + slabs.start * frames.slab_bytes, len(slabs) * frames.slab_bytes)
 
     @property
     def committed_slabs(self) -> int:
@@ -41,6 +40,11 @@ class Arena:
         """Have at least so many slabs committed, or raise ``CapacityError``."""
         if (missing := slabs - self.committed_slabs) <= 0:
             return
+        if slabs > len(self.slabs):
+            raise CapacityError(
+                f"tier {self.tier} has addresses for only "
+                f"{format_size(len(self.slabs) * self._frames.slab_bytes)}: a reload makes new ones"
+            )
         try:
             for run, address, size_bytes in self._runs(np.flatnonzero(~self._committed)[:missing]):
                 self.backing.commit(address, size_bytes)
@@ -71,9 +75,15 @@ class Arena:
             frames.open_slabs[self.tier, group] = self._link(kept[self._used[kept] < slab_frames])
         return np.concatenate(closed)
 
-    def recycle(self, slabs: NDArray[np.int64]) -> None:
-        """Make closed slabs, which are now empty, available to any group."""
-        self._frames.slab_class[slabs] = NONE
+    def reopen(self) -> None:
+        """After compacting, however far that got: list every slab that is empty or has room."""
+        frames = self._frames
+        self._classes[self._used == 0] = NONE
+        has_room = (self._classes != NONE) & (self._used < frames.class_frames[self._classes])
+        slabs = np.flatnonzero(has_room)
+        for group in range(self.group_count):
+            own = slabs[self._groups[slabs] == group]
+            frames.open_slabs[self.tier, group] = self._link(own)
         self._relink_empty()
 
     def _empty(self) -> NDArray[np.intp]:

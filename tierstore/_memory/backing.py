@@ -2,23 +2,25 @@
 
 from typing import Protocol
 
+from tierstore._memory.segment import Supply
+
 
 class Backing(Protocol):
     """The memory of one tier: ordinary, bound to NUMA nodes, or a devdax device.
 
-    The store reserves one range of addresses for all its tiers: private, anonymous, untouched,
-    and advised to use huge pages. Each backing is given a part of it. All addresses and sizes are
-    multiples of `alignment_bytes`.
+    The store reserves one range of addresses for all its tiers, untouched and advised to use huge
+    pages. Each backing is given a part of it, which starts and ends at a multiple of
+    `alignment_bytes`, and commits it in whole slabs.
     """
 
     @property
     def alignment_bytes(self) -> int:
-        """A power of two, at least 2 MiB."""
+        """A power of two, at least a huge page."""
 
     def available_bytes(self) -> int | None:
         """Return how much could be committed now, or None if that is not known."""
 
-    def attach(self, address: int, size_bytes: int) -> None:
+    def attach(self, address: int, size_bytes: int, supply: Supply = ...) -> None:
         """Take over a part of the reserved range. Called once, before any write to it."""
 
     def commit(self, address: int, size_bytes: int) -> None:

@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from tierstore._base.errors import CapacityError, TierUnavailableError
 from tierstore._base.sizes import HUGE_PAGE_BYTES, MIB, format_size
 from tierstore._memory import linux, topology
+from tierstore._memory.locks import LockFile
+from tierstore._memory.segment import PRIVATE, Supply
 
 # Asking the kernel what is left costs about as much as filling a slab, so one answer is trusted
 # for this many bytes.
@@ -26,12 +28,13 @@ class OrdinaryBacking:
     def __init__(self, tier_name: str) -> None:
         self._tier_name = tier_name
         self._credit_bytes = 0
+        self._supply: Supply = PRIVATE
 
     def available_bytes(self) -> int | None:
         return linux.available_memory_bytes()
 
-    def attach(self, address: int, size_bytes: int) -> None:
-        pass
+    def attach(self, address: int, size_bytes: int, supply: Supply = PRIVATE) -> None:
+        self._supply = supply
 
     def commit(self, address: int, size_bytes: int) -> None:
         self._check_room(size_bytes)
@@ -45,7 +48,7 @@ class OrdinaryBacking:
             raise
 
     def release(self, address: int, size_bytes: int) -> None:
-        linux.advise(address, size_bytes, "dontneed")
+        self._supply.release(address, size_bytes)
 
     def close(self) -> None:
         pass
@@ -61,8 +64,12 @@ class OrdinaryBacking:
     def _fill(self, address: int, size_bytes: int) -> None:
         # Until it is taken, memory looks free to the next tier's check as well. Small ranges are
         # left alone, so that the spare slabs of a small store cost nothing.
-        if size_bytes > _RECHECK_BYTES:
-            linux.populate(address, size_bytes)
+        if size_bytes > _RECHECK_BYTES or not self._supply.faults_safely:
+            self._populate(address, size_bytes)
+
+    def _populate(self, address: int, size_bytes: int) -> None:
+        self._supply.allocate(address, size_bytes)
+        linux.populate(address, size_bytes)
 
     def _source(self) -> str:
         return "the machine or container"
@@ -83,7 +90,8 @@ class NodeBacking(OrdinaryBacking):
         limit = linux.available_memory_bytes()
         return on_nodes if limit is None else min(on_nodes, limit)
 
-    def attach(self, address: int, size_bytes: int) -> None:
+    def attach(self, address: int, size_bytes: int, supply: Supply = PRIVATE) -> None:
+        super().attach(address, size_bytes, supply)
         try:
             linux.set_node_policy(address, size_bytes, "bind", self._nodes)
         except OSError as error:
@@ -105,7 +113,7 @@ class NodeBacking(OrdinaryBacking):
         # that may spill to other nodes, and then have the kernel check that nothing did.
         span, nodes = (address, size_bytes), self._nodes
         linux.set_node_policy(*span, "preferred" if len(nodes) == 1 else "interleave", nodes)
-        linux.populate(*span)
+        self._populate(*span)
         try:
             linux.set_node_policy(*span, "bind", nodes, verify=True)
         except OSError as error:
@@ -121,39 +129,37 @@ class NodeBacking(OrdinaryBacking):
 
 
 class DeviceBacking:
-    """A devdax device, locked against other stores. Its old contents are overwritten."""
+    """A part of a devdax device, which is locked against other stores. What it held is overwritten.
 
-    def __init__(self, tier_name: str, path: str) -> None:
+    Every process that maps a range holds a shared lock on it, and a new backing takes the largest
+    range that has none. So a reload, or a new owner, never overwrites rows that are being read.
+    A reload's backing gives that of the tables being served as `beside`, and shares its claim.
+    """
+
+    def __init__(self, tier_name: str, path: str, beside: "DeviceBacking | None" = None) -> None:
         self._tier_name, self._path = tier_name, path
+        device, self._ranges = _open_device(tier_name, path)
+        self._claim: _Claim | None = beside._claim if beside else None
         try:
-            device = _find_device(path)
-            self._file = open(path, "r+b", buffering=0)  # noqa: SIM115 - held until close()
+            self._claim = self._claim or _Claim(path)
         except OSError as error:
-            cure = {
-                errno.ENOENT: ": `tierstore doctor` lists the devices",
-                errno.EACCES: ": give this user read and write access to it",
-                errno.EPERM: ": pass it to the container with --device",
-            }.get(error.errno or 0, "")
-            raise self._unavailable(f"cannot be used ({error.strerror}){cure}") from error
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            self._file.close()
+            self._ranges.close()
             raise self._unavailable("is in use by another store or tier") from error
-        self._owner_pid = os.getpid()
+        self._claim.users += 1
         self.alignment_bytes = max(device.alignment_bytes, HUGE_PAGE_BYTES)
-        self._size_bytes = device.size_bytes - device.size_bytes % self.alignment_bytes
+        end = device.size_bytes - device.size_bytes % self.alignment_bytes
+        free = self._largest_free(range(end))
+        self.offset, self._size_bytes = free.start, len(free)
         self._committed_bytes = self._end_address = 0
 
     def available_bytes(self) -> int:
         return self._size_bytes - self._committed_bytes
 
-    def attach(self, address: int, size_bytes: int) -> None:
+    def attach(self, address: int, size_bytes: int, supply: Supply = PRIVATE) -> None:
         # A mapping past the device's end would succeed, and raise SIGBUS when touched.
         size_bytes = min(size_bytes, self._size_bytes)
         try:
-            if size_bytes:
-                linux.map_device(address, size_bytes, self._file.fileno())
+            _map_range(self._ranges, self._path, address, self.offset, size_bytes, writable=True)
         except OSError as error:
             raise self._unavailable(f"cannot be mapped ({error.strerror})") from error
         self._end_address = address + size_bytes
@@ -168,13 +174,64 @@ class DeviceBacking:
         self._committed_bytes -= size_bytes
 
     def close(self) -> None:
-        # Forked children share the lock: they must neither drop it nor keep it alive.
-        if not self._file.closed and os.getpid() == self._owner_pid:
-            fcntl.flock(self._file, fcntl.LOCK_UN)
-        self._file.close()
+        self._ranges.close()
+        if (claim := self._claim) is not None:
+            self._claim, claim.users = None, claim.users - 1
+            if not claim.users:
+                claim.close()
+
+    def _largest_free(self, span: range) -> range:
+        if not span or (taken := self._ranges.locked_by_another(span.start, len(span))) is None:
+            return span
+        sides = range(span.start, taken.start), range(taken.stop, span.stop)
+        return max(map(self._largest_free, sides), key=len)
 
     def _unavailable(self, reason: str) -> TierUnavailableError:
         return TierUnavailableError(f"tier {self._tier_name!r}: {self._path} {reason}")
+
+
+class _Claim(LockFile):
+    """One store's sole right to write to a device."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.users = 0
+        try:
+            fcntl.flock(self, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            self.close()
+            raise
+
+
+def read_device(tier_name: str, path: str, address: int, offset: int, size_bytes: int) -> LockFile:
+    """Map the range of a device that an owner writes to. It is kept until the result is closed."""
+    device, ranges = _open_device(tier_name, path)
+    size_bytes = min(size_bytes, device.size_bytes - offset)
+    _map_range(ranges, path, address, offset, size_bytes, writable=False)
+    return ranges
+
+
+def _open_device(tier_name: str, path: str) -> tuple[topology.Device, LockFile]:
+    try:
+        return _find_device(path), LockFile(path)
+    except OSError as error:
+        cure = {
+            errno.ENOENT: ": `tierstore doctor` lists the devices",
+            errno.EACCES: ": give this user read and write access to it",
+            errno.EPERM: ": pass it to the container with --device",
+        }.get(error.errno or 0, "")
+        raise TierUnavailableError(
+            f"tier {tier_name!r}: {path} cannot be used ({error.strerror}){cure}"
+        ) from error
+
+
+def _map_range(
+    ranges: LockFile, path: str, address: int, offset: int, size_bytes: int, *, writable: bool
+) -> None:
+    if size_bytes:
+        ranges.try_lock(offset, size_bytes, shared=True)
+        with open(path, "r+b", buffering=0) as file:
+            linux.map_file(address, size_bytes, file.fileno(), offset, writable=writable)
 
 
 def why_binding_fails(nodes: tuple[int, ...]) -> str | None:

@@ -29,6 +29,7 @@ def memory_headroom_bytes(root: Path = Path("/")) -> int | None:
     for group in _groups("memory", root):
         for limit_file, usage_file, prefix in (
             ("memory.max", "memory.current", ""),
+            ("memory.high", "memory.current", ""),  # past it, the kernel stalls the process
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
         ):
             limit = read_text(group / limit_file)

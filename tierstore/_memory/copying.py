@@ -15,7 +15,7 @@ from tierstore._base.entries import (
 )
 from tierstore._base.jit import inline, jit
 from tierstore._base.raw import copy_bytes, prefetch
-from tierstore._base.readers import wait_for_readers
+from tierstore._base.readers import CLOSED, enter, leave
 from tierstore._base.sizes import CACHE_LINE_BYTES
 from tierstore._memory.frames import NONE, Frames, allocate, free
 
@@ -43,8 +43,15 @@ class Transfer(NamedTuple):
     """For each tier, the next of its pages."""
     ends: NDArray[np.int64]
     patches: Patches
-    retired: NDArray[np.int64]
-    """Room for the size class and the old entry of each page of a wave: ``[pages, 2]``."""
+
+
+class Retired(NamedTuple):
+    """Frames that moves have left behind."""
+
+    frames: NDArray[np.int64]
+    """``[room, 2]``: the size class and the entry."""
+    count: NDArray[np.int64]
+    """One number, which compiled code keeps, so that no exception can lose a frame."""
 
 
 @inline
@@ -69,17 +76,22 @@ def _look_ahead(frames: Frames, transfer: Transfer, index: int, end: int) -> Non
 
 @jit
 def run_wave(
-    frames: Frames, transfer: Transfer, readers: int, in_place_tier: int, wave_bytes: int
+    frames: Frames,
+    transfer: Transfer,
+    retired: Retired,
+    in_place_tier: int,
+    wave_pages: int,
+    wave_bytes: int,
 ) -> tuple[int, int]:
     """Move pages until each tier runs out of frames or of its share of the wave.
 
-    A page is copied and patched while readers still use its old frame, then published. Old frames
-    are freed only when those readers have left. Returns the pages moved, and their bytes.
+    A page is copied and patched while readers still use its old frame, then published. The old
+    frame is retired. Returns the pages moved, and their bytes.
     """
-    moved = moved_bytes = retired = 0
+    moved = moved_bytes = 0
     patches, tiers = transfer.patches, len(transfer.cursors)
     for tier in range(tiers):
-        copied_bytes, limit = 0, moved + len(transfer.retired) // tiers
+        copied_bytes, limit = 0, moved + wave_pages
         end = transfer.ends[tier]
         while transfer.cursors[tier] < end and copied_bytes < wave_bytes and moved < limit:
             index = transfer.cursors[tier]
@@ -105,16 +117,25 @@ def run_wave(
             forget_origin(frames.page_tables, table_index)
             publish_entry(table, page, new)
             if old != IN_PLACE:
-                transfer.retired[retired, 0], transfer.retired[retired, 1] = size_class, old
-                retired += 1
+                at = retired.count[0]
+                retired.frames[at, 0], retired.frames[at, 1] = size_class, old
+                retired.count[0] += 1
             transfer.cursors[tier] += 1
             copied_bytes += table.page_bytes
             moved += 1
         moved_bytes += copied_bytes
-    wait_for_readers(readers)
-    for index in range(retired):
-        free(frames, transfer.retired[index, 0], transfer.retired[index, 1])
     return moved, moved_bytes
+
+
+@jit
+def free_retired(frames: Frames, retired: Retired, count: int) -> None:
+    """Free the oldest retired frames, which no reader may still be using."""
+    for index in range(count):
+        free(frames, retired.frames[index, 0], retired.frames[index, 1])
+    retired.count[0] -= count
+    for index in range(retired.count[0]):
+        for field in range(2):
+            retired.frames[index, field] = retired.frames[count + index, field]
 
 
 @jit
@@ -125,13 +146,13 @@ def load_pages(
     tiers: NDArray[np.uint8],
     rows: int,
     in_place_tier: int,
+    notes_origin: bool,
 ) -> bool:
     """Copy consecutive pages from the address `rows` into `tiers`. Returns whether all fitted.
 
     A table's pages must come in order, from page 0: that is how its `origin` is found.
     """
     table = page_table_at(frames.page_tables, table_index)
-    has_one_tier = len(frames.table_group) == 1
     for index in range(len(tiers)):
         if tiers[index] != in_place_tier:
             page = first_page + index
@@ -142,7 +163,7 @@ def load_pages(
             frame = page_address(table, page, entry)
             copy_bytes(frame, rows + index * table.page_bytes, size)
             publish_entry(table, page, entry)
-            if page == 0 and has_one_tier:
+            if page == 0 and notes_origin:
                 table.origin = frame
             elif frame != table.origin + page * table.page_bytes:
                 table.origin = 0
@@ -150,14 +171,18 @@ def load_pages(
 
 
 @jit
-def read_rows(page_tables: int, table_index: int, start: int, stop: int, out: int) -> None:
-    """Copy stored rows to the address `out`. The caller holds the writer lock."""
+def read_rows(
+    gate: int, page_tables: int, table_index: int, rows: NDArray[np.int64], out: int
+) -> bool:
+    """Copy stored rows to the address `out`, as a reader. Returns whether the gate was open."""
+    ticket = enter(gate)
+    if ticket == CLOSED:
+        return False
     table = page_table_at(page_tables, table_index)
-    row = start
-    while row < stop:
-        page = row >> table.page_shift
-        count = min(stop, (page + 1) << table.page_shift) - row
+    for index in range(len(rows)):
+        page = rows[index] >> table.page_shift
         frame = page_address(table, page, load_entry(table.entries, table.entry_bytes, page))
-        source = frame + (row - (page << table.page_shift)) * table.row_bytes
-        copy_bytes(out + (row - start) * table.row_bytes, source, count * table.row_bytes)
-        row += count
+        source = frame + (rows[index] - (page << table.page_shift)) * table.row_bytes
+        copy_bytes(out + index * table.row_bytes, source, table.row_bytes)
+    leave(ticket)
+    return True

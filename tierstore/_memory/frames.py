@@ -1,4 +1,4 @@
-"""The frame allocator. Only the holder of the writer lock uses it; readers never do."""
+"""The frame allocator. Only the owner's thread uses it; readers never do."""
 
 from typing import NamedTuple
 

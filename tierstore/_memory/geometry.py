@@ -1,7 +1,8 @@
 """How large slabs and arenas are.
 
-A slab is a run of huge pages cut into frames of one size. Tables with one page size share a *size
-class*, and an empty slab can be given to any class, so capacity flows between tables.
+A slab is a run of memory, usually one huge page, cut into frames of one size. Tables with one page
+size share a *size class*, and an empty slab can be given to any class, so capacity flows between
+tables.
 
 A large tier splits its classes into *groups* of tables, and a slab holds one group's pages. Moves
 would otherwise scatter each table over the whole tier, and reading it would miss the TLB far more.
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.shapes import TableShape
-from tierstore._base.sizes import HUGE_PAGE_BYTES, MIB, ceil_div, next_power_of_two
+from tierstore._base.sizes import KIB, MIB, ceil_div, next_power_of_two
 
 # A slab wastes under two frames at its ends, so this many keep the waste under 0.8%.
 _LEAST_FRAMES_A_SLAB = 256
@@ -24,13 +25,17 @@ WAVE_BYTES = 16 * MIB
 _SPARE_SHARE = 1 / 32
 # Each group costs a partly filled slab. They may take as much as the spare ones, or this share.
 _GROUPS_SHARE = 1 / 1024
+USUAL_SLAB_BYTES = 2 * MIB
+# Each size class costs every tier a partly filled slab. Past this much, slabs are made smaller.
+_PARTLY_FILLED_BYTES = 32 * MIB
+_SMALLEST_SLAB_BYTES = 64 * KIB  # the largest page of any CPU that Linux runs on
 
 
 class Geometry:
     """Slab arithmetic for some tables. Arenas of all tiers share one slab size."""
 
     def __init__(
-        self, shapes: Sequence[TableShape], least_slab_bytes: int = HUGE_PAGE_BYTES
+        self, shapes: Sequence[TableShape], slab_bytes: int = USUAL_SLAB_BYTES, tiers: int = 1
     ) -> None:
         page_bytes = np.array([shape.page_bytes for shape in shapes], np.int64)
         self.class_bytes, self.table_class = np.unique(page_bytes, return_inverse=True)
@@ -39,7 +44,9 @@ class Geometry:
         largest, total = int(page_bytes.max()), int(page_bytes @ self._table_pages)
         # With very large pages, spare slabs would cost a small store more than the waste does.
         wanted = max(4 * largest, min(_LEAST_FRAMES_A_SLAB * largest, total // 256))
-        self.slab_bytes = max(least_slab_bytes, next_power_of_two(wanted))
+        self.slab_bytes = self._shrunk(
+            max(slab_bytes, next_power_of_two(wanted)), class_pages, tiers
+        )
         # Frames start at multiples of their size, which can cost a slab its first few bytes.
         fitting = self.slab_bytes // self.class_bytes - (self.slab_bytes % self.class_bytes != 0)
         self.class_frames: NDArray[np.int64] = np.clip(class_pages, 1, fitting)
@@ -86,6 +93,25 @@ class Geometry:
         if slabs >= self._all_slabs:
             return None
         return max(slabs - self._small_classes, 0) * self._useful_bytes
+
+    def _shrunk(self, slab_bytes: int, class_pages: NDArray[np.int64], tiers: int) -> int:
+        """Halve a slab while the partly filled ones cost much, and more than the waste would."""
+
+        def partly_filled(size: int) -> int:
+            return 2 * tiers * len(self.class_bytes) * size  # see `slabs_for`
+
+        def cost(size: int) -> float:
+            frames = size // self.class_bytes - (size % self.class_bytes != 0)
+            return partly_filled(size) + float(class_pages @ (size / frames))
+
+        least = max(_SMALLEST_SLAB_BYTES, 2 * int(self.class_bytes[-1]))
+        while (
+            slab_bytes // 2 >= least
+            and partly_filled(slab_bytes) > _PARTLY_FILLED_BYTES
+            and cost(slab_bytes // 2) < cost(slab_bytes)
+        ):
+            slab_bytes //= 2
+        return slab_bytes
 
     def _most_filled(self, capacity_bytes: int) -> int:
         filled = ceil_div(capacity_bytes, self._useful_bytes) + self._small_classes

@@ -7,28 +7,40 @@ import math
 import mmap
 import os
 import platform
+import re
 import sys
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from tierstore._base.errors import CapacityError, StoreClosedError
 from tierstore._base.sizes import HUGE_PAGE_BYTES, format_size, round_up
-from tierstore._memory import cgroups
+from tierstore._memory import cgroups, topology
 
 IS_LINUX = sys.platform == "linux"
 PAGE_BYTES = mmap.PAGESIZE
 
 Advice = Literal[
-    "normal", "random", "sequential", "willneed", "dontneed", "hugepage", "nohugepage", "populate"
+    "normal",
+    "random",
+    "sequential",
+    "willneed",
+    "dontneed",
+    "remove",
+    "hugepage",
+    "nohugepage",
+    "populate",
+    "collapse",
 ]
 NodePolicy = Literal["preferred", "bind", "interleave"]
 
 _ADVICE = {"normal": 0, "random": 1, "sequential": 2, "willneed": 3, "dontneed": 4} | (
-    {"hugepage": 14, "nohugepage": 15, "populate": 23} if IS_LINUX else {}
+    {"remove": 9, "hugepage": 14, "nohugepage": 15, "populate": 23, "collapse": 25}
+    if IS_LINUX
+    else {}
 )
 _NODE_POLICIES = {"preferred": 1, "bind": 2, "interleave": 3}
 _MPOL_MF_STRICT, _MPOL_MF_MOVE = 1, 2
@@ -48,6 +60,34 @@ _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.syscall.restype = ctypes.c_long
+
+
+_MAPPING = re.compile(
+    r"^([0-9a-f]+)-([0-9a-f]+) \S+ ([0-9a-f]+) \S+ (\d+) *(.*)\n((?:\w+:.*\n?)*)", re.MULTILINE
+)
+
+
+class MappedRange(NamedTuple):
+    """One entry of the kernel's list of this process's mappings."""
+
+    start: int
+    end: int
+    offset: int
+    inode: int
+    path: str
+    details: str
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The kernel's counts, such as ``Rss``, in bytes."""
+        found = re.findall(r"^(\w+): +(\d+) kB", self.details, re.MULTILINE)
+        return {name: int(kib) * 1024 for name, kib in found}
+
+    @property
+    def huge_page_bytes(self) -> int:
+        """How much of it lies on transparent huge pages."""
+        sizes = self.sizes
+        return sizes.get("AnonHugePages", 0) + sizes.get("ShmemPmdMapped", 0)
 
 
 class Reservation:
@@ -116,9 +156,19 @@ def populate(address: int, size_bytes: int) -> None:
     np.frombuffer(memory, np.uint8)[::PAGE_BYTES] = 1
 
 
-def map_device(address: int, size_bytes: int, descriptor: int) -> None:
-    """Map the start of an open device over a part of a reservation."""
-    _map_fixed(address, size_bytes, mmap.MAP_SHARED, descriptor)
+def collapse(address: int, size_bytes: int) -> None:
+    """Ask for huge pages where a range that has memory got none (since Linux 6.1)."""
+    start, end = round_up(address, HUGE_PAGE_BYTES), address + size_bytes
+    end -= end % HUGE_PAGE_BYTES
+    if start < end:
+        advise(start, end - start, "collapse")
+
+
+def map_file(
+    address: int, size_bytes: int, descriptor: int, offset: int = 0, *, writable: bool = True
+) -> None:
+    """Map a part of an open file or device over a part of a reservation."""
+    _map_fixed(address, size_bytes, mmap.MAP_SHARED, descriptor, offset, writable)
 
 
 def set_node_policy(
@@ -159,26 +209,29 @@ def nodes_of(addresses: ArrayLike) -> NDArray[np.int32]:
     return nodes
 
 
+def mappings() -> list[MappedRange]:
+    """Return this process's mappings. That takes some milliseconds in a large process."""
+    return [
+        MappedRange(int(start, 16), int(end, 16), int(offset, 16), int(inode), path, details)
+        for start, end, offset, inode, path, details in _MAPPING.findall(
+            cgroups.read_text(Path("/proc/self/smaps"))
+        )
+    ]
+
+
 def huge_page_bytes(address: int, size_bytes: int) -> int:
     """Return how much of a range lies on transparent huge pages.
 
     The kernel counts by mapping, so this is an upper bound for a range that is part of one.
     """
-    total = overlap = 0
-    for line in cgroups.read_text(Path("/proc/self/smaps")).splitlines():
-        key, _, rest = line.partition(" ")
-        if key == "AnonHugePages:":
-            total += min(int(rest.split()[0]) * 1024, overlap)
-        elif not key.endswith(":"):
-            start, end = (int(bound, 16) for bound in key.split("-"))
-            overlap = max(min(end, address + size_bytes) - max(start, address), 0)
-    return total
+    overlaps = ((m, min(m.end, address + size_bytes) - max(m.start, address)) for m in mappings())
+    return sum(min(m.huge_page_bytes, overlap) for m, overlap in overlaps if overlap > 0)
 
 
 def available_memory_bytes() -> int | None:
-    """Return what the process can still allocate, on the machine and in its container."""
+    """Return what the process can still allocate, on its nodes and in its container."""
     machine = cgroups.read_counters(Path("/proc/meminfo")).get("MemAvailable")
-    limits = machine, cgroups.memory_headroom_bytes()
+    limits = machine, topology.cpuset_available_bytes(), cgroups.memory_headroom_bytes()
     return min((limit for limit in limits if limit is not None), default=None)
 
 
@@ -201,9 +254,16 @@ def pin_current_thread(cpu: int) -> None:
             os.sched_setaffinity(0, {cpu})
 
 
-def _map_fixed(address: int, size_bytes: int, flags: int, descriptor: int) -> None:
-    protection = mmap.PROT_READ | mmap.PROT_WRITE
-    _check(_libc.mmap(address, size_bytes, protection, flags | _MAP_FIXED, descriptor, 0))
+def _map_fixed(
+    address: int,
+    size_bytes: int,
+    flags: int,
+    descriptor: int,
+    offset: int = 0,
+    writable: bool = True,
+) -> None:
+    protection = mmap.PROT_READ | mmap.PROT_WRITE * writable
+    _check(_libc.mmap(address, size_bytes, protection, flags | _MAP_FIXED, descriptor, offset))
 
 
 def _syscall(name: str, *arguments: int) -> None:

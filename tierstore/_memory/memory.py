@@ -1,42 +1,46 @@
 """A store's memory: its arenas and page tables, and every change that is made to them."""
 
 import contextlib
-import itertools
+import time
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.errors import CapacityError
+from tierstore._base.errors import CapacityError, StoreClosedError
 from tierstore._base.formats import Packed
 from tierstore._base.raw import address_of
-from tierstore._base.readers import Readers
 from tierstore._base.shapes import TableShape
-from tierstore._base.sizes import CACHE_LINE_BYTES, HUGE_PAGE_BYTES, round_up
+from tierstore._base.sizes import CACHE_LINE_BYTES, MIB, ceil_div
 from tierstore._memory import linux
 from tierstore._memory.arena import Arena
 from tierstore._memory.backing import Backing
-from tierstore._memory.copying import Patches, Transfer, load_pages, read_rows, run_wave
+from tierstore._memory.copying import Patches, Transfer, free_retired, load_pages, run_wave
 from tierstore._memory.frames import NONE, Frames, list_pages
 from tierstore._memory.geometry import WAVE_BYTES, Geometry
+from tierstore._memory.limbo import Limbo
 from tierstore._memory.page_table import PageTables
+from tierstore._memory.segment import Region
+from tierstore._memory.slots import Slots
 
 _NOTHING = np.zeros(0, np.int64)
 _NO_PATCHES = Patches(_NOTHING, _NOTHING, _NOTHING)
 _WAVE_PAGES = 1 << 16
 # Compacting may copy as much as a whole wave does, so a few short waves are put up with first.
 _SHORT_WAVE_BYTES, _MOST_SHORT_WAVES = WAVE_BYTES // 4, 4
-# Linux reads no more for one request than the device's readahead, which is this by default.
-_READAHEAD_BYTES = 128 << 10
 # A tier that shrank is compacted once it holds this much more memory than its pages need.
 _SLACK = 1.005
+# A process that is stopped in a lookup keeps retired frames from being reused. After this long a
+# tier borrows memory in their place. Moves may take half of it, and updates all.
+_STOPPED_SECONDS = 0.5
+BORROWED_BYTES = 64 * MIB
 
 
 class TieredMemory:
-    """Holds each page in one frame of one arena, or in place. Callers hold the writer lock.
+    """Holds each page in one frame of one arena, or in place. Only the owner's thread uses it.
 
-    `backings` has one for each tier, except an in-place last tier. `sources` has the address of
-    each table's own rows, or zeros if there is no such tier.
+    `backings` and `arena_spans` have one for each tier, except an in-place last tier. The spans
+    are byte ranges of `rows`.
     """
 
     def __init__(
@@ -45,33 +49,35 @@ class TieredMemory:
         geometry: Geometry,
         backings: Sequence[Backing],
         capacity_bytes: Sequence[int],
-        sources: Sequence[int],
+        rows: Region,
+        arena_spans: Sequence[range],
+        page_tables: PageTables,
+        slots: Slots,
     ) -> None:
-        self._shapes, self._geometry = shapes, geometry
-        self._tier_count = len(capacity_bytes)
-        self.has_in_place_tier = len(backings) < self._tier_count
-        self._in_place_tier = len(backings) if self.has_in_place_tier else NONE
-        self.readers = Readers()
+        self._shapes, self._geometry, self._base = shapes, geometry, rows.address
+        self._tier_count, self.page_tables, self._slots = len(capacity_bytes), page_tables, slots
+        self._in_place_tier = len(backings) if len(backings) < self._tier_count else NONE
+        # An origin is an address, which only this process could use.
+        self._notes_origin = self._tier_count == 1 and slots.locks is None
         slab_bytes = geometry.slab_bytes
-        # Slab 0 is left out, so that no frame's entry is IN_PLACE.
-        sizes = (geometry.arena_slabs(capacity) for capacity in capacity_bytes[: len(backings)])
-        bounds = list(itertools.accumulate(sizes, initial=1))
-        span_bytes = bounds[-1] * slab_bytes
-        with contextlib.ExitStack() as stack:
-            self.reservation = linux.reserve(
-                span_bytes, alignment_bytes=max(slab_bytes, HUGE_PAGE_BYTES), huge_pages=True
-            )
-            stack.callback(self.reservation.close)
-            base = self.reservation.address
-            self.page_tables = PageTables(shapes, sources, base, span_bytes)
-            stack.callback(self.page_tables.close)
-            self._frames = self._new_frames(bounds[-1], capacity_bytes, stack)
-            self.arenas = [
-                Arena(tier, backing, self._frames, base, range(bounds[tier], bounds[tier + 1]))
-                for tier, backing in enumerate(backings)
-            ]
-            self._compile()
-            self._mappings = stack.pop_all()
+        self._frames = self._new_frames(
+            ceil_div(rows.memory.size_bytes, slab_bytes), capacity_bytes
+        )
+        self.arenas = []
+        for tier, (backing, span) in enumerate(zip(backings, arena_spans, strict=True)):
+            if span:
+                backing.attach(rows.address + span.start, len(span), rows.supply)
+            slabs = range(span.start // slab_bytes, span.stop // slab_bytes)
+            self.arenas.append(Arena(tier, backing, self._frames, rows.address, slabs))
+        self._limbo = Limbo(self._frames, slots)
+        self._borrowed_bytes, self._is_part_way = 0, False
+        self.gives_up = False
+        """Set from any thread, to end a wait for a stopped reader."""
+        self._compile()
+
+    def needed_bytes(self, resident_pages: NDArray[np.int64]) -> list[int]:
+        """Return what each arena must commit for ``[tables, tiers]`` pages."""
+        return [self.slabs_needed(a, resident_pages) * self._frames.slab_bytes for a in self.arenas]
 
     def make_room(self, resident_pages: NDArray[np.int64]) -> None:
         """Commit the slabs for ``[tables, tiers]`` pages, or raise with no page moved."""
@@ -84,10 +90,8 @@ class TieredMemory:
 
     def load(self, table: int, first_page: int, tiers: NDArray[np.uint8], rows: Packed) -> None:
         """Copy in consecutive pages, whose rows are contiguous. No reader may be running."""
-        place = address_of(rows)
-        if not load_pages(
-            self._frames, table, first_page, tiers.copy(), place, self._in_place_tier
-        ):
+        place, options = address_of(rows), (self._in_place_tier, self._notes_origin)
+        if not load_pages(self._frames, table, first_page, tiers.copy(), place, *options):
             raise AssertionError("an arena ran out of the slabs that were committed for it")
 
     def move(
@@ -95,10 +99,28 @@ class TieredMemory:
         pages: NDArray[np.int64],
         targets: NDArray[np.uint8],
         resident_pages: NDArray[np.int64],
-    ) -> None:
-        """Move distinct pages, which leaves ``[tables, tiers]`` `resident_pages`."""
+    ) -> bool:
+        """Move ascending pages, which leaves ``[tables, tiers]`` `resident_pages`.
+
+        Returns False if a stopped reader kept it from finishing. After that, or after any error
+        but a ``CapacityError``, the same call goes on from where it was.
+        """
         self.make_room(resident_pages)
-        self._transfer(pages[np.argsort(targets, kind="stable")], targets)
+        if self._is_part_way:
+            is_left = self.page_tables.locate(pages)[1] != targets
+            pages, targets = pages[is_left], targets[is_left]
+        self._is_part_way = True
+        if not self._transfer(pages[np.argsort(targets, kind="stable")], targets):
+            return False
+        self._is_part_way = False
+        self.trim(resident_pages)
+        return True
+
+    def trim(self, resident_pages: NDArray[np.int64]) -> None:
+        """Give back the memory that ``[tables, tiers]`` pages do not need."""
+        if not self._limbo.reclaim():
+            return
+        self._borrowed_bytes = 0
         for arena in self.arenas:
             needed = self.slabs_needed(arena, resident_pages)
             # One slab of slack stops a tier at a slab boundary from compacting at every epoch.
@@ -106,34 +128,26 @@ class TieredMemory:
                 self._compact(arena)
                 arena.shrink_to(needed)
 
-    def update(
-        self, table: int, ids: NDArray[np.int64], rows: Packed, placement: NDArray[np.uint8]
-    ) -> None:
+    def update(self, table: int, ids: NDArray[np.int64], rows: Packed) -> None:
         """Give the pages of `ids` new frames that hold `rows`. The last of a repeated id wins."""
         shape = self._shapes[table]
-        pages = (ids >> shape.page_shift) + self._frames.page_offsets[table]
-        order = np.lexsort((pages, placement[pages]))
-        pages = pages[order]
+        pages = ids >> shape.page_shift
+        tiers = self.page_tables.tiers_of(table, pages)
+        order = np.argsort(tiers.astype(np.int64) << 32 | pages, kind="stable")
+        pages = pages[order] + self._frames.page_offsets[table]
         starts = np.flatnonzero(np.diff(pages, prepend=-1))
         patches = Patches(
             starts=np.append(starts, len(pages)),
             slots=ids[order] & (shape.page_rows - 1),
             rows=address_of(rows) + order * shape.row_bytes,
         )
-        self._transfer(pages[starts], placement[pages[starts]], patches)
+        self._transfer(pages[starts], tiers[order[starts]], patches)
 
-    def read(self, table: int, start: int, stop: int) -> Packed:
-        """Return a copy of stored rows."""
-        rows = np.empty((stop - start, self._shapes[table].row_bytes), np.uint8)
-        if source := int(self.page_tables.records[table]["source"]):
-            # The file is advised as random, so it would otherwise be read one fault at a time.
-            first = source + start * rows.shape[1]
-            for offset in range(0, rows.nbytes, _READAHEAD_BYTES):
-                linux.advise(
-                    first + offset, min(_READAHEAD_BYTES, rows.nbytes - offset), "willneed"
-                )
-        read_rows(self.page_tables.address, table, start, stop, address_of(rows))
-        return rows
+    def wait_for_readers(self) -> None:
+        """Return when every read that has begun, in any process, has ended."""
+        mark = self._slots.grace()
+        while not self._slots.wait(mark, _STOPPED_SECONDS):
+            self._check_open()
 
     def sample_addresses(
         self, tier: int, count: int, rng: np.random.Generator
@@ -147,11 +161,7 @@ class TieredMemory:
             return _NOTHING
         slab_bytes = self._frames.slab_bytes
         lines = rng.integers(slab_bytes // CACHE_LINE_BYTES, size=count)
-        return (
-            self.reservation.address
-            + rng.choice(slabs, count) * slab_bytes
-            + lines * CACHE_LINE_BYTES
-        )
+        return self._base + rng.choice(slabs, count) * slab_bytes + lines * CACHE_LINE_BYTES
 
     def committed_bytes(self) -> list[int]:
         """Return the memory that each tier may hold: rows, partly filled slabs and spare ones."""
@@ -163,74 +173,103 @@ class TieredMemory:
         return self.page_tables.size_bytes + 4 * int(self._frames.slab_touched.sum())
 
     def close(self) -> None:
-        """Wait for running lookups, turn later ones away, and unmap everything."""
-        self.readers.close()
-        self._mappings.close()
+        """Give back the allocator's own memory. Nothing may be called after this."""
+        self._owners.close()
 
     def _transfer(
         self, pages: NDArray[np.int64], tiers: NDArray[np.uint8], patches: Patches = _NO_PATCHES
-    ) -> None:
+    ) -> bool:
         """Run waves until all `pages`, which are grouped by target tier, have new frames.
 
-        This cannot stall. A compacted tier with no empty slab holds more than it will at the end,
-        by at least its spare slabs; and since pages are conserved, not every tier can.
+        Once retired frames are free, this cannot stall. A compacted tier with no empty slab holds
+        more than it will at the end, by at least its spare slabs; and since pages are conserved,
+        not every tier can.
 
         Nor can it crawl. The spare frames may all lie in other groups' slabs, which leaves a group
         to pass its pages through the few frames that it has free. Compacting gets them back.
         """
-        transfer = self._new_transfer(pages, tiers, patches)
+        transfer, is_update = self._new_transfer(pages, tiers, patches), len(patches.starts) > 0
         short_waves, is_stalled = 0, False
         while len(waiting := np.flatnonzero(transfer.cursors < transfer.ends)):
-            if compacted := is_stalled or short_waves == _MOST_SHORT_WAVES:
-                for tier in waiting:
-                    self._compact(self.arenas[tier])
+            if is_stalled and len(self._limbo):
+                is_stalled = False
+                if not (self._limbo.reclaim(_STOPPED_SECONDS) or self._borrow(waiting, is_update)):
+                    if not is_update:
+                        return False
+                    self._check_open()
+                    time.sleep(_STOPPED_SECONDS / 10)
+            compacted = False
+            if is_stalled or short_waves >= _MOST_SHORT_WAVES:
+                compacted = all(self._compact(arena) for arena in self._arenas_of(waiting))
                 short_waves = 0
             moved, moved_bytes = self._run_wave(transfer)
-            if (is_stalled := not moved) and compacted:
+            is_stalled = not moved
+            # Moves that were left part-way may have the spare frames that an update needs.
+            if is_stalled and compacted and not (is_update and self._borrow(waiting, is_update)):
                 raise AssertionError("no tier has a free frame, though all are compacted")
+            if moved:
+                self._limbo.reclaim()
             # A tier that still waits after a short wave has run out of frames.
             is_short = moved < _WAVE_PAGES and moved_bytes < _SHORT_WAVE_BYTES
             short_waves = short_waves + 1 if is_short else 0
+        return True
 
-    def _compact(self, arena: Arena) -> None:
-        """Empty a tier's sparse slabs into the free frames of its others."""
-        slabs = arena.close_sparse_slabs()
-        pages = np.empty(self._frames.slab_used[slabs].sum(), np.int64)
-        list_pages(self._frames, slabs, pages)
-        self._transfer(pages, np.full(len(pages), arena.tier, np.uint8))
-        arena.recycle(slabs)
+    def _arenas_of(self, tiers: NDArray[np.intp]) -> list[Arena]:
+        return [self.arenas[tier] for tier in tiers if tier != self._in_place_tier]
+
+    def _borrow(self, tiers: NDArray[np.intp], is_update: bool) -> bool:
+        """Commit a slab more in some tiers, within the limit. Returns whether any was."""
+        before = self._borrowed_bytes
+        for arena in self._arenas_of(tiers):
+            if self._borrowed_bytes < BORROWED_BYTES // (1 if is_update else 2):
+                with contextlib.suppress(CapacityError):
+                    arena.grow_to(arena.committed_slabs + 1)
+                    self._borrowed_bytes += self._frames.slab_bytes
+        return self._borrowed_bytes > before
+
+    def _check_open(self) -> None:
+        if self.gives_up:
+            raise StoreClosedError("the store is closed")
+
+    def _compact(self, arena: Arena) -> bool:
+        """Empty a tier's sparse slabs into its others, unless a reader holds retired frames."""
+        if not self._limbo.reclaim():
+            return False
+        try:
+            slabs = arena.close_sparse_slabs()
+            pages = np.empty(self._frames.slab_used[slabs].sum(), np.int64)
+            list_pages(self._frames, slabs, pages)
+            transfer = self._new_transfer(pages, np.full(len(pages), arena.tier), _NO_PATCHES)
+            while self._run_wave(transfer)[0]:
+                self._limbo.reclaim()
+        finally:
+            arena.reopen()
+        return not len(self._limbo)
 
     def _run_wave(self, transfer: Transfer) -> tuple[int, int]:
-        readers = self.readers.address
-        return run_wave(self._frames, transfer, readers, self._in_place_tier, WAVE_BYTES)
+        retired = self._limbo.with_room(min(len(transfer.pages), self._tier_count * _WAVE_PAGES))
+        limits = _WAVE_PAGES, WAVE_BYTES
+        return run_wave(self._frames, transfer, retired, self._in_place_tier, *limits)
 
     def _new_transfer(
-        self, pages: NDArray[np.int64], tiers: NDArray[np.uint8], patches: Patches
+        self, pages: NDArray[np.int64], tiers: NDArray[np.integer], patches: Patches
     ) -> Transfer:
         counts = np.bincount(tiers, minlength=self._tier_count)
         tables = np.searchsorted(self._frames.page_offsets, pages, side="right") - 1
-        retired = np.empty((self._tier_count * min(len(pages), _WAVE_PAGES), 2), np.int64)
-        return Transfer(pages, tables, counts.cumsum() - counts, counts.cumsum(), patches, retired)
+        return Transfer(pages, tables, counts.cumsum() - counts, counts.cumsum(), patches)
 
-    def _new_frames(
-        self, slabs: int, capacity_bytes: Sequence[int], stack: contextlib.ExitStack
-    ) -> Frames:
+    def _new_frames(self, slabs: int, capacity_bytes: Sequence[int]) -> Frames:
         geometry = self._geometry
         groups = np.array([geometry.groups(capacity) for capacity in capacity_bytes])
         owners_a_slab = int(geometry.class_frames.max())
         # Sized for the smallest frames, but only the words of frames in use are ever touched.
-        owners = linux.reserve(
-            round_up(4 * slabs * owners_a_slab, HUGE_PAGE_BYTES),
-            alignment_bytes=HUGE_PAGE_BYTES,
-            huge_pages=False,
-        )
-        stack.callback(owners.close)
+        self._owners = linux.reserve(4 * slabs * owners_a_slab, huge_pages=False)
         return Frames(
             page_tables=self.page_tables.address,
             slab_bytes=geometry.slab_bytes,
-            owners=owners.address,
+            owners=self._owners.address,
             owners_a_slab=owners_a_slab,
-            page_offsets=np.cumsum([0, *(shape.pages for shape in self._shapes)]),
+            page_offsets=self.page_tables.page_offsets,
             table_class=geometry.table_class,
             table_group=groups,
             class_bytes=geometry.class_bytes,
@@ -250,4 +289,5 @@ class TieredMemory:
         """Run each compiled function on nothing, so that none compiles while the store serves."""
         self._run_wave(self._new_transfer(_NOTHING, np.zeros(0, np.uint8), _NO_PATCHES))
         list_pages(self._frames, _NOTHING, _NOTHING)
-        self.read(0, 0, 0)
+        free_retired(self._frames, self._limbo.with_room(0), 0)
+        self._slots.wait(0, 0)

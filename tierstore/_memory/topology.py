@@ -80,6 +80,14 @@ def node_available_bytes(node: int) -> int:
     return max(usable - min(total // 16, 128 * MIB) - total // 256, 0)
 
 
+def cpuset_available_bytes() -> int | None:
+    """Return what the nodes that the process may use have left, or None if it may use all."""
+    online = parse_list(read_text(SYSFS / "devices/system/node/online"))
+    if len(online) < 2 or (allowed := _allowed_nodes()) is None or set(online) <= set(allowed):
+        return None
+    return sum(map(node_available_bytes, allowed))
+
+
 def read_devices() -> list[Device]:
     """Return the dax devices that have memory. A device's own file says nothing of its size."""
     return [

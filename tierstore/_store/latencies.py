@@ -45,6 +45,11 @@ class LiveLatencies:
         if self._history:
             compile_probes()
 
+    @property
+    def has_probes(self) -> bool:
+        """Whether any tier is probed."""
+        return bool(self._history)
+
     def latency_ns(self, traffic: Traffic) -> NDArray[np.float64]:
         """Probe now, while the callers' lookups load the memory."""
         latencies = np.zeros(self._tier_count)

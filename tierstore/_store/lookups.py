@@ -12,7 +12,6 @@ from tierstore._kernels.pooling import Variant, compiled_loop
 from tierstore._kernels.records import NO_MEMORY, STORE, STORE_CLOSED
 from tierstore._kernels.staging import compiled_staging
 from tierstore._kernels.vectors import width_of
-from tierstore._memory.memory import TieredMemory
 from tierstore._store.features import Features
 from tierstore._store.options import Options
 from tierstore._store.requests import Request, TableInfo, check_out, find_fault
@@ -20,6 +19,7 @@ from tierstore._store.results import Results
 from tierstore._store.sampler import Sampler
 from tierstore._store.splitting import Splitter
 from tierstore._store.threads import Job, ThreadPool
+from tierstore._store.view import View
 
 _INT64 = np.dtype(np.int64)
 
@@ -32,7 +32,7 @@ class Lookups:
     def __init__(
         self,
         tables: Mapping[str, TableInfo],
-        memory: TieredMemory,
+        memory: View,
         sampler: Sampler,
         thread_pool: ThreadPool,
         options: Options,
@@ -64,7 +64,7 @@ class Lookups:
 
     def pool(self, features: Features, request: Request, out: object = None) -> NDArray[np.float32]:
         """Return the pooled rows: ``[bags, features.width]``."""
-        ids, offsets, bags, bag_size, weights = request
+        ids, offsets, bags, bag_size, weights, _ = request
         if out is None:
             result = self.results.new(bags, features.width)
         else:

@@ -12,6 +12,7 @@ from tierstore._store.splitting import THREADINGS
 
 MAX_THREADS = 4096
 _LEAST_SAMPLE_RATE = 1e-9
+_OF_THE_OWNER = {"tiers", "policy", "interval_seconds", "sample_rate", "migration_budget", "share"}
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Options:
     pin: bool
     out_of_range: str
     seed: int
+    chose_threads: bool
 
     @classmethod
     def checked(
@@ -45,6 +47,7 @@ class Options:
         """Return the options of a store of `total_bytes` of rows."""
         if unknown:
             raise InvalidTypeError(f"a store has no option {next(iter(unknown))!r}")
+        chose_threads = threads is not None or pin is not False
         if threads is None:
             threads = linux.default_thread_count()
         return cls(
@@ -56,7 +59,21 @@ class Options:
             pin=check_bool("pin", pin),
             out_of_range=check_choice("out_of_range", out_of_range, ("raise", "skip")),
             seed=check_int("seed", seed, 0),
+            chose_threads=chose_threads,
         )
+
+    @classmethod
+    def for_reading(cls, **options: object) -> Self:
+        """Return the options of an attached process."""
+        checked = cls.checked(0, **{name: options[name] for name in options.keys() - _OF_THE_OWNER})
+        if wrong := sorted(options.keys() & _OF_THE_OWNER):
+            raise InvalidTypeError(f"{wrong[0]} is the owner's to choose, and not attach's")
+        return checked
+
+    def of_reading(self) -> dict[str, object]:
+        """Return the arguments that give another process these options for reading."""
+        threads = {"threads": self.threads, "pin": self.pin} if self.chose_threads else {}
+        return threads | {"threading": self.threading, "out_of_range": self.out_of_range}
 
 
 def _interval(value: object) -> float | None:

@@ -1,29 +1,34 @@
-"""Turns tiers into memory of the right size, and copies the tables into it."""
+"""Turns tiers into capacities, and into ranges of addresses of the right size."""
 
+import contextlib
+import copy
+import os
 from collections.abc import Mapping, Sequence
-
-import numpy as np
-from numpy.typing import NDArray
+from dataclasses import replace
 
 from tierstore._base.errors import (
     CapacityError,
     InvalidTypeError,
     InvalidValueError,
     TierStoreError,
+    UnknownNameError,
 )
 from tierstore._base.formats import Packed
 from tierstore._base.shapes import TableShape
-from tierstore._base.sizes import MIB, format_size, parse_size
-from tierstore._engine.answers import CheckedMoves
+from tierstore._base.sizes import format_size, parse_size, round_up
+from tierstore._engine.layouts import build_layout
+from tierstore._engine.protocol import Layout
 from tierstore._memory import linux
 from tierstore._memory.backing import Backing
 from tierstore._memory.geometry import Geometry
-from tierstore._memory.memory import TieredMemory
-from tierstore._store.table import RefusedRowError, Table
+from tierstore._memory.memory import BORROWED_BYTES
+from tierstore._memory.segment import Segment
+from tierstore._memory.spans import FileSpan, SpanFinder
+from tierstore._store.table import Table
 from tierstore._store.tier import Tier
 
-# Of float32 values: small enough for the steps of quantising to stay in the CPU's cache.
-_CHUNK_BYTES = 2 * MIB
+# A tier has addresses to grow to this many times the machine's memory, which may be added to.
+_MOST_GROWTH = 4
 # Page table, placement, heat and the frame's owner.
 _METADATA_BYTES_A_PAGE = 14
 # What a tier of no set capacity leaves to the rest of the process.
@@ -68,14 +73,7 @@ def tier_capacities(
 ) -> list[int | None]:
     """Return each tier's capacity in bytes, or None where every page would fit."""
     total_bytes = sum(shape.total_bytes for shape in shapes)
-    capacities = [
-        None
-        if tier.capacity is None
-        else parse_size(
-            f"the capacity of tier {tier.name!r}", tier.capacity, total_bytes=total_bytes
-        )
-        for tier in tiers
-    ]
+    capacities = _asked_capacities(tiers, shapes)
     for index, (tier, backing) in enumerate(zip(tiers, backings, strict=False)):
         if (available := backing.available_bytes()) is None:
             continue
@@ -106,47 +104,105 @@ def _check_room(room_bytes: int, needed_bytes: int) -> None:
         )
 
 
-class RealMover:
-    """The engine's mover in a live store. Once it has loaded the tables, it lets go of them."""
+def check_total(tiers: Sequence[Tier], needed_bytes: Sequence[int], segment: Segment) -> None:
+    """Tiers that each fit may still draw on the same memory."""
+    in_memory = (size for tier, size in zip(tiers, needed_bytes, strict=False) if not tier.device)
+    segment.check_room(total_bytes := sum(in_memory))
+    if (available := linux.available_memory_bytes()) is not None:
+        _check_room(available, total_bytes)
 
-    def __init__(
-        self, memory: TieredMemory, tables: Mapping[str, Table], tiers: Sequence[Tier]
-    ) -> None:
-        self._memory, self._tables, self._tiers = memory, tables, tiers
 
-    def place(self, placement: NDArray[np.uint8], resident_pages: NDArray[np.int64]) -> None:
-        """Copy every page that does not stay in place into its first tier."""
-        self._check_total(resident_pages)
-        self._memory.make_room(resident_pages)
-        first_page = 0
-        for index, (name, table) in enumerate(self._tables.items()):
-            try:
-                self._load(index, table, placement[first_page : first_page + table.shape.pages])
-            except RefusedRowError as error:
-                raise InvalidValueError(f"table {name!r}: {error}") from None
-            first_page += table.shape.pages
-        self._tables = {}
+def plan_arenas(
+    tiers: Sequence[Tier],
+    backings: Sequence[Backing],
+    geometry: Geometry,
+    capacity_bytes: Sequence[int],
+) -> list[range]:
+    """Return each arena's range of addresses, with room to grow, and an empty one at the end.
 
-    def move(self, moves: CheckedMoves) -> None:
-        """Copy pages between tiers."""
-        self._memory.move(moves.pages, moves.targets, moves.resident_pages)
+    A gap comes before each: so no frame's entry is ``IN_PLACE``, and the kernel counts them apart.
+    """
+    alignment = max([geometry.slab_bytes, *(backing.alignment_bytes for backing in backings)])
+    machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    arenas, start = [], alignment
+    for tier, backing, capacity in zip(tiers, backings, capacity_bytes, strict=False):
+        size_bytes = geometry.arena_slabs(max(capacity, _MOST_GROWTH * machine_bytes))
+        size_bytes = size_bytes * geometry.slab_bytes + BORROWED_BYTES
+        if tier.device is not None:
+            # Half a device is left, if the capacity allows, for the next reload or the next owner.
+            least_bytes = geometry.arena_slabs(capacity) * geometry.slab_bytes
+            size_bytes = max(least_bytes, min(size_bytes, (backing.available_bytes() or 0) // 2))
+        arenas.append(range(start, start + round_up(size_bytes, alignment)))
+        start = arenas[-1].stop + alignment
+    return [*arenas, range(start, start)]
 
-    def _load(self, index: int, table: Table, tiers: NDArray[np.uint8]) -> None:
-        shape, in_place = table.shape, self._tiers[-1].in_place
-        step = max(_CHUNK_BYTES // (4 * shape.dim * shape.page_rows), 1)
-        for page in range(0, shape.pages, step):
-            chunk = tiers[page : page + step]
-            if in_place and chunk.min() == len(self._tiers) - 1:
-                continue
-            start, stop = page * shape.page_rows, min((page + step) * shape.page_rows, shape.rows)
-            rows = table._source[start:stop] if in_place else table.packed_rows(start, stop)  # type: ignore[index]
-            self._memory.load(index, page, chunk, rows)
-            table._forget_rows(start, stop)
 
-    def _check_total(self, resident_pages: NDArray[np.int64]) -> None:
-        """Tiers that each fit may still draw on the same memory."""
-        page_bytes = np.array([table.shape.page_bytes for table in self._tables.values()])
-        in_memory = [tier.device is None and not tier.in_place for tier in self._tiers]
-        needed = int((page_bytes @ resident_pages)[in_memory].sum())
-        if (available := linux.available_memory_bytes()) is not None:
-            _check_room(available, needed)
+def file_spans(
+    tables: Mapping[str, Table], sources: Sequence[Packed], tier: Tier, stack: contextlib.ExitStack
+) -> tuple[FileSpan | None, ...]:
+    """Return where other processes find the rows that are in place. `stack` closes the files."""
+    if not sources:
+        return ()
+    finder = stack.enter_context(contextlib.closing(SpanFinder()))
+    spans = tuple(finder.find(source) if source.size else None for source in sources)
+    for name, source, span in zip(tables, sources, spans, strict=True):
+        if span is None and source.size:
+            raise InvalidValueError(
+                f"tier {tier.name!r} is in place and the store is shared, so table {name!r} must "
+                "be an unchanged mapping of a file, as from Store.open or np.load(mmap_mode='r')"
+            )
+    return spans
+
+
+def resized(
+    tiers: Sequence[Tier],
+    shapes: Sequence[TableShape],
+    layout: Layout,
+    name: object,
+    capacity: object,
+) -> tuple[tuple[Tier, ...], Layout]:
+    """Return the tiers and the layout in which one tier has another capacity."""
+    names = [tier.name for tier in tiers]
+    if not isinstance(name, str):
+        raise InvalidTypeError(f"a tier is named by a string, not {name!r}")
+    if name not in names:
+        raise UnknownNameError(
+            f"there is no tier {name!r}; the tiers are {', '.join(map(repr, names))}"
+        )
+    index = names.index(name)
+    tier = copy.copy(tiers[index])
+    object.__setattr__(tier, "capacity", Tier(name, capacity).capacity)  # type: ignore[arg-type]
+    tiers = (*tiers[:index], tier, *tiers[index + 1 :])
+    capacities = _asked_capacities(tiers, shapes)
+    for other, present in enumerate(layout.capacity_bytes.tolist()):
+        if capacities[other] is None and other != index:
+            capacities[other] = present
+    named = dict(zip(layout.table_names, shapes, strict=True))
+    return tiers, replace(layout, capacity_bytes=build_layout(named, capacities).capacity_bytes)
+
+
+def _asked_capacities(tiers: Sequence[Tier], shapes: Sequence[TableShape]) -> list[int | None]:
+    """Return the capacities in bytes. Shares that add up to the whole hold it, in whole pages."""
+    total_bytes = sum(shape.total_bytes for shape in shapes)
+    capacities = [
+        None
+        if tier.capacity is None
+        else parse_size(
+            f"the capacity of tier {tier.name!r}", tier.capacity, total_bytes=total_bytes
+        )
+        for tier in tiers
+    ]
+    shares = [index for index, t in enumerate(tiers) if str(t.capacity).rstrip().endswith("%")]
+    sizes = [size for size in capacities if size is not None]
+    # Each share was rounded down to a byte.
+    if shares and len(sizes) == len(tiers) and sum(sizes) + len(shares) > total_bytes:
+        page_sizes = {shape.page_bytes for shape in shapes}
+        largest = max(page_sizes)
+        filled = [
+            size - size % largest if len(page_sizes) == 1 else max(size - largest + 1, 0)
+            for size in sizes
+        ]
+        missing_bytes = sum(shape.pages * shape.page_bytes for shape in shapes) - sum(filled)
+        if missing_bytes > 0:
+            capacities[shares[-1]] = max(sizes[shares[-1]], filled[shares[-1]]) + missing_bytes
+    return capacities

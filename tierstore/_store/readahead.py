@@ -29,9 +29,9 @@ from tierstore._base.raw import (
 from tierstore._base.readers import CLOSED, enter, leave
 from tierstore._base.sizes import KIB
 from tierstore._memory import linux
-from tierstore._memory.memory import TieredMemory
 from tierstore._store.features import Features
 from tierstore._store.requests import Request
+from tierstore._store.view import View
 
 # At most one id in so many is tried, so a call that seems cached has about as many cold rows left.
 _WIDEST_STRIDE = 17
@@ -46,7 +46,7 @@ _BYTE = np.dtype(np.uint8)
 class Readahead:
     """A hook that runs before each lookup of a store with an in-place tier."""
 
-    def __init__(self, memory: TieredMemory, sources: Sequence[Packed]) -> None:
+    def __init__(self, memory: View, sources: Sequence[Packed]) -> None:
         self._memory = memory
         word, raw = types.int64, types.uint8[::1]
         # Compiled now, and called past Numba's dispatch, which would compile for read-only arrays.
@@ -59,7 +59,7 @@ class Readahead:
 
     def __call__(self, features: Features, request: Request) -> None:
         """Request the distinct pages of the files that this call will read, if any is cold."""
-        ids, offsets, bags, bag_size, _ = request
+        ids, offsets, bags, bag_size, *_ = request
         spans = self._find(
             self._memory.readers.address,
             self._memory.page_tables.address,

@@ -49,14 +49,15 @@ def _forward_pass() -> object:
 class Recordings:
     """Costs a lookup nothing while no recorder is open."""
 
-    def __init__(self, lookups: Lookups, shapes: Mapping[str, TableShape]) -> None:
-        self._lookups, self._shapes = lookups, shapes
+    def __init__(self) -> None:
+        self._lookups: Lookups | None = None
+        self._shapes: Mapping[str, TableShape] = {}
         self._call = threading.local()
         self.forget()
 
     def forget(self) -> None:
         """Have no recorders, as in a forked child."""
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may close the store meanwhile
         self._use(())
 
     @contextlib.contextmanager
@@ -74,12 +75,13 @@ class Recordings:
                 with self._lock:
                     self._use(tuple(other for other in self._recorders if other is not recorder))
 
-    def reshape(self, shapes: Mapping[str, TableShape]) -> None:
-        """Note that the lookups from now on read these tables."""
+    def follow(self, lookups: Lookups | None, shapes: Mapping[str, TableShape]) -> None:
+        """Record these lookups from now on, which read these tables."""
         with self._lock:
-            self._shapes = shapes
+            self._lookups, self._shapes = lookups, shapes or self._shapes
             for recorder in self._recorders:
-                recorder.reshape(shapes)
+                recorder.reshape(self._shapes)
+            self._use(self._recorders)
 
     def mark_epoch(self) -> None:
         """Note that an epoch takes the counts of all lookups so far."""
@@ -88,6 +90,8 @@ class Recordings:
 
     def _use(self, recorders: "tuple[Recorder, ...]") -> None:
         self._recorders = recorders
+        if self._lookups is None:
+            return
         others = tuple(hook for hook in self._lookups.before if hook != self._begin)
         self._lookups.before = (self._begin, *others) if recorders else others
         self._lookups.after = (self._add,) if recorders else ()
@@ -107,4 +111,6 @@ class Recordings:
         # A call that was under way when the recording began has no time of its own.
         began_ns, forward_pass = vars(self._call).pop("began_ns", None), _forward_pass()
         for recorder in self._recorders:
-            recorder.add(features.names, ids, offsets, began_ns, forward_pass)
+            recorder.add(
+                features.names, ids, offsets[:: request.sample_bags], began_ns, forward_pass
+            )

@@ -45,6 +45,8 @@ class Request(NamedTuple):
     bag_size: int
     weights: NDArray[np.float32]
     """Empty if there are none."""
+    sample_bags: int = 1
+    """How many bags make one sample: more than one in a gather of ``[batch, length]`` ids."""
 
     def all_offsets(self, features: int) -> NDArray[np.int64]:
         """Return a copy of the offsets that has the last one too."""

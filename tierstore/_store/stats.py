@@ -1,18 +1,16 @@
 """What ``Store.stats`` reports."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.shapes import TableShape
-from tierstore._engine.engine import Engine
-from tierstore._memory.memory import TieredMemory
+from tierstore._memory.slots import OWNER_SLOT
 from tierstore._store.sampler import Sampler
-from tierstore._store.tier import Tier
+from tierstore._store.view import View
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,8 @@ class TierStats:
     bytes_moved_in: int
     bytes_moved_out: int
     latency_ns: float | None
+    huge_page_share: float | None = None
+    """Of the tier's memory that this process has touched; None if there is none, or on a device."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,12 @@ class Stats:
     """`metadata_bytes` and every tier's ``spare_bytes``."""
     tiers: dict[str, TierStats]
     tables: dict[str, TableStats]
+    owner_pid: int | None = None
+    """The process that moves pages and takes changes, or None if a shared store has no owner."""
+    processes: int = 1
+    """Those that use the store now. A process counts once for each time that it has attached."""
+    generation: int = 0
+    """How many atomic reloads this owner has made."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the stats as plain values, ready for JSON."""
@@ -75,36 +81,41 @@ class Stats:
 
 
 def collect_stats(
-    tiers: Sequence[Tier],
-    shapes: Sequence[TableShape],
-    engine: Engine,
-    memory: TieredMemory,
+    view: View,
     sampler: Sampler,
-    rows_updated: NDArray[np.int64],
+    huge_page_shares: Sequence[float | None],
+    check_open: Callable[[], None],
 ) -> Stats:
-    """Read the counters. This takes no lock, so it answers during a long save."""
-    layout, totals = engine.layout, sampler.totals()
-    page_bytes = layout.page_bytes[:, None]
-    resident = engine.resident_pages * page_bytes
-    row_bytes = resident.copy()
+    """Read the counters of all processes. This waits for neither a lookup nor a change."""
+    books, shapes, slots = view.books, list(view.shapes.values()), view.readers
+    resident_pages = books["resident_pages"].copy()
+    row_bytes = resident_pages * np.array([shape.page_bytes for shape in shapes])[:, None]
     for table, shape in enumerate(shapes):
-        if shape.pages:  # the last page may be partly empty
-            tier = engine.placement[layout.page_offsets[table + 1] - 1]
-            unused_bytes = shape.pages * shape.page_bytes - shape.total_bytes
+        if unused_bytes := shape.pages * shape.page_bytes - shape.total_bytes:
+            tier = view.page_tables.tiers_of(table, slice(-1, None))[0]
             row_bytes[table, tier] = max(row_bytes[table, tier] - unused_bytes, 0)
-    moved_in, moved_out = engine.pages_moved_in.copy(), engine.pages_moved_out.copy()
-    sampled = engine.sampled_lookups + sum(engine.traffic(part).lookups for part in sampler.peek())
-    lookups = _split(totals.lookups, sampled, engine.resident_pages)
-    spare = np.maximum(memory.committed_bytes() - row_bytes.sum(axis=0), 0)
+    sampled = books["sampled_lookups"].copy()
+    for part in sampler.peek():
+        np.add.at(
+            sampled, view.page_tables.locate(part.pages), part.counts / (part.sample_rate or 1)
+        )
+    totals, skipped = view.buffers.totals()
+    totals, skipped = totals + books["earlier_lookups"], skipped + books["earlier_skipped"]
+    weights = np.where(sampled.any(axis=1, keepdims=True), sampled, resident_pages)
+    check_open()
+    lookups = _report(view, _split(totals, weights))
+    moved_in, moved_out = books["pages_moved_in"], books["pages_moved_out"]
+    spare = np.maximum(books["committed_bytes"] - row_bytes.sum(axis=0), 0)
     usages = np.stack([lookups, row_bytes, moved_in, moved_out], axis=2).tolist()
-    metadata_bytes = memory.metadata_bytes() + engine.placement.nbytes + sampler.size_bytes
+    metadata_bytes = int(books["metadata_bytes"]) + view.buffers.size_bytes
+    tiers = view.manifest.tiers
     return Stats(
-        lookups=int(totals.lookups.sum()),
-        skipped_ids=int(totals.skipped.sum()),
-        epochs=engine.epochs,
-        policy_errors=engine.policy_errors,
+        lookups=int(totals.sum()),
+        skipped_ids=int(skipped.sum()),
+        epochs=int(books["epochs"]),
+        policy_errors=int(books["policy_errors"] + books["policy_hangs"]),
         pages_moved=int(moved_in.sum()),
-        bytes_moved=int((moved_in * page_bytes).sum()),
+        bytes_moved=int(books["bytes_moved_in"].sum()),
         resident_bytes=int(row_bytes.sum()),
         metadata_bytes=metadata_bytes,
         overhead_bytes=metadata_bytes + int(spare.sum()),
@@ -112,33 +123,49 @@ def collect_stats(
             tier.name: TierStats(
                 emulated=tier.emulated,
                 in_place=tier.in_place,
-                capacity_bytes=int(layout.capacity_bytes[index]),
+                capacity_bytes=int(books["capacity_bytes"][index]),
                 resident_bytes=int(row_bytes[:, index].sum()),
                 spare_bytes=int(spare[index]),
                 lookups=int(lookups[:, index].sum()),
-                bytes_moved_in=int(layout.page_bytes @ moved_in[:, index]),
-                bytes_moved_out=int(layout.page_bytes @ moved_out[:, index]),
-                latency_ns=float(engine.latency_ns[index]) or None,
+                bytes_moved_in=int(books["bytes_moved_in"][index]),
+                bytes_moved_out=int(books["bytes_moved_out"][index]),
+                latency_ns=float(books["latency_ns"][index]) or None,
+                huge_page_share=huge_page_shares[index],
             )
             for index, tier in enumerate(tiers)
         },
         tables={
             name: TableStats(
-                lookups=int(totals.lookups[table]),
-                skipped_ids=int(totals.skipped[table]),
-                rows_updated=int(rows_updated[table]),
+                lookups=int(totals[table]),
+                skipped_ids=int(skipped[table]),
+                rows_updated=int(books["rows_updated"][table]),
                 tiers={tier.name: Usage(*usages[table][index]) for index, tier in enumerate(tiers)},
             )
-            for table, name in enumerate(layout.table_names)
+            for table, name in enumerate(view.shapes)
         },
+        owner_pid=view.manifest.owner_pid if slots.is_held(OWNER_SLOT) else None,
+        processes=sum(map(slots.is_held, slots.used())),
+        generation=view.manifest.generation,
     )
 
 
-def _split(
-    lookups: NDArray[np.int64], sampled: NDArray[np.float64], resident_pages: NDArray[np.int64]
-) -> NDArray[np.int64]:
-    """Split each table's lookups as its sampled ids were or, with none, as its pages are."""
-    running = np.where(sampled.any(axis=1, keepdims=True), sampled, resident_pages).cumsum(axis=1)
+def _report(view: View, estimate: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return lookups by table and tier, none of them below what any process was told before.
+
+    A better estimate may give a tier less than the last did, which Prometheus would take for a
+    reset. So only the new lookups are handed out, to the tiers that are behind the estimate.
+    """
+    reported = view.books["reported_lookups"]
+    with view.books.lock, view.readers.turn() as has_turn:
+        if has_turn:
+            new = np.maximum(estimate.sum(axis=1) - reported.sum(axis=1), 0)
+            reported += _split(new, np.maximum(estimate - reported, 0))
+        return reported.copy()  # type: ignore[no-any-return]
+
+
+def _split(lookups: NDArray[np.int64], weights: NDArray[Any]) -> NDArray[np.int64]:
+    """Split each table's lookups between the tiers in proportion to its `weights`."""
+    running = weights.cumsum(axis=1)
     # Rounding the running sum makes the parts add up to the whole.
     shares = running / np.maximum(running[:, -1:], 1)
     return np.diff(np.rint(shares * lookups[:, None]), axis=1, prepend=0).astype(np.int64)

@@ -1,36 +1,33 @@
 """The store's public face."""
 
+import functools
 import os
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, closing
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.errors import InvalidTypeError
+from tierstore._base.checks import check_bool, check_float
+from tierstore._base.errors import InvalidTypeError, TierStoreError
 from tierstore._engine.engine import LatencySource
 from tierstore._engine.protocol import Policy
+from tierstore._store.calls import Calls
+from tierstore._store.handle import Handle
+from tierstore._store.names import SharedName
 from tierstore._store.options import Options
-from tierstore._store.parts import Parts
 from tierstore._store.provisioning import check_tables
-from tierstore._store.requests import (
-    NO_OFFSETS,
-    NO_WEIGHTS,
-    Request,
-    TableInfo,
-    bag_request,
-    batch_request,
-    index_array,
-)
+from tierstore._store.reader import Reader
+from tierstore._store.requests import TableInfo
 from tierstore._store.saving import read_store
 from tierstore._store.stats import Stats
 from tierstore._store.tier import Tier, resolve_tiers
 from tierstore.policies import make_policy
 
 
-class Store:
+class Store(Calls):
     """Embedding tables held in pages across tiers of memory. Any number of threads may share one.
 
     Results are float32, and bit-identical whatever the placement, page size or thread count.
@@ -61,6 +58,9 @@ class Store:
         ``"raise"``, or ``"skip"`` such ids and count them in `stats`.
     seed
         For sampling and for the policy.
+    share
+        A name by which this user's other processes on this machine `attach`. Forked children are
+        attached already, and the store pickles as its name.
     """
 
     def __init__(
@@ -77,6 +77,7 @@ class Store:
         pin: bool = False,
         out_of_range: str = "raise",
         seed: int = 0,
+        share: str | None = None,
     ) -> None:
         self._build(
             tables,
@@ -90,6 +91,7 @@ class Store:
             pin=pin,
             out_of_range=out_of_range,
             seed=seed,
+            share=share,
         )
 
     @classmethod
@@ -98,6 +100,8 @@ class Store:
         path: str | os.PathLike[str],
         tiers: Sequence[Tier] | None = None,
         policy: str | Policy = "cxl-aware",
+        *,
+        share: str | None = None,
         **options: Any,
     ) -> Self:
         """Open a saved store onto any tiers, with its hottest pages in the fastest.
@@ -109,109 +113,47 @@ class Store:
         policy = make_policy(policy)
         with closing(read_store(path, in_place=resolved[-1].in_place)) as saved:
             store = cls.__new__(cls)
-            store._build(saved.tables, resolved, policy, heat=saved.heat, **options)
+            store._build(saved.tables, resolved, policy, heat=saved.heat, share=share, **options)
             return store
+
+    @classmethod
+    def attach(cls, name: str, *, timeout_seconds: float = 0, **options: Any) -> Self:
+        """Read the store that another process shares under a name.
+
+        It sees the owner's moves, updates and reloads, and its lookups steer the policy. If the
+        owner ends it goes on serving, and follows the next owner of the name.
+
+        Parameters
+        ----------
+        name
+            The owner's `share`.
+        timeout_seconds
+            How long to wait for the name to have a store.
+        options
+            ``threads``, ``threading``, ``pin`` and ``out_of_range``, as for `Store`.
+        """
+        handle = Handle(Options.for_reading(**options), SharedName(name, "name"))
+        handle.attach(check_float("timeout_seconds", timeout_seconds, 0))
+        store = cls.__new__(cls)
+        store._hold(handle)
+        return store
 
     @property
     def tables(self) -> Mapping[str, TableInfo]:
         """For each name: ``rows``, ``dim``, ``dtype``, ``mode``, ``page_rows``, ``padding_idx``."""
-        return self._parts.tables
-
-    def lookup(
-        self,
-        table: str,
-        indices: Any,
-        offsets: Any = None,
-        *,
-        mode: str | None = None,
-        per_sample_weights: Any = None,
-        include_last_offset: bool = False,
-        padding_idx: int | None = None,
-        out: Any = None,
-    ) -> NDArray[np.float32]:
-        """Pool bags of one table's rows, as ``torch.nn.functional.embedding_bag`` does.
-
-        Parameters
-        ----------
-        table
-            Its name.
-        indices
-            Row numbers: 1-D with `offsets`, or 2-D with one bag a row.
-        offsets
-            Where each bag starts in `indices`.
-        mode, padding_idx
-            Default: the table's.
-        per_sample_weights
-            A weight for each id, in mode ``"sum"``.
-        include_last_offset
-            Whether `offsets` ends with ``len(indices)``.
-        out
-            A float32 array to write to. Bad input leaves it as it was.
-
-        Returns
-        -------
-        ndarray
-            ``[bags, dim]``. An empty bag gives zeros.
-        """
-        self._writer.check_open()
-        features = self._features.for_bags(table, mode, padding_idx)
-        if per_sample_weights is not None:
-            features.check_weighted()
-        request = bag_request(indices, offsets, per_sample_weights, include_last_offset)
-        return self._lookups.pool(features, request, out)
-
-    def lookup_batch(
-        self,
-        indices: Any,
-        offsets: Any,
-        *,
-        tables: Sequence[str] | None = None,
-        per_sample_weights: Any = None,
-        out: Any = None,
-    ) -> NDArray[np.float32]:
-        """Pool the bags of many features in one call, in FBGEMM's and TorchRec's layout.
-
-        Parameters
-        ----------
-        indices
-            The ids of all features, one feature after another.
-        offsets
-            ``features * batch + 1`` of them: bag ``b`` of feature ``f`` is at ``f * batch + b``.
-        tables
-            Each feature's table; repeats are allowed. Default: every table, in order.
-        per_sample_weights, out
-            As for `lookup`.
-
-        Returns
-        -------
-        ndarray
-            ``[batch, sum of dims]``, in feature order.
-        """
-        self._writer.check_open()
-        features = self._features.for_batch(tables)
-        if per_sample_weights is not None:
-            features.check_weighted()
-        request = batch_request(indices, offsets, per_sample_weights, len(features.names))
-        return self._lookups.pool(features, request, out)
-
-    def gather(self, table: str, ids: Any) -> NDArray[np.float32]:
-        """Return rows unpooled, in shape ``ids.shape + (dim,)``. A skipped id gives zeros."""
-        self._writer.check_open()
-        features, array = self._features.for_rows(table), index_array("ids", ids)
-        request = Request(array.ravel(), NO_OFFSETS, array.size, 1, NO_WEIGHTS)
-        return self._lookups.pool(features, request).reshape(*array.shape, features.width)
+        return self._handle.tables()
 
     def rebalance(self) -> None:
         """Run one epoch of the policy now, and return when its moves are done."""
-        self._writer.run_epoch()
+        self._handle.owner("rebalance").epochs.run()
 
     def placement(self, table: str) -> NDArray[np.uint8]:
         """Return, for each row of a table, the index of its tier."""
-        return self._writer.placement(table)
+        return self._handle.read(lambda reader: reader.placement(table))
 
     def stats(self) -> Stats:
         """Return lookups, resident bytes, moves and overhead, in all and by tier and table."""
-        return self._parts.stats()
+        return self._handle.read(lambda reader: reader.stats())
 
     def update(self, table: str, ids: Any, rows: Any) -> None:
         """Replace the rows `ids` with ``[len(ids), dim]`` floats; the last of a repeated id wins.
@@ -219,42 +161,73 @@ class Store:
         A running lookup sees each old row or its new one, and every later lookup sees the new.
         Bad input changes nothing.
         """
-        self._writer.update(table, ids, rows)
+        self._handle.owner("update").updates.update(table, ids, rows)
+
+    def reload(self, source: Any, *, atomic: bool = True) -> None:
+        """Serve other tables from now on, in every process. A reload that fails changes nothing.
+
+        Heat carries over by table name, so the new model is hot at once.
+
+        Parameters
+        ----------
+        source
+            A save's path, or a mapping as `Store` takes. Tables may grow, come or go.
+        atomic
+            Each call sees the old tables or the new, and memory must hold both for a while. With
+            False, tables of the same shapes are written over the old, and a call may see rows of
+            both.
+        """
+        self._handle.owner("reload").reload(source, check_bool("atomic", atomic))
+
+    def resize(self, tier: str, capacity: int | str | None) -> None:
+        """Give a tier another capacity, as for `Tier`, and return when it is within it.
+
+        The policy is started anew, with the heat that it had.
+        """
+        self._handle.owner("resize").resize(tier, capacity)
 
     def record(
         self, path: str | os.PathLike[str], *, max_bytes: int | str | None = None
     ) -> AbstractContextManager[None]:
-        """Write every thread's lookups, for the length of a ``with`` block, as a trace.
+        """Write this process's lookups, for the length of a ``with`` block, as a trace.
 
         No lookup waits for it. What it drops, to keep up or to keep to `max_bytes`, it counts.
         """
-        self._writer.check_open()
-        return self._parts.recordings.record(path, max_bytes)
+        return self._handle.read(lambda _: self._reading.recordings.record(path, max_bytes))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the rows and the learnt heat to one file, atomically. Lookups go on meanwhile."""
-        self._writer.save(path, self.tables)
+        """Write the rows as they are now, and the learnt heat, to one file, atomically.
+
+        Lookups and updates go on meanwhile.
+        """
+        self._handle.save(path)
 
     def close(self) -> None:
         """Wait for running calls, end the threads and give the memory back. Safe to repeat."""
-        self._parts.close()
+        self._handle.close()
 
     def __enter__(self) -> Self:
-        self._writer.check_open()
+        self._handle.check_open()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     def __repr__(self) -> str:
-        tiers = ", ".join(f"{t.name!r}{' (emulated)' * t.emulated}" for t in self._parts.tiers)
-        state = "" if self._writer.refusal is None else ", closed"
-        return (
-            f"<Store of {len(self.tables)} table{'s' * (len(self.tables) > 1)} on {tiers}{state}>"
-        )
+        handle, count = self._handle, len(self._reading.tables)
+        tiers = ", ".join(f"{t.name!r}{' (emulated)' * t.emulated}" for t in self._reading.tiers)
+        shared = "" if handle.name is None else f", shared as {handle.name.name!r}"
+        state = "" if handle.refusal is None else ", closed"
+        return f"<Store of {count} table{'s' * (count > 1)} on {tiers}{shared}{state}>"
 
-    def __reduce__(self) -> NoReturn:
-        raise InvalidTypeError("a Store cannot be pickled or copied: use save() and Store.open()")
+    def __reduce__(self) -> tuple[Any, ...]:
+        if (name := self._handle.name) is None:
+            raise InvalidTypeError(
+                "a private Store cannot be pickled or copied: build it with share=NAME, "
+                "or use save() and Store.open()"
+            )
+        options = self._reading.options.of_reading()
+        return functools.partial(Store.attach, name.name, **options), ()  # type: ignore[arg-type]
 
     def _build(
         self,
@@ -264,11 +237,18 @@ class Store:
         *,
         heat: NDArray[Any] | None = None,
         latencies: LatencySource | None = None,
+        share: object = None,
         **options: Any,
     ) -> None:
         checked = check_tables(tables)
         settings = Options.checked(sum(t.shape.total_bytes for t in checked.values()), **options)
-        parts = Parts(checked, resolve_tiers(tiers), make_policy(policy), settings, heat, latencies)
-        self._parts, self._engine, self._memory = parts, parts.engine, parts.memory
-        self._writer, self._features, self._lookups = parts.writer, parts.features, parts.lookups
-        weakref.finalize(self, parts.stop_threads).atexit = False
+        handle = Handle(settings, None if share is None else SharedName(share))
+        handle.own(checked, resolve_tiers(tiers), make_policy(policy), heat, latencies)
+        self._hold(handle)
+
+    def _hold(self, handle: Handle) -> None:
+        self._handle, self._reading = handle, handle.reading
+        weakref.finalize(self, handle.close, wait=False).atexit = False
+
+    def _should_retry(self, reader: Reader, error: TierStoreError) -> bool:
+        return self._handle.should_retry(reader, error)

@@ -14,6 +14,7 @@ from tierstore._base.shapes import TableShape, table_shape
 from tierstore._base.sizes import round_up
 from tierstore._kernels.records import MODES
 from tierstore._store.mapped import drop_mapped_pages
+from tierstore._store.requests import TableInfo
 
 Reader = Callable[[int, int], Packed]
 _FLOAT_NAMES = {f.element_name: name for name, f in FORMATS.items() if isinstance(f, FloatFormat)}
@@ -160,6 +161,13 @@ class Table:
         self.shape, self._read, self._source = shape, read, source
         self.mode = check_choice("mode", mode, MODES)
         self.padding_idx = check_padding(padding_idx, shape.rows)
+
+    @property
+    def _info(self) -> TableInfo:
+        shape = self.shape
+        return TableInfo(
+            shape.rows, shape.dim, shape.dtype, self.mode, shape.page_rows, self.padding_idx
+        )
 
     def packed_rows(self, start: int, stop: int) -> Packed:
         """Return rows ``start:stop`` in the stored format, as contiguous bytes."""

@@ -1,0 +1,128 @@
+"""The three ways to look rows up, with their arguments checked, for any kind of store."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierstore._base.errors import TierStoreError
+from tierstore._store.requests import (
+    NO_OFFSETS,
+    NO_WEIGHTS,
+    Request,
+    bag_request,
+    batch_request,
+    index_array,
+)
+
+
+class Calls:
+    """Hands each call whole to one reader, and to the next if a reload came in between."""
+
+    _reading: Any
+    """Its ``reader`` has ``features``, a `FeatureCache`, and ``pool(features, request, out)``."""
+
+    def lookup(
+        self,
+        table: str,
+        indices: Any,
+        offsets: Any = None,
+        *,
+        mode: str | None = None,
+        per_sample_weights: Any = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        out: Any = None,
+    ) -> NDArray[np.float32]:
+        """Pool bags of one table's rows, as ``torch.nn.functional.embedding_bag`` does.
+
+        Parameters
+        ----------
+        table
+            Its name.
+        indices
+            Row numbers: 1-D with `offsets`, or 2-D with one bag a row.
+        offsets
+            Where each bag starts in `indices`.
+        mode, padding_idx
+            Default: the table's.
+        per_sample_weights
+            A weight for each id, in mode ``"sum"``.
+        include_last_offset
+            Whether `offsets` ends with ``len(indices)``.
+        out
+            A float32 array to write to. Bad input leaves it as it was.
+
+        Returns
+        -------
+        ndarray
+            ``[bags, dim]``. An empty bag gives zeros.
+        """
+        while True:
+            reader = self._reading.reader
+            try:
+                features = reader.features.for_bags(table, mode, padding_idx)
+                if per_sample_weights is not None:
+                    features.check_weighted()
+                request = bag_request(indices, offsets, per_sample_weights, include_last_offset)
+                return reader.pool(features, request, out)
+            except TierStoreError as error:
+                if not self._should_retry(reader, error):
+                    raise
+
+    def lookup_batch(
+        self,
+        indices: Any,
+        offsets: Any,
+        *,
+        tables: Sequence[str] | None = None,
+        per_sample_weights: Any = None,
+        out: Any = None,
+    ) -> NDArray[np.float32]:
+        """Pool the bags of many features in one call, in FBGEMM's and TorchRec's layout.
+
+        Parameters
+        ----------
+        indices
+            The ids of all features, one feature after another.
+        offsets
+            ``features * batch + 1`` of them: bag ``b`` of feature ``f`` is at ``f * batch + b``.
+        tables
+            Each feature's table; repeats are allowed. Default: every table, in order.
+        per_sample_weights, out
+            As for `lookup`.
+
+        Returns
+        -------
+        ndarray
+            ``[batch, sum of dims]``, in feature order.
+        """
+        while True:
+            reader = self._reading.reader
+            try:
+                features = reader.features.for_batch(tables)
+                if per_sample_weights is not None:
+                    features.check_weighted()
+                request = batch_request(indices, offsets, per_sample_weights, len(features.names))
+                return reader.pool(features, request, out)
+            except TierStoreError as error:
+                if not self._should_retry(reader, error):
+                    raise
+
+    def gather(self, table: str, ids: Any) -> NDArray[np.float32]:
+        """Return rows unpooled, in shape ``ids.shape + (dim,)``. A skipped id gives zeros."""
+        while True:
+            reader = self._reading.reader
+            try:
+                features, array = reader.features.for_rows(table), index_array("ids", ids)
+                sample_bags = array.size // len(array) if array.ndim > 1 and array.size else 1
+                request = Request(array.ravel(), NO_OFFSETS, array.size, 1, NO_WEIGHTS, sample_bags)
+                return reader.pool(features, request).reshape(*array.shape, features.width)
+            except TierStoreError as error:
+                if not self._should_retry(reader, error):
+                    raise
+
+    def _should_retry(self, reader: Any, error: TierStoreError) -> bool:
+        """Return whether a call failed only because `reader` is out of date."""
+        return False

@@ -1,0 +1,205 @@
+"""The thread that runs a store's policy, at a pace that leaves the machine to the lookups.
+
+A policy is the user's code and may hang, so it has a thread to itself, and nothing that `update`,
+`save` or `close` needs waits on that thread for long.
+"""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierstore._base.errors import PolicyError, UnsupportedError
+from tierstore._engine.counts import PageCounts
+from tierstore._engine.engine import EpochReport
+from tierstore._engine.protocol import Layout
+from tierstore._store.commands import CommandThread
+from tierstore._store.generation import Generation, Setting
+
+logger = logging.getLogger("tierstore")
+_Result = TypeVar("_Result")
+
+# The share of one core that epochs may take at the default interval or a longer one.
+_DUTY = 0.1
+# A policy that fails at every epoch must not flood the log: after the first few, one a minute.
+_FIRST_FAILURES, _QUIET_SECONDS = 3, 60
+# A step hangs once it has taken this long, and also many times as long as any before it.
+_HANG_SECONDS, _HANG_SECONDS_A_PAGE, _HANG_FACTOR = 1.5, 1e-7, 10
+# A resize or a reload cannot do without the policy, and so waits longer.
+_NEEDED_SECONDS = 30
+_RETRY_SECONDS = 0.05
+
+
+class PolicyHangsError(PolicyError):
+    """The policy has not come back from a step."""
+
+
+class Epochs:
+    """Runs epochs on `generation`. Its engine and its policy are used only on this thread."""
+
+    def __init__(self, setting: Setting, generation: Generation) -> None:
+        self._setting, self.generation = setting, generation
+        self.thread = CommandThread("epochs")
+        self._failures, self._logged_at = 0, 0.0
+        self._counted_hang = 0.0
+        self._freed_pages: list[tuple[Generation, NDArray[np.int64]]] = []
+        if (seconds := setting.reading.options.interval_seconds) is not None:
+            self.thread.repeat(lambda: self._background_epoch(seconds), seconds)
+            setting.changes.repeat(self._watch, _HANG_SECONDS / 3)
+
+    def run(self, upcoming: PageCounts | None = None) -> EpochReport | None:
+        """Run one epoch, however long it takes. None if a stopped reader leaves no room for one."""
+        self.check_caller("rebalance")
+        return self.thread.call(lambda: self._epoch(upcoming), self._setting.check_open)
+
+    def call(self, work: Callable[[], _Result]) -> _Result:
+        """Run `work` between epochs, or raise if the policy does not come back from its step."""
+
+        def check() -> None:
+            self._check_policy(0 if self._setting.is_closing else _NEEDED_SECONDS)
+
+        return self.thread.call(work, check)
+
+    def check_caller(self, action: str) -> None:
+        """Refuse what would wait for this thread, if the caller is on it."""
+        if self.thread.is_current:
+            raise UnsupportedError(f"a policy cannot {action} the store during an epoch")
+
+    def heat(self, *, or_tiers: bool = False) -> NDArray[Any] | None:
+        """Return a copy of the policy's heat. If it hangs, faster tiers count as hotter.
+
+        With `or_tiers`, they also do for a policy that keeps no heat.
+        """
+        generation = self.generation
+
+        def ask() -> NDArray[Any] | None:
+            self._forget_freed()
+            heat = generation.engine.heat()
+            return None if heat is None else heat.copy()
+
+        try:
+            heat = self.thread.call(ask, self._check_policy)
+        except PolicyHangsError:
+            heat, or_tiers = None, True
+        if heat is None and or_tiers:
+            return (len(generation.tiers) - 1 - generation.engine.placement).astype(np.float32)
+        return heat
+
+    @contextlib.contextmanager
+    def restarting(self, generation: Generation, layout: Layout) -> Iterator[None]:
+        """Start the policy anew and follow its answer, ahead of the block. Use it within `call`.
+
+        If that or the block fails, the policy is started once more on what is being served.
+        """
+        serving = self.generation
+        self._finish_moves(serving)
+        policy, served_layout = serving.engine.policy, serving.engine.layout
+        heat = self.heat(or_tiers=True)
+        try:
+            own_layout = replace(layout, heat=heat) if generation is serving else layout
+            generation.engine.restart(own_layout, policy)
+            self._finish_moves(generation)
+            yield
+        except BaseException:
+            with contextlib.suppress(Exception), self._publishing(serving):
+                self._finish_moves(serving)
+                serving.engine.restart(replace(served_layout, heat=heat), policy)
+            raise
+
+    def forget(self, pages: NDArray[np.int64]) -> None:
+        """Tell the policy, before its next step, that the rows of some pages are gone."""
+        self._freed_pages.append((self.generation, pages))
+
+    def close(self) -> None:
+        """End the thread. One whose policy hangs is left behind."""
+        self.thread.stop()
+        while not self.thread.is_current and not self.thread.join(_RETRY_SECONDS):
+            if self._is_hanging():
+                return
+
+    def _epoch(self, upcoming: PageCounts | None = None) -> EpochReport | None:
+        self._setting.check_open()
+        generation = self.generation
+        engine = generation.engine
+        with self._publishing(generation):
+            if not engine.finish_moves():
+                return None
+            self._forget_freed()
+            self._setting.reading.recordings.mark_epoch()
+            counts = generation.reader.sampler.drain()
+            report = engine.run_epoch(counts, upcoming)
+        message = "epoch %d: %d lookups, sampled at %.3g, moved %d pages"
+        moved = len(report.moves.pages)
+        logger.debug(message, engine.epochs, counts.lookups, counts.sample_rate, moved)
+        return report
+
+    def _background_epoch(self, interval_seconds: float) -> float:
+        started = time.thread_time()
+        generation = self.generation
+        moving_seconds = generation.change_seconds
+        try:
+            if generation.view.buffers.new_lookups() or generation.engine.has_unfinished_moves:
+                self._epoch()
+        except BaseException:  # even sys.exit() or a cancellation in a policy must not end epochs
+            if not self._setting.is_closing:
+                self._log_failure()
+        seconds = time.thread_time() - started + generation.change_seconds - moving_seconds
+        # Whoever asks for a shorter interval asks for more of the core as well.
+        return max(interval_seconds, seconds * (1 / _DUTY - 1) * min(interval_seconds, 1))
+
+    def _finish_moves(self, generation: Generation) -> None:
+        with self._publishing(generation):
+            while not generation.engine.finish_moves():
+                self._setting.check_open()
+                time.sleep(_RETRY_SECONDS)
+
+    @contextlib.contextmanager
+    def _publishing(self, generation: Generation) -> Iterator[None]:
+        engine = generation.engine
+        try:
+            yield
+        finally:
+            generation.view.books.copy_from(engine)
+
+    def _forget_freed(self) -> None:
+        freed = [self._freed_pages.pop() for _ in range(len(self._freed_pages))]
+        pages = [pages for generation, pages in freed if generation is self.generation]
+        if pages and callable(forget := getattr(self.generation.engine.policy, "forget", None)):
+            forget(np.unique(np.concatenate(pages)))
+
+    def _watch(self) -> float:
+        self._is_hanging()
+        return _HANG_SECONDS / 3
+
+    def _is_hanging(self, least_seconds: float = 0) -> bool:
+        """Return whether a step is overdue, and count and log each such step once."""
+        generation = self.generation
+        engine = getattr(generation, "engine", None)
+        if engine is None or not (began_at := engine.step_began_at):
+            return False
+        patience = _HANG_SECONDS + _HANG_SECONDS_A_PAGE * engine.layout.page_count
+        seconds = time.monotonic() - began_at
+        if seconds < max(patience, _HANG_FACTOR * engine.longest_step_seconds):
+            return False
+        if self._counted_hang != began_at:
+            self._counted_hang = began_at
+            generation.view.books["policy_hangs"] += 1
+            message = "the policy %s is %.1f s into a step, and until it ends no page moves"
+            logger.error(message, type(engine.policy).__name__, seconds)
+        return seconds >= least_seconds
+
+    def _check_policy(self, least_seconds: float = 0) -> None:
+        if self._is_hanging(least_seconds):
+            raise PolicyHangsError("the policy is needed, and has not returned from its last step")
+
+    def _log_failure(self) -> None:
+        self._failures += 1
+        now = time.monotonic()
+        if self._failures <= _FIRST_FAILURES or now - self._logged_at >= _QUIET_SECONDS:
+            self._logged_at = now
+            logger.exception("an epoch failed (%d so far)", self._failures)

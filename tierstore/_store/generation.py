@@ -1,0 +1,202 @@
+"""Builds one generation of a store: a segment, with the tables loaded into its tiers."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierstore._base.errors import StoreClosedError
+from tierstore._base.sizes import HUGE_PAGE_BYTES
+from tierstore._engine.answers import CheckedMoves
+from tierstore._engine.engine import Engine, LatencySource, Traffic
+from tierstore._engine.layouts import build_layout
+from tierstore._engine.protocol import Policy
+from tierstore._memory import linux
+from tierstore._memory.backing import Backing
+from tierstore._memory.backings import DeviceBacking
+from tierstore._memory.geometry import USUAL_SLAB_BYTES, Geometry
+from tierstore._memory.memory import TieredMemory
+from tierstore._memory.segment import Segment, too_little_shared_memory
+from tierstore._store import provisioning
+from tierstore._store.commands import CommandThread
+from tierstore._store.latencies import LiveLatencies
+from tierstore._store.loading import load_tables
+from tierstore._store.manifest import Manifest
+from tierstore._store.names import SharedName
+from tierstore._store.reading import Reading
+from tierstore._store.table import Table
+from tierstore._store.tier import Tier, open_backing
+from tierstore._store.view import View
+
+# Two for each CPU, so that a thread seldom finds its own taken. Many processes need fewer each.
+_MOST_BUFFERS, _MOST_SHARED_BUFFERS = 64, 8
+
+
+@dataclass
+class Setting:
+    """What all the generations of a store have in common."""
+
+    reading: Reading
+    name: SharedName | None
+    changes: CommandThread
+    """The one thread that may use a generation's memory, once it is built."""
+    latencies: LatencySource | None
+    """In place of probes, as in a replay."""
+    is_closing: bool = False
+
+    def check_open(self) -> None:
+        """Raise once the store is being closed."""
+        if self.is_closing:
+            raise StoreClosedError("the store is closed")
+
+
+class Generation:
+    """The owner's side of one set of tables. It is its engine's mover and source of latencies."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        tables: Mapping[str, Table],
+        tiers: Sequence[Tier],
+        policy: Policy,
+        heat: NDArray[Any] | None,
+        earlier: "Generation | None" = None,
+    ) -> None:
+        self._setting, self._tables, self.tiers = setting, tables, tuple(tiers)
+        self.change_seconds = 0.0
+        """The CPU time of all changes so far."""
+        options = setting.reading.options
+        shapes = {name: table.shape for name, table in tables.items()}
+        self.shapes = list(shapes.values())
+        sources = provisioning.in_place_sources(tables, tiers[-1]) if tiers[-1].in_place else []
+        with contextlib.ExitStack() as stack:
+            self._backings = self._open_backings(stack, earlier)
+            alignment = max((b.alignment_bytes for b in self._backings), default=HUGE_PAGE_BYTES)
+            geometry = Geometry(self.shapes, min(alignment, USUAL_SLAB_BYTES), len(self._backings))
+            capacities = provisioning.tier_capacities(tiers, self._backings, self.shapes, geometry)
+            layout = build_layout(shapes, capacities, heat=heat, seed=options.seed)
+            capacity_bytes = layout.capacity_bytes.tolist()
+            arenas = provisioning.plan_arenas(tiers, self._backings, geometry, capacity_bytes)
+            is_shared = setting.name is not None
+            most_buffers = _MOST_SHARED_BUFFERS if is_shared else _MOST_BUFFERS
+            manifest = Manifest(
+                generation=earlier.view.manifest.generation + 1 if earlier else 0,
+                owner_pid=os.getpid(),
+                is_shared=is_shared,
+                tables={name: table._info for name, table in tables.items()},
+                tiers=self.tiers,
+                arena_offsets=tuple(arena.start for arena in arenas),
+                arena_bytes=tuple(map(len, arenas[:-1])),
+                device_offsets=tuple(getattr(backing, "offset", 0) for backing in self._backings),
+                spans=provisioning.file_spans(tables, sources, tiers[-1], stack)
+                if is_shared
+                else (),
+                sample_rate=options.sample_rate,
+                buffer_count=min(2 * len(linux.allowed_cpus()), most_buffers),
+            )
+            self.view = View(manifest, self._new_segment(manifest), sources)
+            self.reader = setting.reading.new_reader(self.view)
+            stack.callback(self.reader.close)
+            # Those who read the earlier generation must find room in this one.
+            for slot in earlier.view.readers.used() if earlier else ():
+                self.view.readers.allocate_payload(slot)
+            self.memory = TieredMemory(
+                self.shapes,
+                geometry,
+                self._backings,
+                capacity_bytes,
+                self.view.rows,
+                manifest.arena_spans,
+                self.view.page_tables,
+                self.view.readers,
+            )
+            stack.callback(self.memory.close)
+            rng, memory = np.random.default_rng(options.seed), self.memory
+            self._probes = LiveLatencies(tiers, lambda t, n: memory.sample_addresses(t, n, rng))
+            self.engine = Engine(
+                layout, policy, self, setting.latencies or self, options.budget_bytes
+            )
+            self.reader.sampler.drain()  # compiles
+            self.view.books.copy_from(self.engine)
+            self._resources = stack.pop_all()
+
+    def place(self, placement: NDArray[np.uint8], resident_pages: NDArray[np.int64]) -> None:
+        """Copy the tables in, and let go of them."""
+        tables, self._tables = self._tables, {}
+        needed_bytes = self.memory.needed_bytes(resident_pages)
+        provisioning.check_total(self.tiers, needed_bytes, self.view.segment)
+        self.memory.make_room(resident_pages)
+        load_tables(self.memory, tables, self.tiers, placement, self._setting.check_open)
+        self.note_memory()
+
+    def move(self, moves: CheckedMoves) -> bool:
+        """Copy pages between tiers."""
+        return self.change(
+            lambda memory: memory.move(moves.pages, moves.targets, moves.resident_pages)
+        )
+
+    def latency_ns(self, traffic: Traffic) -> NDArray[np.float64]:
+        """Probe the tiers, while no slab can be given back."""
+        if not self._probes.has_probes:
+            return np.zeros(len(self.tiers))
+        return self.change(lambda _: self._probes.latency_ns(traffic))
+
+    def change(self, work: Callable[[TieredMemory], Any]) -> Any:
+        """Return ``work(memory)``, from the one thread that may use it."""
+
+        def command() -> Any:
+            if self.view.readers.is_closed:
+                raise StoreClosedError("the store is closed")
+            started = time.thread_time()
+            try:
+                return work(self.memory)
+            finally:
+                self.change_seconds += time.thread_time() - started
+                self.note_memory()
+
+        return self._setting.changes.call(command)
+
+    def note_memory(self) -> None:
+        """Publish how much memory the store has."""
+        books = self.view.books
+        books["committed_bytes"] = self.memory.committed_bytes()
+        # One byte a page is the placement that policies see.
+        books["metadata_bytes"] = (
+            self.memory.metadata_bytes() + self.view.page_tables.page_offsets[-1]
+        )
+
+    def close(self) -> None:
+        """Wait for this process's lookups, and let go of everything."""
+        self._resources.close()
+        vars(self).pop("engine", None)  # it has this as its mover, and the policy's memory
+
+    def _open_backings(
+        self, stack: contextlib.ExitStack, earlier: "Generation | None"
+    ) -> list[Backing]:
+        backings = []
+        for index, tier in enumerate(tier for tier in self.tiers if not tier.in_place):
+            beside = earlier and earlier._backings[index]
+            backings.append(
+                DeviceBacking(tier.name, tier.device, beside)
+                if tier.device is not None and isinstance(beside, DeviceBacking)
+                else open_backing(tier)
+            )
+            stack.callback(backings[-1].close)
+        return backings
+
+    def _new_segment(self, manifest: Manifest) -> Segment:
+        if self._setting.name is None:
+            return Segment()
+        header, file = manifest.encode(), self._setting.name.new_file()
+        try:
+            os.posix_fallocate(file.fileno(), 0, len(header))
+        except OSError as error:
+            file.close()
+            raise too_little_shared_memory(sum(s.total_bytes for s in self.shapes)) from error
+        file.write(header)
+        return Segment(file, len(header))

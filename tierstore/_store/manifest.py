@@ -1,0 +1,73 @@
+"""What a segment holds. From it, every process works out the same regions."""
+
+import json
+import os
+import struct
+from dataclasses import asdict, dataclass
+from typing import BinaryIO, Self
+
+from tierstore._base.errors import UnsupportedError
+from tierstore._base.shapes import TableShape
+from tierstore._memory.spans import FileSpan
+from tierstore._store.requests import TableInfo
+from tierstore._store.tier import Tier
+
+MAGIC = b"TIERSHM\0"
+LAYOUT_VERSION = 1
+"""Raise it with any change to the manifest, the regions, or a record that lies in them."""
+_PREAMBLE = struct.Struct("<8sII")  # magic, layout version, size of the JSON
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """One generation of a store: a set of tables, and where their pages may lie."""
+
+    generation: int
+    owner_pid: int
+    is_shared: bool
+    tables: dict[str, TableInfo]
+    tiers: tuple[Tier, ...]
+    arena_offsets: tuple[int, ...]
+    """Where each arena starts among the rows' addresses, then where the last ends."""
+    arena_bytes: tuple[int, ...]
+    device_offsets: tuple[int, ...]
+    """For each arena, where it starts on its device, if it has one."""
+    spans: tuple[FileSpan | None, ...]
+    """For each table, its rows in a file, if another process is to read them in place."""
+    sample_rate: float | None
+    buffer_count: int
+    """Sample buffers in each slot."""
+
+    @property
+    def shapes(self) -> dict[str, TableShape]:
+        """Each table's shape."""
+        return {n: TableShape(t.rows, t.dim, t.dtype, t.page_rows) for n, t in self.tables.items()}
+
+    @property
+    def arena_spans(self) -> list[range]:
+        """Each arena's bytes among the rows' addresses."""
+        return [range(o, o + n) for o, n in zip(self.arena_offsets, self.arena_bytes, strict=False)]
+
+    def encode(self) -> bytes:
+        """Return the start of a shared segment's file."""
+        text = json.dumps(asdict(self)).encode()
+        return _PREAMBLE.pack(MAGIC, LAYOUT_VERSION, len(text)) + text
+
+    @classmethod
+    def read(cls, file: BinaryIO, name: str) -> tuple[Self, int]:
+        """Return the manifest of a shared segment, and the bytes that it takes."""
+        preamble = os.pread(file.fileno(), _PREAMBLE.size, 0).ljust(_PREAMBLE.size)
+        magic, version, size_bytes = _PREAMBLE.unpack(preamble)
+        if (magic, version) != (MAGIC, LAYOUT_VERSION):
+            found = f"layout version {version}" if magic == MAGIC else "an unknown layout"
+            raise UnsupportedError(
+                f"the shared store {name!r} has {found}, and this tierstore reads layout version "
+                f"{LAYOUT_VERSION}: run the same release in the owner and in its readers"
+            )
+        fields = json.loads(os.pread(file.fileno(), size_bytes, _PREAMBLE.size))
+        fields |= {
+            "tables": {key: TableInfo(**table) for key, table in fields["tables"].items()},
+            "tiers": tuple(Tier(**tier) for tier in fields["tiers"]),
+            "spans": tuple(span and FileSpan(**span) for span in fields["spans"]),
+        }
+        return cls(**fields), _PREAMBLE.size + size_bytes

@@ -1,0 +1,198 @@
+"""The one party that changes a store. Callers hand it commands, and wait.
+
+It has three threads, each started when first needed. *changes* alone writes to the segment.
+*epochs* runs the policy, which may hang. *files* does saves and reloads, which take long. The last
+two hand their writes to the first.
+"""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tierstore._base.formats import Packed
+from tierstore._base.sizes import format_size
+from tierstore._engine.engine import LatencySource
+from tierstore._engine.protocol import Policy
+from tierstore._memory.slots import OWNER_SLOT, State
+from tierstore._store import provisioning, reloading
+from tierstore._store.commands import CommandThread
+from tierstore._store.epochs import Epochs
+from tierstore._store.generation import Generation, Setting
+from tierstore._store.names import SharedName
+from tierstore._store.reading import NO_READER, Reading
+from tierstore._store.snapshots import Snapshot, save_reader
+from tierstore._store.table import Table
+from tierstore._store.tier import Tier
+from tierstore._store.updates import Updates
+from tierstore.policies import Static
+
+logger = logging.getLogger("tierstore")
+# Readers of a replaced generation have this long to leave before its memory is left to them.
+_LEAVING_SECONDS = 1.0
+
+
+class Owner:
+    """Builds the first generation on the caller's thread, and from then on takes commands."""
+
+    def __init__(
+        self,
+        reading: Reading,
+        name: SharedName | None,
+        tables: Mapping[str, Table],
+        tiers: Sequence[Tier],
+        policy: Policy,
+        heat: NDArray[Any] | None,
+        latencies: LatencySource | None,
+    ) -> None:
+        self._files, self._changes = CommandThread("files"), CommandThread("changes")
+        self._setting = Setting(reading, name, self._changes, latencies)
+        with contextlib.ExitStack() as stack:
+            if name is not None:
+                name.claim()
+                stack.callback(name.release)
+            generation = Generation(self._setting, tables, tiers, policy, heat)
+            stack.callback(generation.close)
+            self._publish(generation)
+            self.epochs = Epochs(self._setting, generation)
+            stack.pop_all()
+        self.updates = Updates(self._changes, self.epochs)
+        for tier, capacity in zip(tiers, generation.engine.layout.capacity_bytes, strict=True):
+            label = " (emulated in ordinary memory)" if tier.emulated else ""
+            logger.info("tier %r%s holds up to %s", tier.name, label, format_size(capacity))
+
+    @property
+    def generation(self) -> Generation:
+        """The tables being served."""
+        return self.epochs.generation
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the rows as they are now, and the heat. An interrupted caller abandons the file."""
+        is_wanted = True
+
+        def command() -> None:
+            heat, reader = self.epochs.heat(), self.generation.reader
+            snapshot = Snapshot(reader)
+
+            def read(name: str, start: int, stop: int) -> Packed:
+                if not is_wanted:
+                    raise InterruptedError("the save was abandoned")
+                return snapshot.read(name, start, stop)
+
+            with self.updates.keeping(snapshot):
+                save_reader(path, reader, heat, read)
+
+        self.epochs.check_caller("save")
+        try:
+            self._files.call(command)
+        finally:
+            is_wanted = False
+
+    def resize(self, name: object, capacity: object) -> None:
+        """Give a tier another capacity, and move pages until the policy is content."""
+
+        def command() -> None:
+            generation = self.generation
+            tiers, layout = provisioning.resized(
+                generation.tiers, generation.shapes, generation.engine.layout, name, capacity
+            )
+            with self.epochs.restarting(generation, layout):
+                generation.tiers = tiers
+            resident_pages = generation.engine.resident_pages
+            generation.change(lambda memory: memory.trim(resident_pages))
+
+        self.epochs.check_caller("resize")
+        # Behind any reload, which would otherwise build on the old capacity.
+        self._files.call(lambda: self.epochs.call(command))
+
+    def reload(self, source: object, atomic: bool) -> None:
+        """Serve other tables from now on."""
+
+        def command() -> None:
+            self._setting.check_open()
+            with reloading.opened(source, self.generation.tiers) as (tables, saved_heat):
+                if atomic:
+                    self._replace(tables, saved_heat)
+                else:
+                    reloading.stream(
+                        self.generation, tables, self.updates, self._setting.check_open
+                    )
+
+        self.epochs.check_caller("reload")
+        self._files.call(command)
+
+    def close(self, *, wait: bool = True) -> None:
+        """Let a running save end, and then give everything back. Safe to repeat."""
+        self._setting.is_closing = True
+        self.generation.memory.gives_up = True
+        self._files.stop(self._release)
+        # A policy that closes its store is on top of an epoch, which a save may be waiting for.
+        if wait and not self.epochs.thread.is_current:
+            self._files.join()
+
+    def leave_name(self) -> None:
+        """At exit: begin no more epochs, and remove the name. This process can still read."""
+        self.epochs.thread.stop_repeating()
+        if (name := self._setting.name) is not None:
+            name.release()
+
+    def _replace(self, tables: Mapping[str, Table], saved_heat: NDArray[Any] | None) -> None:
+        earlier = self.generation
+        heat = reloading.carried_heat(earlier, self.epochs.heat(or_tiers=True), tables, saved_heat)
+        # The policy goes on with the old tables during the load, and is left alone if that fails.
+        with reloading.advising_to_stream():
+            later = Generation(self._setting, tables, earlier.tiers, Static(), heat, earlier)
+
+        def switch() -> None:
+            with self.epochs.restarting(later, replace(later.engine.layout, heat=heat)):
+                self._changes.call(lambda: self._switch(earlier, later))
+
+        try:
+            self.epochs.call(switch)
+        finally:
+            self._retire(earlier if self.generation is later else later)
+
+    def _switch(self, earlier: Generation, later: Generation) -> None:
+        self._setting.check_open()
+        later.engine.inherit(earlier.engine)
+        later.view.books.copy_from(later.engine)
+        reloading.carry_counts(earlier.view, later.view)
+        self._publish(later)
+        self.epochs.generation = later
+        earlier.view.readers.announce(State.REPLACED)
+
+    def _publish(self, generation: Generation) -> None:
+        if (name := self._setting.name) is not None:
+            assert generation.view.segment.file is not None
+            name.publish(generation.view.segment.file)
+        self._setting.reading.switch(generation.reader)
+
+    def _retire(self, generation: Generation) -> None:
+        """Free a generation that is not served, even if an idle process still has it mapped."""
+        view, slots = generation.view, generation.view.readers
+        slots.close_gate()
+        deadline = time.monotonic() + _LEAVING_SECONDS
+        others = [slot for slot in slots.used() if slot != OWNER_SLOT]
+        while any(map(slots.is_held, others)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if generation is not self.generation and slots.state is State.REPLACED:
+            reloading.carry_lookups(view, self.generation.view)  # with the calls that were running
+        if view.manifest.is_shared and slots.are_idle():
+            for region in view.large_regions:
+                region.release()
+        generation.close()
+
+    def _release(self) -> None:
+        generation = self.generation
+        self._setting.reading.reader = NO_READER  # a reload may have ended since `close` began
+        self._changes.stop()
+        self._changes.join()
+        self.leave_name()
+        generation.view.readers.announce(State.ORPHANED)
+        self.epochs.close()
+        generation.close()

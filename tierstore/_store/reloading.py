@@ -1,0 +1,135 @@
+"""The steps of a reload: opening its source, carrying heat and counts over, and streaming."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierstore._base.errors import CapacityError, InvalidTypeError, InvalidValueError
+from tierstore._base.shapes import TableShape
+from tierstore._engine.layouts import common_tables
+from tierstore._store.generation import Generation
+from tierstore._store.loading import for_each_chunk
+from tierstore._store.provisioning import check_tables
+from tierstore._store.saving import read_store
+from tierstore._store.table import Table
+from tierstore._store.tier import Tier
+from tierstore._store.updates import Updates, check_writable
+from tierstore._store.view import View
+
+
+@contextlib.contextmanager
+def opened(
+    source: object, tiers: Sequence[Tier]
+) -> Iterator[tuple[Mapping[str, Table], NDArray[Any] | None]]:
+    """Yield the tables of a save or of a mapping, and any heat that was saved with them."""
+    if isinstance(source, str | bytes | os.PathLike):
+        with read_store(source, in_place=tiers[-1].in_place) as saved:
+            yield saved.tables, saved.heat
+    elif isinstance(source, Mapping):
+        yield check_tables(source), None
+    else:
+        raise InvalidTypeError(
+            f"source must be a save's path or map names to tables, and is a {type(source).__name__}"
+        )
+
+
+@contextlib.contextmanager
+def advising_to_stream() -> Iterator[None]:
+    """Add the cure to an error for lack of memory."""
+    try:
+        yield
+    except CapacityError as error:
+        raise CapacityError(
+            f"{error}. An atomic reload holds both models for a while; atomic=False does not"
+        ) from error
+
+
+def carried_heat(
+    earlier: Generation,
+    heat: NDArray[Any] | None,
+    tables: Mapping[str, Table],
+    saved_heat: NDArray[Any] | None,
+) -> NDArray[Any]:
+    """Return the new pages' heat: that of the same rows if their table was read, or as saved."""
+    assert heat is not None
+    offsets = np.cumsum([0, *(table.shape.pages for table in tables.values())])
+    carried = np.zeros(offsets[-1], heat.dtype)
+    if saved_heat is not None:
+        carried = saved_heat.astype(np.result_type(heat, saved_heat))
+    lookups = earlier.view.buffers.totals()[0] + earlier.view.books["earlier_lookups"]
+    earlier_offsets = earlier.view.page_tables.page_offsets
+    shapes = [table.shape for table in tables.values()]
+    for ours, theirs in zip(*common_tables(list(tables), list(earlier.view.shapes)), strict=True):
+        if saved_heat is None or lookups[theirs]:
+            own = heat[earlier_offsets[theirs] : earlier_offsets[theirs + 1]]
+            own = _repaged(own, earlier.shapes[theirs], shapes[ours])
+            carried[offsets[ours] : offsets[ours] + len(own)] = own
+    return carried
+
+
+def carry_counts(earlier: View, later: View) -> None:
+    """Have a generation's counters go on from another's, by table name."""
+    ours, theirs = common_tables(list(later.shapes), list(earlier.shapes))
+    later.books["policy_hangs"] = earlier.books["policy_hangs"]
+    for name in ("rows_updated", "reported_lookups"):
+        later.books[name][ours] = earlier.books[name][theirs]
+    carry_lookups(earlier, later)
+
+
+def carry_lookups(earlier: View, later: View) -> None:
+    """Count the lookups of one generation in the next. Safe to repeat."""
+    ours, theirs = common_tables(list(later.shapes), list(earlier.shapes))
+    names = "earlier_lookups", "earlier_skipped"
+    for name, totals in zip(names, earlier.buffers.totals(), strict=True):
+        later.books[name][ours] = (earlier.books[name] + totals)[theirs]
+
+
+def stream(
+    generation: Generation,
+    tables: Mapping[str, Table],
+    updates: Updates,
+    check_open: Callable[[], None],
+) -> None:
+    """Write tables over those being served, having first read all of them once."""
+    check_writable(generation, "reloaded with atomic=False")
+    serving = generation.reader.tables
+    if set(tables) != set(serving):
+        odd = min(set(tables) ^ set(serving))
+        raise InvalidValueError(
+            f"atomic=False needs the same tables, and {odd!r} is only in the "
+            f"{'new' if odd in tables else 'old'} model"
+        )
+    for name, table in tables.items():
+        for field, new in dataclasses.asdict(table._info).items():
+            if field != "page_rows" and new != (old := getattr(serving[name], field)):
+                raise InvalidValueError(
+                    f"atomic=False needs tables of the same shape, and {name!r} has {field} "
+                    f"{new!r} in place of {old!r}"
+                )
+    names = list(tables)
+
+    def read(_: int, table: Table, start: int, stop: int) -> Any:
+        check_open()
+        return table.packed_rows(start, stop)
+
+    def write(index: int, table: Table, start: int, stop: int) -> None:
+        packed = read(index, table, start, stop)
+        updates.write(generation, names[index], np.arange(start, stop), packed)
+
+    for_each_chunk("checking", tables, read)
+    for_each_chunk("reloading", tables, write)
+
+
+def _repaged(heat: NDArray[Any], old: TableShape, new: TableShape) -> NDArray[Any]:
+    """Return the heat of the new pages that have old rows. A larger one is as its hottest part."""
+    if new.page_rows < old.page_rows:
+        pages = min(new.pages, -(-old.rows // new.page_rows))
+        return heat[np.arange(pages) // (old.page_rows // new.page_rows)]
+    if new.page_rows > old.page_rows and len(heat):
+        heat = np.maximum.reduceat(heat, np.arange(0, len(heat), new.page_rows // old.page_rows))
+    return heat[: new.pages]

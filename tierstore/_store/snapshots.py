@@ -1,0 +1,85 @@
+"""Lets a save write the rows as they were when it began, while updates go on."""
+
+import collections
+import functools
+import heapq
+import itertools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierstore._base.formats import Packed
+from tierstore._store.reader import Reader
+from tierstore._store.saving import write_store
+from tierstore._store.table import Table
+
+
+class Snapshot:
+    """Holds the old contents of the rows that were updated before the save reached them.
+
+    The owner's thread calls `keep` before it changes rows, and the saving thread calls `read`, with
+    each table's rows in order.
+    """
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._read_to = dict.fromkeys(reader.tables, 0)
+        self._is_kept: dict[str, NDArray[np.uint8]] = {}
+        self._arrived: dict[str, collections.deque[tuple[NDArray[np.int64], Packed]]] = {
+            name: collections.deque() for name in reader.tables
+        }
+        # By first row, so that a chunk looks only at those that reach into it.
+        self._waiting: dict[str, list[tuple[int, int, NDArray[np.int64], Packed]]] = {
+            name: [] for name in reader.tables
+        }
+        self._serial = itertools.count()
+
+    def keep(self, name: str, rows: NDArray[np.int64]) -> None:
+        """Copy rows that are about to change, unless they are saved or kept already."""
+        if name not in self._is_kept:
+            self._is_kept[name] = np.zeros(self._reader.tables[name].rows // 8 + 1, np.uint8)
+        is_kept, rows = self._is_kept[name], np.unique(rows[rows >= self._read_to[name]])
+        if len(rows := rows[is_kept[rows >> 3] >> (rows & 7) & 1 == 0]):
+            self._arrived[name].append((rows, self._reader.packed_rows(name, rows)))
+            np.bitwise_or.at(is_kept, rows >> 3, (1 << (rows & 7)).astype(np.uint8))
+
+    def read(self, name: str, start: int, stop: int) -> Packed:
+        """Return stored rows as they were."""
+        packed = self._reader.packed_range(name, start, stop)
+        # Any row that was read in its new state was kept before that, and so has arrived.
+        arrived, waiting = self._arrived[name], self._waiting[name]
+        while arrived:
+            self._wait(name, *arrived.popleft())
+        while waiting and waiting[0][0] < stop:
+            _, _, rows, old = heapq.heappop(waiting)
+            first, end = np.searchsorted(rows, [start, stop])
+            packed[rows[first:end] - start] = old[first:end]
+            self._wait(name, rows[end:], old[end:])
+        self._read_to[name] = stop
+        return packed
+
+    def _wait(self, name: str, rows: NDArray[np.int64], old: Packed) -> None:
+        if len(rows):
+            heapq.heappush(self._waiting[name], (int(rows[0]), next(self._serial), rows, old))
+
+
+def save_reader(
+    path: str | os.PathLike[str],
+    reader: Reader,
+    heat: NDArray[Any] | None,
+    read: Callable[[str, int, int], Packed],
+) -> None:
+    """Save a reader's tables, whose rows come from ``read(table, start, stop)``."""
+    tables = {
+        name: Table._from_reader(
+            reader.view.shapes[name],
+            functools.partial(read, name),
+            mode=info.mode,
+            padding_idx=info.padding_idx,
+        )
+        for name, info in reader.tables.items()
+    }
+    write_store(path, tables, heat)
