@@ -10,6 +10,8 @@ from tierstore._cli.app import run
 from tierstore._memory import linux
 from tierstore.hardware import load_profile
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["--size", "16MiB", "--seconds", "0.02", "--threads", "1"]
 
 
@@ -25,6 +27,19 @@ def test_a_measured_profile_loads_again(tmp_path, capsys):
     assert (profile.name, profile.cores) == ("mine", 1)
     assert "Measured" in profile.tiers[0].source
     assert linux.allowed_cpus() == cpus
+
+
+def test_a_drive_is_measured_into_the_profile_and_leaves_no_file(tmp_path, capsys):
+    path = tmp_path / "mine.toml"
+    assert run(["calibrate", "--tier", f"ssd={tmp_path}", "--json", "-o", str(path), *QUICK]) == 0
+    measured, drive = (
+        json.loads(capsys.readouterr().out)["drives"]["ssd"],
+        load_profile(path).tiers[-1],
+    )
+    assert (drive.name, drive.latency_us) == ("ssd", measured["latency_us"])
+    assert drive.reads_per_second == measured["reads_per_second"]
+    assert measured["engine"] in drive.source
+    assert list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.parametrize(("loaded_ns", "doubted"), [(110, True), (300, False)])
@@ -45,6 +60,10 @@ def test_a_curve_that_never_bends_is_called_a_lower_bound(monkeypatch, capsys, l
         (["--tier", "dram", "--tier", "cxl"], "does not say where"),
         (["--tier", "cxl=/dev/null"], "not a devdax device"),
         (["--size", "900TiB"], "lower --size"),
+        (["--tier", "flash=/no/such/folder"], "a folder that exists"),
+        (["--tier", "flash"], "flash=FOLDER"),
+        (["--tier", "dram=."], "two tiers are named"),
+        (["--tier", "flash=.", "--size", "900TiB"], "measurement writes"),
         (["--size", "0"], "--size"),
         (["--seconds", "nan"], "--seconds"),
         (["--threads", "100000"], "--threads"),

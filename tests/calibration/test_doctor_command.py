@@ -1,3 +1,4 @@
+import errno
 import json
 
 import pytest
@@ -6,7 +7,10 @@ import tierstore as ts
 from tests.memory.machines import ONE_EXPANDER, forbid_mbind, node, pretend_machine
 from tierstore._calibration import diagnosis
 from tierstore._cli.app import run
+from tierstore._flash import queues
 from tierstore._memory import linux, topology
+
+pytestmark = pytest.mark.slow
 
 DEVICE = {
     "bus/dax/devices/dax77.0/size": 1 << 30,
@@ -24,6 +28,7 @@ def test_the_printed_tiers_build_a_store(capsys):
     report = json.loads(capsys.readouterr().out)
     assert report["machine"]["cpus"] == linux.allowed_cpus()
     assert report["kernel"]["dtype"] == "int8" and report["kernel"]["instructions"]
+    assert report["flash_engine"] == queues.engine_in_use()
     tiers = [tier for tier in eval(report["tiers"], {"ts": ts}) if tier.device is None]
     with ts.Store({"table": ts.Table([[1.0, 2.0]])}, tiers) as store:
         assert store.gather("table", [0]).tolist() == [[1, 2]]
@@ -74,7 +79,41 @@ def test_system_ram_that_is_offline_is_found(monkeypatch, tmp_path):
     assert "daxctl online-memory dax77.0" in cures()
 
 
-@pytest.mark.parametrize("arguments", [["--dtype", "fp8"], ["--dim", "0"]])
+@pytest.mark.parametrize("arguments", [["--dtype", "fp64"], ["--dim", "0"]])
 def test_a_kernel_that_cannot_exist_is_a_mistake(capsys, arguments):
     assert run(["doctor", *arguments]) == 2
     assert arguments[1] in capsys.readouterr().err
+
+
+def test_a_disabled_device_is_not_suggested(monkeypatch, tmp_path):
+    pretend_machine(monkeypatch, tmp_path, ONE_EXPANDER, files=DEVICE)
+    monkeypatch.setattr("os.access", lambda *_: True)
+    assert diagnosis.suggest_tiers((), topology.read_devices()) == "[]"
+    assert "daxctl enable-device dax77.0" in cures()
+    (tmp_path / "device_dax").mkdir()
+    (tmp_path / "bus/dax/devices/dax77.0/driver").symlink_to(tmp_path / "device_dax")
+    assert "/dev/dax77.0" in diagnosis.suggest_tiers((), topology.read_devices())
+
+
+@pytest.mark.parametrize(
+    ("number", "cause"),
+    [(errno.EPERM, "forbidden"), (errno.ENOSYS, "not implement"), (errno.EINVAL, "EINVAL")],
+)
+def test_each_failure_of_mbind_has_its_own_cause(monkeypatch, tmp_path, number, cause):
+    def refuse(*_):
+        raise OSError(number, "refused")
+
+    pretend_machine(monkeypatch, tmp_path, ONE_EXPANDER)
+    monkeypatch.setattr(linux, "set_node_policy", refuse)
+    (found,) = diagnosis.find_problems(diagnosis.read_machine())
+    assert cause in found.problem
+    assert ("SYS_NICE" in found.cure) == (number == errno.EPERM)
+
+
+@pytest.mark.parametrize(
+    ("forced", "engine", "problem"), [("pread", "pread", "one block"), ("tape", None, "tape")]
+)
+def test_a_poor_flash_engine_is_a_problem(monkeypatch, forced, engine, problem):
+    monkeypatch.setenv(queues.ENGINE_VARIABLE, forced)
+    found, (trouble,) = diagnosis._flash_engine()
+    assert found == engine and problem in trouble.problem

@@ -12,6 +12,8 @@ from tests.support import data
 from tierstore._cli.app import COMMANDS, run
 from tierstore.traces import write_trace
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def trace(tmp_path_factory):
@@ -39,6 +41,7 @@ def test_real_ratings_print_the_documented_json(capsys):
     assert (result["policy"], result["lookups"]) == ("frequency", 74_400)
     assert result["bytes_moved"] == 512 * result["rows_moved"] > 0
     assert result["lookup_share"].keys() == result["modelled"]["latency_ns"].keys()
+    assert result["modelled"]["request_latency_ms"].keys() == {"p50", "p99"}
     assert result["measured"]["ns_per_lookup"] > 0
 
 
@@ -46,7 +49,18 @@ def test_without_a_trace_the_workload_is_said_to_be_generated(capsys):
     assert run(["replay", "--dry", "--policy", "static"]) == 0
     out, err = capsys.readouterr()
     assert "Generated trace" in out and "modelled" in out and "measured" not in out
-    assert "scaled down" in err and "scaled down" not in out
+    assert err == "" and "1000.0 KiB of CPU cache" in out
+
+
+def test_the_built_in_workload_is_timed_beside_baselines(capsys, monkeypatch):
+    monkeypatch.setattr("tierstore._cli.replay_options.generate", lambda seed: small_trace())
+    assert run(["replay", "--policy", "static"]) == 0
+    rows = re.findall(
+        r"^(store|numpy).* ([\d.]+) +([\d.]+)x$", capsys.readouterr().out, re.MULTILINE
+    )
+    assert [name for name, _, _ in rows] == ["store", "store", "numpy"]
+    for _, ns, speed in rows:
+        assert float(speed) == pytest.approx(float(rows[-1][1]) / float(ns), rel=0.02, abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -62,11 +76,12 @@ def test_every_flag_reaches_the_settings(capsys, trace):
         "--policy frequency --policy interleave --set frequency.margin=2.5 "
         "--set interleave.weights=3:1 --tier dram=64KiB --tier cxl=100% --page-rows 4 --batch 500 "
         "--warmup 50% --dim 32 --dtype fp16 --cores 16 --cpu-cache 0 --migration-budget 1MiB "
-        "--seed 7 --dry"
+        "--samples-per-second 5e4 --request-samples 20 --seed 7 --dry"
     )
     settings = as_json(capsys, "replay", trace, *flags.split())["settings"]
     expected = {"page_rows": 4, "batch": 500, "warmup": 0.5, "dim": 32, "dtype": "fp16", "seed": 7}
     expected |= {"cores": 16, "cpu_cache_bytes": 0, "migration_budget_bytes": 1 << 20, "dry": True}
+    expected |= {"samples_per_second": 50_000, "request_samples": 20}
     assert {name: settings[name] for name in expected} == expected
     assert settings["tiers"] == {"dram": 65_536, "cxl": settings["size_bytes"]}
     assert settings["options"]["frequency"]["margin"] == 2.5

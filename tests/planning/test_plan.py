@@ -11,6 +11,8 @@ from tests.support import data
 from tierstore.policies import Frequency
 from tierstore.traces import open_trace
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"batch": 512, "policies": "frequency", "page_rows": 1}
 
 
@@ -46,12 +48,13 @@ def test_so_it_is_on_real_traces(name, reading):
     assert_is_least(trace, ts.plan(trace, batch=2048), batch=2048)
 
 
-def test_a_target_in_samples_a_second_replaces_the_default():
-    trace = small_trace()
-    wanted = ts.plan(trace, target=0.8, **QUICK).recommendation
-    plan = ts.plan(trace, samples_per_second=wanted.modelled.samples_per_second, **QUICK)
+def test_a_load_must_be_held_and_replaces_the_default_target():
+    trace, options = small_trace(), {"max_request_ms": 1e6, **QUICK}
+    most = ts.plan(trace, **options).choices[0].setting.modelled.highest_samples_per_second
+    plan = ts.plan(trace, samples_per_second=0.8 * most, **options)
     assert plan.target.relative_to_all_dram is None
-    assert plan.recommendation.dram_bytes == pytest.approx(wanted.dram_bytes, rel=0.05)
+    less, enough = (trial.modelled for trial in (plan.fifth_less, plan.recommendation))
+    assert less.highest_samples_per_second < 0.8 * most <= enough.highest_samples_per_second
 
 
 def test_a_latency_limit_costs_dram():
@@ -110,7 +113,7 @@ def test_the_printed_call_builds_the_recommended_store(tmp_path):
     plan = ts.plan(trace, migration_budget="1MiB", **options)
     assert "\x1b" not in plan.store_call
     source = plan.store_call.replace('node=nodes["cxl"]', "emulated=True")
-    names = {"tierstore": ts, "weights": {name: np.zeros((900, 64), np.float32)}}
+    names = {"weights": {name: np.zeros((900, 64), np.float32)}}
     exec(source, names)
     with names["store"] as store:
         assert (store.placement(name) == 0).sum() == plan.recommendation.dram_bytes // 256
@@ -130,6 +133,9 @@ def test_traffic_that_changes_is_warned_of(tmp_path):
     trace = trace_of(tmp_path, {"t": 1000}, t=ids.tolist())
     plan = ts.plan(trace, target=0.8, **{**QUICK, "batch": 250})
     assert any("not settled" in warning for warning in plan.warnings)
+    (early, late), chosen = plan.choices[1].halves_dram_bytes, plan.recommendation
+    assert early < chosen.total_dram_bytes < late
+    assert plan.total_dram_range_bytes == (early, late)
 
 
 def test_other_processes_give_the_same_plan():
@@ -139,8 +145,10 @@ def test_other_processes_give_the_same_plan():
         assert ts.plan(trace, executor=executor, **options) == here
 
 
-def test_a_trace_too_large_to_send_is_refused(monkeypatch):
-    monkeypatch.setattr("tierstore._planning.parcel.MAX_PARCEL_BYTES", 1000)
+def test_a_trace_too_large_to_keep_is_read_again_and_not_sent(monkeypatch):
+    kept = ts.plan(small_trace(), **QUICK)
+    monkeypatch.setattr("tierstore._planning.trials.MAX_KEPT_BYTES", 1000)
+    assert ts.plan(small_trace(), **QUICK) == kept
     with ThreadPoolExecutor(1) as executor, pytest.raises(MemoryError, match="sent to workers"):
         ts.plan(small_trace(), executor=executor)
 
@@ -153,6 +161,7 @@ def test_a_trace_too_large_to_send_is_refused(monkeypatch):
         ({"target": 0}, "like 0.95 or '95%'"),
         ({"target": "nan"}, "finite"),
         ({"samples_per_second": 0}, "above 0"),
+        ({"max_request_ms": 0}, "above 0"),
         ({"max_latency_ns": -1}, "above 0"),
         ({"prices": {"dram": 1}}, "'cxl' has none"),
         ({"prices": {"dram": 1, "cxl": 1, "ssd": 1}}, "price for 'ssd'"),

@@ -3,7 +3,7 @@ import zlib
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tierstore._planning.search import Candidate, Family, Problem, cheapest, fifth_less
+from tierstore._planning.search import Candidate, Family, Problem, cheapest, four_fifths
 
 TOTAL = 1 << 30
 FAMILIES = [Family(policy, rows) for rows in (1, 8) for policy in "ab"]
@@ -34,19 +34,19 @@ def test_the_answer_is_near_the_cheapest_threshold(thresholds):
 
 
 @given(st.integers(0, 1 << 30), st.integers(1, 99))
-def test_even_among_noise_the_answer_reached_and_a_fifth_less_missed(seed, percent):
+def test_even_among_noise_every_larger_size_that_was_tried_reached(seed, percent):
     def reaches(candidate):
         return zlib.crc32(repr(candidate).encode(), seed) % 100 < percent
 
     best, tried = search(reaches)
     if best is None:
-        assert not any(map(reaches, tried))
+        assert not any(reaches(Candidate(family, TOTAL)) for family in FAMILIES)
     else:
-        assert reaches(best)
-        assert fifth_less(best) in tried
-        assert best.dram_bytes == 0 or not reaches(fifth_less(best))
+        larger = [c for c in tried if c.family == best.family and c.dram_bytes >= best.dram_bytes]
+        assert all(map(reaches, larger)) and Candidate(best.family, TOTAL) in larger
+        assert Candidate(best.family, four_fifths(best.dram_bytes)) in tried
 
 
-def test_a_target_that_too_much_dram_misses_is_found():
-    best, _ = search(lambda c: c.family == ("b", 1) and 0.13 <= c.dram_bytes / TOTAL <= 0.3)
-    assert 0.13 <= best.dram_bytes / TOTAL <= 0.134
+def test_a_spike_is_not_recommended():
+    best, _ = search(lambda c: 0.01 <= c.dram_bytes / TOTAL <= 0.03 or c.dram_bytes >= 0.8 * TOTAL)
+    assert 0.8 <= best.dram_bytes / TOTAL <= 0.82

@@ -175,9 +175,9 @@ def test_epochs_without_lookups_are_passed_over(tmp_path):
 
 
 def test_a_tier_that_the_profile_lacks_borrows_a_curve_and_says_so():
-    result = dry(small_trace(), tiers={"dram": "2%", "cxl": "10%", "flash": None})
-    assert [tier.name for tier in result.tiers] == ["dram", "cxl", "flash"]
-    assert any("'flash'" in warning and "'cxl'" in warning for warning in result.warnings)
+    result = dry(small_trace(), tiers={"dram": "2%", "cxl": "10%", "far": None})
+    assert [tier.name for tier in result.tiers] == ["dram", "cxl", "far"]
+    assert any("'far'" in warning and "'cxl'" in warning for warning in result.warnings)
     assert all(share > 0 for share in result.results[1].lookup_share.values())
 
 
@@ -203,7 +203,10 @@ def test_a_failing_policy_is_named_and_leaves_no_thread():
 
     with pytest.raises(TierStoreError, match=r"'Faulty' raised ZeroDivisionError.*test_replay_dry"):
         dry(small_trace(), policies=["frequency", Faulty])
-    assert not [t for t in threading.enumerate() if t.name.startswith("tierstore-replay")]
+    for thread in threading.enumerate():
+        if thread.name == "tierstore-pipeline":
+            thread.join(30)
+            assert not thread.is_alive()
 
 
 def test_progress_rises_to_its_total():
@@ -235,6 +238,9 @@ def test_progress_rises_to_its_total():
         ({"dtype": "fp64"}, "dtype must be one of"),
         ({"cores": 0}, "cores must be at least 1"),
         ({"hardware": "nope"}, "neither a file nor a hardware preset"),
+        ({"samples_per_second": 0}, "above 0"),
+        ({"request_samples": 0}, "request_samples must be at least 1"),
+        ({"core": 1}, "no setting 'core'"),
         ({"seed": -1}, "seed must be at least 0"),
         ({"progress": True}, "progress must be a function"),
     ],
@@ -252,6 +258,6 @@ def test_rows_that_do_not_fit_are_refused_at_once(tmp_path):
 
 
 def test_page_metadata_that_does_not_fit_is_refused_at_once(monkeypatch):
-    monkeypatch.setattr("tierstore._replay.limits.available_memory_bytes", lambda: 1000)
+    monkeypatch.setattr("tierstore._replay.passes.available_memory_bytes", lambda: 1000)
     with pytest.raises(MemoryError, match="--page-rows"):
         dry(small_trace())

@@ -11,6 +11,8 @@ from tierstore._cli.app import run
 from tierstore._reports.document import Document
 from tierstore._reports.page import write_page
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["<script>", "[red]", '"><img src=x>', "$\\frac{$", "_under", ":smile:", "表", "[/]"]
 CONTROLLING = "a\x1b[31m\x07b"
 TAGS = {"html", "head", "meta", "title", "style", "body", "h1", "h2", "p", "pre", "div", "img"}
@@ -85,15 +87,19 @@ def test_tier_names_stay_text(tmp_path, trace, capsys):
     ("command", "status", "opening"),
     [
         (["replay", "--dry"], 0, "With 5.0% of the model"),
-        (["plan", "--price", "dram=8", "--price", "cxl=3"], 0, "Use "),
-        (["plan", "--target", "10%"], 0, "Use 0 B"),
+        (["plan", "--price", "dram=8", "--price", "cxl=3"], 0, "This trace is too short"),
+        (
+            ["plan", "--target", "10%", "--batch", 12, "--policy", "frequency", "--page-rows", 1],
+            0,
+            "Use 2",
+        ),
         (["plan", "--target", "500%", "--page-rows", 1], 1, "No setting"),
     ],
 )
 def test_the_conclusion_comes_first_and_the_three_plots_follow(
     tmp_path, trace, command, status, opening
 ):
-    page = report(tmp_path, *command, trace, "--batch", 200, status=status)
+    page = report(tmp_path, command[0], trace, "--batch", 200, *command[1:], status=status)
     _title, _style, _heading, conclusion, *_ = page.text
     assert conclusion.startswith(opening) and "modelled" in conclusion
     assert sorted(title.split()[0] for title in page.plots) == ["Migrations", "Share", "Throughput"]

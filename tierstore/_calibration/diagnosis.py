@@ -1,5 +1,6 @@
 """What a store would find on this machine, and what stands in its way."""
 
+import contextlib
 import errno
 import os
 from collections.abc import Iterator
@@ -7,15 +8,26 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tierstore._base.errors import CapacityError
+from tierstore._base.errors import CapacityError, TierStoreError
 from tierstore._base.sizes import HUGE_PAGE_BYTES, MIB
+from tierstore._flash import queues
 from tierstore._kernels.inspection import inspect_kernel
-from tierstore._memory import backings, cgroups, linux, topology
+from tierstore._memory import cgroups, linux, topology
 from tierstore._store import internal
 from tierstore._store.store import Store
 from tierstore._store.tier import Tier, discover_tiers
 
 _TRIAL_BYTES, _TRIAL_DIM = 16 * MIB, 128
+_MBIND_ERRORS = {
+    "EPERM": (
+        "mbind is forbidden",
+        "Give the container CAP_SYS_NICE (docker run --cap-add SYS_NICE).",
+    ),
+    "ENOSYS": (
+        "This kernel or sandbox does not implement mbind",
+        "Run on a kernel built with CONFIG_NUMA, outside any sandbox that hides the call.",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,8 @@ class Machine:
     nodes: list[topology.Node]
     devices: list[topology.Device]
     mbind: bool
+    mbind_error: str | None
+    """Why it fails, such as ``"EPERM"``."""
     move_pages: bool
     huge_page_mode: str | None
 
@@ -58,6 +72,8 @@ class Diagnosis:
 
     machine: Machine
     kernel: Kernel
+    flash_engine: str | None
+    """How a direct flash tier would read: io_uring, aio or pread. None if it could not."""
     huge_page_share: dict[str, float]
     """For each discovered tier, how much of a small real store's arena got huge pages."""
     problems: list[Problem]
@@ -83,11 +99,13 @@ def diagnose(dtype: str, dim: int) -> Diagnosis:
         except CapacityError as error:
             problems.append(Problem(f"A small store does not fit: {error}.", "Free some memory."))
     problems += huge_page_problems(machine.huge_page_mode, shares)
+    engine, trouble = _flash_engine()
     return Diagnosis(
         machine=machine,
         kernel=kernel,
+        flash_engine=engine,
         huge_page_share=shares,
-        problems=problems,
+        problems=problems + trouble,
         tiers=suggest_tiers(tiers, machine.devices),
     )
 
@@ -95,7 +113,7 @@ def diagnose(dtype: str, dim: int) -> Diagnosis:
 def read_machine() -> Machine:
     """Read the topology, and try the calls that containers forbid."""
     nodes = list(topology.read_nodes().values())
-    written = np.ones(1)
+    written, mbind_error = np.ones(1), _mbind_error(_usable(nodes))
     return Machine(
         cpus=linux.allowed_cpus(),
         cpu_quota=cgroups.cpu_quota(),
@@ -103,7 +121,8 @@ def read_machine() -> Machine:
         available_bytes=linux.available_memory_bytes(),
         nodes=nodes,
         devices=topology.read_devices(),
-        mbind=bool(_usable(nodes)) and backings.why_binding_fails(_usable(nodes)) is None,
+        mbind=bool(_usable(nodes)) and mbind_error is None,
+        mbind_error=mbind_error,
         move_pages=linux.nodes_of(written.ctypes.data)[0] not in (-errno.EPERM, -errno.ENOSYS),
         huge_page_mode=topology.huge_page_mode(),
     )
@@ -111,12 +130,12 @@ def read_machine() -> Machine:
 
 def find_problems(machine: Machine) -> Iterator[Problem]:
     """Yield what keeps a store from the machine's nodes and devices."""
-    if not machine.mbind and (usable := _usable(machine.nodes)):
-        yield Problem(
-            "mbind is forbidden, so no tier can be put on a node.",
-            "Give the container CAP_SYS_NICE (docker run --cap-add SYS_NICE)."
-            + (" With one node, nothing is lost without it." if len(usable) == 1 else ""),
-        )
+    if machine.mbind_error is not None:
+        other = f"mbind fails with {machine.mbind_error}", "Check the process's cpuset and limits."
+        cause, cure = _MBIND_ERRORS.get(machine.mbind_error, other)
+        if len(_usable(machine.nodes)) == 1:
+            cure += " With one node, nothing is lost without it."
+        yield Problem(f"{cause}, so no tier can be put on a node.", cure)
     for node in machine.nodes:
         if node.total_bytes and not node.allowed:
             yield Problem(
@@ -156,13 +175,39 @@ def suggest_tiers(discovered: tuple[Tier, ...], devices: list[topology.Device]) 
     on_devices = [
         Tier(os.path.basename(device.path), device=device.path)
         for device in devices
-        if device.driver != "kmem" and os.access(device.path, os.R_OK | os.W_OK)
+        if device.driver == "device_dax" and os.access(device.path, os.R_OK | os.W_OK)
     ]
     return f"[{', '.join(f'ts.{tier!r}' for tier in (*discovered, *on_devices))}]"
 
 
 def _usable(nodes: list[topology.Node]) -> tuple[int, ...]:
     return tuple(node.id for node in nodes if node.total_bytes and node.allowed)
+
+
+def _mbind_error(nodes: tuple[int, ...]) -> str | None:
+    with contextlib.closing(linux.reserve(linux.PAGE_BYTES, huge_pages=False)) as page:
+        try:
+            if nodes:
+                linux.set_node_policy(page.address, page.size_bytes, "bind", nodes)
+        except OSError as error:
+            return errno.errorcode.get(error.errno or 0, "an unknown error")
+    return None
+
+
+def _flash_engine() -> tuple[str | None, list[Problem]]:
+    try:
+        engine = queues.engine_in_use()
+    except TierStoreError as error:
+        cure = f"Correct or unset {queues.ENGINE_VARIABLE}."
+        return None, [Problem(f"No direct flash tier can be read: {error}.", cure)]
+    if engine != "pread":
+        return engine, []
+    return engine, [
+        Problem(
+            "A direct flash tier would read one block at a time, which is several times slower.",
+            f"Allow io_uring, or raise fs.aio-max-nr, and unset {queues.ENGINE_VARIABLE}.",
+        )
+    ]
 
 
 def _device_problems(device: topology.Device, nodes: list[topology.Node]) -> Iterator[Problem]:
@@ -173,11 +218,15 @@ def _device_problems(device: topology.Device, nodes: list[topology.Node]) -> Ite
                 f"{name} is system RAM, but none of it is online.",
                 f"Run `daxctl online-memory {name}`.",
             )
+    elif device.driver is None:
+        yield Problem(
+            f"{name} is disabled.",
+            f"Run `daxctl enable-device {name}`. A container then needs --device {device.path}.",
+        )
     elif not os.path.exists(device.path):
         yield Problem(
             f"{device.path} is missing, though the kernel has the device.",
-            f"Pass it to the container (docker run --device {device.path}), "
-            f"or run `daxctl enable-device {name}`.",
+            f"Pass it to the container (docker run --device {device.path}).",
         )
     elif not os.access(device.path, os.R_OK | os.W_OK):
         yield Problem(

@@ -1,18 +1,27 @@
 """Turns measurements of this machine's tiers into a hardware profile."""
 
 import contextlib
+import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+import shutil
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tierstore._base.checks import check_float, check_int
 from tierstore._base.errors import CapacityError, InvalidValueError
 from tierstore._base.sizes import GIB, format_size, round_up
 from tierstore._calibration.curves import STEPS_PER_TIER, MeasuredCurve, measure_curve, tier_memory
+from tierstore._calibration.drives import (
+    LEAST_FILE_BYTES,
+    STEPS_PER_DRIVE,
+    MeasuredDrive,
+    measure_core,
+    measure_drive,
+)
 from tierstore._memory import linux, topology
 from tierstore._memory.backing import Backing
 from tierstore._store.tier import Tier, open_backing
-from tierstore.hardware import Curve, Profile
+from tierstore.hardware import Curve, Flash, Profile
 
 # Random reads of this many times the CPU cache miss it seven times in eight, or more.
 _CACHE_MULTIPLE = 8
@@ -26,11 +35,13 @@ class Calibration:
 
     profile: Profile
     measured: dict[str, MeasuredCurve]
+    drives: dict[str, MeasuredDrive]
     warnings: list[str]
 
 
 def calibrate(
     tiers: Sequence[Tier],
+    folders: Mapping[str, str],
     *,
     name: str,
     size_bytes: int | None,
@@ -38,16 +49,18 @@ def calibrate(
     threads: int | None,
     on_progress: Callable[[int, int], None],
 ) -> Calibration:
-    """Measure the tiers one after the other. All are checked before the first is measured."""
+    """Measure the tiers of memory, then the drive under each folder. All are checked first."""
     check_float("--seconds", seconds, 0.01, 600)
     cpus = linux.allowed_cpus()
     threads = linux.default_thread_count() if threads is None else threads
     cpus = cpus[: check_int("--threads", threads, 1, len(cpus))]
     cache_bytes = topology.cpu_cache_bytes(cpus) or 0
+    file_bytes = max(size_bytes or GIB, LEAST_FILE_BYTES)
+    _check_folders(tiers, folders, file_bytes)
     steps = itertools.count(1)
 
     def on_step() -> None:
-        on_progress(next(steps), len(tiers) * STEPS_PER_TIER)
+        on_progress(next(steps), len(tiers) * STEPS_PER_TIER + len(folders) * STEPS_PER_DRIVE)
 
     measured, curves, warnings = {}, [], []
     with contextlib.ExitStack() as stack:
@@ -63,17 +76,43 @@ def calibrate(
             ]
             curves.append(Curve.from_points(tier.name, points, source=" ".join([method, *doubts])))
             warnings += doubts
-    if len(tiers) == 1:
-        warnings.append("Only one tier was measured; a replay needs a curve for each of its tiers.")
+    drives = {}
+    for tier_name, folder in folders.items():
+        drives[tier_name] = drive = measure_drive(folder, file_bytes, len(cpus), seconds, on_step)
+        figures = dataclasses.asdict(drive)
+        method = (
+            f"Measured by tierstore calibrate on {format_size(file_bytes)} in {folder}, through "
+            f"{figures.pop('engine')}."
+        )
+        curves.append(Flash(name=tier_name, source=method, **figures))
+    if len(curves) == 1:
+        warnings.append(
+            "Only one tier was measured; a replay needs a curve for each of its tiers. "
+            "--tier flash=FOLDER measures a drive."
+        )
+    call_ns, lookup_ns = measure_core(seconds)
     profile = Profile(
         name=name,
         tiers=curves,
         cores=topology.core_count(cpus),
         lines_in_flight=max(round(measured[tiers[0].name].lines_in_flight, 1), 1),
         cpu_cache_bytes=cache_bytes,
+        call_ns=call_ns,
+        lookup_ns=lookup_ns,
         source=f"Measured by tierstore calibrate, with {len(cpus)} reading threads.",
     )
-    return Calibration(profile, measured, warnings)
+    return Calibration(profile, measured, drives, warnings)
+
+
+def _check_folders(tiers: Sequence[Tier], folders: Mapping[str, str], file_bytes: int) -> None:
+    for name, folder in folders.items():
+        if any(tier.name == name for tier in tiers):
+            raise InvalidValueError(f"two tiers are named {name!r}")
+        if (free_bytes := shutil.disk_usage(folder).free) < file_bytes:
+            raise CapacityError(
+                f"{folder} has {format_size(free_bytes)} free and the measurement writes "
+                f"{format_size(file_bytes)}: lower --size"
+            )
 
 
 def _choose_size(tier: Tier, backing: Backing, asked_bytes: int | None, cache_bytes: int) -> int:

@@ -1,6 +1,5 @@
 """``tierstore analyze``."""
 
-import dataclasses
 from typing import Annotated, Any
 
 from tierstore._cli import replay_options as flags
@@ -8,41 +7,25 @@ from tierstore._cli import trace_options as reading
 from tierstore._cli.documents import show
 from tierstore._cli.output import JsonFlag, progress
 from tierstore._planning.analysis import analyze
+from tierstore._replay.settings import also_takes
 from tierstore._reports.of_analysis import describe
-from tierstore.traces import open_trace
 
 
+@also_takes(flags.shared("dim", "dtype", "seed"))
 def command(
     traces: reading.RequiredTraces,
     page_rows: Annotated[
         str, flags.option("--page-rows", "A,B", "The page sizes to draw curves for.")
     ] = "1,8,64",
-    dim: flags.Dim = 128,
-    dtype: flags.Dtype = "fp32",
-    format: reading.Format = None,
-    columns: reading.Columns = None,
-    bag: reading.Bag = None,
-    time: reading.Time = None,
-    tables: reading.Tables = None,
-    seed: reading.Seed = 0,
     as_json: JsonFlag = False,
     report: flags.Report = None,
+    **shared: Any,
 ) -> None:
     """Show each table's skew, bag sizes, drift, and hit share against DRAM size."""
     flags.check_report_path(report)
-    page_sizes = flags.parse_page_sizes(page_rows)
-    how: dict[str, Any] = {
-        "format": format,
-        "columns": columns,
-        "bag": bag,
-        "time": time,
-        "tables": tables,
-    }
-    with progress("Reading"):
-        trace = open_trace(traces, seed=seed, **how)
+    page_sizes, given = flags.parse_page_sizes(page_rows), flags.Given(shared)
+    trace = given.trace(traces)
     with progress("Counting") as update:
-        result = analyze(
-            trace, page_rows=page_sizes, dim=dim, dtype=dtype, seed=seed, progress=update
-        )
-    result = dataclasses.replace(result, settings=flags.with_reading(result.settings, how))
+        result = analyze(trace, page_rows=page_sizes, progress=update, **given.settings)
+    result = given.noted_in(result)
     show(result, describe(result), as_json, report)

@@ -11,15 +11,18 @@ from tierstore._base.errors import InvalidValueError
 from tierstore._base.sizes import parse_size
 from tierstore._calibration.profiling import Calibration, calibrate
 from tierstore._cli import output as terminal
+from tierstore._replay.scenario import FLASH_NAMES
 from tierstore._store.tier import Tier, resolve_tiers
 from tierstore.hardware import save_profile
 
 _NODES = re.compile(r"\s*\d{1,6}\s*(,\s*\d{1,6}\s*)*", re.ASCII)
 _TIER_HELP = (
-    "A tier to measure, fastest first: NAME=NODE[,NODE...] or NAME=/dev/daxN.M, which is only "
-    "read. Repeats. Default: the tiers that a store discovers."
+    "A tier to measure, fastest first: NAME=NODE[,NODE...]; NAME=/dev/daxN.M, which is only read; "
+    "or NAME=FOLDER for the drive under it. Repeats. Default: the memory that a store discovers."
 )
-_SIZE_HELP = "Memory to read in each tier. Default: 8 times the CPU cache, and at least 1GiB."
+_SIZE_HELP = (
+    "What to read in each tier. Default: 8 times the CPU cache and at least 1GiB; 1GiB of a drive."
+)
 
 
 def command(
@@ -36,12 +39,14 @@ def command(
     json: terminal.JsonFlag = False,
 ) -> None:
     """Measure each tier's latency under rising load. Run it on an idle machine."""
-    tiers = resolve_tiers([_parse_tier(text) for text in tier] if tier else None)
+    memories, folders = _parse_tiers(tier or [])
+    tiers = resolve_tiers(memories or None)
     if output is not None:
         _check_writable(output)
     with terminal.progress("Measuring") as update:
         result = calibrate(
             tiers,
+            folders,
             name="calibrated" if output is None else output.stem,
             size_bytes=None if size is None else parse_size("--size", size),
             seconds=seconds,
@@ -60,16 +65,28 @@ def command(
         terminal.print_message(f"Wrote {output}; use it with --hardware.")
 
 
-def _parse_tier(text: str) -> Tier:
-    name, _, where = (part.strip() for part in text.partition("="))
-    if _NODES.fullmatch(where):
-        nodes = [int(node) for node in where.split(",")]
-        return Tier(name, node=nodes if len(nodes) > 1 else nodes[0])
-    if where.startswith("/"):
-        return Tier(name, device=where)
-    if "=" in text:
-        raise InvalidValueError(f"--tier must be like cxl=2,3 or cxl=/dev/dax0.0, not {text!r}")
-    return Tier(name)
+def _parse_tiers(texts: list[str]) -> tuple[list[Tier], dict[str, str]]:
+    """Return the tiers of memory, and the folder of each drive."""
+    memories, folders = [], {}
+    for text in texts:
+        name, _, where = (part.strip() for part in text.partition("="))
+        if _NODES.fullmatch(where):
+            nodes = [int(node) for node in where.split(",")]
+            memories.append(Tier(name, node=nodes if len(nodes) > 1 else nodes[0]))
+        elif name and os.path.isdir(where):
+            if name in folders:
+                raise InvalidValueError(f"two tiers are named {name!r}")
+            folders[name] = where
+        elif where.startswith("/") and name.lower() not in FLASH_NAMES:
+            memories.append(Tier(name, device=where))
+        elif "=" in text or name.lower() in FLASH_NAMES:
+            raise InvalidValueError(
+                "--tier must be like cxl=2,3, cxl=/dev/dax0.0, or flash=FOLDER with a folder that "
+                f"exists, not {text!r}"
+            )
+        else:
+            memories.append(Tier(name))
+    return memories, folders
 
 
 def _check_writable(path: Path) -> None:
@@ -87,7 +104,15 @@ def _print_calibration(result: Calibration) -> None:
         for point in curve.points
     ]
     terminal.print_table(("tier", "measured GB/s", "measured ns"), rows)
+    terminal.print_text()
+    for name, drive in result.drives.items():
+        terminal.print_text(
+            f"{name}, through {drive.engine}: {drive.latency_us:g} us for one read, "
+            f"{drive.submit_us:g} us for each further one, and at most "
+            f"{drive.reads_per_second:,.0f} reads of {drive.block_bytes:,} bytes a second."
+        )
     profile = result.profile
     terminal.print_text(
-        f"\nCores: {profile.cores}. Cache lines in flight on each: {profile.lines_in_flight:g}."
+        f"Cores: {profile.cores}. Cache lines in flight on each: {profile.lines_in_flight:g}. "
+        f"A call takes {profile.call_ns:,.0f} ns, and a lookup {profile.lookup_ns:g} ns."
     )

@@ -55,6 +55,7 @@ def _print_store(diagnosis: Diagnosis) -> None:
     _field("Huge pages", f"{mode}; measured in a small store: {shares or 'nothing'}")
     _field("Kernel", f"{kernel.dtype} x {kernel.dim} for {kernel.cpu}: {width}")
     _field("Instructions", " ".join(kernel.instructions))
+    _field("Flash reads", diagnosis.flash_engine or "not possible")
     print_text()
     for problem in diagnosis.problems:
         print_text(problem.problem, style="yellow")

@@ -21,6 +21,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from tierstore._reports.document import printable
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 out = Console(markup=False, emoji=False, highlight=False)
@@ -31,8 +33,7 @@ _UNLIMITED_COLUMNS = 10_000
 
 def plain(text: object) -> str:
     """Return `text` with control characters, and what standard output cannot encode, escaped."""
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
-    return shown.encode(out.encoding, "backslashreplace").decode(out.encoding)
+    return printable(text).encode(out.encoding, "backslashreplace").decode(out.encoding)
 
 
 def print_text(text: str = "", *, style: str | None = None) -> None:

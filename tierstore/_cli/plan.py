@@ -1,7 +1,6 @@
 """``tierstore plan``."""
 
 import contextlib
-import dataclasses
 from concurrent.futures import Executor
 from typing import Annotated, Any
 
@@ -13,21 +12,22 @@ from tierstore._cli import trace_options as reading
 from tierstore._cli.documents import show
 from tierstore._cli.output import JsonFlag, progress
 from tierstore._planning.planner import DEFAULT_POLICIES, plan, servable_contenders
-from tierstore._planning.targets import make_target
+from tierstore._planning.targets import Target
+from tierstore._replay.settings import also_takes
 from tierstore._reports.of_plan import describe
-from tierstore.traces import open_trace
 
 EXIT_UNREACHED = 1
 
 
+@also_takes(flags.shared(), but="dram")
 def command(
     traces: reading.RequiredTraces,
+    max_request_ms: Annotated[
+        float | None, flags.option("--max-request-ms", "MS", "A limit on p99 request latency.")
+    ] = None,
     target: Annotated[
         str | None,
-        flags.option("--target", "SHARE", "A share of all-DRAM throughput. Default: 95%."),
-    ] = None,
-    samples_per_second: Annotated[
-        float | None, flags.option("--samples-per-second", "N", "A throughput to reach instead.")
+        flags.option("--target", "SHARE", "A share of all-DRAM saturated throughput to reach."),
     ] = None,
     max_latency_ns: Annotated[
         float | None,
@@ -37,7 +37,7 @@ def command(
     ] = None,
     price: Annotated[
         list[str] | None,
-        flags.option("--price", "TIER=PRICE", "The price of a GB. Give it for every tier or none."),
+        flags.option("--price", "TIER=PRICE", "The price of a GB of dram, cxl or flash. Repeats."),
     ] = None,
     policy: flags.Policies = None,
     set_: flags.Set = None,
@@ -45,70 +45,40 @@ def command(
         str | None,
         flags.option("--page-rows", "A,B", "Sizes to try. Default: each table's own, 1, 8 and 64."),
     ] = None,
-    tier: flags.Tiers = None,
-    batch: flags.Batch = None,
-    warmup: flags.Warmup = 0.25,
-    dim: flags.Dim = 128,
-    dtype: flags.Dtype = "fp32",
-    hardware: flags.Hardware = "epyc9005-leo",
-    cores: flags.Cores = None,
-    cpu_cache: flags.CpuCache = None,
-    migration_budget: flags.Budget = "256MiB",
     ray: Annotated[bool, typer.Option("--ray", help="Spread the search over Ray.")] = False,
-    format: reading.Format = None,
-    columns: reading.Columns = None,
-    bag: reading.Bag = None,
-    time: reading.Time = None,
-    tables: reading.Tables = None,
-    seed: reading.Seed = 0,
     as_json: JsonFlag = False,
     report: flags.Report = None,
+    **shared: Any,
 ) -> None:
-    """Find the least DRAM, and the settings, that reach a target on the modelled machine.
+    """Find what to buy: DRAM alone, with CXL or with flash, and the least DRAM for each.
 
-    The default policies are frequency and cxl-aware. The exit status is 1 if no setting reaches
-    the target.
+    The machine must hold the load. Unless a limit or a target is given, p99 may be 1.5 times that
+    of DRAM alone, and 1 ms more with flash; with no load, the target is 95%. The default policies
+    are frequency and cxl-aware. The exit status is 1 if no setting reaches the target.
     """
     flags.check_report_path(report)
     policies, options = flags.parse_policies(policy, DEFAULT_POLICIES), flags.parse_options(set_)
     # Checked now as well, so that a slip is not reported only after a long read.
     servable_contenders(policies, options)
-    make_target(target, samples_per_second, max_latency_ns)
-    tiers, prices = flags.parse_pairs("--tier", "NAME=SIZE", tier), _parse_prices(price)
+    Target.checked(target, max_request_ms, max_latency_ns)
+    given, prices = flags.Given(shared), _parse_prices(price)
     page_sizes = None if page_rows is None else flags.parse_page_sizes(page_rows)
-    how: dict[str, Any] = {
-        "format": format,
-        "columns": columns,
-        "bag": bag,
-        "time": time,
-        "tables": tables,
-    }
-    with progress("Reading"):
-        trace = open_trace(traces, seed=seed, **how)
+    trace = given.trace(traces)
     with _executor(ray) as executor, progress("Searching") as update:
         result = plan(
             trace,
             target=target,
-            samples_per_second=samples_per_second,
+            max_request_ms=max_request_ms,
             max_latency_ns=max_latency_ns,
             prices=prices,
             policies=policies,
             options=options,
             page_rows=page_sizes,
-            tiers=tiers,
-            batch=batch,
-            warmup=warmup,
-            dim=dim,
-            dtype=dtype,
-            hardware=hardware,
-            cores=cores,
-            cpu_cache=cpu_cache,
-            migration_budget=migration_budget,
-            seed=seed,
             executor=executor,
             progress=update,
+            **given.settings,
         )
-    result = dataclasses.replace(result, settings=flags.with_reading(result.settings, how))
+    result = given.noted_in(result)
     show(result, describe(result), as_json, report)
     if result.recommendation is None:
         raise typer.Exit(EXIT_UNREACHED)

@@ -5,47 +5,28 @@ from typing import Annotated, Any
 
 import typer
 
-from tierstore._base.errors import InvalidValueError
 from tierstore._cli import replay_options as flags
 from tierstore._cli import trace_options as reading
 from tierstore._cli.documents import show
 from tierstore._cli.output import JsonFlag, progress
 from tierstore._planning.trials import sweep
+from tierstore._replay.baselines import time_baselines
 from tierstore._replay.contenders import name_contenders
 from tierstore._replay.entry import DEFAULT_POLICIES, replay
+from tierstore._replay.scenario import SCALED_CACHE
+from tierstore._replay.settings import also_takes
 from tierstore._reports.of_replay import describe
-from tierstore.traces import generate, open_trace
 
 
+@also_takes(flags.shared())
 def command(
     traces: reading.Traces = None,
     policy: flags.Policies = None,
     set_: flags.Set = None,
-    dram: Annotated[
-        str | None, flags.option("--dram", "SIZE", "Short for --tier dram=SIZE. Default: 5%.")
-    ] = None,
-    tier: flags.Tiers = None,
-    page_rows: Annotated[
-        int | None,
-        flags.option("--page-rows", "N", "A power of two. Default: enough for 256 bytes."),
-    ] = None,
-    batch: flags.Batch = None,
-    warmup: flags.Warmup = 0.25,
-    dim: flags.Dim = 128,
-    dtype: flags.Dtype = "fp32",
-    hardware: flags.Hardware = "epyc9005-leo",
-    cores: flags.Cores = None,
-    cpu_cache: flags.CpuCache = None,
-    migration_budget: flags.Budget = "256MiB",
     dry: Annotated[bool, typer.Option("--dry", help="Placement only: allocate no rows.")] = False,
-    format: reading.Format = None,
-    columns: reading.Columns = None,
-    bag: reading.Bag = None,
-    time: reading.Time = None,
-    tables: reading.Tables = None,
-    seed: reading.Seed = 0,
     as_json: JsonFlag = False,
     report: flags.Report = None,
+    **shared: Any,
 ) -> None:
     """Compare placement policies on a trace, or on a built-in generated one.
 
@@ -54,42 +35,21 @@ def command(
     """
     flags.check_report_path(report)
     policies, options = flags.parse_policies(policy, DEFAULT_POLICIES), flags.parse_options(set_)
-    contenders = name_contenders(policies, options)
-    tiers = flags.parse_pairs("--tier", "NAME=SIZE", tier)
-    how: dict[str, Any] = {
-        "format": format,
-        "columns": columns,
-        "bag": bag,
-        "time": time,
-        "tables": tables,
-    }
-    if not traces and (idle := [name for name, value in how.items() if value is not None]):
-        raise InvalidValueError(f"--{idle[0]} says how to read a trace, and no trace is given")
-    with progress("Reading" if traces else "Generating"):
-        trace = open_trace(traces, seed=seed, **how) if traces else generate(seed=seed)
+    contenders, given = name_contenders(policies, options), flags.Given(shared)
+    trace = given.trace(traces)
     with progress("Replaying") as update:
         result = replay(
-            trace,
-            policies=policies,
-            options=options,
-            dram=dram,
-            tiers=tiers,
-            page_rows=page_rows,
-            batch=batch,
-            warmup=warmup,
-            dim=dim,
-            dtype=dtype,
-            hardware=hardware,
-            cores=cores,
-            cpu_cache=cpu_cache,
-            migration_budget=migration_budget,
-            seed=seed,
-            dry=dry,
-            progress=update,
+            trace, policies=policies, options=options, dry=dry, progress=update, **given.settings
         )
-    result = dataclasses.replace(result, settings=flags.with_reading(result.settings, how))
-    trials = []
+    result, trials, timings = given.noted_in(result), [], {}
     if report is not None:
         with progress("Trying other sizes of DRAM") as update:
             trials = sweep(trace, result._scenario, contenders, update)
-    show(result, describe(result, trials), as_json, report)
+    if not traces:
+        # The built-in model is small on purpose, and the report gives its cache with the machine.
+        kept = tuple(line for line in result.warnings if not line.startswith(SCALED_CACHE))
+        result = dataclasses.replace(result, warnings=kept)
+        if not dry and not as_json:
+            with progress("Timing"):
+                timings = time_baselines(trace, result._scenario)
+    show(result, describe(result, trials, timings), as_json, report)

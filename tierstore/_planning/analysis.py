@@ -1,8 +1,7 @@
 """What a trace says of its tables, before any policy or hardware comes into it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -110,8 +109,6 @@ class TableAnalysis:
 class Analysis(Printable):
     """The result of `analyze`. Its own `hit_curves` are for all tables sharing one DRAM."""
 
-    settings: Mapping[str, Any]
-    warnings: tuple[str, ...]
     trace: TraceSummary
     size_bytes: int
     hit_curves: tuple[HitCurve, ...]

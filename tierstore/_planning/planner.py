@@ -1,4 +1,4 @@
-"""`plan`: the least DRAM, and the settings, that reach a target."""
+"""`plan`: what to buy, and the settings, to reach a target."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -6,14 +6,14 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
-from tierstore._base.checks import check_int
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
-from tierstore._planning.cautions import cautions
+from tierstore._planning.cautions import cautions, reasons_it_is_short
+from tierstore._planning.choices import Choice, Sizer, base_of, machines
 from tierstore._planning.prices import Prices
-from tierstore._planning.search import Candidate, Problem, cheapest, fifth_less
-from tierstore._planning.store_call import store_call
-from tierstore._planning.targets import Target, make_target
-from tierstore._planning.trials import Runner, Trial, fits
+from tierstore._planning.search import four_fifths
+from tierstore._planning.store_call import store_call, torch_call
+from tierstore._planning.targets import Target
+from tierstore._planning.trials import Runner, Scenarios, Trial
 from tierstore._replay.contenders import Contender, Options, name_contenders
 from tierstore._replay.inputs import (
     Progress,
@@ -23,11 +23,17 @@ from tierstore._replay.inputs import (
     as_trace,
     check_progress,
 )
+from tierstore._replay.passes import check_dry_fits
 from tierstore._replay.results import Printable, TraceSummary
-from tierstore._replay.scenario import HardwareSource, Scenario, Size, set_up
+from tierstore._replay.scenario import Scenario, machine_of
+from tierstore._replay.settings import Settings, also_takes, parameters
+from tierstore.traces import Trace
 
 DEFAULT_POLICIES = ("frequency", "cxl-aware")
 DEFAULT_PAGE_SIZES = (None, 1, 8, 64)
+
+# A machine that is shown only for comparison is tried with this alone, which halves its cost.
+_COMPARED_POLICY = Contender("frequency", "frequency", {})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,68 +43,72 @@ class Plan(Printable):
     Attributes
     ----------
     recommendation
-        The cheapest setting found to reach the target, or None if none did.
+        The cheapest setting that reached the target, as did every larger size of it that was
+        tried. None if there is no such setting.
+    too_short
+        Whether the trace is too short to support the recommendation. `warnings` says why.
+    total_dram_range_bytes
+        The least and the most DRAM that the halves of the trace need, or None if they agree.
+    choices
+        DRAM alone, the recommended machine, and the others, side by side.
     fifth_less
         The recommendation with a fifth less DRAM, or None if it has none to lose.
-    store_call
-        Python source that builds a store with the recommended setting.
+    store_call, torch_call
+        Python source that builds the recommended store, from arrays or from a torch model.
     all_dram_cost
         The price of the rows in the first tier alone, or None without prices.
     trials
-        Every setting that was replayed.
+        Every setting of the recommended machine that was replayed.
     """
 
-    settings: Mapping[str, Any]
-    warnings: tuple[str, ...]
     trace: TraceSummary
     target: Target
     all_dram_lookups_per_second: float
     all_dram_cost: float | None
     recommendation: Trial | None
+    too_short: bool
+    total_dram_range_bytes: tuple[int, int] | None
+    choices: tuple[Choice, ...]
     fifth_less: Trial | None
     store_call: str | None
+    torch_call: str | None
     trials: tuple[Trial, ...]
 
 
+@also_takes(parameters(), but="dram")
 def plan(
     trace: TraceSource,
     *,
     target: float | str | None = None,
-    samples_per_second: float | None = None,
+    max_request_ms: float | None = None,
     max_latency_ns: float | None = None,
     prices: Mapping[str, float] | None = None,
     policies: str | Sequence[str] = DEFAULT_POLICIES,
     options: Options | None = None,
     page_rows: int | Sequence[int] | None = None,
-    tiers: Mapping[str, Size | None] | None = None,
-    batch: int | None = None,
-    warmup: float = 0.25,
-    dim: int = 128,
-    dtype: str = "fp32",
-    hardware: HardwareSource = "epyc9005-leo",
-    cores: int | None = None,
-    cpu_cache: Size | None = None,
-    migration_budget: Size = "256MiB",
-    seed: int = 0,
     executor: Executor | None = None,
     progress: Progress | None = None,
+    **settings: Any,
 ) -> Plan:
     """Search DRAM size, page size and policy for the cheapest setting that reaches a target.
 
-    Each setting is a dry `replay`, and the options not described here are as there.
+    Each setting is a dry `replay`, and the options not described here are as there. The machine
+    must hold the load, if there is one. With neither `target` nor `max_request_ms`, the 99th
+    percentile under that load may be 1.5 times that of DRAM alone, and 1 ms more with flash;
+    without a load, `target` is 95%.
 
     Parameters
     ----------
     target
-        A share of the throughput with every row in DRAM, as ``0.9`` or ``"90%"``. Default: 95%,
-        unless `samples_per_second` is given.
-    samples_per_second
-        A throughput to reach.
+        A share of the saturated throughput with every row in DRAM, as ``0.9`` or ``"90%"``.
+    max_request_ms
+        A limit on the 99th percentile of request latency.
     max_latency_ns
         A limit on the loaded latency of every tier that serves lookups.
     prices
-        For each tier, the price of 10^9 bytes. Without them, cheapest means the least DRAM. Page
-        metadata counts as DRAM either way.
+        For each tier, the price of 10^9 bytes. The cheapest machine whose tiers all have one is
+        recommended. Without them, it is the one that `hardware` and `tiers` describe, with the
+        least DRAM. Page metadata counts as DRAM either way.
     policies
         The names of those to try.
     page_rows
@@ -110,91 +120,80 @@ def plan(
     progress
         Called with the work done and its total, which grows as the search narrows.
     """
-    seed, progress = check_int("seed", seed, 0), check_progress(progress)
-    goal = make_target(target, samples_per_second, max_latency_ns)
+    given, progress = Settings.given(settings), check_progress(progress)
+    asked = Target.checked(target, max_request_ms, max_latency_ns)
     if executor is not None and not isinstance(executor, Executor):
         raise InvalidTypeError(f"executor must be a concurrent.futures.Executor, not {executor!r}")
     contenders = servable_contenders(policies, options)
-    tiers = as_mapping("tiers", tiers)
-    trace = as_trace(trace, seed)
-    scenarios: dict[int | None, Scenario] = {}
-    for size in DEFAULT_PAGE_SIZES if page_rows is None else as_list("page_rows", page_rows):
-        scenario = set_up(
-            trace,
-            dram=None if "dram" in tiers else "100%",
-            tiers=tiers,
-            page_rows=size,
-            batch=batch,
-            warmup=warmup,
-            dim=dim,
-            dtype=dtype,
-            hardware=hardware,
-            cores=cores,
-            cpu_cache=cpu_cache,
-            migration_budget=migration_budget,
-            seed=seed,
-        )
-        if all(scenario.shapes != other.shapes for other in scenarios.values()):
-            scenarios[scenario.settings["page_rows"]] = scenario
-    base = next(iter(scenarios.values()))
-    if "dram" in tiers or len(base.tier_names) == 1:
-        raise InvalidValueError(
-            "plan finds the size of DRAM, so it needs a slower tier, and no size for DRAM itself"
-        )
-    price_list = Prices(prices, base.tier_names)
-    runner = Runner(trace, scenarios, contenders, executor, progress)
-    trials: dict[Candidate, Trial] = {}
+    trace = as_trace(trace, given.seed)
+    own = _scenarios(trace, given, page_rows)
+    offered = machines(own, machine_of(given))
+    price_list = Prices(prices, [base_of(machine) for machine in offered])
+    rivals = [i for i, machine in enumerate(offered) if price_list.cover(base_of(machine))] or [0]
 
-    def cost(candidate: Candidate) -> float:
-        return price_list.cost(scenarios[candidate.family.page_rows], candidate.dram_bytes)
+    sizer = Sizer(Runner(trace, base_of(own), executor, progress), base_of(own), asked, price_list)
+    sized = [
+        sizer.size(machine, contenders if index in rivals else [_COMPARED_POLICY])
+        for index, machine in enumerate(offered)
+    ]
+    winner = min(rivals, key=lambda index: (not sized[index].reached, sized[index].cost or 0))
+    alone, choice = sizer.dram_alone(), sized.pop(winner)
 
-    def reaches(candidates: Sequence[Candidate]) -> list[bool]:
-        possible = [c for c in candidates if fits(scenarios[c.family.page_rows], c)]
-        for candidate, trial in zip(possible, runner.run(possible), strict=True):
-            priced = None if prices is None else cost(candidate)
-            trials[candidate] = dataclasses.replace(
-                trial, reached=goal.reached_by(trial), cost=priced
-            )
-        return [candidate in trials and trials[candidate].reached for candidate in candidates]
-
-    best = cheapest(
-        Problem(
-            policies=[contender.name for contender in contenders],
-            page_sizes=list(scenarios),
-            total_bytes=base.total_bytes,
-            least_step_bytes=min(s.page_bytes for s in base.shapes.values() if s.rows),
-            cost=cost,
-            reaches=reaches,
-        )
-    )
-    chosen = None if best is None else trials[best]
-    scenario = base if chosen is None else scenarios[chosen.page_rows]
-    fitted = {contender.name: contender.fitted_to(base.profile) for contender in contenders}
-    call = None
-    if chosen is not None:
-        call = store_call(scenario, fitted[chosen.policy], chosen.dram_bytes)
-    modelled = (chosen or next(iter(trials.values()))).modelled
+    chosen, scenario = choice.setting, offered[winner][choice.setting.page_rows]
+    fitted = {contender.name: contender.fitted_to(scenario.profile) for contender in contenders}
+    source = scenario, fitted[chosen.policy], chosen.dram_bytes
+    short = reasons_it_is_short(trace, scenario, choice)
+    needs = choice.halves_dram_bytes and (*choice.halves_dram_bytes, chosen.total_dram_bytes)
     return Plan(
         settings={
             "policies": list(fitted),
             "options": {name: contender.resolved_options() for name, contender in fitted.items()},
             **scenario.settings,
-            "tiers": dict(list(base.settings["tiers"].items())[1:]),
-            "page_rows": list(scenarios),
-            "prices": None if prices is None else price_list.per_gb,
+            "tiers": dict(zip(scenario.tier_names[1:], scenario.capacities_bytes[1:], strict=True)),
+            "page_rows": list(own),
+            "prices": price_list.given,
+            "assumed_price_shares": price_list.assumed,
+            "default_target": asked.is_open,
         },
-        warnings=(*base.warnings, *price_list.warnings, *cautions(trace, scenario, chosen)),
+        warnings=(*base_of(own).warnings, *price_list.warnings, *cautions(choice, short)),
         trace=TraceSummary.of(trace),
-        target=goal,
-        all_dram_lookups_per_second=modelled.lookups_per_second / modelled.relative_to_all_dram,
-        all_dram_cost=None if prices is None else price_list.all_dram(base),
-        recommendation=chosen,
-        fifth_less=trials.get(fifth_less(best)) if best and best.dram_bytes else None,
-        store_call=call,
-        trials=tuple(
-            sorted(trials.values(), key=lambda t: (t.page_rows or 0, t.policy, t.dram_bytes))
-        ),
+        target=choice.target,
+        all_dram_lookups_per_second=alone.setting.modelled.lookups_per_second,
+        all_dram_cost=alone.cost,
+        recommendation=chosen if choice.reached else None,
+        too_short=bool(short),
+        total_dram_range_bytes=(min(needs), max(needs)) if needs else None,
+        choices=(alone, choice, *sized),
+        fifth_less=_fifth_less(choice),
+        store_call=store_call(*source) if choice.reached else None,
+        torch_call=torch_call(*source) if choice.reached else None,
+        trials=choice.trials,
     )
+
+
+def _scenarios(trace: Trace, given: Settings, page_rows: int | Sequence[int] | None) -> Scenarios:
+    """Return the user's machine at each page size that differs from those before it."""
+    if given.dram is not None or "dram" in as_mapping("tiers", given.tiers):
+        raise InvalidValueError("plan finds the size of DRAM, so it takes no size for DRAM itself")
+    scenarios: dict[int | None, Scenario] = {}
+    for size in DEFAULT_PAGE_SIZES if page_rows is None else as_list("page_rows", page_rows):
+        scenario = Scenario.of(trace, dataclasses.replace(given, dram="100%", page_rows=size))
+        check_dry_fits(scenario, 1)
+        if all(scenario.shapes != other.shapes for other in scenarios.values()):
+            scenarios[scenario.settings["page_rows"]] = scenario
+    if len(scenario.tier_names) == 1:
+        raise InvalidValueError(
+            "plan finds the size of DRAM, so it needs a slower tier: use a profile that has one, "
+            "or add a drive with --tier flash=100%"
+        )
+    return scenarios
+
+
+def _fifth_less(choice: Choice) -> Trial | None:
+    chosen = choice.setting
+    wanted = chosen.policy, chosen.page_rows, four_fifths(chosen.dram_bytes)
+    found = (t for t in choice.trials if (t.policy, t.page_rows, t.dram_bytes) == wanted)
+    return next(found, None) if choice.reached and chosen.dram_bytes else None
 
 
 def servable_contenders(policies: str | Sequence[str], options: Options | None) -> list[Contender]:

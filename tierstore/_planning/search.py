@@ -1,8 +1,8 @@
 """Finds the cheapest setting that reaches a target, with few trials.
 
 Throughput need not rise with DRAM: hottest-first overloads a large DRAM, and migrations add
-noise. So the search surveys the whole range before it narrows, and what it claims it has tried:
-the answer reached the target, and the same setting with a fifth less DRAM did not.
+noise. So a size counts only if every larger size of its family that was tried reached the target
+too, and the answer's family is always surveyed over the whole range.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,9 +15,6 @@ SURVEY_SHARES = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)
 
 TOLERANCE = 0.02
 """Costs closer than this are a tie: the model is not that exact."""
-
-# A miss at up to this many times a size is taken as a miss at that size.
-_NEARBY = 1.25
 
 
 class Family(NamedTuple):
@@ -54,9 +51,9 @@ def survey(families: Sequence[Family], total_bytes: int) -> list[Candidate]:
     return [Candidate(family, size) for family in families for size in sorted(sizes)]
 
 
-def fifth_less(candidate: Candidate) -> Candidate:
-    """Return the same setting with four fifths of the DRAM."""
-    return Candidate(candidate.family, candidate.dram_bytes * 4 // 5)
+def four_fifths(dram_bytes: int) -> int:
+    """Return the size that is always tried below an answer."""
+    return dram_bytes * 4 // 5
 
 
 def cheapest(problem: Problem) -> Candidate | None:
@@ -71,18 +68,19 @@ class _Search:
         self._families = [Family(p, rows) for rows in problem.page_sizes for p in problem.policies]
 
     def run(self) -> Candidate | None:
-        first = self._families[: len(self._problem.policies)]
-        self._try([Candidate(first[0], 0), *survey(first, self._problem.total_bytes)])
-        if self._best() is None:
-            self._try(survey(self._families, self._problem.total_bytes))
-        while (best := self._best()) is not None:
-            if not (
-                self._try(self._between(best))
-                or self._try([fifth_less(best)])
+        total_bytes = self._problem.total_bytes
+        self._try(survey(self._families[: len(self._problem.policies)], total_bytes))
+        while True:
+            if (best := self._best()) is None:
+                if not self._try(survey(self._families, total_bytes)):
+                    return None
+            elif not (
+                self._try([Candidate(best.family, 0), *survey([best.family], total_bytes)])
+                or self._try(self._between(best))
+                or self._try([Candidate(best.family, four_fifths(best.dram_bytes))])
                 or self._try(self._challengers(best))
             ):
-                break
-        return best
+                return best
 
     def _try(self, candidates: Sequence[Candidate]) -> bool:
         """Try those that are new, and return whether there were any."""
@@ -91,7 +89,8 @@ class _Search:
         return bool(new)
 
     def _best(self) -> Candidate | None:
-        winners = [candidate for candidate, reached in self._reached.items() if reached]
+        bars = {family: max(self._misses(family), default=-1) for family in self._families}
+        winners = [c for c in self._reached if c.dram_bytes > bars[c.family]]
         return min(winners, key=lambda c: (self._problem.cost(c), c.dram_bytes), default=None)
 
     def _misses(self, family: Family) -> list[int]:
@@ -117,7 +116,7 @@ class _Search:
             least, most = cost(Candidate(family, 0)), cost(Candidate(family, total))
             if family != best.family and least < min(bar, most):
                 size = _rounded(total * min((bar - least) / (most - least), 1))
-                if not any(size <= miss <= size * _NEARBY for miss in self._misses(family)):
+                if all(miss < size for miss in self._misses(family)):
                     challengers.append(Candidate(family, size))
         return challengers
 

@@ -2,34 +2,45 @@
 
 import json
 import keyword
+from collections.abc import Mapping
 
+from tierstore._base.shapes import table_shape
 from tierstore._base.sizes import GIB, KIB, MIB
 from tierstore._replay.contenders import Contender
 from tierstore._replay.scenario import Scenario
+from tierstore.hardware import Flash
 
 _STORE_BUDGET_BYTES = 256 * MIB
 
 
 def store_call(scenario: Scenario, contender: Contender, dram_bytes: int) -> str:
-    """Return the call. It reads two mappings of the caller's: ``weights`` and ``nodes``.
-
-    No node is guessed, since a wrong one would quietly be DRAM under another name.
-    """
+    """Return the call for arrays. It reads the caller's ``weights``, by the table's name."""
     tables = [
         f"{_text(name)}: tierstore.Table(weights[{_text(name)}], dtype={_text(shape.dtype)}, "
         f"page_rows={shape.page_rows}),"
         for name, shape in scenario.shapes.items()
     ]
-    first, *slower = map(_text, scenario.tier_names)
-    tiers = [f"tierstore.Tier({first}, {_size(dram_bytes)}),"]
-    for name, capacity in zip(slower, scenario.capacities_bytes[1:], strict=True):
-        size = "" if capacity is None else f" {_size(capacity)},"
-        tiers.append(f"tierstore.Tier({name},{size} node=nodes[{name}]),")
-    arguments = ["{", *_indented(tables), "},", "tiers=[", *_indented(tiers), "],"]
-    arguments.append(f"policy={_policy(contender)},")
-    if scenario.budget_bytes != _STORE_BUDGET_BYTES:
-        arguments.append(f"migration_budget={_size(scenario.budget_bytes)},")
-    return "\n".join(["store = tierstore.Store(", *_indented(arguments), ")"])
+    arguments = ["{", *_indented(tables), "},", *_options(scenario, contender, dram_bytes)]
+    return "\n".join(["import tierstore\n", "store = tierstore.Store(", *_indented(arguments), ")"])
+
+
+def torch_call(scenario: Scenario, contender: Contender, dram_bytes: int) -> str:
+    """Return the call for the caller's ``model``.
+
+    A log's columns are not the model's module paths, so tables are named only where they differ.
+    """
+    arguments, shapes = ["model,"], scenario.shapes
+    if any(shape.dtype != "fp32" for shape in shapes.values()):
+        arguments.append(f"dtype={_by_table({n: _text(s.dtype) for n, s in shapes.items()})},")
+    if any(
+        shape != table_shape(shape.rows, shape.dim, shape.dtype, None) for shape in shapes.values()
+    ):
+        arguments.append(
+            f"page_rows={_by_table({n: str(s.page_rows) for n, s in shapes.items()})},"
+        )
+    arguments += _options(scenario, contender, dram_bytes)
+    call = ["store = tierstore.torch.tier(", *_indented(arguments), ")"]
+    return "\n".join(["import tierstore.torch\n", *call])
 
 
 def exact_size(size_bytes: int) -> str:
@@ -38,6 +49,34 @@ def exact_size(size_bytes: int) -> str:
         if size_bytes and size_bytes % unit == 0:
             return f"{size_bytes // unit}{name}"
     return str(size_bytes)
+
+
+def _options(scenario: Scenario, contender: Contender, dram_bytes: int) -> list[str]:
+    """Return the arguments that both calls take. A node is read from the caller's ``nodes``.
+
+    None is guessed, since a wrong one would quietly be DRAM under another name.
+    """
+    first, *slower = scenario.profile.tiers
+    tiers = [f"tierstore.Tier({_text(first.name)}, {_size(dram_bytes)}),"]
+    for tier, capacity in zip(slower, scenario.capacities_bytes[1:], strict=True):
+        name = _text(tier.name)
+        size = (
+            "" if capacity is None or capacity >= scenario.total_bytes else f" {_size(capacity)},"
+        )
+        if isinstance(tier, Flash):
+            tiers.append(f'tierstore.Tier({name},{size} path="."),  # a folder on the drive')
+        else:
+            tiers.append(f"tierstore.Tier({name},{size} node=nodes[{name}]),")
+    options = ["tiers=[", *_indented(tiers), "],", f"policy={_policy(contender)},"]
+    if scenario.budget_bytes != _STORE_BUDGET_BYTES:
+        options.append(f"migration_budget={_size(scenario.budget_bytes)},")
+    return options
+
+
+def _by_table(sources: Mapping[str, str]) -> str:
+    if len(set(sources.values())) == 1:
+        return next(iter(sources.values()))
+    return "{" + ", ".join(f"{_text(name)}: {source}" for name, source in sources.items()) + "}"
 
 
 def _policy(contender: Contender) -> str:

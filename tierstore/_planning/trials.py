@@ -1,27 +1,34 @@
 """Dry replays of many settings, here or on an executor."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
-from tierstore._base.sizes import GIB
-from tierstore._planning.parcel import Parcel
+import numpy as np
+
+from tierstore._base.errors import CapacityError
+from tierstore._base.sizes import GIB, format_size
 from tierstore._planning.search import Candidate, Family, survey
 from tierstore._replay.contenders import Contender
 from tierstore._replay.inputs import Progress
-from tierstore._replay.limits import check_dry_fits
-from tierstore._replay.passes import run_pass
-from tierstore._replay.results import PYTHON_ONLY, Modelled, Timeline
+from tierstore._replay.passes import check_dry_fits, run_pass
+from tierstore._replay.results import PYTHON_ONLY, Half, Modelled, Timeline
 from tierstore._replay.scenario import Scenario
-from tierstore._replay.steps import Reads, read_epochs
+from tierstore._replay.steps import Ints, Picks, Reads, read_epochs
 from tierstore.traces import Trace
 
+MAX_KEPT_BYTES = GIB
+"""A trace's counts are kept up to this size. They then go with every task of an executor."""
+
+_EPOCH_BYTES = 1024  # what Python spends on a kept epoch, beside its arrays
 # Settings share a pass, and so its reading and its CPU cache, while their metadata fits in this.
 _PASS_BYTES = 2 * GIB
 # Small enough that a survey fills several workers.
 _SETTINGS_PER_TASK = 4
+
+Scenarios = Mapping[int | None, Scenario]
+"""One machine and one trace, by page size."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +40,9 @@ class Trial:
     page_rows
         None for each table's default.
     dram_bytes
-        The capacity of the first tier. About `metadata_bytes` of DRAM are needed beside it.
+        The capacity of the first tier.
+    total_dram_bytes
+        That, and the `metadata_bytes` that the pages need beside it.
     reached
         Whether it met the target.
     cost
@@ -44,90 +53,90 @@ class Trial:
     page_rows: int | None
     dram_bytes: int
     metadata_bytes: int
+    total_dram_bytes: int
     lookup_share: Mapping[str, float]
     bytes_moved: int
     modelled: Modelled
     reached: bool = False
     cost: float | None = None
     timeline: Timeline = field(repr=False, metadata=PYTHON_ONLY)
+    _halves: tuple[Half, ...] = field(repr=False, metadata=PYTHON_ONLY)
 
     @property
     def highest_latency_ns(self) -> float:
         """The modelled latency of the slowest tier that served lookups."""
-        used = (tier for tier, share in self.lookup_share.items() if share > 0)
-        return max(self.modelled.latency_ns[tier] for tier in used)
+        return highest_latency_ns(self)
+
+
+def highest_latency_ns(outcome: Trial | Half) -> float:
+    """Return the modelled latency of the slowest tier that served lookups."""
+    used = (tier for tier, share in outcome.lookup_share.items() if share > 0)
+    return max(outcome.modelled.latency_ns[tier] for tier in used)
 
 
 class Runner:
-    """Tries candidates. A trial's result does not depend on what it is run with, or where."""
+    """Tries candidates. A trial's result does not depend on what it is run with, or where.
+
+    The scenarios that it is given must have the epochs and the load of `base`.
+    """
 
     def __init__(
-        self,
-        trace: Trace,
-        scenarios: Mapping[int | None, Scenario],
-        contenders: Sequence[Contender],
-        executor: Executor | None,
-        progress: Progress,
+        self, trace: Trace, base: Scenario, executor: Executor | None, progress: Progress
     ) -> None:
-        for scenario in scenarios.values():
-            check_dry_fits(scenario, 1)
-        self._trace, self._scenarios, self._executor = trace, scenarios, executor
-        self._contenders = {c.name: c.fitted_to(scenario.profile) for c in contenders}
+        self._trace, self._executor = trace, executor
         self._progress, self._done, self._total = progress, 0, 0
-        self._parcel: Parcel | None = None
+        self._kept = _keep(read_epochs(trace, base))
+        if self._kept is None and executor is not None:
+            raise CapacityError(
+                f"the trace's counts pass {format_size(MAX_KEPT_BYTES)}, the most that is sent to "
+                "workers: plan on a shorter trace, or without --ray or an executor"
+            )
 
-    def run(self, candidates: Sequence[Candidate]) -> list[Trial]:
+    def run(
+        self, scenarios: Scenarios, contenders: Sequence[Contender], candidates: Sequence[Candidate]
+    ) -> list[Trial]:
         """Return a trial for each candidate, in order."""
         self._total += len(candidates) * self._trace.samples
-        groups = list(self._grouped(candidates))
-        results = map(self._run_here, groups) if self._executor is None else self._spread(groups)
+        tasks = list(self._tasks(scenarios, contenders, candidates))
+        results: Iterable[list[Trial]] = map(self._run_here, tasks)
+        if self._executor is not None:
+            results = self._executor.map(_Task.run, tasks, [self._kept] * len(tasks))
         trials: dict[Candidate, Trial] = {}
-        for group, result in zip(groups, results, strict=True):
-            trials.update(zip(group, result, strict=True))
-            self._done += len(group) * self._trace.samples
+        for task, result in zip(tasks, results, strict=True):
+            trials.update(zip(task.candidates, result, strict=True))
+            self._done += len(result) * self._trace.samples
             self._progress(self._done, self._total)
         return [trials[candidate] for candidate in candidates]
 
-    def _grouped(self, candidates: Sequence[Candidate]) -> Iterator[list[Candidate]]:
-        for page_rows, scenario in self._scenarios.items():
+    def _tasks(
+        self, scenarios: Scenarios, contenders: Sequence[Contender], candidates: Sequence[Candidate]
+    ) -> Iterator["_Task"]:
+        for page_rows, scenario in scenarios.items():
+            fitted = {each.name: each.fitted_to(scenario.profile) for each in contenders}
             alike = [c for c in candidates if c.family.page_rows == page_rows]
             size = max(_PASS_BYTES // scenario.metadata_bytes, 1)
             if self._executor is not None:
                 size = min(size, _SETTINGS_PER_TASK)
-            yield from (alike[first : first + size] for first in range(0, len(alike), size))
+            for first in range(0, len(alike), size):
+                yield _Task(scenario, fitted, alike[first : first + size])
 
-    def _task(self, group: Sequence[Candidate]) -> "_Task":
-        page_rows = group[0].family.page_rows
-        contenders = [
-            dataclasses.replace(self._contenders[c.family.policy], dram_bytes=c.dram_bytes)
-            for c in group
-        ]
-        return _Task(self._scenarios[page_rows], page_rows, contenders)
-
-    def _run_here(self, group: Sequence[Candidate]) -> list[Trial]:
-        task = self._task(group)
+    def _run_here(self, task: "_Task") -> list[Trial]:
         return task.run(
-            read_epochs(self._trace, task.scenario.batch),
-            lambda samples: self._progress(self._done + len(group) * samples, self._total),
+            self._kept or read_epochs(self._trace, task.scenario),
+            lambda samples: self._progress(
+                self._done + len(task.candidates) * samples, self._total
+            ),
         )
-
-    def _spread(self, groups: Sequence[Sequence[Candidate]]) -> Iterator[list[Trial]]:
-        assert self._executor is not None
-        tasks = [self._task(group) for group in groups]
-        if self._parcel is None:
-            batch = next(iter(self._scenarios.values())).batch
-            self._parcel = Parcel.of(read_epochs(self._trace, batch))
-        return self._executor.map(_run_task, tasks, [self._parcel] * len(tasks))
 
 
 def sweep(
     trace: Trace, scenario: Scenario, contenders: Sequence[Contender], progress: Progress
 ) -> list[Trial]:
     """Return dry replays of each contender at every size of DRAM that can hold the model."""
+    check_dry_fits(scenario, 1)
     families = [Family(contender.name, None) for contender in contenders]
-    candidates = survey(families, scenario.total_bytes)
-    runner = Runner(trace, {None: scenario}, contenders, None, progress)
-    return runner.run(list(filter(functools.partial(fits, scenario), candidates)))
+    candidates = [c for c in survey(families, scenario.total_bytes) if fits(scenario, c)]
+    return Runner(trace, scenario, None, progress).run({None: scenario}, contenders, candidates)
 
 
 def fits(scenario: Scenario, candidate: Candidate) -> bool:
@@ -143,26 +152,52 @@ def fits(scenario: Scenario, candidate: Candidate) -> bool:
 
 @dataclass(frozen=True)
 class _Task:
-    scenario: Scenario
-    page_rows: int | None
-    contenders: Sequence[Contender]
+    """Candidates of one page size, which share a pass."""
 
-    def run(self, epochs: Iterator[Reads], on_samples: Callable[[int], object]) -> list[Trial]:
-        results = run_pass(self.scenario, epochs, self.contenders, on_samples=on_samples)
+    scenario: Scenario
+    contenders: Mapping[str, Contender]
+    candidates: Sequence[Candidate]
+
+    def run(
+        self, epochs: Iterable[Reads], on_samples: Callable[[int], object] = lambda samples: None
+    ) -> list[Trial]:
+        sized = [
+            dataclasses.replace(self.contenders[c.family.policy], dram_bytes=c.dram_bytes)
+            for c in self.candidates
+        ]
+        results = run_pass(self.scenario, epochs, sized, on_samples=on_samples)
         return [
             Trial(
                 policy=result.policy,
-                page_rows=self.page_rows,
-                dram_bytes=contender.dram_bytes or 0,
+                page_rows=candidate.family.page_rows,
+                dram_bytes=candidate.dram_bytes,
                 metadata_bytes=self.scenario.metadata_bytes,
+                total_dram_bytes=candidate.dram_bytes + self.scenario.metadata_bytes,
                 lookup_share=result.lookup_share,
                 bytes_moved=result.bytes_moved,
                 modelled=result.modelled,
                 timeline=result.timeline,
+                _halves=result._halves,
             )
-            for contender, result in zip(self.contenders, results, strict=True)
+            for candidate, result in zip(self.candidates, results, strict=True)
         ]
 
 
-def _run_task(task: _Task, parcel: Parcel) -> list[Trial]:
-    return task.run(parcel.epochs(), lambda samples: None)
+def _keep(epochs: Iterable[Reads]) -> list[Reads] | None:
+    """Return the epochs in the narrowest integers that do, or None if they pass the limit."""
+    kept, size_bytes = [], 0
+    for reads in epochs:
+        arrays = [reads.rows, reads.counts]
+        if (picks := reads.picks) is not None:
+            arrays += [picks.requests, picks.positions, picks.counts]
+        rows, counts, *picked = arrays = list(map(_narrowed, arrays))
+        picks = picks and Picks(picked[0], picked[1], picked[2], picks.scales)
+        kept.append(dataclasses.replace(reads, rows=rows, counts=counts, picks=picks, batch=None))
+        size_bytes += _EPOCH_BYTES + sum(array.nbytes for array in arrays)
+        if size_bytes > MAX_KEPT_BYTES:
+            return None
+    return kept
+
+
+def _narrowed(values: Ints) -> Ints:
+    return values.astype(np.min_scalar_type(values.max(initial=0)))

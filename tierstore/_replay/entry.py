@@ -1,42 +1,33 @@
 """`replay`: compares policies on a trace."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
-from tierstore._base.checks import check_bool, check_int
+from tierstore._base.checks import check_bool
 from tierstore._base.sizes import format_size
 from tierstore._replay.contenders import Contender, Options, PolicySources, name_contenders
 from tierstore._replay.inputs import Progress, TraceSource, as_trace, check_progress
-from tierstore._replay.limits import check_dry_fits, check_real_fits
-from tierstore._replay.passes import run_pass
-from tierstore._replay.real import RealStage
+from tierstore._replay.passes import check_dry_fits, run_pass
+from tierstore._replay.real import RealStage, check_real_fits
 from tierstore._replay.results import PolicyResult, Replay, TierSummary, TraceSummary
-from tierstore._replay.scenario import HardwareSource, Scenario, Size, set_up
+from tierstore._replay.scenario import Scenario
+from tierstore._replay.settings import Settings, also_takes, parameters
 from tierstore._replay.steps import read_epochs
 from tierstore.traces import Trace, generate
 
 DEFAULT_POLICIES = ("static", "frequency", "cxl-aware")
 
 
+@also_takes(parameters())
 def replay(
     trace: TraceSource | None = None,
     *,
     policies: PolicySources = DEFAULT_POLICIES,
     options: Options | None = None,
-    dram: Size | None = None,
-    tiers: Mapping[str, Size | None] | None = None,
-    page_rows: int | None = None,
-    batch: int | None = None,
-    warmup: float = 0.25,
-    dim: int = 128,
-    dtype: str = "fp32",
-    hardware: HardwareSource = "epyc9005-leo",
-    cores: int | None = None,
-    cpu_cache: Size | None = None,
-    migration_budget: Size = "256MiB",
-    seed: int = 0,
     dry: bool = False,
     progress: Progress | None = None,
+    **settings: Any,
 ) -> Replay:
     """Run each policy on a trace, with the engine that a live store uses.
 
@@ -53,8 +44,13 @@ def replay(
         The size of the first tier: bytes, ``"8GiB"``, or a share of all rows. Default: ``"5%"``.
     tiers
         Sizes by the name of the tier. A slower tier that is left out has as much as it needs.
+        One named ``flash``, ``ssd`` or ``nvme`` is a drive, and the tiers given are then all.
     page_rows
         For every table. Default: as recorded, or else as ``Table`` chooses.
+    samples_per_second
+        The load. Default: as recorded, or else none: the tiers are then taken as saturated.
+    request_samples
+        The samples in a request. Default: as recorded, or else 128.
     batch
         The samples in an epoch. Default: the epochs of a recording, or else 1024.
     warmup
@@ -79,25 +75,14 @@ def replay(
     >>> result = replay(policies=["frequency"], dram="10%", dry=True)
     >>> share = result.results[0].lookup_share["dram"]
     """
-    seed, dry = check_int("seed", seed, 0), check_bool("dry", dry)
-    progress = check_progress(progress)
-    contenders = name_contenders(policies, options)
-    trace = generate(seed=seed) if trace is None else as_trace(trace, seed)
-    scenario = set_up(
-        trace,
-        dram=dram,
-        tiers=tiers,
-        page_rows=page_rows,
-        batch=batch,
-        warmup=warmup,
-        dim=dim,
-        dtype=dtype,
-        hardware=hardware,
-        cores=cores,
-        cpu_cache=cpu_cache,
-        migration_budget=migration_budget,
-        seed=seed,
+    given, dry, progress = (
+        Settings.given(settings),
+        check_bool("dry", dry),
+        check_progress(progress),
     )
+    contenders = name_contenders(policies, options)
+    trace = generate(seed=given.seed) if trace is None else as_trace(trace, given.seed)
+    scenario = Scenario.of(trace, given)
     contenders = [contender.fitted_to(scenario.profile) for contender in contenders]
     capacities = scenario.layout().capacity_bytes.tolist()
     results = (_run_dry if dry else _run_real)(trace, scenario, contenders, progress)
@@ -108,7 +93,11 @@ def replay(
             **scenario.settings,
             "dry": dry,
         },
-        warnings=(*scenario.warnings, *_size_warnings(scenario, capacities[0])),
+        warnings=(
+            *scenario.warnings,
+            *_size_warnings(scenario, capacities[0]),
+            *_overloads(scenario, results),
+        ),
         trace=TraceSummary.of(trace),
         tiers=tuple(
             TierSummary(name=name, capacity_bytes=capacities[index], emulated=index > 0)
@@ -123,7 +112,7 @@ def _run_dry(
     trace: Trace, scenario: Scenario, contenders: Sequence[Contender], progress: Progress
 ) -> list[PolicyResult]:
     check_dry_fits(scenario, len(contenders))
-    epochs = read_epochs(trace, scenario.batch)
+    epochs = read_epochs(trace, scenario)
     return run_pass(scenario, epochs, contenders, on_samples=lambda n: progress(n, trace.samples))
 
 
@@ -139,7 +128,7 @@ def _run_real(
 
     open_stage = functools.partial(RealStage, trace)
     for contender in contenders:
-        epochs = read_epochs(trace, scenario.batch)
+        epochs = read_epochs(trace, scenario)
         results += run_pass(scenario, epochs, [contender], open_stage, report)
     return results
 
@@ -154,4 +143,14 @@ def _size_warnings(scenario: Scenario, dram_bytes: int) -> list[str]:
         f"{what} has {format_size(size)} and a page takes {format_size(page_bytes)}, so {effect}."
         for what, (size, effect) in limits.items()
         if 0 < size < page_bytes
+    ]
+
+
+def _overloads(scenario: Scenario, results: Sequence[PolicyResult]) -> list[str]:
+    load = scenario.load.samples_per_second or 0
+    return [
+        f"With {result.policy} the machine holds {highest:,.0f} samples a second and the load is "
+        f"{load:,.0f}, so its queue and its request latency grow for as long as the load lasts."
+        for result in results
+        if (highest := result.modelled.highest_samples_per_second) < load
     ]

@@ -9,17 +9,23 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tierstore._base.errors import CapacityError
+from tierstore._base.sizes import format_size
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import DryMover, Engine, EpochReport, LatencySource
 from tierstore._engine.protocol import Layout
+from tierstore._memory.linux import available_memory_bytes
+from tierstore._pipeline import Pipeline
 from tierstore._replay.contenders import Contender
-from tierstore._replay.ledger import Durations, Ledger
-from tierstore._replay.prefetch import prefetched
+from tierstore._replay.ledger import Entry, Ledger
 from tierstore._replay.pricing import Pricing
 from tierstore._replay.results import PolicyResult
 from tierstore._replay.scenario import Scenario
 from tierstore._replay.steps import Reads, Step, to_steps
 from tierstore.policies import Policy, Static
+
+# Deep enough to hide the pause at each block of a file, and a fixed cost in memory.
+_READ_AHEAD = 8
 
 
 class Stage(Protocol):
@@ -70,14 +76,20 @@ def run_pass(
 ) -> list[PolicyResult]:
     """Replay `epochs` for each contender. `on_samples` is told how far the pass has come."""
     yardstick = Pricing(scenario)
+
+    def priced(step: Step) -> tuple[Step, float]:
+        return step, yardstick.all_dram_seconds(step)
+
     with contextlib.ExitStack() as stack:
         runs = [_Run(scenario, contender, open_stage, stack) for contender in contenders]
         heat = None
         if scenario.warmup_samples and any(run.profiled for run in runs):
             heat = np.zeros(scenario.layout().page_count, np.float32)
-        steps = ((step, yardstick.all_dram_seconds(step)) for step in to_steps(epochs, scenario))
+        unpriced = to_steps(epochs, scenario)
+        steps: Iterable[tuple[Step, float]] = map(priced, unpriced)
         if open_stage is DryStage:  # beside a real store, a busy thread would spoil the timing
-            steps = stack.enter_context(contextlib.closing(prefetched(steps)))
+            ahead = Pipeline(priced, lambda item: item, depth=_READ_AHEAD).map(unpriced)
+            steps = stack.enter_context(contextlib.closing(ahead))
         for current, following in itertools.pairwise(itertools.chain(steps, [None])):
             assert current is not None
             step, all_dram_seconds = current
@@ -90,6 +102,16 @@ def run_pass(
                     run.advance(step, upcoming, heat, all_dram_seconds)
             on_samples(step.reads.stop)
         return [run.result() for run in runs]
+
+
+def check_dry_fits(scenario: Scenario, policy_count: int) -> None:
+    """Raise unless there is room for the placements and heat of that many policies at once."""
+    needed, available = policy_count * scenario.metadata_bytes, available_memory_bytes()
+    if available is not None and needed > available:
+        raise CapacityError(
+            f"following every page takes about {format_size(needed)} and "
+            f"{format_size(available)} is available: raise --page-rows, or run fewer policies"
+        )
 
 
 class _Run:
@@ -124,8 +146,9 @@ class _Run:
                 self._stack.callback(self._stage.close)
             measured_seconds = self._stage.serve(step)
             report = self._stage.end_epoch(step, upcoming)
-        took = Durations(self._pricing.seconds, all_dram_seconds, measured_seconds)
-        self._ledger.add(step, report, took)
+        cost, work = self._pricing.cost, self._pricing.work
+        self._pricing.end_epoch(report.moves)
+        self._ledger.add(Entry(step, report, cost, work, all_dram_seconds, measured_seconds))
 
     def result(self) -> PolicyResult:
         assert self._stage is not None

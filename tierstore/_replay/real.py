@@ -5,18 +5,24 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tierstore._base.errors import CapacityError
 from tierstore._base.formats import FORMATS, Packed
 from tierstore._base.shapes import TableShape
-from tierstore._base.sizes import MIB
+from tierstore._base.sizes import MIB, format_size
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import EpochReport, LatencySource
 from tierstore._engine.protocol import Layout, Policy
+from tierstore._memory.linux import available_memory_bytes
 from tierstore._replay.scenario import Scenario
 from tierstore._replay.steps import Step
 from tierstore._store import internal
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier
 from tierstore.traces import Trace
+
+# What a store takes beyond its rows: partly filled slabs, spare frames and buffers.
+_STORE_SLACK_SHARE = 0.02
+_STORE_SLACK_BYTES = 256 * MIB
 
 
 class RealStage:
@@ -69,6 +75,25 @@ class RealStage:
 
     def close(self) -> None:
         self._store.close()
+
+
+def check_real_fits(scenario: Scenario, trace: Trace) -> None:
+    """Raise unless there is room for one real store, and for a batch of its results."""
+    shapes = list(scenario.shapes.values())
+    paged_bytes = sum(shape.pages * shape.page_bytes for shape in shapes)
+    pooled_bytes = 4 * sum(shapes[table].dim for table in trace.features)
+    needed = (
+        paged_bytes * (1 + _STORE_SLACK_SHARE)
+        + _STORE_SLACK_BYTES
+        + scenario.metadata_bytes
+        + min(scenario.batch or 0, scenario.samples) * pooled_bytes
+    )
+    if (available := available_memory_bytes()) is not None and needed > available:
+        raise CapacityError(
+            f"a replay with real rows needs about {format_size(needed)} of memory and "
+            f"{format_size(available)} is available: --dry (dry=True) gives the same placements "
+            "and modelled figures without allocating rows"
+        )
 
 
 def _invented_rows(shape: TableShape) -> Callable[[int, int], Packed]:

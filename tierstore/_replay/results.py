@@ -19,8 +19,12 @@ PYTHON_ONLY = {"json": False}
 """Metadata of a field that is too long, or too raw, to print."""
 
 
+@dataclass(frozen=True, kw_only=True)
 class Printable:
-    """A dataclass that a command prints with ``--json``."""
+    """What a command prints with ``--json``. `settings` holds every option as it was resolved."""
+
+    settings: Mapping[str, Any]
+    warnings: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as the JSON of its command, in plain dicts, lists and numbers."""
@@ -59,21 +63,50 @@ class TierSummary:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Percentiles:
+    """The median, and the 99th percentile."""
+
+    p50: float
+    p99: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Modelled:
     """What the hardware model predicts, with migrations charged as traffic.
 
     Attributes
     ----------
+    request_latency_ms
+        From a request's arrival to its result. Without a load, requests come one at a time.
+    utilisation, core_utilisation
+        The share of each tier's peak, and of the cores' time, that the load takes: above 1 if the
+        machine cannot hold it. Without a load, they are those of the highest.
+    highest_samples_per_second
+        The highest load that the machine holds.
+    lookups_per_second, samples_per_second
+        The throughput of saturated tiers, with the cores' own time left out.
     relative_to_all_dram
-        The throughput over that of the same lookups with every row in the first tier.
+        That throughput over the one of the same lookups with every row in the first tier.
     latency_ns
-        For each tier, its mean latency under load, queueing included.
+        For each tier, the mean latency of a read: under the load, or else at saturation.
     """
 
+    request_latency_ms: Percentiles
+    utilisation: Mapping[str, float]
+    core_utilisation: float
+    highest_samples_per_second: float
     lookups_per_second: float
     samples_per_second: float
     relative_to_all_dram: float
     latency_ns: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Half:
+    """One half of what follows the warm-up."""
+
+    lookup_share: Mapping[str, float]
+    modelled: Modelled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +177,7 @@ class PolicyResult:
     modelled: Modelled
     measured: Measured | None
     timeline: Timeline = field(repr=False, metadata=PYTHON_ONLY)
+    _halves: tuple[Half, ...] = field(repr=False, metadata=PYTHON_ONLY)
     _placement: Placement = field(repr=False, compare=False, metadata=PYTHON_ONLY)
 
     def placement(self, table: str) -> NDArray[np.uint8]:
@@ -153,10 +187,8 @@ class PolicyResult:
 
 @dataclass(frozen=True, kw_only=True)
 class Replay(Printable):
-    """The result of `replay`. `settings` holds every option as it was resolved."""
+    """The result of `replay`."""
 
-    settings: Mapping[str, Any]
-    warnings: tuple[str, ...]
     trace: TraceSummary
     tiers: tuple[TierSummary, ...]
     results: tuple[PolicyResult, ...]

@@ -2,14 +2,36 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._engine.counts import PageCounts
+from tierstore._replay.load import Clock, Load
 from tierstore._replay.scenario import Scenario
 from tierstore.hardware._cache import CpuCache
 from tierstore.traces import Batch, Trace
+
+Ints = NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Picks:
+    """The picked requests of an epoch. Each has an entry for each distinct row, or page, it reads.
+
+    Attributes
+    ----------
+    requests, positions, counts
+        Request ``requests[i]`` reads the epoch's ``positions[i]``-th row ``counts[i]`` times.
+    scales
+        For each request, its size over the part of it that fits the epoch: nearly always 1.
+    """
+
+    requests: Ints
+    positions: Ints
+    counts: Ints
+    scales: NDArray[np.float64]
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,9 +40,12 @@ class Reads:
 
     start: int
     stop: int
-    rows: NDArray[np.int64]
+    seconds: float | None
+    """How long they take to come, or None if there is no load."""
+    rows: Ints
     """Distinct, ascending, and numbered across tables."""
-    counts: NDArray[np.int64]
+    counts: Ints
+    picks: Picks | None
     batch: Batch | None = None
     """Only a real store needs the ids themselves."""
 
@@ -35,20 +60,22 @@ class Step:
     """For each page of `counts`, the reads that missed the CPU cache, whatever the placement."""
     table_starts: NDArray[np.intp]
     """Where each table's pages begin in `counts`, and where the last table's end."""
+    picks: Picks | None
+    """Its positions are in `counts`."""
 
 
-def read_epochs(trace: Trace, batch_samples: int | None) -> Iterator[Reads]:
+def read_epochs(trace: Trace, scenario: Scenario) -> Iterator[Reads]:
     """Yield the epochs of `trace`, holding one at a time."""
     first_rows = np.cumsum([0, *(table.rows for table in trace.tables)]).tolist()
     dtype = np.uint32 if first_rows[-1] <= 1 << 32 else np.int64  # 32 bits sort twice as fast
-    start = 0
-    for batch in trace.batches(batch_samples):
-        ids = [batch.ids(f) + first_rows[table] for f, table in enumerate(trace.features)]
-        rows, counts = np.unique(
-            np.concatenate(ids, dtype=dtype, casting="unsafe"), return_counts=True
-        )
-        yield Reads(start, start + batch.samples, rows.astype(np.int64), counts, batch)
-        start += batch.samples
+    start, load, clock = 0, scenario.load, Clock(trace)
+    for batch in trace.batches(scenario.batch):
+        parts = [batch.ids(f) + first_rows[table] for f, table in enumerate(trace.features)]
+        ids = np.concatenate(parts, dtype=dtype, casting="unsafe")
+        rows, counts = np.unique(ids, return_counts=True)
+        stop, picks = start + batch.samples, _picks(load, start, batch, ids, rows)
+        yield Reads(start, stop, clock.seconds(start, stop, load), rows, counts, picks, batch)
+        start = stop
 
 
 def to_steps(epochs: Iterable[Reads], scenario: Scenario) -> Iterator[Step]:
@@ -62,15 +89,41 @@ def to_steps(epochs: Iterable[Reads], scenario: Scenario) -> Iterator[Step]:
     shifts = np.array([shape.page_shift for shape in shapes])
     cache = CpuCache(scenario.profile.cpu_cache_bytes)
     for reads in epochs:
-        pages, counts = reads.rows, reads.counts
-        in_table = np.diff(np.searchsorted(pages, first_rows))
+        pages, counts = reads.rows.astype(np.int64), reads.counts.astype(np.int64, copy=False)
+        in_table, picks = np.diff(np.searchsorted(pages, first_rows)), reads.picks
         row_bytes, one_row = layout.row_bytes.repeat(in_table), np.ones(1, np.int64)
-        misses = cache.misses(reads.rows, counts.astype(np.float64), row_bytes, one_row)
+        misses = cache.misses(pages, counts.astype(np.float64), row_bytes, one_row)
         if shifts.any():
             pages = (pages - first_rows[:-1].repeat(in_table)) >> shifts.repeat(in_table)
             pages += layout.page_offsets[:-1].repeat(in_table)
-            starts = np.flatnonzero(np.diff(pages, prepend=-1))
+            is_first = np.diff(pages, prepend=-1) != 0
+            starts = np.flatnonzero(is_first)
             pages = pages[starts]
             counts, misses = np.add.reduceat(counts, starts), np.add.reduceat(misses, starts)
+            picks = picks and _by_page(picks, np.cumsum(is_first) - 1)
         table_starts = np.searchsorted(pages, layout.page_offsets)
-        yield Step(reads, PageCounts(pages, counts, int(counts.sum())), misses, table_starts)
+        yield Step(reads, PageCounts(pages, counts, int(counts.sum())), misses, table_starts, picks)
+
+
+def _picks(load: Load, start: int, batch: Batch, ids: Ints, rows: Ints) -> Picks | None:
+    """Return the picked requests that begin in `batch`. One that overhangs is moved back in."""
+    picked = slice(*np.searchsorted(load.picked_starts, [start, start + batch.samples]))
+    if len(wanted := load.picked_samples[picked]) == 0:
+        return None
+    sizes = np.minimum(wanted, batch.samples)
+    firsts = np.minimum(load.picked_starts[picked] - start, batch.samples - sizes)
+    bags = np.arange(0, len(batch.offsets) - 1, batch.samples)[:, None] + firsts
+    lows = batch.offsets[bags].ravel()
+    lengths = batch.offsets[bags + sizes].ravel() - lows
+    read = np.arange(lengths.sum()) + np.repeat(lows - (np.cumsum(lengths) - lengths), lengths)
+    requests = np.repeat(np.resize(np.arange(len(sizes)), len(lengths)), lengths)
+    span = max(len(rows), 1)
+    keys, counts = np.unique(requests * span + np.searchsorted(rows, ids[read]), return_counts=True)
+    return Picks(keys // span, keys % span, counts, wanted / sizes)
+
+
+def _by_page(picks: Picks, page_of_row: Ints) -> Picks:
+    requests, positions = picks.requests.astype(np.int64), page_of_row[picks.positions]
+    starts = np.flatnonzero(np.diff(positions, prepend=-1) | np.diff(requests, prepend=-1))
+    counts = np.add.reduceat(picks.counts, starts, dtype=np.int64)
+    return Picks(requests[starts], positions[starts], counts, picks.scales)

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from tierstore._base.sizes import format_size
 from tierstore._planning.analysis import Analysis, HitCurve, TableAnalysis
-from tierstore._reports.document import Chart, Document, Grid, Section, Series
+from tierstore._reports.document import Chart, Document, Grid, Section, Series, counted, percent
 from tierstore._reports.parts import list_settings, trace_line
-from tierstore._reports.wording import counted, percent
 
 _SHOWN_SHARES = (0.01, 0.05, 0.2, 0.5)
 _CONCLUDING_SHARE = 0.05

@@ -1,107 +1,214 @@
 """The report of `plan`."""
 
 from tierstore._base.sizes import format_size
+from tierstore._planning.choices import Choice
 from tierstore._planning.planner import Plan
 from tierstore._planning.store_call import exact_size
-from tierstore._planning.targets import Target
 from tierstore._planning.trials import Trial
-from tierstore._reports.document import Document, Grid, Section
+from tierstore._replay.scenario import FLASH_NAMES
+from tierstore._reports.document import (
+    Chart,
+    Document,
+    Grid,
+    Section,
+    Series,
+    compact,
+    counted,
+    milliseconds,
+    percent,
+)
 from tierstore._reports.parts import (
+    fullest,
     list_settings,
+    load_line,
     model_line,
     throughput_chart,
     timeline_charts,
     trace_line,
     trial_label,
 )
-from tierstore._reports.wording import compact, counted, percent
+
+_SPOKEN = {"dram": "DRAM", "cxl": "CXL memory"}
+# Another machine is pointed out if it would save this much of the recommended one's cost.
+_LEAST_SAVING = 0.1
 
 
 def describe(plan: Plan) -> Document:
     """Return what `plan` recommends, and the trials that bear it out."""
-    chosen = plan.recommendation
-    shown = chosen or max(plan.trials, key=lambda trial: trial.modelled.lookups_per_second)
-    charts = [
-        throughput_chart(
-            plan.trials,
-            plan.settings,
-            plan.trace,
-            ("target", _target_lookups_per_second(plan.target, shown)),
-            None if chosen is None else ("recommended", chosen),
-        ),
-        *timeline_charts(
-            {trial_label(shown): shown.timeline},
-            list(shown.lookup_share),
-            plan.settings["warmup_samples"],
-        ),
-    ]
-    sections = [_evidence(plan, shown), Section(heading="Plots", charts=charts)]
-    if chosen is not None:
-        sections.insert(0, _to_paste(plan, chosen))
+    choice = plan.choices[1]
+    sections = [_side_by_side(plan), *_to_paste(plan, choice), _evidence(plan, choice)]
     return Document(
         title="tierstore plan",
-        conclusion=_conclusion(plan, shown),
+        conclusion=_conclusion(plan, choice),
         context=[
-            f"Target: {_describe_target(plan.target)}.",
+            *_cheaper(plan, choice),
+            _target_line(plan),
+            load_line(plan.settings),
             trace_line(plan.trace, plan.settings["size_bytes"]),
             model_line(plan.settings),
         ],
         warnings=plan.warnings,
-        sections=sections,
+        sections=[*sections, Section(heading="Plots", charts=_charts(plan, choice))],
         settings=list_settings(plan.settings),
     )
 
 
-def _conclusion(plan: Plan, shown: Trial) -> str:
-    share = percent(shown.dram_bytes / plan.settings["size_bytes"])
-    setting = f"{format_size(shown.dram_bytes)} of DRAM ({share} of the model) with {shown.policy}"
-    if shown.page_rows is not None:
-        setting += f" and {shown.page_rows}-row pages"
-    outcome = (
-        f"a modelled {percent(shown.modelled.relative_to_all_dram)} of all-DRAM throughput, "
-        f"{compact(shown.modelled.samples_per_second)} samples a second"
-    )
-    if plan.recommendation is None:
-        return f"No setting tried reaches the target. The fastest, {setting}, gives {outcome}."
-    price = ""
-    if shown.cost is not None and plan.all_dram_cost:
-        price = f" Its memory costs {shown.cost / plan.all_dram_cost:.0%} of all-DRAM's."
-    return f"Use {setting}: {outcome}.{price}"
+def _conclusion(plan: Plan, choice: Choice) -> str:
+    size_bytes, outcome = plan.settings["size_bytes"], _outcome(plan, choice)
+    if not choice.reached:
+        return f"No setting tried reaches the target. The nearest has {_parts(choice)}: {outcome}."
+    if choice.setting.dram_bytes >= size_bytes and plan.choices[0].reached:
+        decision = (
+            f"se DRAM alone, {format_size(size_bytes)} of it: with less, {_slower(choice)} misses "
+            "the target."
+        )
+    else:
+        price = f", for {_cost(choice)} of the cost of DRAM alone" if choice.relative_cost else ""
+        decision = f"se {_parts(choice)}{price}: {outcome}."
+    if plan.total_dram_range_bytes is not None:
+        low, high = map(format_size, plan.total_dram_range_bytes)
+        decision += f" The halves of the trace disagree: the DRAM needed is {low} to {high}."
+    if plan.too_short:
+        return f"This trace is too short to answer. As a first guess, u{decision}"
+    return f"U{decision}"
 
 
-def _to_paste(plan: Plan, chosen: Trial) -> Section:
+def _outcome(plan: Plan, choice: Choice) -> str:
+    modelled, target = choice.setting.modelled, choice.target
+    parts = []
+    if target.relative_to_all_dram is not None:
+        parts.append(f"it gives {percent(modelled.relative_to_all_dram)} of all-DRAM throughput")
+    if (load := target.samples_per_second) and modelled.highest_samples_per_second < load:
+        parts.append(
+            f"it holds only {compact(modelled.highest_samples_per_second)} of the {compact(load)} "
+            "samples a second"
+        )
+    elif load or target.max_request_ms:
+        parts.append(
+            (f"at {compact(load)} samples a second, " if load else "")
+            + f"99% of requests take at most {_p99(choice)} ms"
+        )
+    return f"as modelled, {', and '.join(parts)}"
+
+
+def _parts(choice: Choice) -> str:
+    sizes = choice.tier_bytes.items()
+    return " and ".join(f"{format_size(n)} of {_SPOKEN.get(tier, tier)}" for tier, n in sizes if n)
+
+
+def _slower(choice: Choice) -> str:
+    return " and ".join(_SPOKEN.get(tier, tier) for tier in list(choice.tier_bytes)[1:])
+
+
+def _name(choice: Choice) -> str:
+    return f"with {_slower(choice)}" if len(choice.tier_bytes) > 1 else "DRAM alone"
+
+
+def _p99(choice: Choice) -> str:
+    return milliseconds(choice.setting.modelled.request_latency_ms.p99)
+
+
+def _cost(choice: Choice) -> str:
+    return "-" if choice.relative_cost is None else f"{choice.relative_cost:.0%}"
+
+
+def _cheaper(plan: Plan, choice: Choice) -> list[str]:
+    """Point out a machine that was not in the running, since the user gave no price for it."""
+    bar = (1 - _LEAST_SAVING) * min(choice.relative_cost or 0, 1) if choice.reached else 1
+    return [
+        f"With {_slower(other)}, {_parts(other)} would cost {_cost(other)} of DRAM alone, and 99% "
+        f"of requests would take at most {_p99(other)} ms. To have the cheapest machine "
+        "recommended, give each tier's --price."
+        for other in plan.choices[2:]
+        if other.reached and (other.relative_cost or 0) < bar
+    ]
+
+
+def _target_line(plan: Plan) -> str:
+    target, parts = plan.target, []
+    if target.samples_per_second is not None:
+        parts.append("hold the load")
+    if target.relative_to_all_dram is not None:
+        parts.append(f"{target.relative_to_all_dram * 100:g}% of all-DRAM throughput")
+    if target.max_request_ms is not None:
+        parts.append(f"99% of requests within {target.max_request_ms:g} ms")
+    if target.max_latency_ns is not None:
+        parts.append(f"at most {target.max_latency_ns:g} ns on any tier in use")
+    line = f"Target: {', and '.join(parts)}."
+    if plan.settings["default_target"] and target.max_request_ms is not None:
+        line += " That is 1.5 times DRAM alone, plus 1 ms with flash; --max-request-ms sets it."
+    return line
+
+
+def _side_by_side(plan: Plan) -> Section:
+    priced = plan.settings["prices"] is not None
+    headers = ["", "total\nDRAM", "slower\ntier", *(["cost"] if priced else []), "cost vs\nDRAM"]
+    headers += ["p50\nms", "p99\nms", "holds\nsamples/s", "fullest\npart", "reaches\ntarget"]
+    rows = []
+    for choice in plan.choices:
+        (first, *slower), modelled = choice.tier_bytes.values(), choice.setting.modelled
+        rows.append(
+            [
+                _name(choice),
+                format_size(first),
+                " + ".join(map(format_size, slower)) or "-",
+                *([] if choice.cost is None else [_money(choice.cost)]),
+                _cost(choice),
+                milliseconds(modelled.request_latency_ms.p50),
+                milliseconds(modelled.request_latency_ms.p99),
+                compact(modelled.highest_samples_per_second),
+                fullest(modelled),
+                "yes" if choice.reached else "no",
+            ]
+        )
+    notes = ["Total DRAM includes the pages' metadata, and is for one store that workers share."]
+    if assumed := plan.settings["assumed_price_shares"]:
+        shares = ", ".join(f"{tier} {share:.0%}" for tier, share in assumed.items())
+        notes.append(f"Assumed prices, as shares of DRAM's: {shares}. --price sets them.")
+    return Section(heading="What to buy (modelled)", grid=Grid(headers, rows), notes=notes)
+
+
+def _money(cost: float) -> str:
+    return f"{cost:,.{2 if cost >= 1 else 4}f}"
+
+
+def _to_paste(plan: Plan, choice: Choice) -> list[Section]:
+    if (chosen := plan.recommendation) is None:
+        return []
     flags = f"--policy {chosen.policy} --dram {exact_size(chosen.dram_bytes)}"
     if chosen.page_rows is not None:
         flags += f" --page-rows {chosen.page_rows}"
-    batch = plan.settings["batch"]
-    return Section(
-        heading="The store",
-        code=plan.store_call,
-        notes=[
-            "weights maps each table to its array, and nodes each tier to its NUMA node, which "
-            "tierstore doctor lists.",
-            f"To check it, run tierstore replay with {flags} and the same flags for the trace, "
-            "the batch, the machine and this policy.",
-            *(
-                [
-                    f"The replays moved pages every {counted(batch, 'sample')}. If a store serves "
-                    "many more in one interval_seconds, plan again with a larger --batch."
-                ]
-                if batch
-                else []
-            ),
-        ],
+    if list(choice.tier_bytes)[1:] in ([name] for name in FLASH_NAMES):
+        flags += f" --tier {list(choice.tier_bytes)[1]}=100%"
+    notes = ["weights maps each table to its array."]
+    if "nodes[" in (plan.store_call or ""):
+        notes[0] += (
+            " nodes maps each tier to its NUMA node, which tierstore doctor lists; to try the code "
+            "on a machine that lacks one, write emulated=True."
+        )
+    notes.append(
+        f"To check it, run tierstore replay with {flags} and the same flags for the trace, the "
+        "load, the machine and this policy."
     )
+    if batch := plan.settings["batch"]:
+        notes.append(
+            f"The replays moved pages every {counted(batch, 'sample')}. If a store serves many "
+            "more in one interval_seconds, plan again with a larger --batch."
+        )
+    return [
+        Section(heading="The store, for a PyTorch model", code=plan.torch_call),
+        Section(heading="The store, for arrays", code=plan.store_call, notes=notes),
+    ]
 
 
-def _evidence(plan: Plan, shown: Trial) -> Section:
-    first = next(iter(shown.lookup_share))
-    labelled = [("recommended" if plan.recommendation else "fastest", shown)]
+def _evidence(plan: Plan, choice: Choice) -> Section:
+    shown, first = choice.setting, next(iter(choice.tier_bytes))
+    labelled = [("recommended" if choice.reached else "nearest", shown)]
     if plan.fifth_less is not None:
         labelled.append(("a fifth less", plan.fifth_less))
-    labelled += [("rival", trial) for trial in _rivals(plan, shown)]
-    headers = ["", "policy", "page\nrows", "DRAM", "plus\nmetadata", f"from\n{first}"]
-    headers += ["vs all\nDRAM", "highest\nns", *(["cost"] if shown.cost is not None else [])]
+    labelled += [("rival", trial) for trial in _rivals(choice)]
+    headers = ["", "policy", "page\nrows", "DRAM\nfor rows", "plus\nmetadata", f"from\n{first}"]
+    headers += ["p99\nms", "vs all\nDRAM", "highest\nns", "reaches\ntarget"]
     rows = [
         [
             label,
@@ -110,51 +217,74 @@ def _evidence(plan: Plan, shown: Trial) -> Section:
             format_size(trial.dram_bytes),
             format_size(trial.metadata_bytes),
             percent(trial.lookup_share[first]),
+            milliseconds(trial.modelled.request_latency_ms.p99),
             percent(trial.modelled.relative_to_all_dram),
-            f"{trial.highest_latency_ns:.0f}",
-            *([] if trial.cost is None else [f"{trial.cost:,.{2 if trial.cost >= 1 else 4}f}"]),
+            f"{trial.highest_latency_ns:,.0f}",
             "yes" if trial.reached else "no",
         ]
         for label, trial in labelled
     ]
     return Section(
-        heading=f"Modelled, from {counted(len(plan.trials), 'dry replay')}",
-        grid=Grid([*headers, "reaches\ntarget"], rows, text_columns=2),
+        heading=f"Settings {_name(choice)}, from {counted(len(plan.trials), 'dry replay')}",
+        grid=Grid(headers, rows, text_columns=2),
+        notes=["A size is recommended only if every larger size of it also reached the target."],
     )
 
 
-def _rivals(plan: Plan, shown: Trial) -> list[Trial]:
+def _rivals(choice: Choice) -> list[Trial]:
     """Return each other policy and page size at the nearest cost, or at its best if all missed."""
 
     def cost(trial: Trial) -> float:
-        return trial.dram_bytes + trial.metadata_bytes if trial.cost is None else trial.cost
+        return trial.total_dram_bytes if trial.cost is None else trial.cost
 
     def distance(trial: Trial) -> float:
-        if plan.recommendation is None:
-            return -trial.modelled.lookups_per_second
-        return abs(cost(trial) - cost(shown))
+        if not choice.reached:
+            return -choice.target.margin(trial)
+        return abs(cost(trial) - cost(choice.setting))
 
     families: dict[str, list[Trial]] = {}
-    for trial in plan.trials:
+    for trial in choice.trials:
         families.setdefault(trial_label(trial), []).append(trial)
-    del families[trial_label(shown)]
+    del families[trial_label(choice.setting)]
     return [min(family, key=distance) for family in families.values()]
 
 
-def _describe_target(target: Target) -> str:
-    parts = []
-    if target.relative_to_all_dram is not None:
-        parts.append(f"{target.relative_to_all_dram * 100:g}% of all-DRAM throughput")
-    if target.samples_per_second is not None:
-        parts.append(f"{compact(target.samples_per_second)} samples a second")
-    if target.max_latency_ns is not None:
-        parts.append(f"at most {target.max_latency_ns:g} ns on any tier in use")
-    return ", and ".join(parts)
+def _charts(plan: Plan, choice: Choice) -> list[Chart]:
+    shown, share = choice.setting, choice.target.relative_to_all_dram
+    level = ("target" if share else "all DRAM"), (share or 1) * plan.all_dram_lookups_per_second
+    point = ("recommended", shown) if choice.reached else None
+    charts = [
+        throughput_chart(plan.trials, plan.settings, plan.trace, level, point),
+        *timeline_charts(
+            {trial_label(shown): shown.timeline},
+            list(shown.lookup_share),
+            plan.settings["warmup_samples"],
+        ),
+    ]
+    if choice.target.max_request_ms is not None:
+        charts.insert(0, _latency_chart(plan, choice, choice.target.max_request_ms))
+    return charts
 
 
-def _target_lookups_per_second(target: Target, trial: Trial) -> float:
-    modelled = trial.modelled
-    return modelled.lookups_per_second * max(
-        (target.relative_to_all_dram or 0) / modelled.relative_to_all_dram,
-        (target.samples_per_second or 0) / modelled.samples_per_second,
+def _latency_chart(plan: Plan, choice: Choice, limit_ms: float) -> Chart:
+    size_bytes = plan.settings["size_bytes"]
+
+    def place(trial: Trial) -> tuple[float, float]:
+        return trial.total_dram_bytes / size_bytes, trial.modelled.request_latency_ms.p99
+
+    series = []
+    for each in plan.choices[1:]:
+        points = [place(t) for t in each.trials if trial_label(t) == trial_label(each.setting)]
+        series.append(Series(_name(each), [x for x, _ in points], [y for _, y in points]))
+    return Chart(
+        title=f"Request latency against total DRAM (modelled on {plan.settings['hardware']})",
+        x_label=f"total DRAM, as a share of the {format_size(size_bytes)} model",
+        y_label="99th percentile, ms",
+        x_unit="share",
+        y_unit="ms",
+        series=series,
+        log_x=True,
+        markers=True,
+        level=("limit", limit_ms),
+        point=("recommended", *place(choice.setting)) if choice.reached else None,
     )

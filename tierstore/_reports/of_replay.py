@@ -1,25 +1,39 @@
 """The report of `replay`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tierstore._base.sizes import format_size
 from tierstore._planning.trials import Trial
 from tierstore._replay.results import PolicyResult, Replay
-from tierstore._reports.document import Document, Grid, Section
+from tierstore._reports.document import (
+    Document,
+    Grid,
+    Section,
+    compact,
+    counted,
+    milliseconds,
+    percent,
+)
 from tierstore._reports.parts import (
     list_settings,
+    load_line,
     model_line,
     throughput_chart,
     timeline_charts,
     trace_line,
 )
-from tierstore._reports.wording import compact, counted, percent
 
 _TIE = 0.005
 
 
-def describe(replay: Replay, sweep: Sequence[Trial] = ()) -> Document:
-    """Return how the policies compare. `sweep` holds the same policies at other sizes of DRAM."""
+def describe(
+    replay: Replay, sweep: Sequence[Trial] = (), timings: Mapping[str, float] | None = None
+) -> Document:
+    """Return how the policies compare.
+
+    `sweep` holds the same policies at other sizes of DRAM, and `timings` the ns a lookup of a
+    store and of its baselines.
+    """
     settings, first = replay.settings, replay.tiers[0]
     # Of policies that tie, the one that moves least is the better.
     best = max(
@@ -43,15 +57,22 @@ def describe(replay: Replay, sweep: Sequence[Trial] = ()) -> Document:
             f"With {percent(min(first.capacity_bytes / settings['size_bytes'], 1))} of the model "
             f"in {first.name}, {best.policy} {_standing(best, replay.results)}"
             f"serves {percent(best.lookup_share[first.name])} of the lookups from there, at a "
-            f"modelled {best.modelled.relative_to_all_dram:.0%} of all-DRAM throughput."
+            f"modelled {_times(best.modelled.relative_to_all_dram)} times the saturated "
+            "throughput of all rows in DRAM."
         ),
         context=[
             trace_line(replay.trace, settings["size_bytes"]),
             f"Tiers: {tiers}.",
             model_line(settings),
+            load_line(settings),
         ],
         warnings=replay.warnings,
-        sections=[_comparison(replay), Section(heading="Plots", charts=charts, notes=notes)],
+        sections=[
+            _comparison(replay),
+            _requests(replay),
+            *([_timings(timings)] if timings else []),
+            Section(heading="Plots", charts=charts, notes=notes),
+        ],
         settings=list_settings(settings),
     )
 
@@ -73,7 +94,8 @@ def _comparison(replay: Replay) -> Section:
     if not replay.settings["dry"]:
         headers.append("measured\nns/lookup")
         notes.append(
-            "Measured: the kernel on one thread of this machine, every tier in ordinary memory."
+            "Measured: the kernel on one thread of this machine, every tier in ordinary memory "
+            "and every id sampled."
         )
     return Section(
         heading=f"After the warm-up: {counted(replay.results[0].lookups, 'lookup')}",
@@ -89,7 +111,41 @@ def _row(result: PolicyResult) -> list[str]:
         *map(percent, result.lookup_share.values()),
         f"{result.rows_moved:,}",
         compact(modelled.lookups_per_second),
-        f"{modelled.relative_to_all_dram:.2f}x",
+        f"{_times(modelled.relative_to_all_dram)}x",
         "/".join(f"{latency:.0f}" for latency in modelled.latency_ns.values()),
         *([] if result.measured is None else [f"{result.measured.ns_per_lookup:.1f}"]),
     ]
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.2f}" if ratio >= 0.1 else f"{ratio:.2g}"
+
+
+def _requests(replay: Replay) -> Section:
+    tiers = [tier.name for tier in replay.tiers]
+    headers = ["policy", "p50\nms", "p99\nms", "holds\nsamples/s"]
+    headers += [*(f"{part}\nbusy" for part in (*tiers, "cores"))]
+    rows = [
+        [
+            result.policy,
+            milliseconds(result.modelled.request_latency_ms.p50),
+            milliseconds(result.modelled.request_latency_ms.p99),
+            compact(result.modelled.highest_samples_per_second),
+            *map(percent, result.modelled.utilisation.values()),
+            percent(result.modelled.core_utilisation),
+        ]
+        for result in replay.results
+    ]
+    idle = replay.settings["samples_per_second"] is None
+    notes = ["Busy: at the highest load that the machine holds."] if idle else []
+    return Section(heading="Requests, modelled", grid=Grid(headers, rows), notes=notes)
+
+
+def _timings(timings: Mapping[str, float]) -> Section:
+    *_, baseline_ns = timings.values()
+    rows = [[name, f"{ns:.1f}", f"{baseline_ns / ns:.2f}x"] for name, ns in timings.items()]
+    return Section(
+        heading="Pooling, measured on this machine",
+        grid=Grid(["", "ns/lookup", "speed"], rows),
+        notes=["One thread, the same ids, medians of turns. Both tiers are ordinary memory."],
+    )

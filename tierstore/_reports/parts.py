@@ -6,9 +6,8 @@ from typing import Any
 
 from tierstore._base.sizes import format_size
 from tierstore._planning.trials import Trial
-from tierstore._replay.results import Timeline, TraceSummary
-from tierstore._reports.document import Chart, Series
-from tierstore._reports.wording import counted
+from tierstore._replay.results import Modelled, Timeline, TraceSummary
+from tierstore._reports.document import Chart, Series, compact, counted
 
 
 def trace_line(trace: TraceSummary, size_bytes: int) -> str:
@@ -23,10 +22,30 @@ def trace_line(trace: TraceSummary, size_bytes: int) -> str:
 
 def model_line(settings: Mapping[str, Any]) -> str:
     """Return the machine that modelled figures are for."""
+    cache_bytes = settings["cpu_cache_bytes"]
     return (
         f"Modelled machine: {settings['hardware']}, {counted(settings['cores'], 'core')}, "
-        f"{format_size(settings['cpu_cache_bytes'])} of CPU cache."
+        f"{f'{format_size(cache_bytes)} of' if cache_bytes else 'no'} CPU cache."
     )
+
+
+def load_line(settings: Mapping[str, Any]) -> str:
+    """Return the load that modelled figures are for."""
+    samples = settings["request_samples"]
+    size = f"requests of {samples:,.{0 if samples >= 10 or samples % 1 == 0 else 1}f} samples"
+    if (load := settings["samples_per_second"]) is None:
+        return (
+            f"No load is given (--samples-per-second): throughput is at saturation, and {size} are "
+            "timed one at a time."
+        )
+    return f"Load: {compact(load)} samples a second, in {size}."
+
+
+def fullest(modelled: Modelled) -> str:
+    """Return the part of the machine that the load fills most, and how full it is."""
+    shares = [*modelled.utilisation.items(), ("cores", modelled.core_utilisation)]
+    name, share = max(shares, key=lambda part: part[1])
+    return f"{name} {share:,.0%}" if share >= 0.01 else f"{name} <1%"
 
 
 def list_settings(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -90,7 +109,7 @@ def throughput_chart(
         mark = point[0], point[1].dram_bytes / size_bytes, point[1].modelled.lookups_per_second
     return Chart(
         title=(
-            f"Throughput against DRAM size (modelled on {settings['hardware']}"
+            f"Throughput at saturation against DRAM size (modelled on {settings['hardware']}"
             f"{', generated trace' if trace.generated else ''})"
         ),
         x_label=f"DRAM, as a share of the {format_size(size_bytes)} model",

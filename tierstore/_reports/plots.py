@@ -11,8 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MultipleLocator, NullFormatter
 
 from tierstore._base.sizes import format_size, next_power_of_two
-from tierstore._reports.document import Chart, Unit
-from tierstore._reports.wording import compact, printable
+from tierstore._reports.document import Chart, Unit, compact, milliseconds, printable
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555")
@@ -24,6 +23,7 @@ _FORMATS: dict[Unit, Callable[[float], str]] = {
     "rate": compact,
     "share": lambda share: f"{share * 100:g}%",
     "bytes": format_size,
+    "ms": milliseconds,
 }
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a table may be named $x$
@@ -96,7 +96,11 @@ def _draw_axes(axes: Axes, chart: Chart) -> None:
     else:
         axes.set_xlim(left=0)
     top = 1.02 if chart.y_unit == "share" else max(axes.get_ylim()[1] * 1.04, 1)
-    axes.set_ylim(0, top)
+    if chart.y_unit == "ms":  # an overloaded machine is thousands of times slower
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if top < 100 else (1,)))
+    else:
+        axes.set_ylim(0, top)
     if chart.y_unit == "bytes":
         axes.yaxis.set_major_locator(MultipleLocator(next_power_of_two(int(top / 8))))
     for axis, unit in ((axes.xaxis, chart.x_unit), (axes.yaxis, chart.y_unit)):

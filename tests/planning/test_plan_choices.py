@@ -1,0 +1,91 @@
+"""`plan` in a buyer's terms: a load, a limit on latency, and machines side by side."""
+
+import numpy as np
+import pytest
+
+import tierstore as ts
+from tests.replay.helpers import recording, small_trace
+from tests.support import need
+from tierstore._reports.of_plan import describe
+from tierstore.traces import open_trace
+
+pytestmark = pytest.mark.slow
+
+QUICK = {"batch": 512, "policies": "frequency", "page_rows": 1, "request_samples": 16}
+LOADED = {"samples_per_second": 20_000, **QUICK}
+
+
+def test_a_limit_on_p99_is_met_by_the_answer_and_every_larger_size_and_not_by_a_fifth_less():
+    trace, options = small_trace(), {"tiers": {"flash": None}, **LOADED}
+    plan = ts.plan(trace, max_request_ms=0.5, **options)
+    chosen = plan.recommendation
+    assert chosen.total_dram_bytes == chosen.dram_bytes + chosen.metadata_bytes
+    enough, less = (
+        ts.replay(trace, dram=size, dry=True, **options).results[0].modelled
+        for size in (chosen.dram_bytes, chosen.dram_bytes * 4 // 5)
+    )
+    assert enough == chosen.modelled
+    assert enough.request_latency_ms.p99 <= 0.5 < less.request_latency_ms.p99
+    assert all(trial.reached for trial in plan.trials if trial.dram_bytes > chosen.dram_bytes)
+    assert [list(choice.tier_bytes) for choice in plan.choices] == [
+        ["dram"],
+        ["dram", "flash"],
+        ["dram", "cxl"],
+    ]
+
+
+def test_a_load_alone_bounds_p99_by_that_of_dram_whatever_the_cores():
+    few, many = (ts.plan(small_trace(), cores=cores, **LOADED) for cores in (8, 128))
+    alone, with_cxl, with_flash = many.choices
+    limit_ms = 1.5 * alone.setting.modelled.request_latency_ms.p99
+    assert with_cxl.target.max_request_ms == pytest.approx(limit_ms, rel=0.01)
+    assert with_flash.target.max_request_ms == pytest.approx(limit_ms + 1, rel=0.01)
+    assert few.recommendation.dram_bytes == many.recommendation.dram_bytes > 0
+
+
+def test_the_cheapest_machine_with_prices_is_recommended():
+    options = {"max_request_ms": 5, **LOADED}
+    prices = {"dram": 8, "cxl": 3}
+    unpriced, priced = (
+        ts.plan(small_trace(), prices=each, **options) for each in (prices, prices | {"flash": 0.1})
+    )
+    assert list(unpriced.recommendation.lookup_share) == ["dram", "cxl"]
+    assert "With flash" in describe(unpriced).context[0]
+    alone, with_flash, with_cxl = priced.choices
+    chosen, size = priced.recommendation, priced.settings["size_bytes"]
+    assert chosen == with_flash.setting
+    assert with_flash.cost == pytest.approx((8 * chosen.total_dram_bytes + 0.1 * size) / 1e9)
+    assert with_flash.cost < with_cxl.cost < alone.cost
+    assert with_flash.relative_cost == pytest.approx(with_flash.cost / alone.cost)
+
+
+def test_one_workers_recording_agrees_with_all_three_or_says_that_it_cannot_answer(tmp_path):
+    random, rows = np.random.default_rng(0), 20_000
+    ranked = random.permutation(rows)
+    paths = [tmp_path / f"{worker}.parquet" for worker in range(3)]
+    for path in paths:
+        requests = ranked[random.zipf(1.1, (600, 8, 8)) % rows]
+        recording(path, rows, requests, np.sort(random.uniform(0, 30, 600)))
+    options = {"policies": "frequency", "page_rows": 1, "tiers": {"flash": None}}
+    verdicts = []
+    for limit_ms in (0.17, 0.13):
+        one, three = (
+            ts.plan(open_trace(some), samples_per_second=480, max_request_ms=limit_ms, **options)
+            for some in (paths[:1], paths)
+        )
+        ratio = one.recommendation.total_dram_bytes / three.recommendation.total_dram_bytes
+        assert one.too_short or 1 / 1.5 < ratio < 1.5
+        assert describe(one).conclusion.startswith("This trace is too short") == one.too_short
+        verdicts.append(one.too_short)
+    assert verdicts == [False, True]
+
+
+def test_the_printed_torch_call_tiers_a_model(tmp_path):
+    torch = need("torch")
+    requests = np.random.default_rng(0).zipf(1.2, (200, 8, 8)) % 900
+    trace = recording(tmp_path / "t.parquet", 900, requests, np.arange(200) / 20)
+    plan = ts.plan(trace, policies="frequency", page_rows=4, target=0.9)
+    names = {"model": torch.nn.ModuleDict({"bag": torch.nn.EmbeddingBag(900, 128)}).eval()}
+    exec(plan.torch_call.replace('node=nodes["cxl"]', "emulated=True"), names)
+    with names["store"] as store:
+        assert (store.placement("bag") == 0).sum() == plan.recommendation.dram_bytes // 2048 * 4

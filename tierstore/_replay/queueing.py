@@ -1,0 +1,136 @@
+"""The machine as a server: how busy a load keeps it, and how long requests take.
+
+Each core runs one worker, which takes the next request in line and keeps it to the end. The
+worker first asks each drive for all the blocks that the request needs, and then pools.
+"""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tierstore._base.jit import jit
+from tierstore._base.sizes import CACHE_LINE_BYTES
+from tierstore._replay.cost_model import Floats
+from tierstore._replay.load import ARRIVALS, Load
+from tierstore._replay.pricing import Work
+from tierstore.hardware import Flash, Profile
+
+# An arrival takes its work from among this many neighbouring picks. That keeps the phases of a
+# trace, and does not repeat one slow pick many times in a row.
+_NEIGHBOURS = 64
+# Moves that would fill a drive slow its requests down by this much at most, not for ever.
+_LEAST_FREE_SHARE = 0.05
+_BISECTIONS = 24
+
+
+@dataclass(frozen=True, eq=False)
+class Demand:
+    """What a sample asks of the machine, on average. The arrays have an entry for each tier."""
+
+    lookups: float
+    read_bytes: Floats
+    moved_bytes: Floats
+
+
+class Server:
+    """A machine that serves requests like those of `works`, whose mean is `demand`."""
+
+    def __init__(self, profile: Profile, load: Load, demand: Demand, works: Sequence[Work]) -> None:
+        self._profile, self._load, self._demand = profile, load, demand
+        self._core_ns = np.concatenate([work.core_ns for work in works])
+        drives = {k: tier for k, tier in enumerate(profile.tiers) if isinstance(tier, Flash)}
+        drive_bytes = np.concatenate([work.drive_bytes for work in works])[:, list(drives)]
+        self._reads = np.ascontiguousarray(drive_bytes / [d.block_bytes for d in drives.values()])
+        self._first_ns = np.array([drive.latency_us * 1e3 for drive in drives.values()])
+        self._submit_ns = np.array([drive.submit_us * 1e3 for drive in drives.values()])
+        # Moves come all through the epoch, and leave the requests the rest of the drive.
+        moving = [demand.moved_bytes[k] / drive.block_bytes for k, drive in drives.items()]
+        rates = np.array([drive.reads_per_second for drive in drives.values()])
+        free = rates - np.multiply(moving, load.samples_per_second or 0)
+        self._read_ns = 1e9 / np.maximum(free, _LEAST_FREE_SHARE * rates)
+        further_ns = (self._reads - 1) * np.maximum(1e9 / rates, self._submit_ns)
+        self._wait_ns = ((self._first_ns + further_ns) * (self._reads > 0)).max(axis=1, initial=0)
+        self._own_ns = (
+            profile.call_ns + float(self._wait_ns.mean())
+        ) / load.request_samples + profile.lookup_ns * demand.lookups
+
+    def utilisation(self, samples_per_second: float) -> tuple[list[float], float]:
+        """Return the share of each tier's peak that a load takes, and the share of the cores."""
+        profile, demand, rate = self._profile, self._demand, samples_per_second / 1e9
+        # Epochs come by the clock, so a higher load than the replay's moves no more in a second.
+        moving_rate = min(rate, (self._load.samples_per_second or np.inf) / 1e9)
+        loads = (demand.read_bytes * rate + demand.moved_bytes * moving_rate).tolist()
+        stall_ns = sum(
+            size * tier.latency_at(load) / CACHE_LINE_BYTES / profile.lines_in_flight
+            for tier, size, load in zip(
+                profile.tiers, demand.read_bytes.tolist(), loads, strict=True
+            )
+            if not isinstance(tier, Flash)
+        )
+        tiers = [load / tier.peak_gb_per_s for tier, load in zip(profile.tiers, loads, strict=True)]
+        return tiers, rate * (self._own_ns + stall_ns) / profile.cores
+
+    def highest_load(self, ceiling: float) -> float:
+        """Return the most samples a second, up to `ceiling`, that fill no tier nor the cores."""
+
+        def fullest(samples_per_second: float) -> float:
+            tiers, cores = self.utilisation(samples_per_second)
+            return max(*tiers, cores)
+
+        if fullest(ceiling) <= 1:
+            return ceiling
+        low, high = ceiling / 2, ceiling
+        while fullest(low) > 1:
+            low, high = low / 2, low
+        for _ in range(_BISECTIONS):
+            middle = (low + high) / 2
+            low, high = (middle, high) if fullest(middle) <= 1 else (low, middle)
+        return low
+
+    def latencies_ns(self, seed: int) -> Floats:
+        """Return how long requests take under the load or, if there is none, one at a time."""
+        if self._load.gaps_seconds is None:
+            return self._core_ns + self._wait_ns
+        count = len(self._core_ns)
+        nearby = np.random.default_rng(seed).integers(_NEIGHBOURS, size=ARRIVALS)
+        picks = (np.arange(ARRIVALS) * count // ARRIVALS + nearby) % count
+        return _simulate(
+            self._load.gaps_seconds * 1e9,
+            self._core_ns[picks],
+            self._reads[picks],
+            self._first_ns,
+            self._read_ns,
+            self._submit_ns,
+            min(self._profile.cores, ARRIVALS),
+        )
+
+
+@jit
+def _simulate(
+    gaps_ns: Floats,
+    core_ns: Floats,
+    reads: Floats,
+    first_ns: Floats,
+    read_ns: Floats,
+    submit_ns: Floats,
+    workers: int,
+) -> Floats:
+    """Return each request's time from its arrival to its end. `reads` is ``[requests, drives]``."""
+    workers_free, drives_free = [0.0] * workers, np.zeros(len(first_ns))
+    latencies_ns, now = np.empty(len(gaps_ns)), 0.0
+    for i in range(len(gaps_ns)):
+        now += gaps_ns[i]
+        queued = max(workers_free[0] - now, 0.0)
+        ready = queued  # times are from the arrival, so that a long gap costs no precision
+        for d in range(len(first_ns)):
+            if reads[i, d] > 0:
+                turn = max(drives_free[d] - now, queued)
+                drives_free[d] = now + turn + reads[i, d] * read_ns[d]
+                further = reads[i, d] - 1
+                last = max(turn + further * read_ns[d], queued + further * submit_ns[d])
+                ready = max(ready, last + first_ns[d])
+        latencies_ns[i] = ready + core_ns[i]
+        heapq.heapreplace(workers_free, now + latencies_ns[i])
+    return latencies_ns
