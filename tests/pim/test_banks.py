@@ -11,7 +11,7 @@ from tierstore._base.errors import FileFormatError
 from tierstore._pim.banks import Banks, Columns
 from tierstore._pim.cached_sums import CachedSums, learn_cached_sums, use_cached_sums
 from tierstore._pim.groups import MAX_GROUP_ROWS, learn_groups
-from tierstore._pim.layouts import BankLayout
+from tierstore._pim.partitionings import Partitioning
 from tierstore._pim.profile import PimProfile, read_profile
 from tierstore._pim.timing import Cost
 from tierstore._shards.bags import Feature, merge_repeats
@@ -106,8 +106,8 @@ def test_a_profile_of_version_1_reads_with_a_byte_order_mark_and_windows_line_en
         (b"banks = 0", "banks must be at least 1"),
         (b"add_ns = nan", "add_ns must be finite"),
         (b"link_gb_per_second = 'fast'", "must be a number"),
-        (b"\xff\xfe", "not valid TOML"),
-        pytest.param(b"#" * 100_000, "larger than", id="huge"),
+        (b"\xff\x01", "not valid TOML"),
+        pytest.param(b"#" * 2_000_000, "larger than", id="huge"),
     ],
 )
 def test_a_bad_profile_is_refused_with_its_cause(tmp_path, content, words):
@@ -144,7 +144,7 @@ def test_banks_equal_a_single_store(store_and_tables, partitioning, mode, data, 
     sizes = Sizes(rows, np.array([8, 8]), np.full(parts, 1 << 60))
     traffic = count_traffic(2, [use_cached_sums(caches, seen)])
     partition = by_modulo(sizes) if partitioning == "uniform" else by_traffic(sizes, traffic)
-    layout = BankLayout(partitioning, Columns(np.array([8, 5]), slices), partition, caches)
+    placed = Partitioning(partitioning, Columns(np.array([8, 5]), slices), partition, caches)
 
     expected = []
     for index, feature in enumerate(features):
@@ -152,4 +152,4 @@ def test_banks_equal_a_single_store(store_and_tables, partitioning, mode, data, 
         own = slice(starts[0], starts[-1])
         options = {"mode": pooling, "per_sample_weights": None if weights is None else weights[own]}
         expected.append(store.lookup(feature.name, ids[own], starts[:-1] - starts[0], **options))
-    assert_close(layout.load(tables).pool(layout.split(merged)), np.hstack(expected))
+    assert_close(placed.load(tables).pool(placed.split(merged)), np.hstack(expected))

@@ -66,7 +66,7 @@ def command(
     seed: trace_options.Seed = 0,
     json: JsonFlag = False,
 ) -> None:
-    """Compare three layouts of processing-in-memory banks with the CPU. Times are modelled."""
+    """Compare three ways to fill processing-in-memory banks with the CPU. Times are modelled."""
     options = Options(batch, warmup, dim, cached_sums, column_slices, cpu_cache, dry, seed)
     given: dict[str, Any] = {} if profile is None else read_profile(profile)
     flags = {"banks": banks, "link_gb_per_second": link}

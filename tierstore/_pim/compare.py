@@ -1,4 +1,4 @@
-"""Run a trace through the three layouts and the modelled CPU, and say whether banks would pay."""
+"""Run a trace through three partitionings and the modelled CPU, and say whether banks pay."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ from tierstore._base.sizes import GIB, format_size, parse_size
 from tierstore._pim.banks import VALUE_BYTES
 from tierstore._pim.check import Check
 from tierstore._pim.cpu import Cpu
-from tierstore._pim.layouts import BankLayout, learn_layouts
+from tierstore._pim.partitionings import Partitioning, learn_partitionings
 from tierstore._pim.profile import PimProfile
 from tierstore._pim.timing import Cost
 from tierstore._pim.workload import Workload
@@ -21,7 +21,7 @@ from tierstore.hardware import Profile
 from tierstore.traces import Trace
 
 MAX_COMPUTED_BYTES = GIB // 2
-"""The largest layout that is really pooled. The other two, and a store, are held beside it."""
+"""The largest partitioning that is really pooled. The other two and a store lie beside it."""
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,11 @@ def compare(
     elif options.cpu_cache is not None:
         cache_bytes = parse_size("--cpu-cache", options.cpu_cache, total_bytes=model_bytes)
         host = dataclasses.replace(host, cpu_cache_bytes=cache_bytes)
-    banks, layouts = learn_layouts(workload, profile, options.cached_sums, options.column_slices)
+    banks, partitionings = learn_partitionings(
+        workload, profile, options.cached_sums, options.column_slices
+    )
     # Cached sums, and narrow tables padded to every slice, can take many times the model's size.
-    held_bytes = max(sum(each.part_bytes.tolist()) * each.columns.slices for each in layouts)
+    held_bytes = max(sum(each.part_bytes.tolist()) * each.columns.slices for each in partitionings)
     dry = options.dry or held_bytes > MAX_COMPUTED_BYTES
     if dry and not options.dry:
         warnings.append(
@@ -81,12 +83,12 @@ def compare(
     cpu = Cpu(host, workload.rows, workload.dims * VALUE_BYTES)
     for bags in workload.warmup():
         cpu.time_ns(bags)
-    costs = [Cost(profile, layout.columns) for layout in layouts]
+    costs = [Cost(profile, partitioning.columns) for partitioning in partitionings]
     cpu_ns, lookups, done = 0.0, 0, workload.warmup_samples
-    with contextlib.nullcontext() if dry else Check(workload, layouts, options.seed) as check:
+    with contextlib.nullcontext() if dry else Check(workload, partitionings, options.seed) as check:
         for batch in workload.rest():
             bags = workload.bags(batch)
-            splits = [layout.split(bags) for layout in layouts]
+            splits = [partitioning.split(bags) for partitioning in partitionings]
             for cost, cut in zip(costs, splits, strict=True):
                 cost.add(cut)
             if check is not None:
@@ -98,12 +100,12 @@ def compare(
         raise InvalidValueError(f"--warmup {options.warmup:g} leaves no lookups to compare on")
 
     results: list[dict[str, Any]] = [
-        _result(layout, cost, lookups, cpu_ns)
+        _result(partitioning, cost, lookups, cpu_ns)
         | {"measured": None if check is None else {"max_error": check.errors[index]}}
-        for index, (layout, cost) in enumerate(zip(layouts, costs, strict=True))
+        for index, (partitioning, cost) in enumerate(zip(partitionings, costs, strict=True))
     ]
     best = max(results, key=lambda result: result["modelled"]["speedup"])
-    resolved = {"dry": dry, "column_slices": layouts[0].columns.slices}
+    resolved = {"dry": dry, "column_slices": partitionings[0].columns.slices}
     return {
         "schema_version": 1,
         "settings": dataclasses.asdict(options)
@@ -124,14 +126,14 @@ def compare(
     }
 
 
-def _result(layout: BankLayout, cost: Cost, lookups: int, cpu_ns: float) -> dict[str, Any]:
+def _result(partitioning: Partitioning, cost: Cost, lookups: int, cpu_ns: float) -> dict[str, Any]:
     return {
-        "partitioning": layout.name,
+        "partitioning": partitioning.name,
         "lookups": lookups,
         "row_reads": cost.row_reads,
         "bank_reads": cost.bank_reads,
-        "cached_sums": sum(cache.count for cache in layout.caches),
-        "fullest_bank_bytes": int(layout.part_bytes.max()),
+        "cached_sums": sum(cache.count for cache in partitioning.caches),
+        "fullest_bank_bytes": int(partitioning.part_bytes.max()),
         "bytes_in": cost.bytes_in,
         "bytes_out": cost.bytes_out,
         "modelled": {

@@ -25,7 +25,7 @@ _HEADROOM = 1.1  # for slices padded to whole reads, and for parts that are not 
 
 
 @dataclass(frozen=True)
-class BankLayout:
+class Partitioning:
     """Where every row, and every cached sum, lies."""
 
     name: str
@@ -43,16 +43,16 @@ class BankLayout:
         return split(self.partition, use_cached_sums(self.caches, bags) if self.caches else bags)
 
     def load(self, tables: Sequence[Floats]) -> Banks:
-        """Return banks that hold `tables` in this layout."""
+        """Return banks that hold `tables` in this partitioning."""
         if self.caches:
             tables = [cache.extend(rows) for cache, rows in zip(self.caches, tables, strict=True)]
         return Banks(tables, self.partition, self.columns.slices)
 
 
-def learn_layouts(
+def learn_partitionings(
     workload: Workload, profile: PimProfile, sums_for_each_row: float, slices: int | None
-) -> tuple[int, list[BankLayout]]:
-    """Return the number of banks, and the three layouts.
+) -> tuple[int, list[Partitioning]]:
+    """Return the number of banks, and the three partitionings.
 
     All three cut the columns alike, so that they differ in their rows alone. Unless `slices` says
     how, it is the cut with the least modelled time on the end of the warm-up.
@@ -76,11 +76,11 @@ def learn_layouts(
             by_modulo(sizes(extended, columns))  # if this fits, all three do
         except CapacityError:
             continue
-        layout = BankLayout("balanced", columns, by_traffic(sizes(rows, columns), traffic))
+        partitioning = Partitioning("balanced", columns, by_traffic(sizes(rows, columns), traffic))
         cost = Cost(profile, columns)
         for bags in recent[-_TRIAL_BATCHES:]:
-            cost.add(layout.split(bags))
-        trials.append((cost.total_ns, layout))
+            cost.add(partitioning.split(bags))
+        trials.append((cost.total_ns, partitioning))
     if not trials:
         raise CapacityError(
             f"the tables and their cached sums take "
@@ -91,9 +91,9 @@ def learn_layouts(
     columns = balanced.columns
     traffic = count_traffic(tables, (use_cached_sums(caches, bags) for bags in workload.warmup()))
     return banks, [
-        BankLayout("uniform", columns, by_modulo(sizes(rows, columns))),
+        Partitioning("uniform", columns, by_modulo(sizes(rows, columns))),
         balanced,
-        BankLayout("cache-aware", columns, by_traffic(sizes(extended, columns), traffic), caches),
+        Partitioning("cache-aware", columns, by_traffic(sizes(extended, columns), traffic), caches),
     ]
 
 
