@@ -135,7 +135,7 @@ def test_a_call_raises_while_a_shard_is_silent_and_leaves_out_alone(store, singl
     os.kill(pid, signal.SIGSTOP)
     try:
         with monkeypatch.context() as patch:
-            patch.setattr(store._generation.fleet, "_timeout_seconds", 2)
+            patch.setattr(store._reading.generation.fleet, "_timeout_seconds", 2)
             with pytest.raises(ShardUnavailableError, match="shard 1 gave no answer within 2 s"):
                 store.lookup_batch(*batch, out=out)
     finally:

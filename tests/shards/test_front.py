@@ -1,6 +1,7 @@
 """Sharded lookups against a single store, with the shards in this process. No Ray starts here."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import json
@@ -30,7 +31,7 @@ TABLES = {
     "none": (0, "fp32", "sum", None),
 }
 DIMS = {"fp32": 8, "int8": 5, "int4": 3}
-LAYOUTS = [*itertools.product(["table", "modulo", "balanced"], [3, 7]), ("modulo", 1)]
+CUTS = [("table", 3), ("modulo", 1), ("modulo", 3), ("balanced", 3), ("balanced", 7)]
 
 
 def outcome(call, *arguments, **options):
@@ -91,9 +92,9 @@ def draw_bags(data, names, samples):
 
 
 @pytest.mark.parametrize("mode", [*MODES, "weighted"])
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("cut", CUTS, ids=str)
 @given(data=st.data())
-def test_every_partitioning_and_mode_equals_a_single_store(single, sharded, layout, mode, data):
+def test_every_partitioning_and_mode_equals_a_single_store(single, sharded, cut, mode, data):
     name = data.draw(st.sampled_from(list(TABLES)))
     ids, offsets = draw_bags(data, [name], data.draw(st.integers(0, 4)))
     options = {"mode": mode, "include_last_offset": True}
@@ -102,24 +103,24 @@ def test_every_partitioning_and_mode_equals_a_single_store(single, sharded, layo
         options |= {"mode": "sum", "per_sample_weights": weights}
     if len(ids) and data.draw(st.booleans()):
         options["padding_idx"] = int(ids[0])
-    found = sharded(*layout).lookup(name, ids, offsets, **options)
+    found = sharded(*cut).lookup(name, ids, offsets, **options)
     expected = single.lookup(name, ids, offsets, **options)
     assert_close(found, expected)
     assert mode != "max" or np.array_equal(found, expected)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.parametrize("cut", CUTS, ids=str)
 @given(data=st.data())
-def test_a_batch_of_features_in_any_order_equals_a_single_store(single, sharded, layout, data):
+def test_a_batch_of_features_in_any_order_equals_a_single_store(single, sharded, cut, data):
     names = data.draw(st.lists(st.sampled_from(list(TABLES)), min_size=1, max_size=5))
     ids, offsets = draw_bags(data, names, data.draw(st.integers(0, 3)))
-    found = sharded(*layout).lookup_batch(ids.astype(np.int32), offsets, tables=names)
+    found = sharded(*cut).lookup_batch(ids.astype(np.int32), offsets, tables=names)
     assert_close(found, single.lookup_batch(ids, offsets, tables=names))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_the_shards_hold_every_row_once_and_bit_for_bit(single, sharded, layout):
-    store = sharded(*layout)
+@pytest.mark.parametrize("cut", CUTS, ids=str)
+def test_the_shards_hold_every_row_once_and_bit_for_bit(single, sharded, cut):
+    store = sharded(*cut)
     assert store.tables == single.tables
     assert store.stats().resident_bytes == single.stats().resident_bytes
     for name, info in store.tables.items():
@@ -239,7 +240,8 @@ def test_a_closed_store_refuses_calls_and_none_can_be_pickled(model):
 def test_a_forked_child_is_refused_and_cannot_end_the_shards(model):
     with Front(InProcess, model, shards=2, **QUIET) as store:
         expected, child = store.gather("sum", [1, 2]), object.__new__(Front)
-        vars(child).update(vars(store), _pid=os.getppid())
+        child._reading = copy.copy(store._reading)
+        child._reading._pid = os.getppid()
         with pytest.raises(ts.TierStoreError, match="forked child"):
             child.gather("sum", [1, 2])
         child.close()

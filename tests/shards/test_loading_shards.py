@@ -68,7 +68,7 @@ def test_each_shard_reads_only_its_share_of_the_save(large, reads, is_balanced):
 def test_a_restarted_shard_streams_its_rows_alone(large, reads):
     path, weights, _ = large
     with Front(InProcess, path, shards=3, **QUIET) as store:
-        store._transport.kill(1)
+        store._reading.transport.kill(1)
         reads.clear()
         assert np.array_equal(store.gather("t", np.arange(ROWS)), weights)
         assert [shard.restarts for shard in store.stats().shards] == [0, 1, 0]
@@ -88,7 +88,7 @@ def test_a_shard_may_die_at_any_step_of_a_load(large, step):
         return shards
 
     with Front(start, path, shards=3, **QUIET) as store:
-        assert store._transport.restarts == [0, 1, 0]
+        assert store._reading.transport.restarts == [0, 1, 0]
         assert np.array_equal(store.gather("t", np.arange(ROWS)), weights)
 
 
@@ -96,7 +96,7 @@ def test_a_shard_of_whole_tables_reads_no_other_table(tmp_path):
     path = save(tmp_path / "model", a=np.full((4, 8), 1.5), b=np.full((4, 8), 2.5))
     with Front(InProcess, path, shards=2, partitioning="table", **QUIET) as store:
         damage(path, 2.5)
-        store._transport.kill(0), store._transport.kill(1)
+        store._reading.transport.kill(0), store._reading.transport.kill(1)
         assert store.gather("a", 0)[0] == 1.5
         with pytest.raises(ts.TierStoreError, match="corrupted"):
             store.gather("b", 0)
@@ -106,7 +106,7 @@ def test_a_restarted_shard_refuses_another_save_at_the_same_path_until_a_reload(
     path = save(tmp_path / "model", t=np.ones((4, 8)))
     with Front(InProcess, path, shards=2, **QUIET) as store:
         save(path, t=np.full((4, 8), 2))
-        store._transport.kill(1)
+        store._reading.transport.kill(1)
         with pytest.raises(ts.TierStoreError, match="no longer the save that was opened"):
             store.lookup("t", [[0, 1]])
         store.reload(path)
@@ -116,11 +116,11 @@ def test_a_restarted_shard_refuses_another_save_at_the_same_path_until_a_reload(
 def test_a_call_gives_up_on_a_shard_that_is_silent_or_keeps_dying(tmp_path):
     path = save(tmp_path / "model", t=np.ones((4, 8)))
     with Front(InProcess, path, shards=2, **QUIET) as store:
-        shards = store._transport
+        shards = store._reading.transport
         shards.intercept = lambda n, method, run: shards.kill(n) if method == "answer" else run()
         with pytest.raises(ShardUnavailableError, match="shard 1 failed 5 times"):
             store.gather("t", 1)
-        store._generation.fleet._timeout_seconds = 0.05
+        store._reading.generation.fleet._timeout_seconds = 0.05
         shards.intercept = lambda *_: NoAnswer(None)
         with pytest.raises(ShardUnavailableError, match=r"shard 1 gave no answer within 0\.05 s"):
             store.gather("t", 1)
@@ -148,7 +148,7 @@ def test_each_call_during_reloads_sees_one_model(tmp_path, atomic):
         for caller in callers:
             caller.result()
         assert seen == {6, 12}
-        assert [len(shard._loaders) for shard in store._transport.shards] == [1, 1, 1]
+        assert [len(shard._loaders) for shard in store._reading.transport.shards] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("atomic", [True, False])
@@ -160,7 +160,7 @@ def test_a_failed_reload_changes_nothing(tmp_path, atomic):
             with pytest.raises(ts.TierStoreError, match=words):
                 store.reload(source, atomic=atomic)
             assert store.lookup("t", [[0, 1]])[0, 0] == 2
-        assert [len(shard._loaders) for shard in store._transport.shards] == [1, 1]
+        assert [len(shard._loaders) for shard in store._reading.transport.shards] == [1, 1]
 
 
 def test_tables_may_shrink_come_and_go_under_a_profile_of_the_first_save(large, tmp_path):

@@ -90,24 +90,28 @@ class Fleet:
     """One generation's shards. Any threads may `ask`; one at a time may `load` or `change`."""
 
     def __init__(
-        self, transport: Transport, specs: Sequence[ShardSpec], timeout_seconds: float | None
+        self,
+        transport: Transport,
+        specs: Sequence[ShardSpec],
+        windows: Sequence[Window],
+        timeout_seconds: float | None,
     ) -> None:
         self._transport, self._specs, self._timeout_seconds = transport, specs, timeout_seconds
         self.generation, self._parts = specs[0].generation, range(len(specs))
-        self._journal = Journal(len(specs))
+        self._windows, self._journal = windows, Journal(len(specs))
         self._restoring = [threading.Lock() for _ in specs]
 
     def check(self) -> None:
         """Have the shards check the whole save between them, with no time limit."""
         self._insist("check", {spec.part: (spec,) for spec in self._specs}, _Patience(None))
 
-    def load(self, windows: Iterable[Window], *, is_first: bool) -> None:
-        """Have the shards read `windows` in turns and deal out the rows, until all are loaded.
+    def load(self, *, is_first: bool) -> None:
+        """Have the shards read the windows in turns and deal out the rows, until all are loaded.
 
         That has no time limit, and for the first generation nor has any answer but the first.
         """
         self._insist("ping", dict.fromkeys(self._parts, ()), _Patience(self._timeout_seconds))
-        seconds, windows = None if is_first else self._timeout_seconds, iter(windows)
+        seconds, windows = None if is_first else self._timeout_seconds, iter(self._windows)
         dealers, everyone = itertools.cycle(self._parts), self._everyone()
         self._insist("load", {p: (self._specs[p], True) for p in self._parts}, _Patience(seconds))
         while turn := list(itertools.islice(windows, min(len(self._parts), _MOST_DEALERS))):

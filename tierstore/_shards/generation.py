@@ -1,10 +1,13 @@
 """One save as its shards serve it: checked requests in, whole results out."""
 
-from collections.abc import Mapping
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tierstore._base.errors import TierStoreError
 from tierstore._shards.bags import Bags, Feature, Floats, merge_repeats
 from tierstore._shards.fleet import Fleet
 from tierstore._shards.merge import merge, settle_nans
@@ -13,6 +16,10 @@ from tierstore._shards.splitter import split
 from tierstore._shards.stats import Counters
 from tierstore._store import requests
 from tierstore._store.features import FeatureCache, Features
+
+
+class RetiredError(TierStoreError):
+    """A reload came before the call could begin. It goes to the next generation."""
 
 
 class Generation:
@@ -30,6 +37,31 @@ class Generation:
         self.tables, self.features, self.fleet = tables, FeatureCache(tables), fleet
         self._partition, self._counters, self._skips = partition, counters, skips
         self._numbers = {name: number for number, name in enumerate(tables)}
+        self._calls, self._is_retired, self._left = 0, False, threading.Condition()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Have the shards keep this generation until the block ends."""
+        with self._left:
+            if self._is_retired:
+                raise RetiredError
+            self._calls += 1
+        try:
+            yield
+        finally:
+            with self._left:
+                self._calls -= 1
+                self._left.notify()
+
+    def retire(self) -> None:
+        """Turn new calls away, and wait for those that are running."""
+        with self._left:
+            self._is_retired = True
+            self._left.wait_for(lambda: not self._calls)
+
+    def reinstate(self) -> None:
+        """Take calls again."""
+        self._is_retired = False
 
     def pool(self, features: Features, request: requests.Request, out: object = None) -> Floats:
         """Return the pooled rows: ``[bags, features.width]``."""
@@ -45,8 +77,9 @@ class Generation:
             request.weights,
             skip=self._skips,
         )
-        result = self._round_trip(bags)
-        settle_nans(bags, result, self._round_trip)
+        with self.in_use():
+            result = self._round_trip(bags)
+            settle_nans(bags, result, self._round_trip)
         if target is None:
             return result
         target[...] = result

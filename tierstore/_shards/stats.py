@@ -1,6 +1,7 @@
 """What a sharded store reports: a store's statistics, summed, and each shard's own."""
 
 import dataclasses
+import os
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -36,7 +37,7 @@ class ShardStats:
     """Of its own store, which starts from zero after a restart or a reload."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ShardedStats(Stats):
     """The fields of a store's stats for all shards together, with tiers matched by name."""
 
@@ -63,7 +64,9 @@ class Counters:
             for part, request in split.requests.items():
                 self._parts[part] += split.loads[part], request.nbytes, answers[part].nbytes
 
-    def combine(self, reports: Sequence[Report], restarts: Sequence[int]) -> ShardedStats:
+    def combine(
+        self, reports: Sequence[Report], restarts: Sequence[int], reloads: int
+    ) -> ShardedStats:
         """Return the stats of the whole."""
         with self._lock:
             lookups, skipped, parts = (
@@ -82,6 +85,7 @@ class Counters:
         tiers = {}
         for name in tier_names:
             each = [store.tiers[name] for store in stores if name in store.tiers]
+            shares = [t.huge_page_share for t in each if t.huge_page_share is not None]
             tiers[name] = _sum(
                 TierStats,
                 each,
@@ -89,6 +93,7 @@ class Counters:
                 in_place=any(tier.in_place for tier in each),
                 lookups=sum(table.tiers[name].lookups for table in tables.values()),
                 latency_ns=max((t.latency_ns for t in each if t.latency_ns), default=None),
+                huge_page_share=min(shares, default=None),
             )
         return _sum(
             ShardedStats,
@@ -97,6 +102,9 @@ class Counters:
             skipped_ids=sum(table.skipped_ids for table in tables.values()),
             tiers=tiers,
             tables=tables,
+            owner_pid=os.getpid(),
+            processes=1,
+            generation=reloads,
             shards=[
                 ShardStats(host, pid, restarted, reads, sent, received, store)
                 for (host, pid, store), restarted, (reads, sent, received) in zip(
