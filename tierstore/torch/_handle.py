@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tierstore._base.errors import StoreClosedError, UnsupportedError
+from tierstore._store import internal
 from tierstore._store.store import Store
 from tierstore.torch._openmp import share_torch_threads
 
@@ -23,7 +24,8 @@ class Handle:
     """What one model holds of its store. A copy of the model has a handle of its own."""
 
     def __init__(self, store: Store) -> None:
-        name = None
+        share_torch_threads(store)
+        name = internal.share_name(store)
         self.store, self.is_shared = store, name is not None
         # Operators take only tensors and constants. As a tensor the key is an input of the graph,
         # so another model reuses the compiled code. Its random part never names another store,

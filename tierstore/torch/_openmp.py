@@ -7,7 +7,6 @@ would have to fight them for the cores; handed a lookup, they start at once.
 import ctypes
 import functools
 import os
-import weakref
 from typing import Any, NamedTuple
 
 import numba
@@ -21,7 +20,6 @@ from tierstore._store.threads import Job, ThreadPool
 
 # GNU OpenMP's threads do not survive a fork, and a child that calls on them hangs.
 _IMPORTING_PID = os.getpid()
-_SHARING: weakref.WeakSet[Store] = weakref.WeakSet()
 
 
 class _Runtime(NamedTuple):
@@ -52,8 +50,7 @@ class TorchThreads:
 
 def share_torch_threads(store: Store) -> None:
     """Have `store` use torch's threads, if they are OpenMP's and it was not given its own."""
-    if store not in _SHARING and (runtime := _runtime()):
-        _SHARING.add(store)
+    if not internal.has_own_threads(store) and (runtime := _runtime()):
         internal.replace_thread_pool(store, functools.partial(TorchThreads, runtime))
 
 

@@ -14,7 +14,6 @@ from tierstore.torch._handle import Handle
 from tierstore.torch._loading import Sources
 from tierstore.torch._members import Member
 from tierstore.torch._modules import refuse_training
-from tierstore.torch._openmp import share_torch_threads
 from tierstore.torch._patterns import by_table
 from tierstore.torch._stores import is_save, match_tables, open_save
 from tierstore.torch._survey import Survey
@@ -96,8 +95,6 @@ def tier(
                 assignments = sources.assignments(required=False)
                 store = Store(tables, **store_options)
             on_failure.callback(store.close)
-            if store_options.get("threads") is None and not store_options.get("pin"):
-                share_torch_threads(store)
             weights = _weights(survey, store)
         replacements = _replacements(survey, weights)
         on_failure.pop_all()

@@ -1,0 +1,118 @@
+"""Tiered models in a server: on a shared store, exported, on flash, and during a rollout."""
+
+import copy
+import gc
+import itertools
+import pickle
+import secrets
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import tierstore as ts
+from tests.support import need
+
+torch = need("torch")
+tier = need("tierstore.torch").tier
+nn, same = torch.nn, torch.testing.assert_close
+IDS = torch.tensor([[3, 1, 4], [1, 5, 9]])
+pytestmark = pytest.mark.slow
+
+
+class Doubled(nn.Embedding):
+    def forward(self, ids):
+        return 2 * super().forward(ids).to(self.weight.dtype)
+
+
+class Model(nn.Module):
+    def __init__(self, device="cpu"):
+        super().__init__()
+        with torch.device(device):
+            self.bag, self.rows = nn.EmbeddingBag(50, 8), Doubled(40, 8)
+            self.head = nn.Linear(8, 1)
+        self.eval()
+
+    def forward(self, ids):
+        return self.head(self.bag(ids) + self.rows(ids).sum(1))
+
+
+@pytest.fixture
+def shared():
+    """A model as it was, the same one on a shared store, and that store's name."""
+    model, name = Model(), f"test-{secrets.token_hex(4)}"
+    original = copy.deepcopy(model)
+    with tier(model, share=name):
+        yield original, model, name
+
+
+def test_a_worker_binds_to_an_attached_store_and_cannot_load_rows(shared):
+    original, _, name = shared
+    worker = Model("meta")
+    with tier(worker, store=ts.Store.attach(name), checkpoint=original.state_dict()):
+        same(worker(IDS), original(IDS))
+        same(worker.state_dict(), original.state_dict())
+        with pytest.raises(RuntimeError, match="attached"):
+            worker.load_state_dict(Model().state_dict())
+        same(worker(IDS), original(IDS))
+
+
+def test_a_model_on_a_shared_store_pickles_without_its_rows(shared):
+    original, model, _ = shared
+    pickled = pickle.dumps(model.bag)
+    assert original.bag.weight[0].detach().numpy().tobytes() not in pickled
+    same(pickle.loads(pickled).double()(IDS), original.bag.double()(IDS))
+
+
+RUN = """
+import sys, torch, tierstore.torch
+for path in sys.argv[1:]:
+    torch.save(torch.export.load(path).module()(torch.tensor([[3, 1, 4]] * 5)), path + ".out")
+"""
+
+
+def test_another_process_runs_an_exported_program_by_attaching(shared, tmp_path):
+    original, model, _ = shared
+    paths = [tmp_path / "loose.pt2", tmp_path / "strict.pt2"]
+    for path, strict in zip(paths, (False, True), strict=True):
+        batch = ({0: torch.export.Dim("batch")},)
+        program = torch.export.export(model, (IDS,), dynamic_shapes=batch, strict=strict)
+        assert list(program.state_dict) == ["head.weight", "head.bias"]
+        torch.export.save(program, path)
+    run = subprocess.run([sys.executable, "-c", RUN, *paths], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    for path in paths:
+        same(torch.load(f"{path}.out"), original(IDS[:1].expand(5, 3)))
+
+
+def test_in_a_rollout_each_response_comes_from_one_model():
+    versions = [Model() for _ in range(4)]
+    expected, stores, done = [version(IDS) for version in versions], [], threading.Event()
+
+    def load(version):
+        model = Model("meta")
+        stores.append(weakref.ref(tier(model, checkpoint=version.state_dict())))
+        return model
+
+    def serve():
+        seen = set()
+        while not done.is_set():
+            scores = current(IDS)
+            (number,) = (n for n, found in enumerate(expected) if torch.allclose(scores, found))
+            seen.add(number)
+            served[number].set()
+        return seen
+
+    current, served = load(versions[0]), [threading.Event() for _ in versions]
+    with ThreadPoolExecutor(2) as pool:
+        workers = [pool.submit(serve) for _ in range(2)]
+        for number, version in enumerate(versions):
+            current = load(version)
+            served[number].wait(30)
+        done.set()
+    assert set(itertools.chain(*(worker.result() for worker in workers))) == {0, 1, 2, 3}
+    gc.collect()
+    assert [store() is None for store in stores] == [True] * 4 + [False]
