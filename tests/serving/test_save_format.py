@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from tierstore._base.errors import FileFormatError, TierStoreError
 from tierstore._base.formats import FORMATS
+from tierstore._store.mapped import shared_mapping
 from tierstore._store.saving import read_store, write_store
 from tierstore._store.table import Table
 
@@ -149,8 +150,8 @@ def test_bytes_after_the_end_are_refused(small):
 
 
 def test_a_newer_version_is_refused_before_anything_else_is_read(tmp_path):
-    (tmp_path / "save").write_bytes(b"TIERSAVE" + struct.pack("<I", 2) + b"\xff" * 8)
-    with pytest.raises(FileFormatError, match=r"version 2, which is newer.*upgrade"):
+    (tmp_path / "save").write_bytes(b"TIERSAVE" + struct.pack("<I", 3) + b"\xff" * 8)
+    with pytest.raises(FileFormatError, match=r"version 3, which is newer.*upgrade"):
         read_store(tmp_path / "save")
 
 
@@ -195,6 +196,32 @@ def test_a_bad_path_is_a_clear_error(tmp_path, monkeypatch, path, kind):
             call()
         assert isinstance(caught.value, TierStoreError)
     assert os.listdir() == []
+
+
+def test_hot_pages_are_written_a_second_time_side_by_side(tmp_path):
+    tables = {
+        "a": Table(weights(9_001, 101), page_rows=4),
+        "none": Table(weights(8, 3), page_rows=1),
+        "b": Table(weights(7, 5), dtype="int8", page_rows=2),
+    }
+    hot = np.array([0, 5, *range(600, 700), 2250, 2259, 2262])
+    write_store(tmp_path / "save", tables, np.ones(2263), hot_pages=hot, direct=True)
+    content = (tmp_path / "save").read_bytes()
+    with read_store(tmp_path / "save", in_place=True) as saved:
+        origin = shared_mapping(saved.tables["a"]._source).origin
+        assert saved.heat.tolist() == [1] * 2263
+    pages = [
+        *np.pad(all_rows(tables["a"]), ((0, 3), (0, 0))).reshape(2251, -1),
+        *all_rows(tables["none"]),
+        *np.pad(all_rows(tables["b"]), ((0, 1), (0, 0))).reshape(4, -1),
+    ]
+    copy = origin.file_map.sections[-1]
+    assert content[8] == 2 and origin.hot_pages.tolist() == hot.tolist()
+    assert content[copy.offset :][: copy.data_bytes] == b"".join(pages[page] for page in hot)
+
+
+def test_a_save_without_hot_pages_is_of_version_1(small):
+    assert small.read_bytes()[8] == 1
 
 
 def test_the_committed_version_1_file_still_opens():

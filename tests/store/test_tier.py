@@ -24,6 +24,20 @@ def test_a_tier_is_a_frozen_value_that_prints_as_source():
 
 
 @pytest.mark.parametrize(
+    ("source", "direct"),
+    [
+        ("Tier('flash', in_place=True)", False),
+        ("Tier('flash', in_place=True, direct=True)", True),
+        ("Tier('flash', path='/mnt')", True),
+        ("Tier('flash', path='/mnt', direct=False)", False),
+    ],
+)
+def test_a_tier_with_a_path_is_direct_unless_told_otherwise(source, direct):
+    tier = eval(source)
+    assert (repr(tier), tier.direct, dataclasses.replace(tier)) == (source, direct, tier)
+
+
+@pytest.mark.parametrize(
     ("options", "error", "message"),
     [
         ({"name": 3}, TypeError, "name"),
@@ -42,6 +56,11 @@ def test_a_tier_is_a_frozen_value_that_prints_as_source():
         ({"in_place": "no"}, TypeError, "in_place"),
         ({"node": 0, "emulated": True}, ValueError, "node and emulated"),
         ({"device": "/dev/dax0.0", "in_place": True}, ValueError, "device and in_place"),
+        ({"path": "/mnt", "in_place": True}, ValueError, "in_place and path"),
+        ({"path": 3}, TypeError, "path"),
+        ({"path": ""}, ValueError, "path"),
+        ({"path": "/mnt", "direct": "yes"}, TypeError, "direct"),
+        ({"node": 1, "direct": True}, ValueError, "needs in_place=True or a path"),
     ],
 )
 def test_a_bad_tier_is_refused(options, error, message):
@@ -61,6 +80,7 @@ def test_a_bad_tier_is_refused(options, error, message):
         ([CXL, CXL], ValueError, "named 'cxl'"),
         ([DRAM, Tier("cxl")], ValueError, "does not say where"),
         ([Tier("flash", in_place=True), CXL], ValueError, "last"),
+        ([Tier("flash", path="/mnt"), CXL], ValueError, "last"),
         ([Tier("a", device="/dev/dax0.0"), Tier("b", device="/dev/dax0.0")], ValueError, "dax0.0"),
     ],
 )

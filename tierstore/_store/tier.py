@@ -20,8 +20,8 @@ logger = logging.getLogger("tierstore")
 class Tier:
     """One kind of memory, and how much of it a store may use.
 
-    Every tier after the first must say where it is, with one of `node`, `device`, `in_place` and
-    `emulated`. Whether that place can be had is checked when the store is built.
+    Every tier after the first must say where it is, with one of `node`, `device`, `in_place`,
+    `path` and `emulated`. Whether that place can be had is checked when the store is built.
 
     Parameters
     ----------
@@ -36,12 +36,19 @@ class Tier:
         A devdax device, such as ``"/dev/dax0.0"``. What it holds is overwritten.
     in_place
         Rows stay in the tables' own arrays, such as memory-mapped files. Last tier only.
+    path
+        A folder for a file of the tier's own, which holds every row and goes with the store.
+        Last tier only.
+    direct
+        Read the file past the page cache, so that it takes no DRAM. Only with `in_place` or
+        `path`. Default: True with `path`.
     emulated
         Ordinary memory stands in for a slower kind, and is labelled so wherever it is shown.
 
     Examples
     --------
     >>> tiers = [Tier("dram", "8GiB"), Tier("cxl", node=2)]
+    >>> tiers = [Tier("dram", "10%"), Tier("flash", path="/mnt/nvme")]
     """
 
     name: str
@@ -50,6 +57,8 @@ class Tier:
     device: str | None
     in_place: bool
     emulated: bool
+    path: str | None = None
+    direct: bool = False
 
     def __init__(
         self,
@@ -60,6 +69,8 @@ class Tier:
         device: str | os.PathLike[str] | None = None,
         in_place: bool = False,
         emulated: bool = False,
+        path: str | os.PathLike[str] | None = None,
+        direct: bool | None = None,
     ) -> None:
         if not isinstance(name, str):
             raise InvalidTypeError(f"a tier's name must be a string, not {name!r}")
@@ -71,21 +82,27 @@ class Tier:
             capacity = capacity if isinstance(capacity, str) else size
         place = {
             "node": _check_node(f"the node {of_tier}", node),
-            "device": _check_device(f"the device {of_tier}", device),
+            "device": _check_path(f"the device {of_tier}", device, "/dev/dax0.0"),
             "in_place": check_bool(f"in_place {of_tier}", in_place),
             "emulated": check_bool(f"emulated {of_tier}", emulated),
+            "path": _check_path(f"the path {of_tier}", path, "/mnt/nvme"),
         }
         if len(given := [key for key, value in place.items() if _is_set(value)]) > 1:
             raise InvalidValueError(
                 f"tier {name!r} can be in one place only, and has {' and '.join(given)}"
             )
-        for key, value in {"name": name, "capacity": capacity, **place}.items():
+        direct = path is not None if direct is None else check_bool(f"direct {of_tier}", direct)
+        if direct and not in_place and path is None:
+            raise InvalidValueError(f"tier {name!r} is direct, so it needs in_place=True or a path")
+        for key, value in {"name": name, "capacity": capacity, **place, "direct": direct}.items():
             object.__setattr__(self, key, value)
 
     def __repr__(self) -> str:
         positional = [repr(value) for value in (self.name, self.capacity) if value is not None]
-        place = {field.name: getattr(self, field.name) for field in fields(self)[2:]}
+        place = {field.name: getattr(self, field.name) for field in fields(self)[2:-1]}
         keywords = [f"{key}={value!r}" for key, value in place.items() if _is_set(value)]
+        if self.direct != (self.path is not None):
+            keywords.append(f"direct={self.direct}")
         return f"Tier({', '.join(positional + keywords)})"
 
 
@@ -105,13 +122,14 @@ def resolve_tiers(tiers: object) -> tuple[Tier, ...]:
             raise InvalidValueError(f"two tiers are named {tier.name!r}")
         if tier.device is not None and tier.device in devices:
             raise InvalidValueError(f"two tiers are on the device {tier.device}")
-        if index and not (tier_nodes(tier) or tier.device or tier.in_place or tier.emulated):
+        if index and not (tier_nodes(tier) or tier.device or has_homes(tier) or tier.emulated):
             raise InvalidValueError(
-                f"tier {tier.name!r} does not say where it is: give it node=, device= or "
+                f"tier {tier.name!r} does not say where it is: give it node=, device=, path= or "
                 "in_place=True, or emulated=True to let ordinary memory stand in"
             )
-        if tier.in_place and index < len(tiers) - 1:
-            raise InvalidValueError(f"tier {tier.name!r} is in place, so it must be the last")
+        if has_homes(tier) and index < len(tiers) - 1:
+            where = "in place" if tier.in_place else "in a file"
+            raise InvalidValueError(f"tier {tier.name!r} is {where}, so it must be the last")
         names.add(tier.name)
         devices.add(tier.device)
     return tuple(tiers)
@@ -136,12 +154,17 @@ def discover_tiers() -> tuple[Tier, ...]:
 
 
 def open_backing(tier: Tier) -> Backing:
-    """Take the memory of a tier that is not in place, or raise ``TierUnavailableError``."""
+    """Take the memory of a tier that has no homes, or raise ``TierUnavailableError``."""
     if tier.device is not None:
         return backings.DeviceBacking(tier.name, tier.device)
     if nodes := tier_nodes(tier):
         return backings.NodeBacking(tier.name, nodes)
     return backings.OrdinaryBacking(tier.name)
+
+
+def has_homes(tier: Tier) -> bool:
+    """Return whether a tier has no arena, and a fixed place for each row in a file or array."""
+    return tier.in_place or tier.path is not None
 
 
 def tier_nodes(tier: Tier) -> tuple[int, ...]:
@@ -166,11 +189,11 @@ def _check_node(what: str, node: object) -> int | tuple[int, ...] | None:
     return nodes
 
 
-def _check_device(what: str, device: object) -> str | None:
-    if device is None:
+def _check_path(what: str, given: object, example: str) -> str | None:
+    if given is None:
         return None
-    if not isinstance(device, str | os.PathLike):
-        raise InvalidTypeError(f"{what} must be a path such as '/dev/dax0.0', not {device!r}")
-    if not (path := os.fsdecode(device)) or "\0" in path:
-        raise InvalidValueError(f"{what} must be a path such as '/dev/dax0.0', not {device!r}")
+    if not isinstance(given, str | os.PathLike):
+        raise InvalidTypeError(f"{what} must be a path such as {example!r}, not {given!r}")
+    if not (path := os.fsdecode(given)) or "\0" in path:
+        raise InvalidValueError(f"{what} must be a path such as {example!r}, not {given!r}")
     return path

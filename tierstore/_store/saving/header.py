@@ -15,14 +15,16 @@ from tierstore._base.shapes import TableShape, table_shape
 from tierstore._base.sizes import KIB, MIB, ceil_div, format_size, round_up
 
 MAGIC = b"TIERSAVE"
-VERSION = 1
-CHECKSUM = np.dtype("<u4")
+VERSION = 2
+"""The newest. A save is written in the oldest version that can hold it."""
+CHECKSUM = PAGE_NUMBER = np.dtype("<u4")
+HEAT, HOT_LIST, HOT_COPY = "the heat", "the list of hot pages", "the copy of hot pages"
 HEAT_DTYPES = ("float32", "float64", "int64", "uint64")
 
 # Sections start on a page of the page cache, so that rows of 2^n bytes never straddle two.
 ALIGNMENT_BYTES = 4 * KIB
-# A read of a few rows has to check a whole block; a reader holds 16 KiB of checksums for each GiB.
-BLOCK_BYTES = 256 * KIB
+# A row on flash is checked at its first use, with its whole block. Checksums take 1 MiB a GiB.
+BLOCK_BYTES = 4 * KIB
 MAX_BLOCK_BYTES = 64 * MIB
 MAX_HEADER_BYTES = 64 * MIB
 
@@ -37,11 +39,13 @@ class TableEntry:
     shape: TableShape
     mode: str
     padding_idx: int | None
+    hot_pages: int = 0
+    """How many of its pages the hot copy has."""
 
 
 @dataclass(frozen=True)
 class Section:
-    """The rows of one table, or the heat. Its last block includes the zeros that pad it."""
+    """A table's rows, the heat, or the like. Its last block includes the zeros that pad it."""
 
     label: str
     offset: int
@@ -59,7 +63,7 @@ class FileMap:
     """Where the parts of a save lie."""
 
     sections: tuple[Section, ...]
-    """One for each table, in order, then one for the heat if there is any."""
+    """One for each table, in order, then the others that the save has."""
     checksums_offset: int
     blocks: int
 
@@ -67,6 +71,10 @@ class FileMap:
     def file_bytes(self) -> int:
         """The size of the whole file."""
         return self.checksums_offset + self.blocks * CHECKSUM.itemsize
+
+    def section(self, label: str) -> Section:
+        """Return the section that has a label."""
+        return next(section for section in reversed(self.sections) if section.label == label)
 
 
 @dataclass(frozen=True)
@@ -82,11 +90,24 @@ class Header:
         """The pages of all tables, which is the length of the heat."""
         return sum(table.shape.pages for table in self.tables)
 
+    @property
+    def hot_pages(self) -> int:
+        """The pages of all tables that the hot copy has."""
+        return sum(table.hot_pages for table in self.tables)
+
+    @property
+    def version(self) -> int:
+        """The oldest version that can hold it."""
+        return 2 if self.hot_pages else 1
+
     def file_map(self, header_bytes: int) -> FileMap:
         """Return the places of the sections that follow a header of this size."""
         sizes = [(f"table {table.name!r}", table.shape.total_bytes) for table in self.tables]
         if self.heat_dtype is not None:
-            sizes.append(("the heat", self.pages * np.dtype(self.heat_dtype).itemsize))
+            sizes.append((HEAT, self.pages * np.dtype(self.heat_dtype).itemsize))
+        if self.hot_pages:
+            sizes.append((HOT_LIST, self.hot_pages * PAGE_NUMBER.itemsize))
+            sizes.append((HOT_COPY, sum(t.hot_pages * t.shape.page_bytes for t in self.tables)))
         sections, offset, blocks = [], header_bytes, 0
         for label, data_bytes in sizes:
             section = Section(label, offset, data_bytes, blocks)
@@ -100,6 +121,7 @@ def encode_header(header: Header) -> bytes:
     """Return the bytes that a save starts with, up to its first section."""
     tables = [
         {"name": t.name, **asdict(t.shape), "mode": t.mode, "padding_idx": t.padding_idx}
+        | ({"hot_pages": t.hot_pages} if t.hot_pages else {})
         for t in header.tables
     ]
     fields = {"block_bytes": header.block_bytes, "heat_dtype": header.heat_dtype, "tables": tables}
@@ -110,7 +132,7 @@ def encode_header(header: Header) -> bytes:
             f"the names and shapes of {len(tables):,} tables take {format_size(len(text))}; "
             f"the limit in a save is {format_size(MAX_HEADER_BYTES)}"
         )
-    return _PREAMBLE.pack(MAGIC, VERSION, len(text), zlib.crc32(text)) + text
+    return _PREAMBLE.pack(MAGIC, header.version, len(text), zlib.crc32(text)) + text
 
 
 def read_header(read: Callable[[int], bytes], path: str) -> tuple[Header, FileMap]:
@@ -139,6 +161,8 @@ def read_header(read: Callable[[int], bytes], path: str) -> tuple[Header, FileMa
     except (TierStoreError, ValueError, TypeError, KeyError, RecursionError) as error:
         cause = f"it lacks {error}" if type(error) is KeyError else error
         raise FileFormatError(f"{path} is corrupted: its header is invalid ({cause})") from error
+    if header.version != version:
+        raise FileFormatError(f"{path} is corrupted: its header is not of version {version}")
     return header, header.file_map(header_bytes)
 
 
@@ -160,7 +184,8 @@ def _parse_table(fields: Any) -> TableEntry:
     if padding_idx is not None:
         check_int("padding_idx", padding_idx, 0, shape.rows - 1)
     mode = check_choice("mode", fields["mode"], ("sum", "mean", "max"))
-    return TableEntry(fields["name"], shape, mode, padding_idx)
+    hot_pages = check_int("hot_pages", fields.get("hot_pages", 0), 0, shape.pages)
+    return TableEntry(fields["name"], shape, mode, padding_idx, hot_pages)
 
 
 def _check_names(names: Iterable[object]) -> None:

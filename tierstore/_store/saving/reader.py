@@ -1,12 +1,11 @@
-"""Reads a save. No byte leaves here before the block that holds it has matched its checksum."""
+"""Reads a save. No byte is served before the block that holds it has matched its checksum."""
 
 import functools
 import hashlib
 import mmap
 import os
 import stat
-import zlib
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +14,44 @@ from tierstore._base.errors import FileFormatError, InvalidValueError, StoreClos
 from tierstore._base.files import PathLike, check_path, explained, open_without_waiting
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import MIB, round_up
-from tierstore._store.saving.header import CHECKSUM, Section, TableEntry, encode_header, read_header
+from tierstore._flash.checksums import block_checksums
+from tierstore._flash.files import advise
+from tierstore._store.saving.header import (
+    CHECKSUM,
+    HEAT,
+    HOT_LIST,
+    PAGE_NUMBER,
+    FileMap,
+    Header,
+    Section,
+    TableEntry,
+    encode_header,
+    read_header,
+)
 from tierstore._store.table import Table
 
-_VERIFY_BYTES = 4 * MIB
+# A save this small is checked whole as it is mapped, which takes no time to speak of.
+_CHECKED_AT_ONCE_BYTES = 16 * MIB
+
+
+class Origin(NamedTuple):
+    """The save behind a mapping, as it was when it was opened."""
+
+    path: str
+    file: BinaryIO
+    """Open until the `SavedStore` is closed."""
+    status: os.stat_result
+    header: Header
+    file_map: FileMap
+    checksums: NDArray[np.uint32]
+    hot_pages: NDArray[np.uint32]
+    """Ascending, and numbered across tables."""
+
+
+class SaveMapping(mmap.mmap):
+    """A mapped save. Whoever serves a view of it must check its blocks, by its `origin`."""
+
+    origin: Origin
 
 
 class SavedStore:
@@ -27,13 +60,17 @@ class SavedStore:
     It keeps reading the file that it opened, even if a newer save takes over the path.
     """
 
-    def __init__(self, path: str, file: BinaryIO, in_place: bool) -> None:
-        self._path, self._file = path, file
+    def __init__(self, path: str, file: BinaryIO, in_place: bool, direct: bool) -> None:
+        self._path, self._file, self._is_direct = path, file, direct
+        self._status = os.fstat(file.fileno())
+        if direct:
+            advise(file.fileno(), 0, 0, "RANDOM")
         self._header, self._map = read_header(file.read, path)
+        self._forget(0, file.tell() + mmap.PAGESIZE)
         self._check_size()
         checksums = self._read(self._map.checksums_offset, self._map.blocks * CHECKSUM.itemsize)
         self._checksums = checksums.view(CHECKSUM)
-        mapping = self._verified_mapping() if in_place else None
+        mapping = self._mapping() if in_place else None
         self.tables: dict[str, Table] = {
             entry.name: self._table(entry, section, mapping)
             for entry, section in zip(self._header.tables, self._map.sections, strict=False)
@@ -54,9 +91,8 @@ class SavedStore:
         if self._header.heat_dtype is None:
             return None
         dtype = np.dtype(self._header.heat_dtype)
-        return self._read_items(self._map.sections[-1], dtype.itemsize, start, stop).view(dtype)[
-            :, 0
-        ]
+        heat = self._read_items(self._map.section(HEAT), dtype.itemsize, start, stop)
+        return heat.view(dtype)[:, 0]
 
     def close(self) -> None:
         """Close the file. A mapping of it lasts as long as any table's ``source`` is in use."""
@@ -69,21 +105,31 @@ class SavedStore:
         self.close()
 
     def _check_size(self) -> None:
-        found, expected = os.fstat(self._file.fileno()).st_size, self._map.file_bytes
+        found, expected = self._status.st_size, self._map.file_bytes
         if found != expected:
             raise FileFormatError(
                 f"{self._path} is {'truncated' if found < expected else 'corrupted'}: "
                 f"it has {found:,} bytes, and its header describes {expected:,}"
             )
 
-    def _verified_mapping(self) -> Packed:
-        # Lookups read a mapping unchecked, so all of it is checked now. That goes through reads,
-        # which leave nothing resident, and report a bad disk as an error rather than as SIGBUS.
-        step = round_up(_VERIFY_BYTES, self._header.block_bytes)
-        for section in self._map.sections[: len(self._header.tables)]:
-            for start in range(0, section.data_bytes, step):
-                self._read_checked(section, start, min(start + step, section.data_bytes))
-        return np.frombuffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    def _mapping(self) -> Packed:
+        if not self._is_direct and self._map.file_bytes <= _CHECKED_AT_ONCE_BYTES:
+            for section in self._map.sections[: len(self._header.tables)]:
+                self._read_checked(section, 0, section.data_bytes)
+        mapping = SaveMapping(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        described = self._status, self._header, self._map, self._checksums, self._read_hot_pages()
+        mapping.origin = Origin(self._path, self._file, *described)
+        return np.frombuffer(mapping, np.uint8)
+
+    def _read_hot_pages(self) -> NDArray[np.uint32]:
+        if not self._header.hot_pages:
+            return np.zeros(0, PAGE_NUMBER)
+        section, tables = self._map.section(HOT_LIST), self._header.tables
+        pages = self._read_checked(section, 0, section.data_bytes).view(PAGE_NUMBER)
+        counts = np.diff(np.searchsorted(pages, np.cumsum([0, *(t.shape.pages for t in tables)])))
+        if (pages[1:] <= pages[:-1]).any() or counts.tolist() != [t.hot_pages for t in tables]:
+            raise FileFormatError(f"{self._path} is corrupted: {HOT_LIST} is invalid")
+        return pages
 
     def _table(self, entry: TableEntry, section: Section, mapping: Packed | None) -> Table:
         source = None
@@ -111,13 +157,13 @@ class SavedStore:
         low = start - start % block_bytes
         high = min(round_up(stop, block_bytes), section.padded_bytes)
         data = self._read(section.offset + low, high - low)
-        for at in range(low, high, block_bytes):
-            block = data[at - low : at - low + block_bytes]
-            if zlib.crc32(block.data) != self._checksums[section.first_block + at // block_bytes]:
-                raise FileFormatError(
-                    f"{self._path} is corrupted: the block of {section.label} at byte "
-                    f"{section.offset + at:,} does not match its checksum"
-                )
+        found = block_checksums(data, block_bytes)
+        expected = self._checksums[section.first_block + low // block_bytes :][: len(found)]
+        if len(wrong := np.flatnonzero(found != expected)):
+            raise FileFormatError(
+                f"{self._path} is corrupted: the block of {section.label} at byte "
+                f"{section.offset + low + wrong[0] * block_bytes:,} does not match its checksum"
+            )
         return data[start - low : stop - low]
 
     def _read(self, offset: int, size_bytes: int) -> NDArray[np.uint8]:
@@ -131,18 +177,31 @@ class SavedStore:
                 if count == 0:
                     raise FileFormatError(f"{self._path} was truncated while it was being read")
                 done += count
+            self._forget(offset, offset + size_bytes)
         return data
 
+    def _forget(self, start: int, stop: int) -> None:
+        """For a direct tier, take what was just read out of the page cache."""
+        if self._is_direct:
+            start -= start % mmap.PAGESIZE
+            advise(
+                self._file.fileno(), start, round_up(stop + 1, mmap.PAGESIZE) - start, "DONTNEED"
+            )
 
-def read_store(path: PathLike, *, in_place: bool = False) -> SavedStore:
-    """Open a save. With `in_place`, check all of it now, and map each table as its ``source``."""
+
+def read_store(path: PathLike, *, in_place: bool = False, direct: bool = False) -> SavedStore:
+    """Open a save.
+
+    With `in_place`, each table's ``source`` is a view of a `SaveMapping`. With `direct`, nothing
+    that is read stays in the page cache.
+    """
     path = check_path(path)
     with explained(f"cannot open the save {path}"):
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise FileFormatError(f"{path} is not a tierstore save: a save is one regular file")
         file = open_without_waiting(path)
         try:
-            return SavedStore(path, file, in_place)
+            return SavedStore(path, file, in_place, direct)
         except BaseException:
             file.close()
             raise

@@ -1,8 +1,7 @@
-"""Writes a save in one pass, a megabyte at a time."""
+"""Writes a save in one pass over the rows, a megabyte at a time."""
 
-import array
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -11,70 +10,129 @@ from numpy.typing import NDArray
 from tierstore._base.errors import InvalidValueError
 from tierstore._base.files import PathLike, check_path, explained, replacing
 from tierstore._base.sizes import MIB
-from tierstore._store.saving.header import CHECKSUM, Header, Section, TableEntry, encode_header
+from tierstore._flash.checksums import block_checksums
+from tierstore._flash.files import advise
+from tierstore._store.saving.header import (
+    CHECKSUM,
+    HEAT,
+    HOT_COPY,
+    HOT_LIST,
+    PAGE_NUMBER,
+    Header,
+    Section,
+    TableEntry,
+    encode_header,
+)
 from tierstore._store.table import Table
 
 _CHUNK_BYTES = MIB
+_MOST_CACHED_BYTES = 64 * MIB
+_NO_PAGES = np.zeros(0, np.int64)
 
 
-def write_store(path: PathLike, tables: Mapping[str, Table], heat: NDArray[Any] | None) -> None:
+def write_store(
+    path: PathLike,
+    tables: Mapping[str, Table],
+    heat: NDArray[Any] | None,
+    *,
+    hot_pages: NDArray[np.int64] = _NO_PAGES,
+    direct: bool = False,
+) -> None:
     """Replace `path` with a save of `tables`, whose rows must not change meanwhile.
 
-    Whatever goes wrong, `path` is afterwards the whole old file or the whole new one.
+    Whatever goes wrong, `path` is afterwards the whole old file or the whole new one. The
+    ascending `hot_pages` are written a second time, side by side. With `direct`, the file is kept
+    out of the page cache.
     """
     path = check_path(path)
-    entries = tuple(TableEntry(name, t.shape, t.mode, t.padding_idx) for name, t in tables.items())
+    firsts = np.cumsum([0, *(table.shape.pages for table in tables.values())])
+    hot = np.split(hot_pages, np.searchsorted(hot_pages, firsts[1:-1]))
+    entries = tuple(
+        TableEntry(name, table.shape, table.mode, table.padding_idx, len(pages))
+        for (name, table), pages in zip(tables.items(), hot, strict=False)
+    )
     header = Header(entries, None if heat is None else _heat_dtype(heat))
-    contents = [_row_chunks(table) for table in tables.values()]
-    if heat is not None:
-        if heat.shape != (header.pages,):
-            raise InvalidValueError(f"heat must have shape ({header.pages},), not {heat.shape}")
-        contents.append(_heat_chunks(heat))
+    if heat is not None and heat.shape != (header.pages,):
+        raise InvalidValueError(f"heat must have shape ({header.pages},), not {heat.shape}")
     start = encode_header(header)
+    file_map = header.file_map(len(start))
     with explained(f"cannot save to {path}, which is left as it was"), replacing(path) as file:
-        file.write(start)
-        blocks = _BlockWriter(file, header.block_bytes)
-        for section, chunks in zip(header.file_map(len(start)).sections, contents, strict=True):
-            blocks.write_section(section, chunks)
-        file.write(np.asarray(blocks.checksums, CHECKSUM).tobytes())
+        output = _Output(file, header.block_bytes, file_map.blocks, direct)
+        output.write_at(0, start)
+        sections = {s.label: _SectionWriter(output, s) for s in file_map.sections}
+        for section, table, pages, first in zip(
+            sections.values(), tables.values(), hot, firsts, strict=False
+        ):
+            _write_table(table, section, pages - first, sections.get(HOT_COPY))
+        if heat is not None:
+            step = _CHUNK_BYTES // heat.itemsize
+            for first in range(0, len(heat), step):
+                sections[HEAT].add(heat[first : first + step].astype(header.heat_dtype))
+        if len(hot_pages):
+            sections[HOT_LIST].add(hot_pages.astype(PAGE_NUMBER))
+        output.write_at(file_map.checksums_offset, output.checksums.data)
+        output.leave_cache()
 
 
-class _BlockWriter:
-    """Writes sections, and keeps the checksum of each block."""
+class _Output:
+    """The file, and the checksums that will end it."""
 
-    def __init__(self, file: BinaryIO, block_bytes: int) -> None:
-        self.checksums = array.array("I")
-        self._file, self._block_bytes = file, block_bytes
-        self._room_bytes = 0  # in the block that is being written
+    def __init__(self, file: BinaryIO, block_bytes: int, blocks: int, direct: bool) -> None:
+        self.block_bytes, self.checksums = block_bytes, np.zeros(blocks, CHECKSUM)
+        self._file, self._is_direct, self._cached_bytes = file, direct, 0
 
-    def write_section(self, section: Section, chunks: Iterable[NDArray[Any]]) -> None:
-        self._room_bytes = 0
-        for chunk in chunks:
-            self._write(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
-        self._write(memoryview(bytes(section.padded_bytes - section.data_bytes)))
+    def write_at(self, offset: int, data: bytes | memoryview) -> None:
+        self._file.seek(offset)
+        self._cached_bytes += self._file.write(data)
+        if self._cached_bytes > _MOST_CACHED_BYTES:
+            self.leave_cache()
 
-    def _write(self, data: memoryview) -> None:
-        self._file.write(data)
-        while data:
-            if self._room_bytes == 0:
-                self.checksums.append(0)
-                self._room_bytes = self._block_bytes
-            part, data = data[: self._room_bytes], data[self._room_bytes :]
-            self.checksums[-1] = zlib.crc32(part, self.checksums[-1])
-            self._room_bytes -= len(part)
+    def leave_cache(self) -> None:
+        if self._is_direct:
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            advise(self._file.fileno(), 0, 0, "DONTNEED")
+        self._cached_bytes = 0
 
 
-def _row_chunks(table: Table) -> Iterator[NDArray[Any]]:
-    rows, step = table.shape.rows, max(1, _CHUNK_BYTES // table.shape.row_bytes)
-    for start in range(0, rows, step):
-        yield table.packed_rows(start, min(start + step, rows))
+class _SectionWriter:
+    """Writes a section in whole blocks, and pads it when its last byte has come."""
+
+    def __init__(self, output: _Output, section: Section) -> None:
+        self._output, self._section = output, section
+        self._written_bytes, self._rest = 0, np.zeros(0, np.uint8)
+
+    def add(self, chunk: NDArray[Any]) -> None:
+        output, section, at = self._output, self._section, self._written_bytes
+        data = np.ascontiguousarray(chunk).reshape(-1).view(np.uint8)
+        if len(self._rest):
+            data = np.concatenate([self._rest, data])
+        size = len(data) - len(data) % output.block_bytes
+        if at + len(data) == section.data_bytes:
+            data = np.pad(data, (0, section.padded_bytes - section.data_bytes))
+            size = len(data)
+        checksums = block_checksums(data[:size], output.block_bytes)
+        output.checksums[section.first_block + at // output.block_bytes :][: len(checksums)] = (
+            checksums
+        )
+        output.write_at(section.offset + at, data[:size].data)
+        self._written_bytes, self._rest = at + size, data[size:].copy()
 
 
-def _heat_chunks(heat: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    dtype = np.dtype(_heat_dtype(heat))
-    step = _CHUNK_BYTES // dtype.itemsize
-    for start in range(0, len(heat), step):
-        yield heat[start : start + step].astype(dtype, copy=False)
+def _write_table(
+    table: Table, section: _SectionWriter, hot: NDArray[np.int64], hot_copy: _SectionWriter | None
+) -> None:
+    shape = table.shape
+    step = max(1, _CHUNK_BYTES // shape.row_bytes)
+    for start in range(0, shape.rows, step):
+        rows = table.packed_rows(start, stop := min(start + step, shape.rows))
+        section.add(rows)
+        if hot_copy is not None and len(hot):
+            pages = np.arange(start, stop) >> shape.page_shift
+            nearest = np.minimum(np.searchsorted(hot, pages), len(hot) - 1)
+            hot_copy.add(rows[hot[nearest] == pages])
+    if hot_copy is not None and len(hot) and hot[-1] == shape.pages - 1:
+        hot_copy.add(np.zeros(shape.pages * shape.page_bytes - shape.total_bytes, np.uint8))
 
 
 def _heat_dtype(heat: NDArray[Any]) -> str:
