@@ -13,8 +13,9 @@ from tierstore._base.errors import FileFormatError, TierStoreError
 from tierstore._base.raw import address_of
 from tierstore._flash import records
 from tierstore._flash.checksums import block_checksums
+from tierstore._flash.ledger import Ledger, Span
 from tierstore._flash.measuring import measure_reads
-from tierstore._flash.reader import File, FileReader, Ledger, Span, make_wants
+from tierstore._flash.reader import File, FileReader, make_wants
 from tierstore._flash.stamps import stamp_of
 
 SIZE = 3 << 20

@@ -11,9 +11,10 @@ import pytest
 from tierstore._base.errors import TierStoreError
 from tierstore._base.raw import address_of
 from tierstore._base.shapes import table_shape
-from tierstore._flash import homes as homes_module
-from tierstore._flash.homes import HomeLayout, Homes, flash_address
+from tierstore._flash import region
+from tierstore._flash.homes import Homes, flash_address
 from tierstore._flash.own_file import OwnFile
+from tierstore._flash.region import HomeLayout
 from tierstore._flash.stamps import stamp_of
 
 SHAPES = {
@@ -32,13 +33,18 @@ def rows():
 
 @pytest.fixture
 def homes(folder, rows, monkeypatch):
-    monkeypatch.setattr(homes_module, "_MOST_LOG_BYTES", 1 << 20)  # so that the log wraps
-    monkeypatch.setattr(homes_module, "_MOST_PATCHES", 100)
+    monkeypatch.setattr(region, "_MOST_LOG_BYTES", 1 << 20)  # so that the log wraps
+    monkeypatch.setattr(region, "_MOST_PATCHES", 100)
     with contextlib.closing(OwnFile(str(folder), SHAPES, direct=True)) as own:
         for index, table in enumerate(rows):
-            own.write(index, np.array_split(table, 3))
+            for chunk in np.array_split(table, 3):
+                own.append(index, chunk)
         layout = HomeLayout(
-            shapes=list(SHAPES.values()), spans=own.spans, file_count=1, direct=True, is_own=True
+            shapes=list(SHAPES.values()),
+            spans=own.spans,
+            file_names=[own.file.name],
+            direct=True,
+            is_own=True,
         )
         found = Homes(layout, [own.file], np.zeros(layout.region_bytes, np.uint8), writable=True)
         found.reader.ledger.stamps[0] = stamp_of(os.fstat(own.file.descriptor))
@@ -83,9 +89,9 @@ def test_what_was_just_staged_is_not_read_again(homes, rows):
     staged(homes, 0, ids)
     reads = homes.counters()["reads"]
     assert np.array_equal(staged(homes, 0, ids[:-1] + 1), rows[0][ids[:-1] + 1])
-    addresses, _copies = homes.read_pages(np.zeros(2, np.int64), np.array([625, 5]))
-    assert ctypes.string_at(int(addresses[0]), 45) == rows[0][5000].tobytes()
-    assert ctypes.string_at(int(addresses[1]), 360) == rows[0][40:48].tobytes()
+    addresses, _copies = homes.read_pages(np.zeros(2, np.int64), np.array([5, 625]))
+    assert ctypes.string_at(int(addresses[1]), 45) == rows[0][5000].tobytes()
+    assert ctypes.string_at(int(addresses[0]), 360) == rows[0][40:48].tobytes()
     assert homes.counters()["reads"] == reads
 
 
@@ -94,14 +100,15 @@ def test_a_kept_piece_that_a_stalled_or_dead_process_spoilt_is_read_again(homes,
     ids = np.array([80])
     staged(homes, 0, ids)
     if scribble == "overwritten":
-        homes._region.log[20] ^= 1
+        homes.region.log[20] ^= 1
     else:
-        homes._region.log[:8] = 0
+        homes.region.log[:8] = 0
     assert np.array_equal(staged(homes, 0, ids), rows[0][ids])
     assert homes.counters()["reads"] == 2
 
 
-def test_lookups_see_old_or_new_rows_at_each_step_of_a_write_and_then_the_new(homes, rows):
+@pytest.mark.parametrize("has_left", [True, False])
+def test_lookups_see_old_or_new_rows_at_each_step_of_a_write(homes, rows, has_left):
     every, ids = np.arange(5001), np.append(np.arange(3, 5001, 20), 3)
     new = np.random.default_rng(1).integers(0, 256, (len(ids), 45), np.uint8)
     after = rows[0].copy()
@@ -110,10 +117,11 @@ def test_lookups_see_old_or_new_rows_at_each_step_of_a_write_and_then_the_new(ho
     def look():
         found = staged(homes, 0, every)
         assert ((found == rows[0]).all(axis=1) | (found == after).all(axis=1)).all()
+        return has_left
 
     homes.write_rows(0, ids, new, look)
     assert np.array_equal(staged(homes, 0, every), after)
-    assert np.array_equal(homes.read_rows(0, 0, 5001), after)
+    assert np.array_equal(homes.read_range(0, 0, 5001), after)
 
 
 def test_a_write_that_fails_part_way_changes_nothing(engine, homes, rows):
@@ -121,7 +129,7 @@ def test_a_write_that_fails_part_way_changes_nothing(engine, homes, rows):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     try:
         with pytest.raises(TierStoreError, match=r"cannot write table 'paged'.*flash tier's file"):
-            homes.write_rows(2, ids, ~rows[2][ids], lambda: None)
+            homes.write_rows(2, ids, ~rows[2][ids], lambda: True)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert homes.counters()["written_bytes"] > 0

@@ -151,6 +151,10 @@ class Engine:
             self._record(moves)
         return self._unfinished is None
 
+    def drop_moves(self) -> None:
+        """Forget the moves that were begun. The mover must have made none of them."""
+        self._unfinished = None
+
     def restart(self, layout: Layout, policy: Policy) -> None:
         """Start a policy anew on the same pages, and begin to move them to where it puts them."""
         assert self._unfinished is None

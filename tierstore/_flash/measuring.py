@@ -10,8 +10,9 @@ import numpy as np
 from tierstore._base.errors import InvalidValueError
 from tierstore._base.files import explained, open_without_waiting
 from tierstore._base.raw import address_of
+from tierstore._flash.ledger import Ledger, Span
 from tierstore._flash.queues import DEPTH
-from tierstore._flash.reader import File, FileReader, Ledger, Span, make_wants
+from tierstore._flash.reader import File, FileReader, make_wants
 from tierstore._flash.stamps import stamp_of
 
 # A call of fewer reads than this would spend a good part of its time draining its queue.

@@ -4,7 +4,7 @@ import contextlib
 import mmap
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,8 @@ from tierstore._base.raw import address_of
 from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import MIB, format_size, round_up
 from tierstore._flash.files import PAGE_BYTES, open_buffered, open_direct
-from tierstore._flash.reader import File, Span
+from tierstore._flash.ledger import Span
+from tierstore._flash.reader import File
 
 _BUFFER_BYTES = 4 * MIB
 
@@ -24,6 +25,7 @@ class OwnFile:
 
     def __init__(self, folder: str, shapes: Mapping[str, TableShape], *, direct: bool) -> None:
         self._name = f"the flash tier's file in {folder}"
+        self._appended_bytes, self._buffer = 0, np.zeros(0, np.uint8)
         with contextlib.ExitStack() as stack:
             with explained(f"cannot make {self._name}"):
                 descriptor = stack.enter_context(tempfile.TemporaryFile(dir=folder)).fileno()
@@ -45,19 +47,23 @@ class OwnFile:
             self.file = File(self._name, descriptor)
             self._resources = stack.pop_all()
 
-    def write(self, table: int, chunks: Iterable[NDArray[np.uint8]]) -> None:
-        """Write all of a table's rows, which come in order."""
-        whole = np.frombuffer(mmap.mmap(-1, _BUFFER_BYTES + self._alignment), np.uint8)
-        buffer = whole[-address_of(whole) % self._alignment :][:_BUFFER_BYTES]
-        offset, filled = self.spans[table].offset, 0
-        for chunk in chunks:
-            data = chunk.reshape(-1)
-            while size := min(len(data), _BUFFER_BYTES - filled):
-                buffer[filled : filled + size], data = data[:size], data[size:]
-                if (filled := filled + size) == _BUFFER_BYTES:
-                    self._write(buffer, offset)
-                    offset, filled = offset + filled, 0
-        self._write(buffer[: round_up(filled, self._alignment)], offset)
+    def append(self, table: int, rows: NDArray[np.uint8]) -> None:
+        """Write a table's next rows. All of one table's come before any of the next."""
+        span, data = self.spans[table], rows.reshape(-1)
+        if not self._appended_bytes:
+            whole = np.frombuffer(mmap.mmap(-1, _BUFFER_BYTES + self._alignment), np.uint8)
+            self._buffer = whole[-address_of(whole) % self._alignment :][:_BUFFER_BYTES]
+        while len(data):
+            filled = self._appended_bytes % _BUFFER_BYTES
+            size, offset = min(len(data), _BUFFER_BYTES - filled), self._appended_bytes - filled
+            self._buffer[filled : filled + size], data = data[:size], data[size:]
+            self._appended_bytes += size
+            if filled + size == _BUFFER_BYTES or self._appended_bytes == span.size:
+                self._write(
+                    self._buffer[: round_up(filled + size, self._alignment)], span.offset + offset
+                )
+        if self._appended_bytes == span.size:
+            self._appended_bytes, self._buffer = 0, data.copy()
 
     def close(self) -> None:
         """Let go of the file. It is deleted when its last reader has closed it too."""

@@ -4,27 +4,33 @@ import contextlib
 import logging
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tierstore._base.errors import CapacityError, FileFormatError, InvalidValueError, TierStoreError
+from tierstore._base.errors import (
+    CapacityError,
+    FileFormatError,
+    InvalidValueError,
+    StoreClosedError,
+    TierStoreError,
+)
 from tierstore._base.files import FileAccessError
 from tierstore._base.raw import address_of
-from tierstore._base.sizes import CACHE_LINE_BYTES, ceil_div, format_size, round_up
+from tierstore._base.sizes import format_size, round_up
 from tierstore._flash import records
 from tierstore._flash.fetching import buffer_bytes, compiled_fetch
 from tierstore._flash.files import PAGE_BYTES, open_buffered, open_direct
+from tierstore._flash.ledger import Ledger, Span
 from tierstore._flash.queues import ENGINE_VARIABLE, QUEUE, Queue, open_queue
-from tierstore._flash.records import COUNTERS, FILE, READER, SPAN, SPAN_SHIFT, STAMP, WANT
+from tierstore._flash.records import FILE, READER, SPAN, SPAN_SHIFT, STAMP, WANT
 from tierstore._memory import linux
 
 logger = logging.getLogger("tierstore")
-NO_FILE = -1
 # A thread holds a queue while it waits for the disk, so there are more than there are CPUs.
 _QUEUES_A_CPU, _MOST_QUEUES = 4, 16
 _open_readers: "weakref.WeakSet[FileReader]" = weakref.WeakSet()
@@ -35,60 +41,6 @@ class File(NamedTuple):
 
     name: str
     descriptor: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Span:
-    """A run of bytes in one of a reader's files."""
-
-    label: str
-    file: int
-    """An index into the reader's files, or `NO_FILE` for a span that is never read here."""
-    offset: int
-    size: int
-    block_bytes: int = 0
-    """Of the blocks that have checksums, or 0. These go on to a multiple of 4 KiB."""
-
-    @property
-    def padded_size(self) -> int:
-        """The bytes that its blocks cover."""
-        return round_up(self.size, PAGE_BYTES)
-
-    @property
-    def blocks(self) -> int:
-        """The number of its checksums."""
-        return ceil_div(self.padded_size, self.block_bytes) if self.block_bytes else 0
-
-
-class Carver:
-    """Hands out consecutive arrays of a region. With no region, it only adds up their sizes."""
-
-    def __init__(self, region: NDArray[np.uint8] | None = None) -> None:
-        self._region, self.used_bytes = region, 0
-
-    def take(self, count: int, dtype: Any) -> NDArray[Any]:
-        """Return the next array."""
-        start, size = self.used_bytes, count * np.dtype(dtype).itemsize
-        self.used_bytes += round_up(size, CACHE_LINE_BYTES)
-        if self._region is None:
-            return np.zeros(0, dtype)
-        return self._region[start : start + size].view(dtype)
-
-
-class Ledger:
-    """What all readers of the same files have in common. Its maker fills in the first two."""
-
-    def __init__(self, carver: Carver, file_count: int, spans: Sequence[Span]) -> None:
-        self.stamps = carver.take(file_count, STAMP)
-        self.checksums = [carver.take(span.blocks, np.uint32) for span in spans]
-        self.checked = [carver.take(ceil_div(span.blocks, 64), np.int64) for span in spans]
-        self.counters = carver.take(1, COUNTERS)
-
-    @classmethod
-    def private(cls, file_count: int, spans: Sequence[Span]) -> "Ledger":
-        """Return one in this process's own memory."""
-        cls(sizer := Carver(), file_count, spans)
-        return cls(Carver(np.zeros(sizer.used_bytes, np.uint8)), file_count, spans)
 
 
 class FileReader:
@@ -104,8 +56,10 @@ class FileReader:
         writable: bool = False,
     ) -> None:
         _check_limits(spans)
-        self._names, self._spans = [file.name for file in files], spans
+        self._names, self._spans, self.ledger = [file.name for file in files], spans, ledger
         self._fetch = compiled_fetch()
+        self.lock = threading.RLock()
+        """For those who read from Python: no gate keeps `close` and writes away from them."""
         self._files, self.spans = np.zeros(len(files), FILE), np.zeros(len(spans), SPAN)
         self._record = np.zeros(1, READER)
         self.address = address_of(self._record)
@@ -117,16 +71,7 @@ class FileReader:
                 stack.callback(os.close, opened[0])
                 record["descriptor"], record["alignment"] = opened
             self.alignment = int(self._files["alignment"].max(initial=1))
-            for record, span in zip(self.spans, spans, strict=True):
-                for name in ("file", "offset", "size", "padded_size"):
-                    record[name] = getattr(span, name)
-                record["block_bytes"] = span.block_bytes or max(self.alignment, PAGE_BYTES)
-                if span.block_bytes:
-                    self._files["has_checksums"][span.file] = True
-            self._record["files"] = address_of(self._files)
-            self._record["spans"] = address_of(self.spans)
-            self._record["fetch"] = self._fetch.address
-            self.keep_books_in(ledger)
+            self._fill_records()
             self._queue_stack = stack.enter_context(contextlib.ExitStack())
             self.engine = self._open_queues() if files else None
             self._release = weakref.finalize(self, stack.pop_all().close)
@@ -137,25 +82,21 @@ class FileReader:
                 "io_uring and Linux AIO are unavailable: flash is read a block at a time"
             )
 
-    def keep_books_in(self, ledger: Ledger) -> None:
-        """Use a ledger from now on. No fetch may be running."""
-        self.ledger = ledger
-        stamps = address_of(ledger.stamps) + STAMP.itemsize * np.arange(len(self._files))
-        self._files["stamp"], self._record["counters"] = stamps, address_of(ledger.counters)
-        for record, sums, bits in zip(self.spans, ledger.checksums, ledger.checked, strict=True):
-            record["checksums"], record["checked"] = (
-                len(sums) and address_of(sums),
-                address_of(bits),
-            )
-
     def descriptor(self, file: int) -> int:
         """Return the reader's own descriptor of a file."""
         return int(self._files["descriptor"][file])
 
     def fetch(self, wants: NDArray[Any], mode: int = records.READ) -> None:
         """Carry out ``WANT`` records, which ascend, lie in their spans and do not overlap."""
-        if len(wants):
-            self.check(self._fetch.ctypes(self.address, address_of(wants), len(wants), mode))
+        self.call(self._fetch, self.address, wants, mode)
+
+    def call(self, function: Any, address: int, wants: NDArray[Any], option: int) -> None:
+        """Run a compiled function of some wants, and raise if it fails."""
+        with self.lock:
+            if not self._release.alive:
+                raise StoreClosedError("the store is closed")
+            if len(wants):
+                self.check(function.ctypes(address, address_of(wants), len(wants), option))
 
     def read(self, span: int, start: int, stop: int, mode: int = records.BULK) -> NDArray[np.uint8]:
         """Return one range of a span's bytes."""
@@ -190,7 +131,29 @@ class FileReader:
     def close(self) -> None:
         """Close the files and the queues. No fetch may be running."""
         _open_readers.discard(self)
-        self._release()
+        with self.lock:
+            self._release()
+
+    def _fill_records(self) -> None:
+        ledger = self.ledger
+        self._files["stamp"] = address_of(ledger.stamps) + STAMP.itemsize * np.arange(
+            len(self._files)
+        )
+        for index, (record, span) in enumerate(zip(self.spans, self._spans, strict=True)):
+            for name in ("file", "offset", "size", "padded_size"):
+                record[name] = getattr(span, name)
+            record["block_bytes"] = span.block_bytes or max(self.alignment, PAGE_BYTES)
+            if span.blocks:
+                record["checksums"] = address_of(ledger.checksums[index])
+                record["checked"] = address_of(ledger.checked[index])
+                self._files["has_checksums"][span.file] = True
+        for name, array in (
+            ("files", self._files),
+            ("spans", self.spans),
+            ("counters", ledger.counters),
+        ):
+            self._record[name] = address_of(array)
+        self._record["fetch"] = self._fetch.address
 
     def _open_queues(self) -> str:
         queues = np.zeros(min(_QUEUES_A_CPU * len(linux.allowed_cpus()), _MOST_QUEUES), QUEUE)
@@ -213,6 +176,7 @@ class FileReader:
         return engine
 
     def _after_fork(self) -> None:
+        self.lock = threading.RLock()
         if self.engine is not None:
             self._queue_stack.close()
             self.engine = self._open_queues()

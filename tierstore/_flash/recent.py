@@ -3,7 +3,8 @@
 They are appended to a log that wraps around, and found through a hash index. All threads and
 processes share both with no lock, and any of them may stall or die in the middle of a write. So a
 record is believed only if a private copy of it matches its 64-bit digest, which also covers its
-place and its position in the log. A record whose digest is still 0 is being read from the disk.
+place, its position in the log, and a *salt* by which all records can be disowned at once. A record
+whose digest is still 0 is being read from the disk.
 """
 
 from typing import Any
@@ -52,9 +53,10 @@ def _mix(value: int) -> int:
 
 
 @inline
-def _digest(place: int, position: int, address: int, size: int) -> int:
-    seed = total = _mix(_mix(place) + position)
-    for word in range(words_of(size)):
+def _digest(want: Any, position: int, salt: int) -> int:
+    address = want.address
+    seed = total = _mix(_mix(_mix(want.place) + position) + salt)
+    for word in range(words_of(want.size)):
         total += _mix(load_word(address + 8 * word) ^ seed + word * 0x14057B7EF767814F)
     return total or 1
 
@@ -77,7 +79,7 @@ def expect(recent: Any, place: int) -> None:
 
 
 @inline
-def find(recent: Any, want: Any) -> int:
+def find(recent: Any, want: Any, salt: int) -> int:
     """Copy a piece to its want's address if it is `FOUND`. Otherwise that may hold anything."""
     entries, tag = _set_and_tag(recent, want.place)
     for cell in range(entries, entries + CACHE_LINE_BYTES, 8):
@@ -90,7 +92,7 @@ def find(recent: Any, want: Any) -> int:
             if not digest:
                 return COMING
             copy_bytes(want.address, _record(recent, position) + 8, 8 * words_of(want.size))
-            if digest == _digest(want.place, position, want.address, want.size):
+            if digest == _digest(want, position, salt):
                 return FOUND
     return ABSENT
 
@@ -114,12 +116,12 @@ def announce(recent: Any, want: Any) -> int:
 
 
 @inline
-def keep(recent: Any, want: Any, position: int) -> None:
+def keep(recent: Any, want: Any, position: int, salt: int) -> None:
     """Fill in an announced piece from its want's address."""
     if load_i64(recent.head) - position & _POSITION_MASK <= recent.log_words:
         record = _record(recent, position)
         copy_bytes(record + 8, want.address, 8 * words_of(want.size))
-        release_i64(record, _digest(want.place, position, want.address, want.size))
+        release_i64(record, _digest(want, position, salt))
 
 
 @inline

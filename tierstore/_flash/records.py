@@ -38,7 +38,7 @@ SPAN = int_record(
     "padded_size "  # with the zeros that its last block includes
     "block_bytes checksums "  # the address of a uint32 for each block, or 0
     "checked "  # the address of a bit for each block: it has matched its checksum
-    "row_bytes "
+    "row_bytes page_bytes first_page "
     "piece_bytes"  # what a lookup reads for one row: its page, or a part of a large page
 )
 COUNTERS = int_record("reads read_bytes wait_ns latency_ns errors written_bytes reused")

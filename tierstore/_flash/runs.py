@@ -36,7 +36,7 @@ _PAGE_BYTES = 4 * KIB
 # A slot is as large as the largest want, within these bounds. Larger slots make a shallower queue.
 _LEAST_SLOT_BYTES, _BULK_SLOT_BYTES, MOST_SLOT_BYTES = 24 * KIB, 56 * KIB, 256 * KIB
 # What a disk transfers in about the time that one more request takes of it.
-_BULK_GAP_BYTES = 16 * KIB
+_BULK_GAP_BYTES = 8 * KIB
 _EINTR, _ENOSPC = -errno.EINTR, errno.ENOSPC
 
 RUN = int_record(

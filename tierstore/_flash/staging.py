@@ -15,11 +15,14 @@ from tierstore._base.raw import (
     atomic_add,
     caller,
     copy_bytes,
+    fence,
     free_bytes,
     int_record,
     load_i64,
     record_reader,
     sleep_us,
+    store_i32,
+    store_i64,
     store_word,
 )
 from tierstore._base.sizes import CACHE_LINE_BYTES, MIB
@@ -58,10 +61,12 @@ _READS_A_STEP = 4096
 # A piece that another is reading is awaited for this many times what reading it would take.
 _PATIENCE, _POLL_US = 4, 50
 _ENTRIES_AHEAD = 8
+KEEP_NOTHING = -1
 
 STAGER = int_record(
     "reader recent "
-    "patch_count patch_places patch_rows "  # addresses; see `Homes.write_rows`
+    "patch_count patch_places patch_rows overtaken "  # addresses; see `Homes.write_rows`
+    "misses miss_count miss_mask "  # a ring of the pages that were missed, or 0 to note none
     "obtain"  # the address of that function
 )
 stager_at = record_reader(STAGER)
@@ -74,16 +79,18 @@ class Staging(NamedTuple):
     stage: Any
     obtain: Any
     forget: Any
+    publish: Any
 
 
 @functools.cache
 def compiled_staging() -> Staging:
     """Return them, from the disk cache if they are there."""
-    return Staging(c_function(stage), c_function(obtain), c_function(forget_pieces))
+    return Staging(*map(c_function, (stage, obtain, forget_pieces, publish)))
 
 
 @inline
-def _read_and_keep(stager: Any, wants: int, count: int, positions: int, keeps: int) -> int:
+def _read_and_keep(stager: Any, wants: int, count: int, positions: int, salt: int) -> int:
+    keeps = salt != KEEP_NOTHING
     reader, recent = reader_at(stager.reader, 0), recent_at(stager.recent, 0)
     for index in range(count if keeps else 0):
         store_word(positions + 8 * index, announce(recent, want_at(wants, index)))
@@ -97,14 +104,15 @@ def _read_and_keep(stager: Any, wants: int, count: int, positions: int, keeps: i
             if status:
                 forget(recent, want_at(wants, index).place)
             else:
-                keep(recent, want_at(wants, index), load_word(positions + 8 * index))
+                keep(recent, want_at(wants, index), load_word(positions + 8 * index), salt)
     return status
 
 
-def obtain(address: int, wants: int, count: int, keeps: int) -> int:
+def obtain(address: int, wants: int, count: int, salt: int) -> int:
     """Carry out wants of one piece each, reading only those that nobody has read lately.
 
-    With `keeps`, what is read is kept for others. Returns 0 or a ``failure``.
+    What is read is kept for others under `salt`, unless that is `KEEP_NOTHING`.
+    Returns 0 or a ``failure``.
     """
     stager = stager_at(address, 0)
     reader, recent = reader_at(stager.reader, 0), recent_at(stager.recent, 0)
@@ -114,16 +122,16 @@ def obtain(address: int, wants: int, count: int, keeps: int) -> int:
     if not absent:
         return failure(NO_MEMORY, want_at(wants, 0).place, 0)
     coming, positions = absent + count * WANT_BYTES, absent + 2 * count * WANT_BYTES
-    status = deadline = reused = 0
+    present_salt, status, deadline, reused = acquire_i64(stager.overtaken), 0, 0, 0
     # The first round sets aside the pieces that others are reading, and the second waits for them.
     while count and not status:
         absent_count = coming_count = 0
         for index in range(count):
             expect(recent, want_at(wants, min(index + _ENTRIES_AHEAD, count - 1)).place)
-            state = find(recent, want_at(wants, index))
+            state = find(recent, want_at(wants, index), present_salt)
             while state == COMING and now_ns() < deadline:
                 sleep_us(_POLL_US)
-                state = find(recent, want_at(wants, index))
+                state = find(recent, want_at(wants, index), present_salt)
             if state == FOUND:
                 reused += 1
             elif state == ABSENT or deadline:
@@ -136,7 +144,7 @@ def obtain(address: int, wants: int, count: int, keeps: int) -> int:
                     coming + coming_count * WANT_BYTES, wants + index * WANT_BYTES, WANT_BYTES
                 )
                 coming_count += 1
-        status = _read_and_keep(stager, absent, absent_count, positions, keeps)
+        status = _read_and_keep(stager, absent, absent_count, positions, salt)
         wants, count = coming, coming_count
         reads = load_i64(reader.counters + records.READS)
         read_ns = load_i64(reader.counters + records.WAIT_NS) // reads if reads else 1000 * _POLL_US
@@ -153,17 +161,35 @@ def forget_pieces(address: int, places: int, count: int) -> int:
     return 0
 
 
+def publish(address: int, value: int) -> int:
+    """Store a word after all that came before it, and before all that follows."""
+    fence()
+    store_i64(address, value)
+    fence()
+    return 0
+
+
 @inline
-def _patch_for(stager: Any, patch_count: int, place: int) -> int:
-    """Return the index of the new row that is being written at a place, or -1."""
-    low, high = 0, patch_count
-    while low < high:
-        middle = (low + high) // 2
-        found = load_word(stager.patch_places + 8 * middle)
-        if found == place:
-            return middle
-        low, high = (middle + 1, high) if found < place else (low, middle)
-    return -1
+def _apply_patches(stager: Any, patch_count: int, pairs: int, count: int) -> None:
+    """Copy the new rows that are being written over the staged ones. Both lists ascend."""
+    patch = 0
+    for pair in range(pairs, pairs + count * PAIR_BYTES, PAIR_BYTES):
+        place = load_word(pair)
+        while patch < patch_count - 1 and load_i64(stager.patch_places + 8 * patch) < place:
+            patch += 1
+        if load_i64(stager.patch_places + 8 * patch) == place:
+            size = span_of(reader_at(stager.reader, 0), place).row_bytes
+            copy_bytes(load_word(load_word(pair + 8)), stager.patch_rows + patch * size, size)
+
+
+@inline
+def _note_misses(stager: Any, pairs: int, count: int) -> None:
+    first = atomic_add(stager.miss_count, count)
+    for index in range(count):
+        place = load_word(pairs + index * PAIR_BYTES)
+        span = span_of(reader_at(stager.reader, 0), place)
+        page = span.first_page + (place & OFFSET_MASK) // span.page_bytes
+        store_i32(stager.misses + 4 * (first + index & stager.miss_mask), page)
 
 
 @inline
@@ -211,18 +237,23 @@ def stage(address: int, held: int, slots: int, count: int) -> int:
     store_word(held, pairs)
     spare, wants = pairs + misses * PAIR_BYTES, pairs + 2 * misses * PAIR_BYTES
     staged = wants + misses * WANT_BYTES + CACHE_LINE_BYTES - 1 & -CACHE_LINE_BYTES
-    patch_count, misses = acquire_i64(stager.patch_count), 0
+    pair = pairs
     for cell in range(slots, slots + 8 * covered, 8):
         if load_word(cell) < 0:
-            place = load_word(cell) - ON_FLASH
-            patch = _patch_for(stager, patch_count, place)
-            if patch >= 0:
-                store_word(cell, stager.patch_rows + patch * span_of(reader, place).row_bytes)
-            else:
-                store_word(pairs + misses * PAIR_BYTES, place)
-                store_word(pairs + misses * PAIR_BYTES + 8, cell)
-                misses += 1
-    if not misses:
-        return covered
-    pieces = _list_pieces(reader, sort_pairs(pairs, spare, misses), misses, wants, staged)
-    return _call(stager.obtain, address, wants, pieces, 0 if patch_count else 1) or covered
+            store_word(pair, load_word(cell) - ON_FLASH)
+            store_word(pair + 8, cell)
+            pair += PAIR_BYTES
+    pairs = sort_pairs(pairs, spare, misses)
+    pieces = _list_pieces(reader, pairs, misses, wants, staged)
+    while True:
+        overtaken, patch_count = acquire_i64(stager.overtaken), acquire_i64(stager.patch_count)
+        salt = KEEP_NOTHING if patch_count else overtaken
+        status = _call(stager.obtain, address, wants, pieces, salt)
+        if patch_count:
+            _apply_patches(stager, patch_count, pairs, misses)
+        fence()
+        if load_i64(stager.overtaken) == overtaken:
+            break
+    if stager.misses and not status:
+        _note_misses(stager, pairs, misses)
+    return status or covered

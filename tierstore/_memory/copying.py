@@ -43,6 +43,8 @@ class Transfer(NamedTuple):
     """For each tier, the next of its pages."""
     ends: NDArray[np.int64]
     patches: Patches
+    sources: NDArray[np.int64]
+    """For each page that is to leave its place, where its rows are now, or 0 if not yet there."""
 
 
 class Retired(NamedTuple):
@@ -104,12 +106,17 @@ def run_wave(
             )
             old, new = load_entry(table.entries, table.entry_bytes, page), IN_PLACE
             if tier != in_place_tier:
+                source = (
+                    transfer.sources[index] if old == IN_PLACE else page_address(table, page, old)
+                )
+                if not source:
+                    break
                 new = allocate(frames, tier, table_index, transfer.pages[index])
                 if new == NONE:
                     break
                 frame = page_address(table, page, new)
                 size = _filled_bytes(frames, table_index, page)
-                copy_bytes(frame, page_address(table, page, old), size)
+                copy_bytes(frame, source, size)
                 if len(patches.starts):
                     for patch in range(patches.starts[index], patches.starts[index + 1]):
                         row = frame + patches.slots[patch] * table.row_bytes

@@ -20,6 +20,7 @@ from tierstore._memory.frames import NONE, Frames, list_pages
 from tierstore._memory.geometry import WAVE_BYTES, Geometry
 from tierstore._memory.limbo import Limbo
 from tierstore._memory.page_table import PageTables
+from tierstore._memory.promotions import Promotions, ReadPages
 from tierstore._memory.segment import Region
 from tierstore._memory.slots import Slots
 
@@ -40,7 +41,7 @@ class TieredMemory:
     """Holds each page in one frame of one arena, or in place. Only the owner's thread uses it.
 
     `backings` and `arena_spans` have one for each tier, except an in-place last tier. The spans
-    are byte ranges of `rows`.
+    are byte ranges of `rows`. `read_pages` fetches pages that are in place.
     """
 
     def __init__(
@@ -53,7 +54,9 @@ class TieredMemory:
         arena_spans: Sequence[range],
         page_tables: PageTables,
         slots: Slots,
+        read_pages: ReadPages | None = None,
     ) -> None:
+        self._read_pages = read_pages
         self._shapes, self._geometry, self._base = shapes, geometry, rows.address
         self._tier_count, self.page_tables, self._slots = len(capacity_bytes), page_tables, slots
         self._in_place_tier = len(backings) if len(backings) < self._tier_count else NONE
@@ -70,7 +73,7 @@ class TieredMemory:
             slabs = range(span.start // slab_bytes, span.stop // slab_bytes)
             self.arenas.append(Arena(tier, backing, self._frames, rows.address, slabs))
         self._limbo = Limbo(self._frames, slots)
-        self._borrowed_bytes, self._is_part_way = 0, False
+        self._borrowed_bytes, self.is_part_way = 0, False
         self.gives_up = False
         """Set from any thread, to end a wait for a stopped reader."""
         self._compile()
@@ -94,6 +97,13 @@ class TieredMemory:
         if not load_pages(self._frames, table, first_page, tiers.copy(), place, *options):
             raise AssertionError("an arena ran out of the slabs that were committed for it")
 
+    def bring_in(
+        self, pages: NDArray[np.int64], tiers: NDArray[np.uint8], read_pages: ReadPages
+    ) -> None:
+        """Give ascending pages that are in place their first frames."""
+        transfer = self._new_transfer(pages[np.argsort(tiers, kind="stable")], tiers, _NO_PATCHES)
+        self._transfer(transfer, Promotions(transfer, self.page_tables, read_pages))
+
     def move(
         self,
         pages: NDArray[np.int64],
@@ -102,17 +112,20 @@ class TieredMemory:
     ) -> bool:
         """Move ascending pages, which leaves ``[tables, tiers]`` `resident_pages`.
 
-        Returns False if a stopped reader kept it from finishing. After that, or after any error
-        but a ``CapacityError``, the same call goes on from where it was.
+        Returns False if a stopped reader kept it from finishing. After that, or after an error
+        that leaves `is_part_way` set, the same call goes on from where it was.
         """
         self.make_room(resident_pages)
-        if self._is_part_way:
+        if self.is_part_way:
             is_left = self.page_tables.locate(pages)[1] != targets
             pages, targets = pages[is_left], targets[is_left]
-        self._is_part_way = True
-        if not self._transfer(pages[np.argsort(targets, kind="stable")], targets):
+        pages = pages[np.argsort(targets, kind="stable")]
+        transfer = self._new_transfer(pages, targets, _NO_PATCHES)
+        promotions = self._read_pages and Promotions(transfer, self.page_tables, self._read_pages)
+        self.is_part_way = True
+        if not self._transfer(transfer, promotions):
             return False
-        self._is_part_way = False
+        self.is_part_way = False
         self.trim(resident_pages)
         return True
 
@@ -141,13 +154,17 @@ class TieredMemory:
             slots=ids[order] & (shape.page_rows - 1),
             rows=address_of(rows) + order * shape.row_bytes,
         )
-        self._transfer(pages[starts], tiers[order[starts]], patches)
+        self._transfer(self._new_transfer(pages[starts], tiers[order[starts]], patches))
 
     def wait_for_readers(self) -> None:
         """Return when every read that has begun, in any process, has ended."""
         mark = self._slots.grace()
         while not self._slots.wait(mark, _STOPPED_SECONDS):
             self._check_open()
+
+    def outlast_readers(self) -> bool:
+        """Wait for the reads that have begun. Returns False if a process seems to be stopped."""
+        return self._slots.wait(self._slots.grace(), _STOPPED_SECONDS / 2)
 
     def sample_addresses(
         self, tier: int, count: int, rng: np.random.Generator
@@ -176,10 +193,8 @@ class TieredMemory:
         """Give back the allocator's own memory. Nothing may be called after this."""
         self._owners.close()
 
-    def _transfer(
-        self, pages: NDArray[np.int64], tiers: NDArray[np.uint8], patches: Patches = _NO_PATCHES
-    ) -> bool:
-        """Run waves until all `pages`, which are grouped by target tier, have new frames.
+    def _transfer(self, transfer: Transfer, promotions: Promotions | None = None) -> bool:
+        """Run waves until all the pages of a transfer have new frames.
 
         Once retired frames are free, this cannot stall. A compacted tier with no empty slab holds
         more than it will at the end, by at least its spare slabs; and since pages are conserved,
@@ -188,7 +203,7 @@ class TieredMemory:
         Nor can it crawl. The spare frames may all lie in other groups' slabs, which leaves a group
         to pass its pages through the few frames that it has free. Compacting gets them back.
         """
-        transfer, is_update = self._new_transfer(pages, tiers, patches), len(patches.starts) > 0
+        is_update = len(transfer.patches.starts) > 0
         short_waves, is_stalled = 0, False
         while len(waiting := np.flatnonzero(transfer.cursors < transfer.ends)):
             if is_stalled and len(self._limbo):
@@ -202,6 +217,8 @@ class TieredMemory:
             if is_stalled or short_waves >= _MOST_SHORT_WAVES:
                 compacted = all(self._compact(arena) for arena in self._arenas_of(waiting))
                 short_waves = 0
+            if promotions is not None:
+                promotions.fetch()
             moved, moved_bytes = self._run_wave(transfer)
             is_stalled = not moved
             # Moves that were left part-way may have the spare frames that an update needs.
@@ -256,7 +273,8 @@ class TieredMemory:
     ) -> Transfer:
         counts = np.bincount(tiers, minlength=self._tier_count)
         tables = np.searchsorted(self._frames.page_offsets, pages, side="right") - 1
-        return Transfer(pages, tables, counts.cumsum() - counts, counts.cumsum(), patches)
+        ends, sources = counts.cumsum(), np.zeros(len(pages), np.int64)
+        return Transfer(pages, tables, ends - counts, ends, patches, sources)
 
     def _new_frames(self, slabs: int, capacity_bytes: Sequence[int]) -> Frames:
         geometry = self._geometry

@@ -84,11 +84,15 @@ class CommandThread:
         finally:
             del error
 
+    def post(self, work: Callable[[], None]) -> None:
+        """Have `work` run on this thread, without waiting for it."""
+        self._submit(_Command(lambda: self._logging_errors(work)))
+
     def stop(self, last: Callable[[], None] | None = None) -> None:
         """Run the commands given so far, then `last`, and refuse all later ones."""
         self._chore = None
         if last is not None and not self._has_ended:
-            self._submit(_Command(lambda: self._logging_errors(last)))
+            self.post(last)
         self._commands.put(None)
         if self._thread is None:
             self._has_ended = True

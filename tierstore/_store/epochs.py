@@ -131,7 +131,7 @@ class Epochs:
                 return None
             self._forget_freed()
             self._setting.reading.recordings.mark_epoch()
-            counts = generation.reader.sampler.drain()
+            counts = generation.drain_counts()
             report = engine.run_epoch(counts, upcoming)
         message = "epoch %d: %d lookups, sampled at %.3g, moved %d pages"
         moved = len(report.moves.pages)

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.errors import StoreClosedError
+from tierstore._base.errors import FileFormatError, StoreClosedError
+from tierstore._base.files import FileAccessError
 from tierstore._base.sizes import HUGE_PAGE_BYTES
 from tierstore._engine.answers import CheckedMoves
+from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import Engine, LatencySource, Traffic
 from tierstore._engine.layouts import build_layout
 from tierstore._engine.protocol import Policy
@@ -24,13 +26,15 @@ from tierstore._memory.memory import TieredMemory
 from tierstore._memory.segment import Segment, too_little_shared_memory
 from tierstore._store import provisioning
 from tierstore._store.commands import CommandThread
+from tierstore._store.homing import HomeFiles
 from tierstore._store.latencies import LiveLatencies
-from tierstore._store.loading import load_tables
+from tierstore._store.loading import load_over_homes, load_tables
 from tierstore._store.manifest import Manifest
 from tierstore._store.names import SharedName
 from tierstore._store.reading import Reading
+from tierstore._store.sampler import with_exact_counts
 from tierstore._store.table import Table
-from tierstore._store.tier import Tier, open_backing
+from tierstore._store.tier import Tier, has_homes, open_backing
 from tierstore._store.view import View
 
 # Two for each CPU, so that a thread seldom finds its own taken. Many processes need fewer each.
@@ -73,7 +77,7 @@ class Generation:
         options = setting.reading.options
         shapes = {name: table.shape for name, table in tables.items()}
         self.shapes = list(shapes.values())
-        sources = provisioning.in_place_sources(tables, tiers[-1]) if tiers[-1].in_place else []
+        is_shared = setting.name is not None
         with contextlib.ExitStack() as stack:
             self._backings = self._open_backings(stack, earlier)
             alignment = max((b.alignment_bytes for b in self._backings), default=HUGE_PAGE_BYTES)
@@ -82,7 +86,9 @@ class Generation:
             layout = build_layout(shapes, capacities, heat=heat, seed=options.seed)
             capacity_bytes = layout.capacity_bytes.tolist()
             arenas = provisioning.plan_arenas(tiers, self._backings, geometry, capacity_bytes)
-            is_shared = setting.name is not None
+            self._files = files = (
+                HomeFiles(tables, tiers[-1], is_shared, stack) if has_homes(tiers[-1]) else None
+            )
             most_buffers = _MOST_SHARED_BUFFERS if is_shared else _MOST_BUFFERS
             manifest = Manifest(
                 generation=earlier.view.manifest.generation + 1 if earlier else 0,
@@ -93,13 +99,12 @@ class Generation:
                 arena_offsets=tuple(arena.start for arena in arenas),
                 arena_bytes=tuple(map(len, arenas[:-1])),
                 device_offsets=tuple(getattr(backing, "offset", 0) for backing in self._backings),
-                spans=provisioning.file_spans(tables, sources, tiers[-1], stack)
-                if is_shared
-                else (),
+                homes=files and files.layout,
+                files=files.whereabouts() if files else (),
                 sample_rate=options.sample_rate,
                 buffer_count=min(2 * len(linux.allowed_cpus()), most_buffers),
             )
-            self.view = View(manifest, self._new_segment(manifest), sources)
+            self.view = View(manifest, self._new_segment(manifest), files)
             self.reader = setting.reading.new_reader(self.view)
             stack.callback(self.reader.close)
             # Those who read the earlier generation must find room in this one.
@@ -114,6 +119,7 @@ class Generation:
                 manifest.arena_spans,
                 self.view.page_tables,
                 self.view.readers,
+                self.view.homes and self.view.homes.read_pages,
             )
             stack.callback(self.memory.close)
             rng, memory = np.random.default_rng(options.seed), self.memory
@@ -131,20 +137,42 @@ class Generation:
         needed_bytes = self.memory.needed_bytes(resident_pages)
         provisioning.check_total(self.tiers, needed_bytes, self.view.segment)
         self.memory.make_room(resident_pages)
-        load_tables(self.memory, tables, self.tiers, placement, self._setting.check_open)
+        files, homes = self._files, self.view.homes
+        if files is None or homes is None:
+            load_tables(self.memory, tables, placement, self._setting.check_open)
+        else:
+            load_over_homes(self.memory, tables, placement, files, homes, self._setting.check_open)
         self.note_memory()
 
     def move(self, moves: CheckedMoves) -> bool:
         """Copy pages between tiers."""
-        return self.change(
-            lambda memory: memory.move(moves.pages, moves.targets, moves.resident_pages)
-        )
+        try:
+            return self.change(
+                lambda memory: memory.move(moves.pages, moves.targets, moves.resident_pages)
+            )
+        except (FileFormatError, FileAccessError):
+            if not self.memory.is_part_way:  # or one bad block would hold up all later epochs
+                self.engine.drop_moves()
+            raise
 
     def latency_ns(self, traffic: Traffic) -> NDArray[np.float64]:
-        """Probe the tiers, while no slab can be given back."""
-        if not self._probes.has_probes:
-            return np.zeros(len(self.tiers))
-        return self.change(lambda _: self._probes.latency_ns(traffic))
+        """Probe the tiers of memory, while no slab can be given back. A disk's reads are timed."""
+        latencies, homes = np.zeros(len(self.tiers)), self.view.homes
+        if self._probes.has_probes:
+            latencies = self.change(lambda _: self._probes.latency_ns(traffic))
+        if homes is not None and homes.layout.direct:
+            latencies[-1] = homes.latency_ns()
+        return latencies
+
+    def drain_counts(self) -> PageCounts:
+        """Return what was read since the last epoch: a sample, but with every miss on flash."""
+        counts, homes = self.reader.sampler.drain(), self.view.homes
+        if homes is None or self.view.manifest.sample_rate is not None:
+            return counts
+        if (misses := homes.take_misses()) is None or counts.sample_rate == 1:
+            return counts
+        last = len(self.tiers) - 1
+        return with_exact_counts(counts, misses, lambda pages: self.engine.placement[pages] == last)
 
     def change(self, work: Callable[[TieredMemory], Any]) -> Any:
         """Return ``work(memory)``, from the one thread that may use it."""
@@ -179,7 +207,7 @@ class Generation:
         self, stack: contextlib.ExitStack, earlier: "Generation | None"
     ) -> list[Backing]:
         backings = []
-        for index, tier in enumerate(tier for tier in self.tiers if not tier.in_place):
+        for index, tier in enumerate(tier for tier in self.tiers if not has_homes(tier)):
             beside = earlier and earlier._backings[index]
             backings.append(
                 DeviceBacking(tier.name, tier.device, beside)

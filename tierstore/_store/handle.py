@@ -139,6 +139,7 @@ class Handle:
         self.refusal = StoreClosedError("the store is closed")
         # These locks are taken on the caller's thread, which in a signal handler may have them.
         self.reading.workers.stop()
+        self.reading.prefetcher.stop()
         if (follower := self._follower) is not None:
             follower.close(wait=wait)
         self.reading.detach()
@@ -148,6 +149,7 @@ class Handle:
             reader.close()
         if wait:
             self.reading.workers.close()
+            self.reading.prefetcher.close()
             self._owner = self._follower = self._inherited = None
         _open_handles.discard(self)
 
@@ -179,6 +181,8 @@ class Handle:
         else:
             reader.view.readers.forget_readers()
             reader.sampler.stop()
+            if reader.view.homes is not None:
+                reader.view.homes.after_fork()
             reader.view.books.lock = threading.RLock()
             self._inherited = reader
         self._owner = None

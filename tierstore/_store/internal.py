@@ -45,6 +45,11 @@ def row_address(store: Store, table: str, row: int) -> int:
     return store._handle.read(lambda r: r.view.page_tables.row_address(r.index_of(table), row))
 
 
+def finish_prefetches(store: Store) -> None:
+    """Return when the hints that this process has given have been carried out."""
+    store._reading.prefetcher.wait()
+
+
 def share_name(store: Store) -> str | None:
     """Return the name by which other processes attach, if the store has one."""
     return None if store._handle.name is None else store._handle.name.name

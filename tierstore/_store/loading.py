@@ -1,43 +1,78 @@
 """Copies tables into a store's memory a chunk at a time, and shows how far a long load is."""
 
 import contextlib
+import functools
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidValueError
 from tierstore._base.sizes import MIB, format_size
+from tierstore._flash.homes import Homes
+from tierstore._flash.own_file import OwnFile
 from tierstore._memory.memory import TieredMemory
+from tierstore._store.homing import HomeFiles
 from tierstore._store.table import RefusedRowError, Table
-from tierstore._store.tier import Tier
 
 # Of float32 values: small enough for the steps of quantising to stay in the CPU's cache.
 _CHUNK_BYTES = 2 * MIB
+# Of a file. Enough that the few hot pages in it fill the disk's queue many times over.
+_READ_BYTES = 128 * MIB
 _FIRST_SHOWN_SECONDS, _SHOWN_SECONDS = 1.0, 0.2
 
 
 def load_tables(
     memory: TieredMemory,
     tables: Mapping[str, Table],
-    tiers: Sequence[Tier],
     placement: NDArray[np.uint8],
     check_open: Callable[[], None],
+    own_file: OwnFile | None = None,
 ) -> None:
-    """Copy every page that does not stay in place into its first tier."""
-    in_place, page_offsets = tiers[-1].in_place, memory.page_tables.page_offsets
+    """Copy every page into its first tier, and into the store's own file if it has one."""
 
     def load(index: int, table: Table, start: int, stop: int) -> None:
         check_open()
         page, end = start >> table.shape.page_shift, (stop - 1 >> table.shape.page_shift) + 1
-        chunk = placement[page_offsets[index] :][page:end]
-        if not in_place or chunk.min() < len(tiers) - 1:
-            rows = table._source[start:stop] if in_place else table.packed_rows(start, stop)  # type: ignore[index]
-            memory.load(index, page, chunk, rows)
+        rows = table.packed_rows(start, stop)
+        memory.load(
+            index, page, placement[memory.page_tables.page_offsets[index] :][page:end], rows
+        )
+        if own_file is not None:
+            own_file.append(index, rows)
 
     for_each_chunk("loading", tables, load)
+
+
+def load_over_homes(
+    memory: TieredMemory,
+    tables: Mapping[str, Table],
+    placement: NDArray[np.uint8],
+    files: HomeFiles,
+    homes: Homes,
+    check_open: Callable[[], None],
+) -> None:
+    """Fill the tiers above one that has homes. In place, only their own pages are read."""
+    if files.own is not None:
+        load_tables(memory, tables, placement, check_open, files.own)
+    files.vouch(homes)
+    offsets, last = memory.page_tables.page_offsets, len(memory.arenas)
+    with _progress("loading", sum(table.shape.total_bytes for table in tables.values())) as advance:
+        for index, table in enumerate(tables.values() if files.own is None else ()):
+            shape, is_read = table.shape, homes.layout.direct or homes.layout.spans[index].blocks
+            read = functools.partial(files.read_first_pages, homes) if is_read else homes.read_pages
+            step = max((_READ_BYTES if is_read else _CHUNK_BYTES) // shape.page_bytes, 1)
+            for page in range(0, shape.pages, step):
+                check_open()
+                first, count = offsets[index] + page, min(step, shape.pages - page)
+                if len(found := np.flatnonzero(placement[first : first + count] != last)):
+                    memory.bring_in(first + found, placement[first + found], read)
+                    table._forget_rows(page * shape.page_rows, (page + count) * shape.page_rows)
+                advance(min(count * shape.page_bytes, shape.total_bytes))
+    files.let_go()
+    homes.begin_serving()
 
 
 def for_each_chunk(

@@ -122,12 +122,13 @@ class Lookups:
         `error` returns the exception for a negative status.
         """
         self._stage_error = error
+        self._splitter.parts_a_thread = 1  # each part waits for its reads by itself
         self._record["stage"], self._record["stager"] = stage, stager
         self._record["pool_staged"] = compiled_staging().address
 
     def stage(self, features: Features, request: Request) -> None:
         """Hand a call's rows to the stager, passing over bad ids, and pool and count nothing."""
-        ids, offsets, bags, bag_size, _ = request
+        ids, offsets, bags, bag_size = request[:4]
         scratch = np.zeros(features.scratch_words + 1, _INT64)
         call = id(scratch), self._address, features.address, features.count
         arrays = id(ids), len(ids), ids.itemsize, id(offsets), len(offsets), offsets.itemsize

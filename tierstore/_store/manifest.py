@@ -8,6 +8,7 @@ from typing import BinaryIO, Self
 
 from tierstore._base.errors import UnsupportedError
 from tierstore._base.shapes import TableShape
+from tierstore._flash.region import HomeLayout
 from tierstore._memory.spans import FileSpan
 from tierstore._store.requests import TableInfo
 from tierstore._store.tier import Tier
@@ -32,8 +33,10 @@ class Manifest:
     arena_bytes: tuple[int, ...]
     device_offsets: tuple[int, ...]
     """For each arena, where it starts on its device, if it has one."""
-    spans: tuple[FileSpan | None, ...]
-    """For each table, its rows in a file, if another process is to read them in place."""
+    homes: HomeLayout | None
+    """Where the rows lie, if the last tier is in place or has a path."""
+    files: tuple[FileSpan, ...]
+    """How another process opens the files of `homes`."""
     sample_rate: float | None
     buffer_count: int
     """Sample buffers in each slot."""
@@ -68,6 +71,7 @@ class Manifest:
         fields |= {
             "tables": {key: TableInfo(**table) for key, table in fields["tables"].items()},
             "tiers": tuple(Tier(**tier) for tier in fields["tiers"]),
-            "spans": tuple(span and FileSpan(**span) for span in fields["spans"]),
+            "homes": fields["homes"] and HomeLayout.from_fields(fields["homes"]),
+            "files": tuple(FileSpan(**file) for file in fields["files"]),
         }
         return cls(**fields), _PREAMBLE.size + size_bytes

@@ -85,7 +85,7 @@ class Owner:
                 return snapshot.read(name, start, stop)
 
             with self.updates.keeping(snapshot):
-                save_reader(path, reader, heat, read)
+                save_reader(path, reader, heat, read, self.generation.engine.layout)
 
         self.epochs.check_caller("save")
         try:

@@ -1,6 +1,5 @@
 """Turns tiers into capacities, and into ranges of addresses of the right size."""
 
-import contextlib
 import copy
 import os
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,6 @@ from tierstore._base.errors import (
     TierStoreError,
     UnknownNameError,
 )
-from tierstore._base.formats import Packed
 from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import format_size, parse_size, round_up
 from tierstore._engine.layouts import build_layout
@@ -23,7 +21,6 @@ from tierstore._memory.backing import Backing
 from tierstore._memory.geometry import Geometry
 from tierstore._memory.memory import BORROWED_BYTES
 from tierstore._memory.segment import Segment
-from tierstore._memory.spans import FileSpan, SpanFinder
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier
 
@@ -50,19 +47,6 @@ def check_tables(tables: object) -> dict[str, Table]:
         except TierStoreError as error:
             raise type(error)(f"table {name!r}: {error}") from None
     return checked
-
-
-def in_place_sources(tables: Mapping[str, Table], tier: Tier) -> list[Packed]:
-    """Return each table's own rows, for an in-place tier to read."""
-    sources = []
-    for name, table in tables.items():
-        if table._source is None:
-            raise InvalidValueError(
-                f"tier {tier.name!r} is in place, so the rows of table {name!r} must be contiguous "
-                f"and already stored as {table.shape.dtype}; save the store and open that in place"
-            )
-        sources.append(table._source)
-    return sources
 
 
 def tier_capacities(
@@ -100,7 +84,7 @@ def _check_room(room_bytes: int, needed_bytes: int) -> None:
     if needed_bytes > room_bytes:
         raise CapacityError(
             f"the tables need {format_size(needed_bytes)} and the tiers' memory has room for only "
-            f"{format_size(room_bytes)}; an in-place last tier would leave the rest in a file"
+            f"{format_size(room_bytes)}; a last tier with a path would leave the rest in a file"
         )
 
 
@@ -135,23 +119,6 @@ def plan_arenas(
         arenas.append(range(start, start + round_up(size_bytes, alignment)))
         start = arenas[-1].stop + alignment
     return [*arenas, range(start, start)]
-
-
-def file_spans(
-    tables: Mapping[str, Table], sources: Sequence[Packed], tier: Tier, stack: contextlib.ExitStack
-) -> tuple[FileSpan | None, ...]:
-    """Return where other processes find the rows that are in place. `stack` closes the files."""
-    if not sources:
-        return ()
-    finder = stack.enter_context(contextlib.closing(SpanFinder()))
-    spans = tuple(finder.find(source) if source.size else None for source in sources)
-    for name, source, span in zip(tables, sources, spans, strict=True):
-        if span is None and source.size:
-            raise InvalidValueError(
-                f"tier {tier.name!r} is in place and the store is shared, so table {name!r} must "
-                "be an unchanged mapping of a file, as from Store.open or np.load(mmap_mode='r')"
-            )
-    return spans
 
 
 def resized(

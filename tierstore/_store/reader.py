@@ -10,20 +10,16 @@ from numpy.typing import NDArray
 from tierstore._base.errors import StoreClosedError
 from tierstore._base.formats import Packed
 from tierstore._base.raw import address_of
-from tierstore._memory import linux
 from tierstore._memory.copying import read_rows
 from tierstore._store.features import FeatureCache
 from tierstore._store.lookups import Lookups
 from tierstore._store.options import Options
-from tierstore._store.readahead import Readahead
 from tierstore._store.requests import check_table_name
 from tierstore._store.sampler import new_sampler
 from tierstore._store.stats import Stats, collect_stats
 from tierstore._store.threads import ThreadPool
 from tierstore._store.view import View
 
-# Linux reads no more for one request than the device's readahead, which is this by default.
-_READAHEAD_BYTES = 128 << 10
 # Asking the kernel about huge pages takes milliseconds, and the answer seldom changes.
 _HUGE_PAGES_SECONDS = 10
 
@@ -40,11 +36,16 @@ class Reader:
         self.sampler = new_sampler(view.buffers, view.manifest, seed)
         self.lookups = Lookups(self.tables, view, self.sampler, thread_pool, options)
         self.pool = self.lookups.pool
-        if view.has_in_place_tier:
-            self.lookups.before = (Readahead(view, view.sources),)
+        self.hints: Lookups | None = None
+        """Stages the rows of a prefetch, if any can be on flash."""
+        if (homes := view.homes) is not None:
+            self.hints = Lookups(self.tables, view, self.sampler, thread_pool, options)
+            self.hints.use_stager(*homes.hint_stager, homes.reader.error)
+            self.lookups.use_stager(*homes.stager, homes.reader.error)
         self.has_lost_owner = False
         self._huge_pages: tuple[Any, list[float | None]] = None, []
-        self.packed_rows(next(iter(self.tables)), np.zeros(0, np.int64))  # compiles
+        if homes is None:
+            self.packed_rows(next(iter(self.tables)), np.zeros(0, np.int64))  # compiles
 
     @property
     def is_newest(self) -> bool:
@@ -65,6 +66,8 @@ class Reader:
     def packed_rows(self, name: str, rows: NDArray[np.int64]) -> Packed:
         """Return a copy of stored rows, whose numbers must be in range."""
         view, table = self.view, self.index_of(name)
+        if view.homes is not None:  # which have every row, as it is now
+            return view.homes.read_rows(table, rows)
         packed = np.empty((len(rows), view.shapes[name].row_bytes), np.uint8)
         arguments = view.readers.address, view.page_tables.address, table, rows, address_of(packed)
         if not read_rows(*arguments):
@@ -75,12 +78,8 @@ class Reader:
         """Return a copy of the stored rows ``start:stop``."""
         table = self.index_of(name)
         start, stop, _ = slice(start, stop).indices(self.tables[name].rows)
-        if sources := self.view.sources:
-            # The file is advised as random, so it would otherwise be read one fault at a time.
-            own = sources[table][start:stop]
-            for offset in range(0, own.nbytes, _READAHEAD_BYTES):
-                size_bytes = min(_READAHEAD_BYTES, own.nbytes - offset)
-                linux.advise(address_of(own) + offset, size_bytes, "willneed")
+        if self.view.homes is not None:
+            return self.view.homes.read_range(table, start, max(start, stop))
         return self.packed_rows(name, np.arange(start, stop))
 
     def stats(self) -> Stats:

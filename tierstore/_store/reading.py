@@ -5,6 +5,7 @@ from typing import NoReturn, cast
 
 from tierstore._base.errors import StoreClosedError
 from tierstore._store.options import Options
+from tierstore._store.prefetching import Prefetcher
 from tierstore._store.reader import Reader
 from tierstore._store.recording import Recordings
 from tierstore._store.requests import TableInfo
@@ -32,7 +33,7 @@ class Reading:
         self.tiers: Sequence[Tier] = ()
         self.workers = Workers(options.threads, options.pin)
         self.thread_pool: ThreadPool = self.workers
-        self.recordings = Recordings()
+        self.recordings, self.prefetcher = Recordings(), Prefetcher()
 
     def new_reader(self, view: View) -> Reader:
         """Return a reader, with all its code compiled. If that fails, the view is closed."""
@@ -63,4 +64,5 @@ class Reading:
         """In a forked child: the threads did not come along."""
         self.workers.forget()
         self.recordings.forget()
+        self.prefetcher.forget()
         self.detach()

@@ -28,7 +28,7 @@ def opened(
 ) -> Iterator[tuple[Mapping[str, Table], NDArray[Any] | None]]:
     """Yield the tables of a save or of a mapping, and any heat that was saved with them."""
     if isinstance(source, str | bytes | os.PathLike):
-        with read_store(source, in_place=tiers[-1].in_place) as saved:
+        with read_store(source, in_place=tiers[-1].in_place, direct=tiers[-1].direct) as saved:
             yield saved.tables, saved.heat
     elif isinstance(source, Mapping):
         yield check_tables(source), None
@@ -78,6 +78,8 @@ def carry_counts(earlier: View, later: View) -> None:
     later.books["policy_hangs"] = earlier.books["policy_hangs"]
     for name in ("rows_updated", "reported_lookups"):
         later.books[name][ours] = earlier.books[name][theirs]
+    if later.homes is not None and earlier.homes is not None:
+        later.homes.inherit(earlier.homes)
     carry_lookups(earlier, later)
 
 

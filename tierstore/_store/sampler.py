@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -124,6 +126,21 @@ def new_sampler(buffers: Buffers, manifest: Manifest, seed: int | list[int]) -> 
     if has_pages(manifest):
         return BufferedSampler(buffers, rate or 1.0, rng)
     return FixedRateSampler(buffers, rate or 0.0)
+
+
+def with_exact_counts(
+    sample: PageCounts,
+    pages: NDArray[np.uint32],
+    is_exact: Callable[[NDArray[Any]], NDArray[np.bool_]],
+) -> PageCounts:
+    """Return counts at a rate of 1: those of `pages` where `is_exact`, and else the sample's.
+
+    The sample is scaled up, or the pages that were counted in full would seem the hotter.
+    """
+    kept = ~is_exact(sample.pages)
+    scaled = np.rint(sample.counts[kept] / sample.sample_rate).astype(np.int64)
+    parts = PageCounts(sample.pages[kept], scaled, 0), count_pages(pages[is_exact(pages)], 0)
+    return dataclasses.replace(merge_counts(parts), lookups=sample.lookups)
 
 
 def _rate_for(lookups: int) -> float:

@@ -1,6 +1,7 @@
 """Lets a save write the rows as they were when it began, while updates go on."""
 
 import collections
+import dataclasses
 import functools
 import heapq
 import itertools
@@ -12,9 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.formats import Packed
+from tierstore._base.sizes import MIB
+from tierstore._engine.protocol import Layout
 from tierstore._store.reader import Reader
 from tierstore._store.saving import write_store
 from tierstore._store.table import Table
+from tierstore.policies import Static
+
+# Below this size, or past this share, reading the hot pages where they lie is about as fast.
+_LEAST_COPIED_MODEL_BYTES, _MOST_COPIED_SHARE = 32 * MIB, 1 / 4
 
 
 class Snapshot:
@@ -71,6 +78,7 @@ def save_reader(
     reader: Reader,
     heat: NDArray[Any] | None,
     read: Callable[[str, int, int], Packed],
+    layout: Layout | None = None,
 ) -> None:
     """Save a reader's tables, whose rows come from ``read(table, start, stop)``."""
     tables = {
@@ -82,4 +90,18 @@ def save_reader(
         )
         for name, info in reader.tables.items()
     }
-    write_store(path, tables, heat)
+    homes, hot_pages = reader.view.homes, np.zeros(0, np.int64)
+    if homes is not None and heat is not None and layout is not None:
+        hot_pages = _hot_pages(layout, heat)
+    write_store(path, tables, heat, hot_pages=hot_pages, direct=bool(homes and homes.layout.direct))
+
+
+def _hot_pages(layout: Layout, heat: NDArray[Any]) -> NDArray[np.int64]:
+    """Return the pages that were read and that a restart will put in memory, if a copy pays."""
+    total_bytes = layout.page_bytes @ np.diff(layout.page_offsets)
+    if total_bytes < _LEAST_COPIED_MODEL_BYTES:
+        return np.zeros(0, np.int64)
+    placement = Static().start(dataclasses.replace(layout, heat=heat))
+    pages = np.flatnonzero((placement < layout.tier_count - 1) & (heat > 0))
+    hot_bytes = layout.page_bytes @ np.diff(np.searchsorted(pages, layout.page_offsets))
+    return pages if hot_bytes <= _MOST_COPIED_SHARE * total_bytes else pages[:0]

@@ -32,7 +32,7 @@ class Splitter:
     """Cuts calls by bags, or by tables that are balanced by the traffic seen so far."""
 
     def __init__(self, threading: str, tables: int) -> None:
-        self._threading = threading
+        self._threading, self.parts_a_thread = threading, _PARTS_A_THREAD
         self.least_bytes = 2 * _BYTES_A_THREAD if threading == "auto" else 0
         """A call with less work than this stays on the caller's thread."""
         self._traffic_bytes = np.zeros(tables)
@@ -53,7 +53,7 @@ class Splitter:
         threads = min(threads, request.bags)
         if threads < 2:
             return None
-        return Split(threads, threads * min(_PARTS_A_THREAD, request.bags // threads))
+        return Split(threads, threads * min(self.parts_a_thread, request.bags // threads))
 
     def _split_by_table(self, features: Features, request: Request, threads: int) -> Split:
         # Callers race here, harmlessly: any assignment is right, and a call keeps the one it read.

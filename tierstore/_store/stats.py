@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tierstore._flash.homes import Homes
 from tierstore._memory.slots import OWNER_SLOT
 from tierstore._store.sampler import Sampler
 from tierstore._store.view import View
@@ -35,7 +36,7 @@ class TableStats:
 
 @dataclass(frozen=True)
 class TierStats:
-    """One tier. `latency_ns` is the last epoch's probe, or None where there is none."""
+    """One tier. `latency_ns` is the last epoch's probe or mean disk read, if there is one."""
 
     emulated: bool
     in_place: bool
@@ -49,6 +50,18 @@ class TierStats:
     latency_ns: float | None
     huge_page_share: float | None = None
     """Of the tier's memory that this process has touched; None if there is none, or on a device."""
+    direct: bool = False
+    io_engine: str | None = None
+    """``"io_uring"``, ``"aio"`` or ``"pread"``. This and the rest are None except on flash."""
+    reads: int | None = None
+    """Requests to the disk, for lookups, prefetches, promotions, updates and saves."""
+    bytes_read: int | None = None
+    bytes_written: int | None = None
+    wait_ns: int | None = None
+    """The time that all threads have spent on those requests."""
+    reads_avoided: int | None = None
+    """Pages that were taken from those read lately."""
+    io_errors: int | None = None
 
 
 @dataclass(frozen=True)
@@ -63,7 +76,7 @@ class Stats:
     bytes_moved: int
     resident_bytes: int
     metadata_bytes: int
-    """Page tables, placement, frame owners and sample buffers; not a policy's own state."""
+    """Page tables, placement, frame owners, and buffers for samples and flash; not the policy's."""
     overhead_bytes: int
     """`metadata_bytes` and every tier's ``spare_bytes``."""
     tiers: dict[str, TierStats]
@@ -108,6 +121,7 @@ def collect_stats(
     spare = np.maximum(books["committed_bytes"] - row_bytes.sum(axis=0), 0)
     usages = np.stack([lookups, row_bytes, moved_in, moved_out], axis=2).tolist()
     metadata_bytes = int(books["metadata_bytes"]) + view.buffers.size_bytes
+    metadata_bytes += view.homes.region.used_bytes() if view.homes else 0
     tiers = view.manifest.tiers
     return Stats(
         lookups=int(totals.sum()),
@@ -131,6 +145,7 @@ def collect_stats(
                 bytes_moved_out=int(books["bytes_moved_out"][index]),
                 latency_ns=float(books["latency_ns"][index]) or None,
                 huge_page_share=huge_page_shares[index],
+                **(_disk_stats(view.homes) if index == len(tiers) - 1 else {}),
             )
             for index, tier in enumerate(tiers)
         },
@@ -147,6 +162,22 @@ def collect_stats(
         processes=sum(map(slots.is_held, slots.used())),
         generation=view.manifest.generation,
     )
+
+
+def _disk_stats(homes: Homes | None) -> dict[str, Any]:
+    if homes is None or homes.layout.is_mapped:
+        return {}
+    counters = homes.counters()
+    return {
+        "direct": homes.layout.direct,
+        "io_engine": homes.reader.engine,
+        "reads": counters["reads"],
+        "bytes_read": counters["read_bytes"],
+        "bytes_written": counters["written_bytes"],
+        "wait_ns": counters["wait_ns"],
+        "reads_avoided": counters["reused"],
+        "io_errors": counters["errors"],
+    }
 
 
 def _report(view: View, estimate: NDArray[np.int64]) -> NDArray[np.int64]:

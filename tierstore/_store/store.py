@@ -20,7 +20,7 @@ from tierstore._store.names import SharedName
 from tierstore._store.options import Options
 from tierstore._store.provisioning import check_tables
 from tierstore._store.reader import Reader
-from tierstore._store.requests import TableInfo
+from tierstore._store.requests import TableInfo, batch_request
 from tierstore._store.saving import read_store
 from tierstore._store.stats import Stats
 from tierstore._store.tier import Tier, resolve_tiers
@@ -111,7 +111,9 @@ class Store(Calls):
         resolved = resolve_tiers(tiers)
         Options.checked(0, **options)  # like the policy, before a large file is read
         policy = make_policy(policy)
-        with closing(read_store(path, in_place=resolved[-1].in_place)) as saved:
+        with closing(
+            read_store(path, in_place=resolved[-1].in_place, direct=resolved[-1].direct)
+        ) as saved:
             store = cls.__new__(cls)
             store._build(saved.tables, resolved, policy, heat=saved.heat, share=share, **options)
             return store
@@ -142,6 +144,21 @@ class Store(Calls):
     def tables(self) -> Mapping[str, TableInfo]:
         """For each name: ``rows``, ``dim``, ``dtype``, ``mode``, ``page_rows``, ``padding_idx``."""
         return self._handle.tables()
+
+    def prefetch(self, indices: Any, offsets: Any, *, tables: Sequence[str] | None = None) -> None:
+        """Start reading a coming batch's rows from flash, and return at once.
+
+        It takes the arguments of `lookup_batch`, and copies them. It is only a hint: bad ids are
+        passed over, the policy does not see it, and it is dropped if too many are waiting.
+        """
+
+        def hint(reader: Reader) -> None:
+            features = reader.features.for_batch(tables)
+            request = batch_request(indices, offsets, None, len(features.names))
+            if reader.hints is not None:
+                self._reading.prefetcher.hint(reader.hints, features, request)
+
+        self._handle.read(hint)
 
     def rebalance(self) -> None:
         """Run one epoch of the policy now, and return when its moves are done."""

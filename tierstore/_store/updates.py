@@ -10,6 +10,7 @@ from tierstore._base.arrays import as_real_array
 from tierstore._base.errors import InvalidValueError, UnsupportedError
 from tierstore._base.formats import Packed
 from tierstore._base.shapes import TableShape
+from tierstore._memory.memory import TieredMemory
 from tierstore._store.commands import CommandThread
 from tierstore._store.epochs import Epochs
 from tierstore._store.generation import Generation
@@ -50,7 +51,7 @@ class Updates:
             table = generation.reader.index_of(name)
             if self._snapshot is not None:
                 self._snapshot.keep(name, rows)
-            generation.change(lambda memory: memory.update(table, rows, packed))
+            generation.change(lambda memory: _store_rows(generation, memory, table, rows, packed))
             generation.view.books["rows_updated"][table] += len(rows)
             return True
 
@@ -66,12 +67,24 @@ class Updates:
             self._snapshot = None
 
 
+def _store_rows(
+    generation: Generation,
+    memory: TieredMemory,
+    table: int,
+    rows: NDArray[np.int64],
+    packed: Packed,
+) -> None:
+    if (homes := generation.view.homes) is not None:  # first, since this is what may fail
+        homes.write_rows(table, rows, packed, memory.outlast_readers)
+    memory.update(table, rows, packed)
+
+
 def check_writable(generation: Generation, verb: str) -> None:
     """Refuse to change rows that lie in the user's own file or array."""
     if generation.tiers[-1].in_place:
         raise UnsupportedError(
             f"a store with an in-place tier cannot be {verb}, since it never writes to the "
-            "tables' own arrays: save the new model, and reload that"
+            "tables' own arrays: give the tier a path instead, or reload a new save"
         )
 
 

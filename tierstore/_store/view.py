@@ -3,35 +3,36 @@
 import contextlib
 import mmap
 import os
-from collections.abc import Sequence
 
 import numpy as np
 
-from tierstore._base.formats import Packed
-from tierstore._base.raw import address_of
 from tierstore._base.sizes import HUGE_PAGE_BYTES, MIB
+from tierstore._flash.homes import Homes, flash_address
+from tierstore._flash.mapped_homes import MappedHomes, map_homes
+from tierstore._flash.reader import File
+from tierstore._flash.region import HomeLayout
 from tierstore._memory import backings, linux
 from tierstore._memory.page_table import PageTables
 from tierstore._memory.segment import Segment
 from tierstore._memory.slots import Slots
 from tierstore._store.books import Books
 from tierstore._store.buffers import Buffers
+from tierstore._store.homing import HomeFiles
 from tierstore._store.manifest import Manifest
 
 
 class View:
     """All the regions of a segment, and a slot in it. Only the owner can write rows or entries.
 
-    The owner gives `sources`, each table's own rows, if a tier is in place. Others map the files
-    that the manifest names.
+    If the last tier has homes, the owner gives their `files`. Others open those that the manifest
+    names.
     """
 
     def __init__(
-        self, manifest: Manifest, segment: Segment, sources: Sequence[Packed] = ()
+        self, manifest: Manifest, segment: Segment, files: HomeFiles | None = None
     ) -> None:
         self.manifest, self.segment, self.shapes = manifest, segment, manifest.shapes
         shapes = list(self.shapes.values())
-        self.has_in_place_tier = len(manifest.arena_bytes) < len(manifest.tiers)
         self.inode = None if segment.file is None else os.fstat(segment.file.fileno()).st_ino
         with contextlib.ExitStack() as stack:
             stack.callback(segment.close)
@@ -48,16 +49,15 @@ class View:
             )
             stack.callback(self.rows.memory.close)
             self._separate_arenas()
-            self.sources = sources
             if not segment.is_owner:
                 self._map_devices(stack)
-                self.sources = self._map_files() if self.has_in_place_tier else ()
-            addresses = [address_of(source) for source in self.sources] or [0] * len(shapes)
+            addresses = [flash_address(i) if manifest.homes else 0 for i in range(len(shapes))]
             self.page_tables = PageTables(
                 segment, shapes, addresses, self.rows.address, manifest.arena_offsets
             )
             self.large_regions = [self.rows, self.page_tables.region]
             """What is given back at once on closing. The rest goes with the last reference."""
+            self.homes = manifest.homes and self._open_homes(manifest.homes, files, stack)
             self._resources = stack.pop_all()
 
     def huge_page_shares(self) -> list[float | None]:
@@ -79,7 +79,6 @@ class View:
         """Let go of the segment without writing to it, as a forked child must. Safe to repeat."""
         for region in self.large_regions:
             region.memory.close()
-        self.sources = ()
         self._resources.close()
 
     def _separate_arenas(self) -> None:
@@ -96,17 +95,28 @@ class View:
                 held = backings.read_device(tier.name, tier.device, address, offset, len(span))
                 stack.callback(held.close)
 
-    def _map_files(self) -> list[Packed]:
-        files: dict[tuple[int, int], Packed] = {}
-        sources = []
-        for span, shape in zip(self.manifest.spans, self.shapes.values(), strict=True):
-            if span is None:  # a table of no rows
-                sources.append(np.zeros((0, shape.row_bytes), np.uint8))
-                continue
-            if (key := (span.device, span.inode)) not in files:
-                with span.open() as file:
-                    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                files[key] = np.frombuffer(mapping, np.uint8)
-            rows = files[key][span.offset : span.offset + shape.total_bytes]
-            sources.append(rows.reshape(shape.rows, shape.row_bytes))
-        return sources
+    def _open_homes(
+        self, layout: HomeLayout, owned: HomeFiles | None, stack: contextlib.ExitStack
+    ) -> Homes:
+        region = self.segment.region(layout.region_bytes, readers_write=True)
+        stack.callback(region.memory.close)
+        self.large_regions.append(region)
+        if owned is not None:
+            region.allocate()
+        memory = region.memory.array(np.uint8)
+        with contextlib.ExitStack() as opened:
+            files = (
+                owned.files
+                if owned
+                else [
+                    File(file.path, opened.enter_context(file.open()).fileno())
+                    for file in self.manifest.files
+                ]
+            )
+            if layout.is_mapped:
+                sources = owned.sources if owned else map_homes(layout, files)
+                homes: Homes = MappedHomes(layout, files, memory, sources)
+            else:
+                homes = Homes(layout, files, memory, writable=owned is not None and layout.is_own)
+        stack.callback(homes.close)
+        return homes

@@ -1,0 +1,215 @@
+"""Each fault of a file is an error that names it, and the store serves what it still can."""
+
+import contextlib
+import errno
+import mmap
+import os
+import re
+import resource
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tierstore as ts
+from tests.flash.models import ROWS, WEIGHTS, direct, flash_of, on_flash, open_store
+from tests.support import ROOT
+from tierstore._store.saving import reader as save_reader
+from tierstore.policies import Moves
+
+FILES = {"save": "save", "mapped save": "save", "npy": "a.npy", "mapped npy": "a.npy"}
+LAST = ROWS - 1
+
+
+def spoil_last_row(folder, kind):
+    start = 4096 if "save" in kind else 128
+    with open(folder / FILES[kind], "r+b") as file:
+        os.pwrite(file.fileno(), b"spoilt", start + 400 * LAST)
+
+
+def serves(store, ids, name="a"):
+    return np.array_equal(store.gather(name, ids), WEIGHTS[name][ids])
+
+
+@contextlib.contextmanager
+def files_limited_to(size_bytes):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("kind", ["save", "mapped save", "npy"])
+def test_a_truncated_file(engine, folder, kind):
+    with open_store(folder, kind) as store:
+        in_dram, placement = np.flatnonzero(store.placement("a") == 0), store.placement("a")
+        store.gather("a", [LAST] * 50)
+        os.truncate(folder / FILES[kind], 8192)
+        for call in (lambda: store.gather("a", [LAST]), store.rebalance):
+            with pytest.raises(ts.TierStoreError, match=f"{FILES[kind]} was truncated"):
+                call()
+        assert np.array_equal(store.placement("a"), placement) and serves(store, in_dram)
+
+
+@pytest.mark.parametrize("kind", ["save", "mapped save"])
+def test_an_overwritten_save_serves_all_but_the_blocks_that_changed(folder, kind):
+    with open_store(folder, kind) as store:
+        assert serves(store, np.arange(ROWS))
+        spoil_last_row(folder, kind)
+        with pytest.raises(ts.TierStoreError, match=r"save is corrupted.*table 'a'"):
+            store.gather("a", [5000, LAST])
+        assert serves(store, np.arange(LAST - 20)) and serves(store, np.arange(ROWS), "b")
+
+
+def test_an_overwritten_npy_is_refused_until_a_reload(folder):
+    with open_store(folder, "npy") as store:
+        spoil_last_row(folder, "npy")
+        with pytest.raises(ts.TierStoreError, match=r"a\.npy was overwritten"):
+            store.gather("a", [LAST])
+        assert serves(store, np.arange(ROWS), "b") and flash_of(store).io_errors == 1
+        store.reload({"a": np.load(folder / "a.npy", mmap_mode="r")})
+        assert store.gather("a", [LAST]).tobytes().startswith(b"spoilt")
+
+
+@pytest.mark.parametrize("kind", list(FILES))
+def test_save_vouches_for_no_bytes_that_changed_under_it(folder, kind):
+    with open_store(folder, kind) as store:
+        assert serves(store, np.arange(ROWS))
+        spoil_last_row(folder, kind)
+        with pytest.raises(ts.TierStoreError, match=FILES[kind]):
+            store.save(folder / "laundered")
+    assert not (folder / "laundered").exists()
+
+
+@pytest.mark.parametrize("is_direct", [True, False])
+def test_a_block_damaged_before_opening_is_found_at_first_use(folder, monkeypatch, is_direct):
+    monkeypatch.setattr(save_reader, "_CHECKED_AT_ONCE_BYTES", 0)
+    open_store(folder, "save").close()
+    spoil_last_row(folder, "save")
+    tiers = [ts.Tier("dram", "10%"), ts.Tier("flash", in_place=True, direct=is_direct)]
+    with ts.Store.open(folder / "save", tiers) as store:
+        for _ in range(2):
+            store.prefetch([LAST], [0, 1], tables=["a"])
+            with pytest.raises(ts.TierStoreError, match="save is corrupted"):
+                store.lookup("a", [5000, LAST], [0])
+            assert serves(store, np.arange(LAST - 20))
+    with pytest.raises(ts.TierStoreError, match="save is corrupted"):
+        ts.Store.open(folder / "save", [ts.Tier("dram", "100%"), tiers[1]])
+
+
+def test_an_epoch_that_meets_a_bad_block_does_not_hold_up_the_next(folder):
+    class Promoting:
+        def start(self, layout):
+            return np.ones(layout.page_count, np.uint8)
+
+        def step(self, epoch):
+            return Moves(np.array([5000 if epoch.index else LAST]), np.zeros(1, np.uint8))
+
+    with open_store(folder, "save", policy=Promoting()) as store:
+        spoil_last_row(folder, "save")
+        with pytest.raises(ts.TierStoreError, match="save is corrupted"):
+            store.rebalance()
+        store.rebalance()
+        assert np.flatnonzero(store.placement("a") == 0).tolist() == [5000]
+
+
+def test_a_disk_error(engine, folder):
+    with open_store(folder, "own") as store, open("/proc/self/mem", "rb") as failing:
+        descriptor = store._reading.reader.view.homes.reader.descriptor(0)
+        good = os.dup(descriptor)
+        os.dup2(failing.fileno(), descriptor)  # its first pages give a real EIO
+        with pytest.raises(ts.TierStoreError, match=re.escape(f"{folder}: Input")) as caught:
+            store.gather("a", on_flash(store)[:500])
+        os.dup2(good, descriptor)
+        os.close(good)
+        assert caught.value.errno == errno.EIO and serves(store, np.arange(ROWS))
+
+
+def test_a_full_disk_changes_nothing(folder):
+    with open_store(folder, "own") as store, files_limited_to(1 << 20):
+        for change in (
+            lambda: open_store(folder, "own"),
+            lambda: store.reload({"a": -WEIGHTS["a"]}),
+            lambda: store.update("a", np.arange(ROWS), -WEIGHTS["a"]),
+        ):
+            with pytest.raises(ts.TierStoreError, match=re.escape(f"{folder}: File too large")):
+                change()
+        assert serves(store, np.arange(ROWS)) and os.listdir(folder) == []
+
+
+def test_what_cannot_be_read_directly_is_refused_by_name(folder):
+    np.save(folder / "a.npy", WEIGHTS["a"])
+    changed = np.load(folder / "a.npy", mmap_mode="c")
+    changed[7] = 0
+    for weights in (WEIGHTS["a"], changed):
+        with pytest.raises(ValueError, match="table 'a' must be an unchanged mapping of a file"):
+            ts.Store({"a": weights}, direct())
+    with pytest.raises(ts.TierStoreError, match=r"direct I/O.*/dev/shm.*tmpfs"):
+        ts.Store(WEIGHTS, [ts.Tier("flash", path="/dev/shm")])
+    with pytest.raises(FileNotFoundError, match="absent"):
+        ts.Store(WEIGHTS, [ts.Tier("flash", path=folder / "absent")])
+
+
+def test_a_forked_child_reads_flash_until_its_parent_writes_there(folder):
+    with open_store(folder, "own") as store:
+        (to_child, from_parent), (to_parent, from_child) = os.pipe(), os.pipe()
+        if not (child := os.fork()):
+            try:
+                os.write(from_child, bytes([serves(store, np.arange(ROWS))]))
+                os.read(to_child, 1)
+                with pytest.raises(ts.TierStoreError, match="overwritten"):
+                    store.gather("a", [LAST])
+                os._exit(0)
+            finally:
+                os._exit(1)
+        os.close(from_child)
+        was_served = os.read(to_parent, 1)
+        store.update("a", [LAST], np.ones((1, 100)))
+        os.write(from_parent, b".")
+        assert (was_served, os.waitpid(child, 0)[1]) == (b"\1", 0)
+        for descriptor in (to_child, from_parent, to_parent):
+            os.close(descriptor)
+
+
+@pytest.mark.parametrize(("advice", "flag"), [(mmap.MADV_NORMAL, ""), (mmap.MADV_SEQUENTIAL, "sr")])
+def test_closing_the_last_store_gives_a_mapping_its_advice_back(folder, advice, flag):
+    def flags():
+        with open("/proc/self/smaps") as file:
+            found = re.findall(r"a\.npy\n(?:.*\n)+?VmFlags:(.*)", file.read())
+        return {"".join({"rr", "sr"} & set(line.split())) for line in found}
+
+    np.save(folder / "a.npy", WEIGHTS["a"])
+    tables, tiers = {"a": np.load(folder / "a.npy", mmap_mode="r")}, [ts.Tier("f", in_place=True)]
+    tables["a"].base.madvise(advice)
+    first = ts.Store(tables, tiers)
+    with ts.Store(tables, tiers):
+        first.close()
+        assert flags() == {"rr"}
+    assert flags() == {flag}
+
+
+FORBIDDING = """
+import ctypes, struct, sys
+from tierstore._flash import calls
+from tierstore._flash.queues import engine_in_use
+
+def forbid(number):  # as Docker's default profile does, with EPERM
+    steps = (0x20, 0, 0, 0), (0x15, 0, 1, number), (6, 0, 0, 0x50001), (6, 0, 0, 0x7FFF0000)
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    prctl, word = ctypes.CDLL(None).prctl, ctypes.c_long
+    assert prctl(38, *map(word, (1, 0, 0, 0))) == 0
+    assert prctl(22, word(2), struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
+
+for number in (calls.IO_URING_SETUP, calls.IO_SETUP):
+    forbid(number)
+    print(engine_in_use())
+"""
+
+
+@pytest.mark.slow
+def test_where_an_engine_is_forbidden_the_next_is_used():
+    found = subprocess.run([sys.executable, "-c", FORBIDDING], capture_output=True, cwd=ROOT)
+    assert found.stdout.split() == [b"aio", b"pread"], found.stderr

@@ -1,0 +1,222 @@
+"""Stores whose last tier is a file: the same bits as in memory, with few reads."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tierstore as ts
+from tests.flash.models import ROWS, WEIGHTS, direct, flash_of, on_flash, open_store, resident_pages
+from tierstore._store import internal, snapshots
+
+
+def batch(seed, count=3000):
+    rng = np.random.default_rng(seed)
+    offsets = np.sort(np.append(rng.integers(0, count, 2 * 40 - 1), [0, count]))
+    return rng.integers(0, ROWS, count), offsets
+
+
+@pytest.fixture(scope="module")
+def in_memory():
+    with ts.Store(WEIGHTS, [ts.Tier("dram")]) as store:
+        yield store
+
+
+@pytest.mark.parametrize("kind", ["save", "npy", "own", "own buffered", "mapped save"])
+def test_results_have_the_bits_of_a_store_in_memory(folder, in_memory, kind):
+    with open_store(folder, kind, threads=2, threading="batch") as store:
+        for seed in range(3):
+            assert np.array_equal(
+                store.lookup_batch(*batch(seed)), in_memory.lookup_batch(*batch(seed))
+            )
+            store.rebalance()
+        assert store.stats().pages_moved > 0
+        store.save(folder / "again")
+    with ts.Store.open(folder / "again", [ts.Tier("dram")]) as again:
+        assert np.array_equal(again.gather("b", np.arange(ROWS)), WEIGHTS["b"])
+
+
+def test_each_engine_serves_and_is_named_in_the_stats(engine, folder):
+    with open_store(folder, "npy") as store:
+        ids, before = on_flash(store)[::100], flash_of(store)
+        assert np.array_equal(store.gather("a", np.tile(ids, 3)), WEIGHTS["a"][np.tile(ids, 3)])
+        store.rebalance()
+        flash = flash_of(store)
+        assert (flash.io_engine, flash.direct, flash.io_errors) == (engine, True, 0)
+        assert flash.reads - before.reads == len(ids)
+        assert len(ids) * 400 <= flash.bytes_read - before.bytes_read <= len(ids) * 8192
+        assert flash.wait_ns > before.wait_ns and flash.latency_ns > 0
+        assert store.stats().tiers["dram"].reads is None
+
+
+def test_a_bag_larger_than_the_staging_buffer_is_summed_in_order(folder, in_memory):
+    ids = np.random.default_rng(0).integers(0, ROWS, 100_000)
+    with open_store(folder, "npy") as store:
+        assert np.array_equal(store.lookup("a", ids, [0, 5]), in_memory.lookup("a", ids, [0, 5]))
+
+
+def test_a_float_table_is_quantised_onto_flash_under_two_tiers_of_memory(folder):
+    tables = {"a": ts.Table(WEIGHTS["a"], dtype="int8"), "empty": np.zeros((0, 100), np.float32)}
+    tiers = [ts.Tier("dram", "5%"), ts.Tier("cxl", "9%", emulated=True), ts.Tier("f", path=folder)]
+    every = np.arange(ROWS)
+    with ts.Store(tables, [ts.Tier("dram")]) as plain, ts.Store(tables, tiers) as store:
+        assert set(store.placement("a")) == {0, 1, 2} and os.listdir(folder) == []
+        for _ in range(3):
+            store.gather("a", np.random.default_rng(0).integers(ROWS // 2, ROWS, 5000))
+            store.rebalance()
+        assert np.array_equal(store.gather("a", every), plain.gather("a", every))
+
+
+def test_a_page_that_was_just_read_is_promoted_without_a_second_read(folder):
+    with open_store(folder, "save") as store:
+        ids = on_flash(store)[::50]
+        store.gather("a", np.tile(ids, 4))
+        reads = flash_of(store).reads
+        store.rebalance()
+        assert (store.placement("a")[ids] == 0).all() and flash_of(store).reads == reads
+        assert np.array_equal(store.gather("a", ids), WEIGHTS["a"][ids])
+
+
+def test_the_policy_sees_every_miss_however_thin_the_sample(folder):
+    with open_store(folder, "own") as store:
+        missed, hit = on_flash(store)[::7], np.flatnonzero(store.placement("a") == 0)[0]
+        store.prefetch(missed + 1, [0, len(missed)], tables=["a"])
+        internal.finish_prefetches(store)
+        store.lookup("a", np.full(1_000_000, hit), [0])
+        store.gather("a", np.append(missed, missed[0]))
+        counts = internal.run_epoch(store).traffic.counts
+    assert counts.pages.tolist() == [hit, *missed] and counts.sample_rate == 1
+    assert counts.counts[1:].tolist() == [2] + [1] * (len(missed) - 1)
+    assert counts.counts[0] == pytest.approx(1_000_000, rel=0.1)
+
+
+def test_a_direct_save_is_opened_by_reading_little_and_leaves_nothing_cached(folder):
+    open_store(folder, "save").close()
+    with open(folder / "save", "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    with ts.Store.open(folder / "save", direct("1%")) as store:
+        assert flash_of(store).bytes_read < 0.02 * os.path.getsize(folder / "save")
+        store.lookup_batch(*batch(0))
+        store.rebalance()
+        store.save(folder / "again")
+        assert resident_pages(folder / "save") == resident_pages(folder / "again") == 0
+
+
+@pytest.mark.parametrize("is_direct", [True, False])
+def test_a_restart_reads_the_hot_rows_in_large_requests(folder, monkeypatch, is_direct):
+    monkeypatch.setattr(snapshots, "_LEAST_COPIED_MODEL_BYTES", 0)
+    hot = np.arange(ROWS - 1, 0, -40)
+    with open_store(folder, "save") as store:
+        for name in WEIGHTS:
+            store.gather(name, np.tile(hot, 3))
+        store.rebalance()
+        store.save(folder / "warm")
+    tiers = [ts.Tier("dram", "10%"), ts.Tier("flash", in_place=True, direct=is_direct)]
+    with ts.Store.open(folder / "warm", tiers, interval_seconds=None) as store:
+        assert not is_direct or flash_of(store).reads < len(hot) / 10
+        for name, weights in WEIGHTS.items():
+            assert (store.placement(name)[hot] == 0).all()
+            assert np.array_equal(store.gather(name, np.arange(ROWS)), weights)
+
+
+def test_a_prefetched_batch_needs_no_read_and_is_not_counted(folder, in_memory):
+    with open_store(folder, "save") as store:
+        ids, offsets = batch(0)
+        store.prefetch(ids, offsets)
+        ids[:] = 0  # the caller's array is its own again at once
+        internal.finish_prefetches(store)
+        before = store.stats()
+        assert np.array_equal(store.lookup_batch(*batch(0)), in_memory.lookup_batch(*batch(0)))
+        assert before.lookups == 0 and flash_of(store).reads == before.tiers["flash"].reads
+
+
+@pytest.mark.parametrize("kind", ["own", "mapped save", "memory"])
+def test_hints_that_are_wrong_or_too_many_cost_only_time(folder, in_memory, kind, caplog):
+    threads = threading.active_count()
+    with open_store(folder, kind) as store:
+        store.prefetch([-1, ROWS, 1 << 62], [0, 1, 3])
+        store.prefetch([1, 2, 3], [0, 9, 2])
+        for seed in range(30):
+            store.prefetch(*batch(seed, 100_000))
+        assert np.array_equal(store.lookup_batch(*batch(1)), in_memory.lookup_batch(*batch(1)))
+        assert sum(store._reading.prefetcher._waiting_bytes.copy()) <= 16 << 20
+        with pytest.raises(KeyError, match="no table 'c'"):
+            store.prefetch([0], [0, 1], tables=["c"])
+    assert threading.active_count() == threads and not caplog.records
+    with pytest.raises(ts.TierStoreError, match="closed"):
+        store.prefetch([0], [0, 1, 1])
+
+
+def test_updates_reach_rows_in_every_tier_and_outlast_moves_saves_and_reloads(folder):
+    every, wanted = np.arange(ROWS), WEIGHTS["a"].copy()
+    with open_store(folder, "own") as store:
+        store.gather("a", every)
+        wanted[::3] *= 2
+        store.update("a", np.append(0, every[::3]), np.vstack([wanted[1], wanted[::3]]))
+        assert np.array_equal(store.gather("a", every), wanted)
+        store.save(folder / "updated")
+        store.resize("dram", 0)
+        assert np.array_equal(store.gather("a", every), wanted)
+        store.resize("dram", "30%")
+        store.reload(WEIGHTS, atomic=False)
+        assert np.array_equal(store.gather("a", every), WEIGHTS["a"])
+        reads = flash_of(store).reads
+        store.reload(folder / "updated")
+        assert np.array_equal(store.gather("a", every), wanted) and flash_of(store).reads > reads
+
+
+def test_threads_see_whole_rows_that_never_go_back_while_updates_and_epochs_run(folder):
+    tiers = [ts.Tier("dram", "10%"), ts.Tier("flash", path=folder)]
+    done, stop = [0], threading.Event()
+
+    def read(seed):
+        rng = np.random.default_rng(seed)
+        while not stop.is_set():
+            least, ids = done[0], rng.integers(0, 600, 50)
+            store.prefetch(ids + 1, [0, 50])
+            rows = store.gather("t", ids)
+            assert (rows == rows[:, :1]).all() and (rows >= least).all()
+
+    with ts.Store({"t": np.zeros((601, 300), np.float32)}, tiers, interval_seconds=0.005) as store:
+        with ThreadPoolExecutor(3) as pool:
+            readers = [pool.submit(read, seed) for seed in range(3)]
+            try:
+                for version in range(1, 9):
+                    store.update("t", np.arange(601), np.full((601, 300), version))
+                    done[0] = version
+            finally:
+                stop.set()
+        assert [reader.result() for reader in readers] == [None] * 3
+
+
+@pytest.mark.parametrize("kind", ["save", "own", "mapped save"])
+def test_an_attached_store_reads_the_file_and_teaches_the_owner(folder, kind):
+    name = f"flash-{os.getpid()}"
+    with open_store(folder, kind, share=name) as owner, ts.Store.attach(name) as attached:
+        ids = on_flash(owner)[::50]
+        assert np.array_equal(attached.gather("a", np.tile(ids, 4))[: len(ids)], WEIGHTS["a"][ids])
+        reads = flash_of(owner).reads
+        owner.rebalance()
+        assert (attached.placement("a")[ids] == 0).all() and flash_of(attached).reads == reads
+        if kind == "own":
+            row = on_flash(owner)[-1]
+            attached.gather("a", [row])
+            owner.update("a", [row], np.ones((1, 100)))
+            assert (attached.gather("a", [row]) == 1).all()
+        owner.save(folder / "save")
+        owner.reload(folder / "save")
+        assert np.array_equal(attached.gather("b", np.arange(ROWS)), WEIGHTS["b"])
+
+
+def test_closing_lets_go_of_the_tiers_own_file(folder):
+    def files():
+        links = [f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd")]
+        return sorted(os.readlink(link) for link in links if os.path.exists(link))
+
+    before = files()
+    with open_store(folder, "own") as store:
+        store.reload(WEIGHTS)
+        assert len({name for name in files() if str(folder) in name}) == 1
+    assert files() == before
