@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,26 +14,16 @@ import pyarrow.parquet as pq
 from tierstore._base.checks import check_bool, check_int
 from tierstore._base.errors import FileFormatError, InvalidTypeError
 from tierstore._base.files import explained, replacing
-from tierstore.traces._blocks import BLOCK_LOOKUPS, Bags, Block, count_lookups, join_blocks
-from tierstore.traces._declarations import Declaration, declare
-from tierstore.traces._files import PathLike, as_path, check_target
-from tierstore.traces._trace import Trace
+from tierstore.traces._core.blocks import BLOCK_LOOKUPS, Bags, Block, count_lookups, join_blocks
+from tierstore.traces._core.declarations import Declaration, declare
+from tierstore.traces._core.trace import Trace
+from tierstore.traces._parsing.files import PathLike, as_path, check_target
+from tierstore.traces._parsing.source import Metadata
 
 VERSION = 2
 _TRACE_KEY = b"tierstore.trace"
 _RECORDING_KEY = b"tierstore.recording"
 _SETTINGS = "columns", "rows", "dim", "dtype", "page_rows"
-
-
-@dataclass(frozen=True)
-class Metadata:
-    """What a native file says of itself. Any other Parquet file has the defaults."""
-
-    declarations: tuple[Declaration, ...] = ()
-    generated: str | None = None
-    epochs: tuple[int, ...] = ()
-    dropped_lookups: int = 0
-    time_column: str | None = None
 
 
 def read_metadata(path: Path, entries: Mapping[bytes, bytes]) -> Metadata:
@@ -98,19 +87,18 @@ class NativeWriter:
         self._schema = pa.schema(fields)
         self._writer = self._open(file)
 
-    def empty_bytes(self) -> int:
-        """Return the size that the file would have with no samples."""
-        sink = pa.MockOutputStream()
-        self._finish(self._open(sink), None)
+    def size_bytes(self, *blocks: Block) -> int:
+        """Return the size that a file of just these blocks would have."""
+        writer = self._open(sink := pa.MockOutputStream())
+        for block in blocks:
+            self._write(writer, block)
+        self._finish(writer, None)
         return int(sink.size())
 
     def group_bytes(self, block: Block) -> int:
         """Return no less than what writing `block` would add to the finished file."""
-        sink = pa.MockOutputStream()
-        self._write(writer := self._open(sink), block)
-        self._finish(writer, None)
         # The footer's file positions take more digits in a longer file.
-        return int(sink.size()) - self.empty_bytes() + 16 * (len(block) + 1)
+        return self.size_bytes(block) - self.size_bytes() + 16 * (len(block) + 1)
 
     def write(self, block: Block) -> None:
         """Write `block` as one row group."""

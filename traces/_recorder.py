@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import MIB
-from tierstore.traces._blocks import BLOCK_LOOKUPS, Bags, Block, RequestTimes
-from tierstore.traces._files import PathLike
-from tierstore.traces._recording_file import RecordingFile
+from tierstore.traces._core.blocks import BLOCK_LOOKUPS, Bags, Block, RequestTimes
+from tierstore.traces._core.recording_file import RecordingFile
+from tierstore.traces._parsing.files import PathLike
 
 BUFFER_BYTES = 64 * MIB
 _CALL_BYTES = 512
@@ -199,37 +199,32 @@ class Recorder:
         return group
 
     def _write_group(self, group: Sequence[_Request | None]) -> None:
+        calls = [call for request in group if request for call in request.calls]
         requests: list[_Request] = []
         ends = []
         for is_end, run in itertools.groupby(group, lambda request: request is None):
             # Calls are queued as they end, which on several threads is not as they began.
-            requests += sorted(filter(None, run), key=lambda request: request.time_ns)
+            requests += sorted((r for r in run if r and _is_sound(r)), key=lambda r: r.time_ns)
             if is_end:
                 ends.append(len(requests))
         time_ns = np.maximum.accumulate([self._latest_ns, *(r.time_ns for r in requests)])
         self._latest_ns = int(time_ns[-1])
         times = RequestTimes.from_sizes(time_ns[1:], np.array([r.samples for r in requests], int))
-        calls = [call for request in requests for call in request.calls]
+        self._file.reshape(requests[0].shapes if requests else {})
         lost = sum(len(call.indices) for call in calls)
-        if requests:
-            self._file.reshape(requests[0].shapes)
-        if requests and not self._file.full:
-            sound = [c if _is_sound(c, requests[0].shapes) else _emptied(c) for c in calls]
-            lost -= sum(len(call.indices) for call in sound)
-            block = _to_block(requests, sound, times, list(self._file.shapes))
+        if not self._file.full:
+            lost -= sum(len(call.indices) for request in requests for call in request.calls)
+            block = _to_block(requests, times, list(self._file.shapes)) if requests else []
             self._file.append(block, times.bounds[ends].tolist())
-        elif not self._file.full:
-            self._file.append([], [0])
         with self._lock:
             self._full = self._file.full
             self.dropped_lookups += lost
             self._queued_bytes -= sum(call.size_bytes for call in calls)
 
 
-def _to_block(
-    requests: Sequence[_Request], calls: Sequence[_Call], times: RequestTimes, tables: list[str]
-) -> Block:
+def _to_block(requests: Sequence[_Request], times: RequestTimes, tables: list[str]) -> Block:
     """Return a column for each table, and the times. Features that share a table share its bag."""
+    calls = [call for request in requests for call in request.calls]
     lengths = np.concatenate([np.diff(call.offsets) for call in calls], dtype=np.int64)
     bags = Bags.from_lengths(lengths, np.concatenate([call.indices for call in calls]))
     # A run is the bags of one feature of one call. They are spread evenly over their request.
@@ -237,7 +232,7 @@ def _to_block(
     runs = Bags.from_lengths(np.repeat([call.samples for call in calls], features), None)
     owners = np.repeat(np.arange(len(requests)), [len(r.calls) for r in requests]).repeat(features)
     index_of = {name: index for index, name in enumerate(tables)}
-    run_tables = np.array([index_of.get(name, 0) for call in calls for name in call.tables])
+    run_tables = np.array([index_of[name] for call in calls for name in call.tables])
     total = int(times.bounds[-1])
     run = np.repeat(np.arange(runs.samples), runs.lengths)
     within = (np.arange(len(run)) - runs.offsets[run]) * np.diff(times.bounds)[owners][run]
@@ -247,25 +242,20 @@ def _to_block(
     merged = Bags.from_lengths(cell_lengths, bags.take(np.argsort(cells, kind="stable")).ids)
     block = []
     for index, name in enumerate(tables):
-        column, shape = (
-            merged.slice(index * total, (index + 1) * total),
-            requests[0].shapes.get(name),
-        )
+        column = merged.slice(index * total, (index + 1) * total)
+        shape = requests[0].shapes.get(name)
         # Ids out of range were skipped by the store too: they are no loss.
         valid = (column.ids >= 0) & (column.ids < (shape.rows if shape else 0))
         block.append(column if valid.all() else column.filter(valid))
     return [*block, times.column(0, total)]
 
 
-def _is_sound(call: _Call, shapes: Mapping[str, TableShape]) -> bool:
-    """Check the copy: a caller may have changed its offsets since the kernel checked them."""
-    offsets = call.offsets
-    whole = len(offsets) == call.samples * len(call.tables) + 1
-    ends = offsets[0] == 0 and offsets[-1] == len(call.indices)
-    known = all(name in shapes for name in call.tables)
-    return bool(known and whole and ends and (offsets[1:] >= offsets[:-1]).all())
-
-
-def _emptied(call: _Call) -> _Call:
-    offsets = np.zeros(call.samples * len(call.tables) + 1, np.int64)
-    return _Call(call.tables, call.indices[:0], offsets)
+def _is_sound(request: _Request) -> bool:
+    """Check the copies: a caller may have changed its offsets since the kernel checked them."""
+    return all(
+        (len(offsets) - 1) % len(tables) == 0
+        and (offsets[0], offsets[-1]) == (0, len(indices))
+        and (offsets[1:] >= offsets[:-1]).all()
+        and request.shapes.keys() >= set(tables)
+        for tables, indices, offsets in request.calls
+    )

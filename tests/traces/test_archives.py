@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from tests.support import need
-from tests.traces.trace_support import refusal, samples_of, sized
+from tests.traces.trace_support import refusal, samples_of, sized, totals
 from tierstore.traces import open_trace
-from tierstore.traces._readers import archives
+from tierstore.traces._parsing import arrays as stored_arrays
+from tierstore.traces._parsing import files
 
 INDICES = np.array([4, 5, 6, 7, 8, 9])
 OFFSETS = np.array([0, 2, 2, 3, 3, 3, 3, 4, 6, 6])
@@ -36,7 +37,7 @@ def torch_file(indices=INDICES, **options):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(archives, "block_samples", lambda *_: 2)
+    monkeypatch.setattr(stored_arrays, "block_samples", lambda *_: 2)
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
@@ -60,6 +61,7 @@ def test_npz_of_several_tables(write, save, arrays):
     [
         {"indices": INDICES, "offsets": [0, 2, 4, 6]},
         {"indices": INDICES, "offsets": [0, 2, 4]},
+        {"indices": INDICES, "indptr": [0, 2, 4, 6]},
         {"indices": INDICES.reshape(3, 2)},
         {"indices": INDICES.reshape(1, 3, 2)},
     ],
@@ -88,6 +90,7 @@ def test_bad_npz_is_explained(write, arrays, cause):
 
 @pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("compress", [gzip.compress, bytes])
+@pytest.mark.slow
 def test_metas_files_as_torch_writes_them(write, zipped, compress):
     content = compress(torch_file(_use_new_zipfile_serialization=zipped))
     trace = open_trace(write(content), tables=TABLES)
@@ -96,6 +99,61 @@ def test_metas_files_as_torch_writes_them(write, zipped, compress):
     assert "truncated" in refusal(write(content[:-20]))
 
 
+IDS = np.arange(3 * 26).reshape(3, 26)
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"X_int": IDS[:, :13], "X_cat": IDS.astype(float), "y": [True] * 3},
+        {"X_cat_t": IDS.T},
+        {str(table): IDS[:, table : table + 1] for table in reversed(range(26))},
+        IDS,
+        np.asfortranarray(IDS.astype(">i4")),
+    ],
+)
+def test_criteo_as_arrays_has_a_table_for_each_column(write, arrays):
+    np.save(out := io.BytesIO(), IDS if isinstance(arrays, dict) else arrays)
+    path = write(npz(**arrays) if isinstance(arrays, dict) else gzip.compress(out.getvalue()))
+    trace = open_trace(path, tables={f"t{n}": {"rows": 99, "columns": n} for n in range(26)})
+    assert (samples_of(trace), trace.warnings) == (IDS[:, :, None].tolist(), ())
+
+
+def test_an_array_that_could_be_one_table_says_so(tmp_path):
+    np.save(path := tmp_path / "ids.npy", IDS[:, :5])
+    assert "read as a table" in open_trace(path).warnings[0]
+    np.save(path, IDS[0])
+    assert totals(open_trace(path)) == (1, 26, 26, 26)
+
+
+@pytest.mark.parametrize("shape", [(1 << 40, 0), (1 << 16, 1 << 24, 0), (1 << 40, 1, 0)])
+def test_endless_empty_bags_are_refused(write, shape):
+    assert "the limit is" in refusal(write(npz(indices=np.empty(shape, np.int8))))
+
+
+def test_what_unpacks_without_end_is_refused(write, monkeypatch):
+    monkeypatch.setattr(files, "_UNPACKED_BYTES", 1000)
+    content = npz(np.savez_compressed, indices=np.zeros(1 << 23, np.int8))
+    assert "unpacks past the limit" in refusal(write(gzip.compress(content)))
+
+
+@pytest.mark.slow
+def test_checksums_are_verified_where_there_are_any(write):
+    torch = need("torch")
+    assert "CRC" in refusal(write(npz(indices=INDICES).replace(b"\x09\0\0\0\0", b"\x08\0\0\0\0")))
+    torch.serialization.set_crc32_options(False)
+    try:
+        assert samples_of(open_trace(write(torch_file()), tables=TABLES)) == EXPECTED
+    finally:
+        torch.serialization.set_crc32_options(True)
+
+
+@pytest.mark.parametrize("arrays", [{"y": [1]}, {"indices": ["a"]}, {"X_cat": [[0.5]]}])
+def test_a_whole_file_of_something_else_is_not_called_damaged(write, arrays):
+    assert "cannot be read as a trace" in refusal(write(npz(**arrays)))
+
+
+@pytest.mark.slow
 def test_ids_past_float32_are_flagged(write):
     trace = open_trace(write(torch_file(INDICES * 2**24)))
     assert "floats too short" in trace.warnings[0]
@@ -112,6 +170,7 @@ def test_a_pickle_cannot_call_anything(write, tmp_path):
     assert not (tmp_path / "touched").exists()
 
 
+@pytest.mark.slow
 def test_reading_a_torch_file_does_not_import_torch(write):
     script = "import sys, tierstore.traces as t; t.open_trace(sys.argv[1])\n"
     script += "print('torch' in sys.modules)"

@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 
@@ -25,6 +26,7 @@ HEADER = ",".join(["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in
         [line.rstrip("\t") for line in LINES],
         [line[2:] for line in LINES],
         [line[2:].rstrip("\t") for line in LINES],
+        [",".join(re.split("[,\t]", line)[::-1]) for line in (HEADER, *LINES)],
         ["Clicks", HEADER, *(line.replace("\t", ",") for line in LINES)],
     ],
 )

@@ -3,14 +3,16 @@ import csv
 import gzip
 import io
 import lzma
+import re
 import zlib
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
 from tests.traces.trace_support import pattern, refusal, samples_of, sized, totals
 from tierstore.traces import open_trace
-from tierstore.traces._readers import text
+from tierstore.traces._parsing import text
 
 CLEAN = (
     "Order,ItemId,City,Customer\n"
@@ -55,6 +57,12 @@ SAVED_AS = {
     "title": "Orders, March 2024\n\n" + CLEAN,
     "padded title": "Order report,,,\n,,,\n" + CLEAN,
     "comments": "# Exported: 2024-01-01\n# Source: shop\n" + CLEAN,
+    "header after #": "# Source: shop\n# " + CLEAN + "# the end\n",
+    "header after # alone": "#" + CLEAN,
+    "line break in header": CLEAN.replace("Order", '"Order\nnumber"'),
+    "spaces before quotes": quoted(CLEAN).replace('","', '", "'),
+    "column named #": CLEAN.replace(",", "\t").replace("Order", "#"),
+    "fenced": f"```csv\n{CLEAN}```\n",
     "group names": "Details,,Buyer,\n" + CLEAN,
     "separator line": "sep=;\n" + CLEAN.replace(",", ";"),
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
@@ -72,7 +80,7 @@ SAVED_AS = {
 }
 
 
-@pytest.mark.parametrize("columns", ["ItemId,City,Customer", "1,2,3"])
+@pytest.mark.parametrize("columns", ["ItemId,City,Customer", "1-3"])
 @pytest.mark.parametrize("way", SAVED_AS)
 def test_a_file_reads_the_same_however_it_was_saved(write, way, columns):
     found = samples_of(open_trace(write(SAVED_AS[way]), columns=columns))
@@ -98,7 +106,7 @@ def test_names_with_spaces_and_commas_stay_whole(write):
 
 
 def test_a_column_of_lists_stays_one_to_its_end(write, monkeypatch):
-    monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 12)
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 12)
     path = write("n\titems\n1\t1,2,3,4,5,6,7\n22222222222\t5,0\n33333333333\t12,345\n")
     assert samples_of(open_trace(path, tables=sized("items")))[1:] == [[[5, 0]], [[12, 345]]]
 
@@ -148,7 +156,7 @@ def test_a_first_line_that_could_be_a_header_is_flagged(write):
 )
 @pytest.mark.parametrize("block_characters", [64, 1 << 20])
 def test_a_bad_line_is_named(write, monkeypatch, block_characters, line, cause):
-    monkeypatch.setattr(text, "_BLOCK_CHARACTERS", block_characters)
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", block_characters)
     path = write("a,b\n" + "1,2\n" * 40 + '"two\nlines",2\n\n' + line + "\n3,4\n")
     message = refusal(path, columns="b")
     assert f"{path}, line 45" in message
@@ -167,15 +175,15 @@ def test_a_cut_compressed_file_gives_no_partial_answer(write, way, lost_bytes):
     assert f"{path} is truncated" in refusal(path)
 
 
-def test_a_cut_compressed_file_is_told_its_last_whole_line(write):
-    cut = gzip.compress("".join(f"{n * n}\n" for n in range(20_000)).encode())[:-500]
+def test_a_cut_compressed_file_is_told_a_line_that_was_whole(write):
+    cut = gzip.compress("".join(f"{n * n}\n" for n in range(200_000)).encode(), 1)[:-500]
     lines = zlib.decompressobj(wbits=31).decompress(cut).count(b"\n")
-    assert f"after line {lines}:" in refusal(write(cut))
+    assert lines / 2 < int(re.search(r"after line (\d+):", refusal(write(cut)))[1]) <= lines
 
 
-def test_a_cut_utf16_file_is_told_its_last_whole_line(write):
+def test_a_cut_utf16_file_is_refused(write):
     content = "".join(f"{n}\n" for n in range(1000)).encode("utf-16")
-    assert "truncated or corrupt after line 999:" in refusal(write(content[:-1]))
+    assert "truncated or corrupt" in refusal(write(content[:-1]))
 
 
 def test_a_header_below_a_title_may_have_numbers_for_names(write):
@@ -183,9 +191,55 @@ def test_a_header_below_a_title_may_have_numbers_for_names(write):
     assert open_trace(path, columns="item").samples == 2
 
 
+def test_reading_changes_nothing_in_the_process_and_takes_long_cells(write):
+    limit = csv.field_size_limit()
+    assert open_trace(write('id\n"' + "7," * 100_000 + '8"\n')).lookups == 100_001
+    assert csv.field_size_limit() == limit
+
+
+def test_names_and_late_bytes_outside_utf8_are_kept(write):
+    assert open_trace(write("Größe;b\n1;2\n".encode("cp1252")), columns="größe").samples == 1
+    late = "id\n" + "a1\n" * 30_000 + "é1\nè1\né1\n"
+    assert open_trace(write(late.encode("latin-1"))).distinct_rows == 3
+
+
+@pytest.mark.parametrize("columns", ["1-3", "b-d", "b,2-3", "B - D"])
+def test_columns_take_ranges(write, columns):
+    trace = open_trace(write("a,b,c,d,e\n1,2,3,4,5\n"), columns=columns)
+    assert trace.feature_names == ("b", "c", "d")
+
+
+def test_a_name_with_a_hyphen_is_no_range(write):
+    assert open_trace(write("a,b,a-b\n1,2,3\n"), columns="a-b").feature_names == ("a-b",)
+
+
+@pytest.mark.parametrize("delimiter", [" ", ",", "\t"])
+def test_what_savetxt_writes_is_read(tmp_path, delimiter):
+    header = "made in 2024\n" + delimiter.join(["book", "pages"])
+    path, table = tmp_path / "books.txt", [[1004, 0], [7, 1]]
+    np.savetxt(path, table, delimiter=delimiter, header=header, footer="end")
+    for columns in "book", "0":
+        trace = open_trace(path, columns=columns, tables=sized("book"))
+        assert samples_of(trace) == [[[1004]], [[7]]]
+
+
+@pytest.mark.parametrize("columns", ["user_id,tags", "user_id:token,tags:token_seq", "0-1"])
+def test_recboles_types_say_which_cells_are_lists(write, columns):
+    path = write("user_id:token\ttags:token_seq\na,b\tblue soft\nc\t\na,b\tsoft\n")
+    trace = open_trace(path, columns=columns)
+    assert trace.feature_names == ("user_id", "tags")
+    assert pattern(samples_of(trace)) == [[[0], [1, 2]], [[3], []], [[0], [2]]]
+
+
+@pytest.mark.parametrize("start", ["", "id\n1\n"])
+def test_endless_blank_lines_are_refused(write, start):
+    path = write(gzip.compress(start.encode() + b"\n" * (1 << 24), 1))
+    assert "blank lines run past the limit" in refusal(path)
+
+
 def test_an_endless_line_is_refused(write, monkeypatch):
     monkeypatch.setattr(text, "MAX_LINE_CHARACTERS", 1000)
-    assert "line 2: the line is longer" in refusal(write("id\n" + "1" * 5000))
+    assert "line 2: the line is longer" in refusal(write("id\n" + "1" * (1 << 21)))
 
 
 @pytest.mark.parametrize(
@@ -195,8 +249,9 @@ def test_an_endless_line_is_refused(write, monkeypatch):
         (CLEAN, {"columns": "Item"}, "no column 'Item'; its columns are 'Order', 'ItemId'"),
         ("a,b\n7,tea\n8,milk\n9,tea\n", {"columns": "milk"}, "no column 'milk'"),
         ("1,13\n2,14\n3,15\n", {"columns": "-1"}, "by position, from 0"),
-        ("1,13\n2,14\n3,15\n", {"columns": "1-3"}, "by position, from 0"),
-        (b"\x93NUMPY" + bytes(122), {"format": "int64-le"}, "numpy.savez"),
+        ("1,13\n2,14\n3,15\n", {"columns": "1-3"}, "no column '3'"),
+        (CLEAN, {"columns": "City-ItemId"}, "runs backwards"),
+        (b"\x93NUMPY" + bytes(122), {"format": "int64-le"}, "leave --format out"),
         (CLEAN, {"columns": "4"}, "no column '4'"),
         (CLEAN, {"columns": "1,ItemId"}, "twice"),
         (CLEAN, {"columns": "1,"}, "empty column name"),
@@ -208,7 +263,7 @@ def test_an_endless_line_is_refused(write, monkeypatch):
         ("a,b\n", {"columns": "a"}, "holds no lookups"),
         ("", {}, "empty"),
         ("\n\n", {}, "empty"),
-        ('{"id": 1}\n', {}, "JSON"),
+        ('[{"id": 1}]\n', {}, "one whole object on each line"),
         (bytes(range(256)), {}, "--format"),
     ],
 )

@@ -6,8 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.traces.trace_support import refusal, samples_of, sized
-from tierstore.traces import _ordering, _spool, open_trace
-from tierstore.traces._readers import text
+from tierstore.traces import open_trace
+from tierstore.traces._core import ordering
+from tierstore.traces._parsing import text
 
 MOMENTS = [
     datetime.datetime(2024, 2, 1, 9, 5),
@@ -70,7 +71,7 @@ def test_dates_that_could_go_either_way_need_a_choice(write):
         (["1", "soon"], "line 3: cannot read"),
         (["1", "5.102,81"], "line 3: cannot read"),
         (["24-01-02"], "line 2: cannot read"),
-        (["1", "2024-01-01"], "line 3: .* is a date, after numbers"),
+        (["1", "2024-01-01"], "line 3: cannot read .* as a number"),
     ],
 )
 def test_bad_times_are_named(write, times, cause):
@@ -90,10 +91,10 @@ def test_a_record_without_a_bag_is_named(write):
 @pytest.mark.parametrize(("bag", "time"), [("b", None), (None, "t"), ("b", "t")])
 @pytest.mark.parametrize("latest", [3, 10_000])
 def test_sorting_on_disk_equals_sorting_in_memory(write, monkeypatch, bag, time, latest):
-    monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 5000)
-    monkeypatch.setattr(_ordering, "_RANGE_LOOKUPS", 500)
-    monkeypatch.setattr(_ordering, "_FENCE_RECORDS", 16)
-    monkeypatch.setattr(_spool, "_MEMORY_BYTES", 1000)
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 5000)
+    monkeypatch.setattr(ordering, "_RANGE_LOOKUPS", 500)
+    monkeypatch.setattr(ordering, "_FENCE_RECORDS", 16)
+    monkeypatch.setattr(ordering, "_MEMORY_BYTES", 1000)
     rng = random.Random(1)
     records = [(rng.randrange(400), rng.randrange(latest), id_) for id_ in range(3000)]
     path = write("b,t,id\n" + "".join("{},{},{}\n".format(*record) for record in records))

@@ -9,7 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.traces.trace_support import pattern, refusal, samples_of, sized
-from tierstore.traces import TraceTable, _blocks, _native, generate, open_trace, write_trace
+from tierstore.traces import TraceTable, _native, generate, open_trace, write_trace
+from tierstore.traces._core import blocks
+from tierstore.traces._parsing import source
 
 
 @pytest.fixture
@@ -130,6 +132,24 @@ def test_damage_is_detected(tmp_path):
     assert "corrupt" in refusal(path)
 
 
+@pytest.mark.parametrize(
+    "error",
+    [pa.ArrowMemoryError("malloc failed"), OSError("ZSTD: Allocation error : not enough memory")],
+)
+def test_a_lack_of_memory_is_not_called_damage(parquet, monkeypatch, error):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", fail)
+    with pytest.raises(MemoryError):
+        open_trace(parquet({"id": [1]}))
+
+
+def test_endless_empty_rows_are_refused(parquet, monkeypatch):
+    monkeypatch.setattr(source, "_MAX_EMPTY_BAGS", 5)
+    assert "the limit is 5 empty bags" in refusal(parquet({"id": [None] * 9 + [1]}))
+
+
 def test_a_failed_write_leaves_the_old_file(write, tmp_path):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -140,8 +160,9 @@ def test_a_failed_write_leaves_the_old_file(write, tmp_path):
     assert (path.read_text(), list(tmp_path.iterdir())) == ("old", [path])
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_trace(tmp_path, monkeypatch):
-    monkeypatch.setattr(_blocks, "BLOCK_LOOKUPS", 20_000)
+    monkeypatch.setattr(blocks, "BLOCK_LOOKUPS", 20_000)
     monkeypatch.setattr(_native, "BLOCK_LOOKUPS", 20_000)
     peaks = []
     for samples in 2_000, 20_000:

@@ -5,6 +5,7 @@ import functools
 import gzip
 import io
 import tempfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +19,10 @@ from tests.traces.test_criteo import LINES
 from tests.traces.trace_support import pattern, samples_of
 from tierstore._base.errors import TierStoreError
 from tierstore.traces import open_trace
-from tierstore.traces._hashing import KeyIndex
-from tierstore.traces._ids import TEXT, parse_integers
+from tierstore.traces._core.hashing import KeyIndex
+from tierstore.traces._core.ids import TEXT, parse_integers
+
+pytestmark = pytest.mark.slow
 
 LOG = b'b,id,at\n1,"[1, 2]",2024-01-02 10:00\n2,x|7.0,13/01/2024\n1,1e+2,3 Jan 2024\n'
 ORIGINALS = {
@@ -29,6 +32,9 @@ ORIGINALS = {
     "criteo": lambda: "\n".join(LINES[-3:]).encode(),
     "parquet": (Path(__file__).parent / "files" / "version-1.parquet").read_bytes,
     "npz": lambda: npz(indices=INDICES, offsets=OFFSETS, lengths=LENGTHS),
+    "npy": lambda: zipfile.ZipFile(io.BytesIO(npz(ids=LENGTHS))).read("ids.npy"),
+    "libffm": lambda: b"1 0:5:1 2:7:0.5\n0 0:6:1\n",
+    "jsonl": lambda: b'{"a": [1, "x"], "b": 2}\n{"a": null}\n',
     "torch": torch_file,
     "old torch": lambda: torch_file(_use_new_zipfile_serialization=False),
 }
@@ -39,7 +45,7 @@ OPTIONS = [
     {"columns": "id", "bag": "b", "time": "at"},
     {"columns": "0", "time": 1},
     {"tables": {"t": {"rows": 9, "columns": [0], "modulo": True}}},
-    {"format": "criteo"},
+    *({"format": name} for name in ("criteo", "sequences", "bags", "libsvm", "libffm", "jsonl")),
 ]
 PIECES = st.sampled_from(
     [

@@ -7,6 +7,8 @@ from tests.support import data
 from tests.traces.trace_support import pattern, samples_of, totals
 from tierstore.traces import open_trace
 
+pytestmark = pytest.mark.slow
+
 
 def test_movietweetings_is_put_in_time_order():
     path = data("movietweetings/ratings.dat")
@@ -50,6 +52,25 @@ def test_five_criteo_layouts_read_alike(format):
     traces = [open_trace(path, format=format) for path in data("layouts").iterdir()]
     assert [totals(trace) for trace in traces] == [(26, 200, 4_582, 418)] * 5
     assert all(samples_of(trace) == samples_of(traces[0]) for trace in traces)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "expected"),
+    [
+        ("clicks.ffm", {}, (4, 30, 94, 12)),
+        ("clicks.libsvm", {}, (1, 30, 94, 12)),
+        ("user-then-items.txt", {"format": "sequences"}, (1, 30, 117, 12)),
+        ("tags.inter", {"columns": "tags"}, (1, 30, 58, 4)),
+        ("cache.oracleGeneral.bin", {}, (1, 60, 60, 10)),
+        ("day_0_sparse.npy", {}, (26, 40, 1040, 256)),
+        ("day_0.npz", {}, (26, 40, 1040, 256)),
+        ("day_0_sparse_multi_hot.npz", {}, (3, 40, 240, 27)),
+        ("savetxt.txt", {"columns": "book"}, (1, 60, 60, 10)),
+        ("sessions.jsonl", {"columns": "items"}, (1, 30, 117, 12)),
+    ],
+)
+def test_the_layouts_that_people_publish(name, options, expected):
+    assert totals(open_trace(data(f"inputs/{name}"), **options)) == expected
 
 
 def test_the_reference_dlrm_batch():

@@ -8,6 +8,7 @@ from tierstore.traces import generate, open_trace
 
 @pytest.mark.parametrize("dry", [True, False])
 @pytest.mark.parametrize("calls", ["lookup_batch", "lookup"])
+@pytest.mark.slow
 def test_replaying_a_recording_gives_the_stores_placement(tmp_path, calls, dry):
     traffic = generate(samples=4096, rows=4000, table_count=3)
     shapes = (64, "fp32"), (16, "fp32"), (32, "int8")

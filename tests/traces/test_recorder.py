@@ -81,6 +81,7 @@ def test_a_stalled_disk_drops_lookups_and_blocks_none(path, monkeypatch):
 
 @pytest.mark.parametrize("max_bytes", [5_000, 30_000, 200_000])
 @pytest.mark.parametrize("buffer_bytes", [400_000, 1 << 26])
+@pytest.mark.slow
 def test_the_file_keeps_to_its_limit(path, monkeypatch, max_bytes, buffer_bytes):
     monkeypatch.setattr(_recorder, "BUFFER_BYTES", buffer_bytes)
     recorder, rng = Recorder(path, SHAPES, max_bytes=max_bytes), np.random.default_rng(0)
@@ -124,6 +125,7 @@ def test_bad_arguments_fail_at_the_start(path):
     assert not list(path.parent.iterdir())
 
 
+@pytest.mark.slow
 def test_exit_finishes_the_file_and_a_forked_child_leaves_it_alone(path):
     script = """
 import os, sys, numpy as np

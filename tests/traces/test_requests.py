@@ -59,7 +59,7 @@ def test_workers_merge_by_time_and_stay_so_when_converted(tmp_path):
         assert ids_of(trace) == list(range(1, 10))
         assert trace.requests().seconds == pytest.approx([0, 1, 2, 3, 4, 6], abs=0.01)
         assert trace.requests().samples.tolist() == [2, 1, 2, 2, 1, 1]
-        assert trace.epochs == (5, 8, 9)  # one worker's, and then the other's
+        assert trace.epochs == (3, 7, 9)  # one worker's, not both's
         assert not trace.warnings
 
 

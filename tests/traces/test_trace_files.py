@@ -1,11 +1,12 @@
 import gzip
+import struct
 
 import numpy as np
 import pytest
 
 from tests.traces.trace_support import pattern, refusal, samples_of, sized
 from tierstore.traces import open_trace
-from tierstore.traces._readers.raw import KEY_TYPES
+from tierstore.traces._raw import KEY_TYPES
 
 
 def test_a_folder_is_read_in_natural_order(write, tmp_path):
@@ -46,6 +47,28 @@ def test_raw_keys(write, format):
     assert samples_of(wrapped) == [[[key % 7]] for key in keys.tolist()]
     assert "into key 5" in refusal(write(keys.tobytes()[:-1]), format=format)
     assert "--bag and --time need" in refusal(write(keys.tobytes()), format=format, time=0)
+
+
+def test_oracle_general_is_told_from_its_content(write):
+    keys, later = [2**64 - 1, 5, 2**64 - 1, 6, 5], [2, 4, -1, -1, 2**63 - 1]
+    content = b"".join(
+        struct.pack("<IQIq", 9, key, 64, at) for key, at in zip(keys, later, strict=True)
+    )
+    trace = open_trace(write(content))
+    assert trace.format == "oracle-general"
+    assert pattern(samples_of(trace)) == pattern([[key]] for key in keys)
+    assert "into key 5" in refusal(write(content[:-1]))
+
+
+@pytest.mark.parametrize("format", KEY_TYPES)
+@pytest.mark.parametrize("first", [0, 1000, 2**30])
+def test_raw_keys_are_never_guessed(write, format, first):
+    keys = np.arange(first, first + 600).astype(KEY_TYPES[format])
+    assert "name their type with --format" in refusal(write(keys.tobytes()))
+
+
+def test_a_name_does_not_make_a_file_compressed(write):
+    assert open_trace(write("id\n1\n", "log.csv.gz")).samples == 1
 
 
 @pytest.mark.parametrize("size", [1, 7, 100, 10**6])

@@ -63,7 +63,7 @@ def test_declarations_of_columns_left_out_are_reported(write):
         ("[user]\nrow = 5", "not 'row'"),
         ("[user]\nrows = -5", "rows of table 'user' must be at least 0"),
         ("[user]\nrows = 1e6", "must be an integer"),
-        ("[user]\ndtype = 'fp8'", "dtype of table 'user'"),
+        ("[user]\ndtype = 'fp7'", "dtype of table 'user'"),
         ("[user]\npage_rows = 3", "power of two"),
         ("[user]\nmodulo = true", "needs rows"),
         ("[user]\ncolumns = []", "must list"),

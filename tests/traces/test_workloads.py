@@ -6,7 +6,8 @@ import pytest
 from tests.support import data
 from tests.traces.trace_support import samples_of
 from tierstore._base.errors import TierStoreError
-from tierstore.traces import _blocks, generate, open_trace, write_trace
+from tierstore.traces import generate, open_trace, write_trace
+from tierstore.traces._core import blocks
 
 
 def ids_of(trace, feature=0):
@@ -22,10 +23,11 @@ def hottest(ids, count=100):
 
 
 @pytest.mark.parametrize("workload", ["drift", "zipf", "mlperf", "meta"])
+@pytest.mark.slow
 def test_a_seed_fixes_the_trace_however_it_is_cut(workload, monkeypatch, tmp_path):
     trace = generate(workload, samples=700, seed=5)
     assert samples_of(trace) != samples_of(generate(workload, samples=700, seed=6))
-    monkeypatch.setattr(_blocks, "BLOCK_LOOKUPS", 1)
+    monkeypatch.setattr(blocks, "BLOCK_LOOKUPS", 1)
     assert samples_of(trace) == samples_of(generate(workload, samples=700, seed=5), 33)
 
 
@@ -87,6 +89,7 @@ def test_mlperf_has_its_published_shape():
 @pytest.mark.parametrize(
     "settings", [{}, {"samples": 20_000, "seed": 1}, {"table_count": 60, "samples": 8192}]
 )
+@pytest.mark.slow
 def test_the_meta_workload_has_metas_reuse(settings):
     published = data("meta-dlrm/locality_stats_2021.txt").read_text()
     shares = [float(share) for share in re.findall(r"^\(.*: (\S+)$", published, re.MULTILINE)]

@@ -10,11 +10,12 @@ from tierstore._base.sizes import format_size
 from tierstore._cli import output
 from tierstore._cli.trace_options import Bag, Columns, Format, RequiredTraces, Seed, Tables, Time
 from tierstore.traces import Trace, open_trace, write_trace
-from tierstore.traces._files import check_target, list_files
-from tierstore.traces._readers.parquet import is_plain
+from tierstore.traces._parquet import is_plain
+from tierstore.traces._parsing.files import check_target, list_files
 
 _SHOWN_TABLES = 30
 _OTHER_FORMATS = {".csv", ".tsv", ".txt", ".json", ".toml", ".npz", ".pt", ".gz", ".xz", ".zst"}
+_OTHER_FORMATS |= {".jsonl", ".npy", ".libsvm", ".ffm"}
 
 
 def command(

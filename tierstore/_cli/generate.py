@@ -10,7 +10,7 @@ from tierstore._cli import output
 from tierstore._cli.convert import check_output, write_and_report
 from tierstore._cli.trace_options import Seed
 from tierstore.traces import generate
-from tierstore.traces._workloads import WORKLOADS
+from tierstore.traces._generated.workloads import WORKLOADS
 
 
 def _count(help: str) -> Any:

@@ -27,13 +27,16 @@ Format = Annotated[
     _option(
         "--format",
         "NAME",
-        "native, parquet, delimited, criteo, dlrm_datasets, npz, int32-be, int64-be, int32-le or "
-        "int64-le. Default: told from the content.",
+        "native, parquet, delimited, jsonl, sequences, bags, libsvm, libffm, criteo, "
+        "dlrm_datasets, npz, npy, oracle-general, int32-be, int64-be, int32-le or int64-le. "
+        "Default: told from the content.",
     ),
 ]
 Columns = Annotated[
     str | None,
-    _option("--columns", "A,B", "Id columns, one table each: by name, or by position from 0."),
+    _option(
+        "--columns", "A,B", "Id columns, one table each: names, positions from 0, or ranges (1-3)."
+    ),
 ]
 Bag = Annotated[
     str | None,

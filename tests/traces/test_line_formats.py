@@ -1,0 +1,93 @@
+"""LIBSVM, LIBFFM, sequences and JSON Lines."""
+
+import json
+
+import pytest
+
+from tests.traces.trace_support import pattern, refusal, samples_of, sized
+from tierstore.traces import open_trace
+from tierstore.traces._parsing import text
+
+BAGS = [[(7 * user + n) % 23 + 7000 for n in range(1 + user % 5)] for user in range(30)]
+EXPECTED = [[bag] for bag in BAGS]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "1 3:1 12:0.5\n-1\n+1 3:-1e-3\n",
+        "# made by hand\n2 qid:1 3:1 12:1 # doc 5:1\n0 qid:1\n1 qid:2 3:1 \n",
+        "1,4\t3:1\t12:1\r\n0\r\n 3:1",
+    ],
+)
+def test_libsvm(write, content):
+    trace = open_trace(write(content), tables=sized("feature"))
+    assert (trace.format, samples_of(trace)) == ("libsvm", [[[3, 12]], [[]], [[3]]])
+
+
+def test_libffm_has_a_table_for_each_field_however_late_it_comes(write):
+    path = write("1 10:5:1 2:6:1 2:7:1\n" * 300 + "0 3:8:0.5\n")
+    trace = open_trace(path, tables=sized("2", "3", "10"))
+    assert (trace.format, trace.feature_names) == ("libffm", ("2", "3", "10"))
+    assert samples_of(trace)[-2:] == [[[6, 7], [], [5]], [[], [8], []]]
+    assert open_trace(path, columns="10").lookups == 300
+
+
+@pytest.mark.parametrize("entry", ["12:", "12", "1:2:1", "12:x"])
+def test_a_bad_entry_is_named(write, entry):
+    assert f"line 3: '{entry}' is not id:value" in refusal(write(f"1 3:1\n0 4:1\n1 5:1 {entry}"))
+
+
+def test_a_time_of_day_is_no_entry(write):
+    assert open_trace(write("5 12:30:00\n6 12:31:00\n"), columns="0").format == "delimited"
+
+
+@pytest.mark.parametrize("header", ["", "user items\n", "# 30 users\n"])
+@pytest.mark.parametrize(
+    ("first", "rest"),
+    [(" ", " "), ("\t", "\t"), (",", ","), (";", ";"), ("|", "|"), ("::", "::"), ("\x01", "\x01"),
+     (", ", ", "), (" ", ","), (": ", " "), (":", ","), ("\t", " "), (",", " "), ("|", ",")],
+)  # fmt: skip
+def test_sequences_with_any_delimiter(write, header, first, rest):
+    lines = (f"{user}{first}{rest.join(map(str, bag))}\n" for user, bag in enumerate(BAGS))
+    path = write(header + "".join(lines))
+    assert samples_of(open_trace(path, format="sequences", tables=sized("item"))) == EXPECTED
+    if first == rest:
+        assert "--format sequences; if it is an id like the rest" in refusal(path)
+        pooled = [[[user, *bag]] for user, bag in enumerate(BAGS)]
+        assert samples_of(open_trace(path, format="bags", tables=sized("item"))) == pooled
+
+
+def test_sequences_of_words_and_of_nothing(write):
+    trace = open_trace(write("ann\ttea milk\nbob\ncid\ttea\n"), format="sequences")
+    assert pattern(samples_of(trace)) == [[[0, 1]], [[]], [[0]]]
+
+
+def test_bags_whose_first_ids_repeat_need_no_option(write):
+    trace = open_trace(
+        write("\n".join(" ".join(map(str, bag)) for bag in BAGS)),
+    )
+    assert pattern(samples_of(trace)) == pattern(EXPECTED)
+    assert "--format sequences" in trace.warnings[0]
+
+
+def test_json_lines_default_to_their_lists_of_ids(write, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 200)
+    records = [{"at": -n, "dense": [0.5], "items": bag} for n, bag in enumerate(BAGS)]
+    path = write("\n\n".join(map(json.dumps, records)))
+    trace = open_trace(path, tables=sized("items"))
+    assert (trace.format, samples_of(trace)) == ("jsonl", EXPECTED)
+    assert open_trace(path).feature_names == ("items",)
+    assert samples_of(open_trace(path, time="at", tables=sized("items"))) == EXPECTED[::-1]
+
+
+def test_json_ids_may_be_missing_mixed_and_of_64_bits(write):
+    values = [2**64 - 1, 2**64 - 2, None, ["7", 7, 7.0], "a"]
+    path = write("".join(json.dumps({"id": value}) + "\n" for value in values) + "{}")
+    expected = [[[0]], [[1]], [[]], [[2, 2, 2]], [[3]], [[]]]
+    assert pattern(samples_of(open_trace(path, columns="id"))) == expected
+
+
+@pytest.mark.parametrize("line", ['{"id": [1', "[1]", '{"id": {"a": 1}}', '{"id": [[1]]}'])
+def test_a_bad_json_line_is_named(write, line):
+    assert "line 3:" in refusal(write('{"id": 1}\n\n' + line), columns="id")

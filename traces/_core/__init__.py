@@ -1,0 +1,1 @@
+"""What all formats share once ids are read: tables, row numbers, order, and `Trace` itself."""

@@ -1,0 +1,118 @@
+"""Blocks: runs of consecutive samples, the unit in which a trace streams from stage to stage."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+BLOCK_LOOKUPS = 1 << 20
+"""About how many ids a block holds: enough to hide Python's overhead, and only a few MiB."""
+
+
+@dataclass(frozen=True)
+class Bags:
+    """One feature's bags. Sample ``s`` has ``ids[offsets[s]:offsets[s + 1]]``."""
+
+    offsets: Ints
+    ids: Any
+    """A NumPy array of integers or, as they leave a reader, an Arrow array of strings."""
+
+    @classmethod
+    def from_lengths(cls, lengths: NDArray[Any], ids: Any) -> "Bags":
+        offsets = np.zeros(len(lengths) + 1, np.int64)
+        np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+        return cls(offsets, ids)
+
+    @classmethod
+    def empty(cls, samples: int) -> "Bags":
+        return cls(np.zeros(samples + 1, np.int64), np.empty(0, np.int64))
+
+    @property
+    def samples(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> Ints:
+        return np.diff(self.offsets)
+
+    def slice(self, start: int, stop: int) -> "Bags":
+        offsets = self.offsets[start : stop + 1]
+        return Bags(offsets - offsets[0], self.ids[offsets[0] : offsets[-1]])
+
+    def take(self, samples: NDArray[Any]) -> "Bags":
+        starts = self.offsets[samples]
+        lengths = self.offsets[samples + 1] - starts
+        offsets = Bags.from_lengths(lengths, None).offsets
+        positions = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+        return Bags(offsets, self.ids.take(positions))
+
+    def filter(self, keep: NDArray[np.bool_]) -> "Bags":
+        """Return the same bags with only the ids that `keep` marks."""
+        ids = self.ids[keep] if isinstance(self.ids, np.ndarray) else self.ids.filter(keep)
+        return Bags(Bags.from_lengths(keep, None).offsets[self.offsets], ids)
+
+
+Block = list[Bags]
+"""The bags of every feature, for the same samples."""
+
+
+class RequestTimes(NamedTuple):
+    """Request ``r`` came at ``time_ns[r]``, and has the samples ``bounds[r]:bounds[r + 1]``."""
+
+    time_ns: Ints
+    bounds: Ints
+
+    @classmethod
+    def from_sizes(cls, time_ns: Ints, samples: Ints) -> "RequestTimes":
+        return cls(time_ns, Bags.from_lengths(samples, None).offsets)
+
+    def column(self, start: int, stop: int) -> Bags:
+        """Return a bag for each sample of a range, with the time of any request that it begins."""
+        offsets = np.searchsorted(self.bounds, np.arange(start, stop + 1))
+        return Bags(offsets - offsets[0], self.time_ns[offsets[0] : offsets[-1]])
+
+
+def count_lookups(block: Block) -> int:
+    return sum(len(bags.ids) for bags in block)
+
+
+def block_samples(samples: int, lookups: int, features: int) -> int:
+    """Return how many samples of a trace with these totals make one block."""
+    size = max(BLOCK_LOOKUPS, min(features, 2048) * 4096)  # the overhead is for each feature
+    return max(1, size * samples // max(lookups, samples * features, 1))
+
+
+def join_blocks(blocks: Sequence[Block]) -> Block:
+    """Return the samples of `blocks`, one after another."""
+    if len(blocks) == 1:
+        return blocks[0]
+    return [
+        Bags.from_lengths(
+            np.concatenate([bags.lengths for bags in parts]),
+            np.concatenate([bags.ids for bags in parts]),
+        )
+        for parts in zip(*blocks, strict=True)
+    ]
+
+
+def recut(blocks: Iterable[Block], sizes: Iterator[int]) -> Iterator[Block]:
+    """Yield the same samples in blocks of the given sizes; the last may be short."""
+    parts: list[Block] = []
+    wanted = 0
+    for block in blocks:
+        start, samples = 0, block[0].samples
+        while start < samples:
+            wanted = wanted or next(sizes)
+            stop = min(start + wanted, samples)
+            parts.append([bags.slice(start, stop) for bags in block])
+            wanted -= stop - start
+            start = stop
+            if not wanted:
+                yield join_blocks(parts)
+                parts = []
+    if parts:
+        yield join_blocks(parts)

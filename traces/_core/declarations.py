@@ -1,0 +1,162 @@
+"""Table declarations: what ``--tables``, or a native file's metadata, says of each table."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tierstore._base.checks import check_bool, check_choice, check_int
+from tierstore._base.errors import (
+    FileFormatError,
+    InvalidTypeError,
+    InvalidValueError,
+    TierStoreError,
+    UnknownNameError,
+)
+from tierstore._base.formats import FORMATS
+from tierstore._base.shapes import MAX_DIM, table_shape
+from tierstore._base.sizes import MIB
+from tierstore._base.text import read_toml
+from tierstore.traces._core.names import find_name, listing
+
+MAX_ROWS = 1 << 48
+_KEYS = "rows", "dim", "dtype", "page_rows", "columns", "modulo"
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """One table, and the columns that read it."""
+
+    name: str
+    columns: tuple[str, ...]
+    rows: int | None = None
+    dim: int | None = None
+    dtype: str | None = None
+    page_rows: int | None = None
+    modulo: bool = False
+    lower_bound: bool = False
+    """Ids are row numbers below `rows`, but the true table may be larger."""
+
+
+def read_declarations(tables: object) -> tuple[Declaration, ...]:
+    """Return the declarations in a TOML file, or in a mapping of the same shape."""
+    if tables is None:
+        return ()
+    if isinstance(tables, Mapping):
+        return _parse(tables)
+    if not isinstance(tables, str | os.PathLike):
+        raise InvalidTypeError(f"tables must be a TOML file's path or a mapping, not {tables!r}")
+    document = read_toml(Path(tables), 16 * MIB)
+    try:
+        return _parse(document)
+    except TierStoreError as error:
+        raise FileFormatError(f"{tables}: {error}") from None
+
+
+def declare(name: object, settings: object) -> Declaration:
+    """Return one checked declaration."""
+    if not isinstance(name, str) or not name:
+        raise InvalidValueError(f"each table needs a name, not {name!r}")
+    of = f"of table {name!r}"
+    if not isinstance(settings, Mapping):
+        raise InvalidValueError(
+            f"the settings {of} must be a section like [tables.item] with rows = 1000 below it, "
+            f"not {settings!r}"
+        )
+    for key in settings:
+        check_choice(f"a setting {of}", key, _KEYS)
+    rows, dim, dtype, page_rows, columns, modulo = map(settings.get, _KEYS)
+    modulo = modulo is not None and check_bool(f"modulo {of}", modulo)
+    if rows is not None:
+        rows = check_int(f"rows {of}", rows, int(modulo), MAX_ROWS)
+    elif modulo:
+        raise InvalidValueError(f"table {name!r} takes ids modulo its rows, so it needs rows")
+    if dim is not None:
+        dim = check_int(f"dim {of}", dim, 1, MAX_DIM)
+    if dtype is not None:
+        check_choice(f"dtype {of}", dtype, FORMATS)
+    if page_rows is not None:
+        page_rows = table_shape(1, 1, "fp32", page_rows).page_rows
+    columns = [name] if columns is None else [columns] if type(columns) in (str, int) else columns
+    if not (isinstance(columns, list | tuple) and {str, int} >= set(map(type, columns)) > set()):
+        raise InvalidValueError(f"columns {of} must list names or positions, not {columns!r}")
+    return Declaration(name, tuple(map(str, columns)), rows, dim, dtype, page_rows, modulo)
+
+
+def assign_tables(
+    features: Sequence[str],
+    positions: Sequence[int],
+    stored: Sequence[Declaration],
+    given: Sequence[Declaration],
+    *,
+    chosen: bool,
+) -> tuple[list[Declaration], list[str]]:
+    """Return the table of each feature, and the declared columns that are not among them.
+
+    What the user gives overrides what the file stores. A declared column may go unread only if
+    the features were `chosen`, from a model's many, and some other declaration applies.
+    """
+    by_column = {column: table for table in stored for column in table.columns}
+    tables = [by_column.get(feature, Declaration(feature, (feature,))) for feature in features]
+    nameless = len(features) == 1 and features[0] in ("keys", "table_0", str(positions[0]))
+    claimed: dict[int, str] = {}
+    overridden, unread = list(tables), []
+    for table in given:
+        found = {name: _features_named(name, features, positions, tables) for name in table.columns}
+        indices = [index for named in found.values() for index in named]
+        if nameless and len(given) == 1 and table.columns == (table.name,):
+            indices = [0]  # the only column has no name of its own to go by
+        else:
+            unread += [name for name, named in found.items() if not named]
+        if not indices:
+            continue
+        merged = _override(tables[indices[0]], table)
+        for index in indices:
+            if claimed.setdefault(index, table.name) != table.name:
+                raise InvalidValueError(
+                    f"column {features[index]!r} is declared for both table "
+                    f"{claimed[index]!r} and table {table.name!r}"
+                )
+            overridden[index] = merged
+    if unread and not (chosen and claimed):
+        raise UnknownNameError(
+            f"--tables declares column {unread[0]!r}, but the id columns are {listing(features)}"
+        )
+    names = [table.name for table in dict.fromkeys(overridden)]
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise InvalidValueError(f"two tables are named {twice!r}; rename one in --tables")
+    return overridden, unread
+
+
+def _features_named(
+    column: str, features: Sequence[str], positions: Sequence[int], tables: Sequence[Declaration]
+) -> list[int]:
+    if (index := find_name(column, features)) is not None:
+        return [index]
+    shared = [index for index, table in enumerate(tables) if table.name == column]
+    return shared or [index for index, at in enumerate(positions) if str(at) == column]
+
+
+def _override(stored: Declaration, given: Declaration) -> Declaration:
+    kept: dict[str, Any] = {
+        key: getattr(stored, key)
+        for key in ("rows", "dim", "dtype", "page_rows")
+        if getattr(given, key) is None
+    }
+    return dataclasses.replace(given, **kept, lower_bound=stored.lower_bound and "rows" in kept)
+
+
+def _parse(document: Mapping[str, Any]) -> tuple[Declaration, ...]:
+    entries = document["tables"] if set(document) == {"tables"} else document
+    if isinstance(entries, list) and all(isinstance(entry, Mapping) for entry in entries):
+        pairs = [(entry.get("name"), {**entry}) for entry in entries]
+        for _, settings in pairs:
+            settings.pop("name", None)
+    elif isinstance(entries, Mapping) and entries:
+        pairs = list(entries.items())
+    else:
+        raise InvalidValueError("no table is declared; write a section like [tables.item]")
+    return tuple(declare(name, settings) for name, settings in pairs)

@@ -1,0 +1,176 @@
+"""Putting samples in order, for ``--bag``, ``--time`` and the recordings of several workers.
+
+This is a distribution sort. Records wait in a spool, are dealt into ranges of their sort key,
+and each range is sorted in memory. Only the table of bags grows with the trace.
+"""
+
+import pickle
+import tempfile
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierstore._base.sizes import MIB
+from tierstore.traces._core.blocks import (
+    BLOCK_LOOKUPS,
+    Bags,
+    Block,
+    Ints,
+    RequestTimes,
+    count_lookups,
+    join_blocks,
+)
+from tierstore.traces._core.hashing import KeyIndex
+
+_RANGE_LOOKUPS = 2 * BLOCK_LOOKUPS
+_FENCE_RECORDS = 256
+"""One key in this many is kept in memory, to choose the ranges."""
+
+
+class Sorter:
+    """Takes records in file order, and gives samples in trace order. Ties keep file order."""
+
+    def __init__(self) -> None:
+        self._spool = Spool()
+        self._tickets: list[int] = []
+        self._bags = KeyIndex()
+        self._size = 0
+
+    def add(self, block: Block, bag_keys: Ints | None, times: Ints | None) -> None:
+        """Take records. `times` may have a row for each of two ways to read the time column."""
+        zeros = np.zeros(block[0].samples, np.int64)
+        bags = zeros if bag_keys is None else self._bags.add(bag_keys)
+        columns = [bags, *np.broadcast_to(zeros if times is None else times, (2, len(zeros)))]
+        self._size += count_lookups(block) + len(zeros) * len(block)
+        self._tickets.append(self._spool.put([*block, *map(_column, columns)]))
+
+    def samples(self, reading: int) -> Iterator[Block]:
+        """Yield the samples, ordered by that reading of the times."""
+        ranks = self._rank_bags(reading) if len(self._bags) else None
+
+        def keyed() -> Iterator[tuple[Block, Ints]]:
+            for block, bags, times in self._records(reading):
+                yield block, times if ranks is None else ranks[bags]
+
+        fences = [keys[::_FENCE_RECORDS].copy() for _, keys in keyed()]
+        if not fences:
+            return
+        parts = np.array_split(np.sort(np.concatenate(fences)), self._size // _RANGE_LOOKUPS + 1)
+        bounds = np.unique([part[0] for part in parts if len(part)])
+
+        dealt, ranges = Spool(), defaultdict(list)
+        for block, keys in keyed():
+            # A key that equals a bound has a range to itself, which needs no sorting: a column
+            # of dates, with millions of records to each, still streams.
+            homes = np.searchsorted(bounds, keys, "left") + np.searchsorted(bounds, keys, "right")
+            order = np.argsort(homes, kind="stable")
+            for members in np.split(order, np.flatnonzero(np.diff(homes[order])) + 1):
+                piece = [bags.take(members) for bags in (*block, _column(keys))]
+                ranges[int(homes[members[0]])].append(dealt.put(piece))
+
+        for home, tickets in sorted(ranges.items()):
+            if home % 2 and ranks is None:
+                yield from (dealt.get(ticket)[:-1] for ticket in tickets)
+            else:
+                *block, key_column = join_blocks([dealt.get(ticket) for ticket in tickets])
+                yield _sorted(block, key_column.ids, merge=ranks is not None)
+
+    def _records(self, reading: int) -> Iterator[tuple[Block, Ints, Ints]]:
+        for ticket in self._tickets:
+            *block, bags, first, second = self._spool.get(ticket)
+            yield block, bags.ids, (first, second)[reading].ids
+
+    def _rank_bags(self, reading: int) -> Ints:
+        """Order bags by their earliest record, and then as first seen."""
+        earliest = np.full(len(self._bags), np.iinfo(np.int64).max)
+        for _, bags, times in self._records(reading):
+            np.minimum.at(earliest, bags, times)
+        ranks = np.empty_like(earliest)
+        ranks[np.argsort(earliest, kind="stable")] = np.arange(len(ranks))
+        return ranks
+
+
+def _column(values: Ints) -> Bags:
+    return Bags(np.arange(len(values) + 1), values)
+
+
+def _sorted(block: Block, keys: Ints, *, merge: bool) -> Block:
+    order = np.argsort(keys, kind="stable")
+    block = [bags.take(order) for bags in block]
+    if not merge:
+        return block
+    starts = np.concatenate([[0], np.flatnonzero(np.diff(keys[order])) + 1, [len(keys)]])
+    return [Bags(bags.offsets[starts], bags.ids) for bags in block]
+
+
+class Merged:
+    """Requests in the order of their times. Ties keep the order of the files."""
+
+    def __init__(self, recordings: Sequence[RequestTimes]) -> None:
+        self._starts = np.cumsum([0, *(times.bounds[-1] for times in recordings)])
+        time_ns = np.concatenate([times.time_ns for times in recordings])
+        sizes = np.concatenate([np.diff(times.bounds) for times in recordings])
+        order = np.argsort(time_ns, kind="stable")
+        self._as_read = RequestTimes.from_sizes(time_ns, sizes)
+        self.times = RequestTimes.from_sizes(time_ns[order], sizes[order])
+        self.reorders = bool((np.diff(time_ns) < 0).any())
+
+    def sort(self, blocks: Iterable[Block]) -> Iterator[Block]:
+        """Return the samples of all files, given file after file, in the merged order."""
+        sorter, stop = Sorter(), 0
+        for block in blocks:
+            start, stop = stop, stop + block[0].samples
+            sorter.add(block, None, self._time_of(np.arange(start, stop)))
+        return sorter.samples(0)
+
+    def epochs(self, as_read: Sequence[int]) -> tuple[int, ...]:
+        """Return the ends of epochs. Where recordings overlap, one alone sets the pace."""
+        last_samples = np.array([end - 1 for end in as_read if end], np.int64)
+        files = np.split(self._time_of(last_samples), last_samples.searchsorted(self._starts))
+        ends_ns: list[int] = []
+        for later in sorted(filter(len, files), key=min):
+            ends_ns += (later[later > ends_ns[-1]] if ends_ns else later).tolist()
+        return tuple(self.times.bounds[self.times.time_ns.searchsorted(ends_ns, "right")].tolist())
+
+    def _time_of(self, samples: Ints) -> Ints:
+        return self._as_read.time_ns[self._as_read.bounds.searchsorted(samples, "right") - 1]
+
+
+_MEMORY_BYTES = 16 * MIB
+
+
+class Spool:
+    """Holds blocks in memory while they are few, and then in a temporary file with no name."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def put(self, block: Block) -> int:
+        """Store `block`, and return the ticket that gets it back."""
+        lengths = np.stack([bags.lengths for bags in block])
+        ids = np.concatenate([bags.ids for bags in block], dtype=np.int64)
+        with self._lock:
+            ticket = self._file.seek(0, 2)
+            pickle.dump((_narrowed(lengths), _narrowed(ids)), self._file, pickle.HIGHEST_PROTOCOL)
+        return ticket
+
+    def get(self, ticket: int) -> Block:
+        with self._lock:
+            self._file.seek(ticket)
+            lengths, ids = pickle.load(self._file)
+        ends = np.cumsum(lengths.sum(axis=1, dtype=np.int64))
+        parts = np.split(ids.astype(np.int64, copy=False), ends[:-1])
+        return [Bags.from_lengths(*feature) for feature in zip(lengths, parts, strict=True)]
+
+
+def _narrowed(array: NDArray[Any]) -> NDArray[Any]:
+    if array.min(initial=0) < 0:
+        return array
+    return array.astype(np.min_scalar_type(array.max(initial=0)))

@@ -1,0 +1,94 @@
+"""Delimited text: CSV, TSV, ``::`` and their kin, with one id or a list of them in each cell."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import multimode
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tierstore._base.errors import UnknownNameError
+from tierstore.traces._core.blocks import Bags
+from tierstore.traces._core.ids import blaming
+from tierstore.traces._core.names import TYPE, is_position
+from tierstore.traces._parsing.cells import CellReader
+from tierstore.traces._parsing.sniffing import COMMENT, sniff
+from tierstore.traces._parsing.source import Records, Selection, Source, choose_columns
+from tierstore.traces._parsing.text import Rows, read_rows
+
+
+def read(path: Path, selection: Selection) -> Source:
+    delimiter, header, first, first_line, commented, doubtful = sniff(path, selection.names)
+    cells = header or [""] * max(len(first[0]), *multimode(map(len, first)))
+    names = [cell or str(position) for position, cell in enumerate(cells)]
+    if not header and (named := [name for name in selection.names if not is_position(name)]):
+        raise UnknownNameError(
+            f"{path} has no header with a column {named[0]!r}; choose among its "
+            f"{len(names)} columns by position, from 0"
+        )
+    # A column without a name is pandas' index, or a stray delimiter.
+    nameless = [str(position) for position, cell in enumerate(header or ()) if not cell]
+    positions, bag, time, warnings = choose_columns(path, selection, names, ignored=nameless)
+    least = max((at + 1 for at, name in enumerate(header or ()) if name), default=len(names))
+    if doubtful:
+        warnings.append(
+            f"In {path.name}, line {first_line} is read as data; if it is a header, choose "
+            "columns by its names."
+        )
+
+    def records() -> Iterator[Records]:
+        readers = {
+            at: CellReader(split=not names[at].lower().endswith(":token")) for at in positions
+        }
+        stretches = read_rows(path, delimiter, first_line, COMMENT if commented else None)
+        for rows, following in itertools.pairwise(itertools.chain(stretches, [None])):
+            assert rows is not None
+            if following is None and _ends_in_total(rows):
+                warnings.append(f"In {path.name}, the totals on line {rows.lines[-1]} are skipped.")
+                rows = rows.select(rows.lines < rows.lines[-1])
+            if header:
+                rows = _without_headers(rows, header)
+            rows.check_widths(least, len(names))
+            with blaming(rows.locate):
+                block = [_ids(readers[at], names[at], rows.column(at)) for at in positions]
+            ordering = (None if at is None else rows.column(at) for at in (bag, time))
+            yield Records(block, rows.locate, *ordering)
+        if not header and len(names) == 1 and readers[0].holds_lists:
+            warnings.append(
+                f"Each line of {path.name} is read as one bag; if its first field is an owner, "
+                "such as a user, pass --format sequences."
+            )
+
+    features = tuple(TYPE.sub("", names[at]) for at in positions)
+    if len(set(features)) < len(features):
+        features = tuple(f"{names[at]}.{at}" for at in positions)
+    return Source(features, records, positions, warnings=warnings)
+
+
+def _ids(reader: CellReader, name: str, cells: pa.Array) -> Bags:
+    if re.search("(?i):token.seq$", name) and pc.any(pc.match_substring(cells, " ")).as_py():
+        return reader.typed(pc.utf8_split_whitespace(cells))
+    return reader.text(cells)
+
+
+def _ends_in_total(rows: Rows) -> bool:
+    """Tell whether the last record is a spreadsheet's row of sums."""
+    if len(rows) < 2:
+        return False
+    first, *rest = rows.cells.slice(len(rows) - 1, len(rows)).ids.to_pylist()
+    labelled = re.fullmatch(r"(Grand )?(Totals?|TOTALS?|Sum|SUM):?", first)
+    return bool(labelled and rest and all(re.fullmatch(r"[-\d., ]*", cell) for cell in rest))
+
+
+def _without_headers(rows: Rows, header: Sequence[str]) -> Rows:
+    """Drop the header where it comes again, as it does in files joined with ``cat``."""
+    if len(header) == 1 and not re.search(r"\d", str(rows.column(0)[:10].to_pylist())):
+        return rows  # in a lone column of words, its name may be one of them
+    repeated = np.ones(len(rows), np.bool_)
+    for position, name in enumerate(header):
+        if repeated.any():
+            repeated &= np.asarray(pc.equal(rows.column(position), name))
+    return rows.select(~repeated)

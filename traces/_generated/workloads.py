@@ -1,0 +1,202 @@
+"""`generate`: seeded synthetic workloads, each of which says that it is generated."""
+
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tierstore._base.checks import check_choice, check_float, check_int
+from tierstore._base.errors import InvalidValueError
+from tierstore.traces._core.blocks import Block, block_samples
+from tierstore.traces._core.declarations import MAX_ROWS, Declaration
+from tierstore.traces._core.numbering import Numbering
+from tierstore.traces._core.trace import Trace
+from tierstore.traces._generated.popularity import Popularity
+from tierstore.traces._generated.reuse import Reuse, fit_tables, misfit
+
+MAX_TABLES = 4096
+MAX_BAG_SIZE = 1 << 16
+MAX_LOOKUPS = 1 << 40
+_MAX_MISFIT = 0.03
+
+
+@dataclass(frozen=True)
+class _Workload:
+    samples: int
+    rows: tuple[int, ...]
+    bag_sizes: tuple[int, ...]
+    names: tuple[str, ...] = ()
+    dim: int | None = None
+    vary_bags: bool = False
+    skew: float = 1.05
+    drift: float = 0.0
+    bursts: float = 0.0
+    together: float = 0.0
+
+
+# The tables of MLPerf's DLRM-v2 (MLCommons). Only the shape is MLPerf's: the ids are drawn here.
+_MLPERF_ROWS = (
+    *(40_000_000, 39_060, 17_295, 7_424, 20_265, 3, 7_122, 1_543, 63, 40_000_000, 3_067_956),
+    *(405_282, 10, 2_209, 11_938, 155, 4, 976, 14, 40_000_000, 40_000_000, 40_000_000),
+    *(590_152, 12_973, 108, 36),
+)
+_MLPERF_BAGS = 3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1
+
+WORKLOADS = {
+    "drift": _Workload(
+        samples=131_072,
+        rows=(100_000, 60_000, 30_000, 8_000, 2_000),
+        bag_sizes=(1, 20, 8, 4, 2),
+        names=("user", "item", "query", "seller", "category"),
+        vary_bags=True,
+        drift=0.5,
+        bursts=0.02,
+        together=0.2,
+    ),
+    "zipf": _Workload(samples=65_536, rows=(1_000_000,) * 4, bag_sizes=(20,) * 4),
+    "mlperf": _Workload(
+        samples=65_536,
+        rows=_MLPERF_ROWS,
+        bag_sizes=_MLPERF_BAGS,
+        names=tuple(f"cat_{index}" for index in range(len(_MLPERF_ROWS))),
+        dim=128,
+    ),
+    # Meta's batch has 65,536 samples, and about 16 ids to a bag.
+    "meta": _Workload(samples=65_536, rows=(0,) * 8, bag_sizes=(2, 4, 6, 10, 14, 20, 30, 40)),
+}
+
+
+def generate(
+    workload: str = "drift",
+    *,
+    samples: int | None = None,
+    seed: int = 0,
+    table_count: int | None = None,
+    rows: int | None = None,
+    bag_size: int | None = None,
+    skew: float | None = None,
+    drift: float | None = None,
+    bursts: float | None = None,
+    together: float | None = None,
+) -> Trace:
+    """Return a synthetic trace. The same arguments always give the same trace.
+
+    Parameters
+    ----------
+    workload : {"drift", "zipf", "mlperf", "meta"}
+        ``drift`` has five tables of mixed sizes whose popularity moves. ``zipf`` has four equal
+        tables and steady popularity. ``mlperf`` has the 26 tables and bag sizes of MLPerf's
+        DLRM-v2. ``meta`` has the reuse histogram that Meta published, which leaves no room for
+        `rows`, `skew`, `drift`, `bursts` or `together`.
+    samples, table_count : int, optional
+    seed : int
+    rows : int, optional
+        The rows of the largest table. The others shrink or grow with it, except in ``mlperf``,
+        where this caps each table.
+    bag_size : int, optional
+        The ids in a bag, for every table; in ``drift``, their mean.
+    skew : float, optional
+        The row of rank ``r`` is read in proportion to about ``r ** -skew``; 0 is uniform.
+    drift : float, optional
+        The share of the popular rows that are replaced between the first sample and the last.
+        At 2, all are replaced twice.
+    bursts : float, optional
+        The share of lookups that go to 32 rows of each table, chosen anew every 4,096 samples.
+    together : float, optional
+        The chance that an id is followed in its bag by the next of its group of four rows.
+    """
+    preset = WORKLOADS[check_choice("workload", workload, WORKLOADS)]
+    seed = check_int("seed", seed, 0)
+    limits = {"skew": (skew, 10), "drift": (drift, 1e6), "bursts": (bursts, 1)}
+    shape = {
+        name: check_float(name, value, 0, high)
+        for name, (value, high) in (limits | {"together": (together, 1)}).items()
+        if value is not None
+    }
+    if workload == "meta" and (fixed := [*shape, *(["rows"] if rows is not None else [])]):
+        raise InvalidValueError(f"the meta workload follows a histogram, so it takes no {fixed[0]}")
+    spec = _resize(preset, samples, table_count, rows, bag_size, cap_rows=workload == "mlperf")
+    spec = dataclasses.replace(spec, **shape)  # type: ignore[arg-type]
+
+    keys = [_key(seed, index) for index in range(len(spec.rows))]
+    tables: Sequence[Popularity | Reuse]
+    warnings: tuple[str, ...] = ()
+    if workload == "meta":
+        tables = fitted = fit_tables(keys, spec.bag_sizes, spec.samples)
+        if (gap := misfit(fitted)) > _MAX_MISFIT:
+            warnings = (
+                f"This trace is too short for Meta's most-read rows: its reuse histogram is off "
+                f"by up to {gap:.2f}. Ask for more samples.",
+            )
+    else:
+        traffic = spec.skew, spec.drift / spec.samples, spec.bursts, spec.together
+        tables = [
+            Popularity(key, size, bag, spec.vary_bags, *traffic)
+            for key, size, bag in zip(keys, spec.rows, spec.bag_sizes, strict=True)
+        ]
+    trace = _to_trace(spec, tables, f"generated {workload} workload, seed {seed}", seed)
+    return dataclasses.replace(trace, warnings=warnings)
+
+
+def _resize(
+    preset: _Workload,
+    samples: int | None,
+    table_count: int | None,
+    rows: int | None,
+    bag_size: int | None,
+    *,
+    cap_rows: bool,
+) -> _Workload:
+    count = len(preset.rows)
+    if table_count is not None:
+        count = check_int("table_count", table_count, 1, MAX_TABLES)
+    sizes, bag_sizes = (
+        tuple(itertools.islice(itertools.cycle(values), count))
+        for values in (preset.rows, preset.bag_sizes)
+    )
+    if rows is not None:
+        most, largest = check_int("rows", rows, 1, MAX_ROWS), max(sizes)
+        sizes = tuple(min(n, most) if cap_rows else max(1, n * most // largest) for n in sizes)
+    if bag_size is not None:
+        bag_sizes = (check_int("bag_size", bag_size, 1, MAX_BAG_SIZE),) * count
+    samples = preset.samples if samples is None else samples
+    samples = check_int("samples", samples, 1, MAX_LOOKUPS // sum(bag_sizes))
+    names = (*preset.names, *(f"table_{index}" for index in range(len(preset.names), count)))
+    return dataclasses.replace(
+        preset, samples=samples, rows=sizes, bag_sizes=bag_sizes, names=names[:count]
+    )
+
+
+def _key(seed: int, table: int) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed} {table}".encode()).digest()[:7])
+
+
+def _to_trace(
+    spec: _Workload, tables: Sequence[Popularity | Reuse], description: str, seed: int
+) -> Trace:
+    step = block_samples(1, sum(spec.bag_sizes), len(tables))
+
+    def blocks() -> Iterator[Block]:
+        for start in range(0, spec.samples, step):
+            yield [table.bags(start, min(start + step, spec.samples)) for table in tables]
+
+    numbering = Numbering(
+        [
+            Declaration(name, (name,), table.rows, spec.dim)
+            for name, table in zip(spec.names, tables, strict=True)
+        ]
+    )
+    for block in blocks():
+        numbering.add(block)
+    return Trace(
+        tables=numbering.finish(seed),
+        features=numbering.features,
+        feature_names=spec.names,
+        samples=numbering.samples,
+        lookups=numbering.lookups,
+        format="generated",
+        description=description,
+        generated=True,
+        _blocks=blocks,
+    )

@@ -1,0 +1,118 @@
+"""Parquet: the native format, and any other log with columns of ids or of lists of ids."""
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tierstore._base.errors import FileFormatError, UnsupportedError
+from tierstore._base.sizes import MIB
+from tierstore.traces._core.blocks import RequestTimes, block_samples
+from tierstore.traces._core.ids import blaming
+from tierstore.traces._native import read_metadata
+from tierstore.traces._parsing.cells import CellReader, is_list
+from tierstore.traces._parsing.files import is_damage, open_seekable
+from tierstore.traces._parsing.source import Records, Selection, Source, choose_columns, counting
+
+MAGIC = b"PAR1"
+
+
+def is_plain(path: Path) -> bool:
+    """Tell whether a file is Parquet as it lies: reading that again is as cheap as a spool."""
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def read(path: Path, selection: Selection) -> Source:
+    with _open(path) as file:
+        schema, stored = file.schema_arrow, read_metadata(path, file.metadata.metadata or {})
+        times = _read_times(path, file, stored.time_column) if stored.time_column else None
+    names = schema.names
+    lists = [column for table in stored.declarations for column in table.columns if column in names]
+    positions, bag, time, warnings = choose_columns(
+        path,
+        dataclasses.replace(selection, declared=()) if lists else selection,
+        names,
+        lists=lists or [field.name for field in schema if _holds_id_lists(field)],
+        ignored=[name for name in names if name == stored.time_column or name[:8] == "__index_"],
+    )
+    features = tuple(names[at] for at in positions)
+    wanted = list(dict.fromkeys(names[at] for at in (*positions, bag, time) if at is not None))
+    if twice := [name for name in wanted if names.count(name) > 1]:
+        raise FileFormatError(f"{path} has two columns named {twice[0]!r}")
+
+    def records() -> Iterator[Records]:
+        before, readers = 0, {name: CellReader() for name in features}
+        for batch in _batches(path, wanted):
+            locate, block = counting(path, "row", before), []
+            for name, reader in readers.items():
+                with blaming(locate, name):
+                    block.append(reader.typed(batch.column(name)))
+            ordering = (None if at is None else batch.column(names[at]) for at in (bag, time))
+            yield Records(block, locate, *ordering)
+            before += batch.num_rows
+
+    return Source(features, records, positions, warnings, stored, times)
+
+
+def _read_times(path: Path, file: pq.ParquetFile, name: str) -> RequestTimes:
+    schema = file.schema_arrow
+    if schema.names.count(name) != 1 or schema.field(name).type != pa.int64():
+        raise FileFormatError(f"{path} lacks its int64 column of times, {name!r}")
+    time_ns, starts, before = [np.empty(0, np.int64)], [], 0
+    for batch in file.iter_batches(columns=[name]):
+        column = batch.column(0)
+        if not before and not column[0].is_valid:
+            raise FileFormatError(f"{path}, row 1: the first sample has no time")
+        time_ns.append(column.drop_null().to_numpy())
+        starts.append(before + np.flatnonzero(column.is_valid()))
+        before += len(column)
+    return RequestTimes(np.concatenate(time_ns), np.concatenate([*starts, [before]]))
+
+
+def _holds_id_lists(field: pa.Field) -> bool:
+    """Lists of floats are dense features or weights, unless they are asked for by name."""
+    return is_list(field.type) and not pa.types.is_floating(field.type.value_type)
+
+
+def _batches(path: Path, columns: list[str]) -> Iterator[pa.RecordBatch]:
+    rows = 0
+    with _open(path) as file:
+        # One row group at a time: asked for them all, Arrow keeps what it has read until the end.
+        for index in range(file.num_row_groups):
+            group = file.metadata.row_group(index)
+            values = sum(group.column(column).num_values for column in range(group.num_columns))
+            size = block_samples(group.num_rows, values, len(columns))
+            for batch in file.iter_batches(size, [index], columns, use_threads=is_plain(path)):
+                rows += batch.num_rows
+                yield batch
+        if rows != file.metadata.num_rows:
+            raise FileFormatError(f"{path} is corrupt: its rows stop after row {rows}")
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[pq.ParquetFile]:
+    # Arrow's threads may read only its own kind of file: for one of Python's they need the GIL.
+    with pa.OSFile(os.fsencode(path)) if is_plain(path) else open_seekable(path) as stream:
+        try:
+            yield pq.ParquetFile(
+                stream, buffer_size=MIB // 4, pre_buffer=False, page_checksum_verification=True
+            )
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            reason = " ".join(str(error).split())
+            if not is_damage(error):
+                raise
+            # Codecs, Thrift and the thread pool report a lack of memory in words alone.
+            if re.search("bad_alloc|enough memory|[Oo]ut of memory|launch worker", reason):
+                raise MemoryError(f"reading {path}: {reason}") from None
+            if isinstance(error, NotImplementedError):
+                raise UnsupportedError(f"Arrow cannot read {path}: {reason}") from None
+            raise FileFormatError(
+                f"{path} is truncated, corrupt or not Parquet: {reason}"
+            ) from None

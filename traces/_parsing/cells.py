@@ -1,0 +1,193 @@
+"""From a column of cells to bags of ids: lists, missing values, and ids that became floats."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tierstore.traces._core.blocks import Bags
+from tierstore.traces._core.ids import BadValue, by_sample, refuse_any, show, string_buffers
+
+_TEXT = pa.string(), pa.large_string(), pa.string_view()
+_MISSING = pa.array(
+    ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", r"\N"]
+)
+_BRACKETED = r"(?s)^(\[.*\]|\{.*\}|\([^()]*,[^()]*\))$"
+_NUMBERED = r"[\w.+-]*\d[\w.+-]*"
+# Without brackets, "BANK CHARGES" and "Korea, Republic of" must stay whole.
+_BARE_LIST = rf"\||^\S*[,;]\S*$|^{_NUMBERED}([,;\s]+{_NUMBERED})+$"
+_GROUPED = r"^-?[1-9]\d{0,2}([, ]\d{3})+([.,]0+)?$"
+_DECIMAL_COMMA = r"^-?\d+,0+$"
+_SCIENTIFIC = r"^-?\d([.,]\d{1,40})?[eE]\+\d{1,2}$"
+
+
+@dataclass
+class CellReader:
+    """Reads one column, a stretch at a time. If `split`, a cell of text may hold a list."""
+
+    split: bool = True
+    holds_lists: bool = False
+    """Whether the column is known to have lists without brackets."""
+
+    def text(self, cells: pa.Array) -> Bags:
+        """Return the ids in trimmed cells of text."""
+        cells = cells.fill_null("")
+        bags = Bags(np.arange(len(cells) + 1), cells)
+        if self.split and _holds(cells, b"[]{(|,; \t\n"):
+            bags = self._split_lists(cells)
+        return _clean(bags)
+
+    def typed(self, values: pa.Array) -> Bags:
+        """Return the ids in an Arrow column of any type that can hold them."""
+        if pa.types.is_dictionary(values.type):
+            values = values.dictionary_decode()
+        if values.type in _TEXT:
+            return self.text(pc.utf8_trim_whitespace(values.cast(pa.large_string())))
+        if is_list(values.type):
+            lengths = pc.list_value_length(values).fill_null(0).to_numpy()
+            bags = Bags.from_lengths(lengths, values.flatten())
+        else:
+            bags = Bags(np.arange(len(values) + 1), values)
+        if pa.types.is_dictionary(bags.ids.type):
+            bags = Bags(bags.offsets, bags.ids.dictionary_decode())
+        if bags.ids.null_count or pa.types.is_floating(bags.ids.type):
+            bags = bags.filter(~np.asarray(bags.ids.is_null(nan_is_null=True)))
+        if bags.ids.type in _TEXT:
+            return _clean(Bags(bags.offsets, bags.ids.cast(pa.large_string())))
+        with by_sample(bags):
+            return Bags(bags.offsets, _plain_ids(bags.ids))
+
+    def _split_lists(self, cells: pa.Array) -> Bags:
+        bracketed = _bracketed(cells)
+        bare = matches(cells, _BARE_LIST) & ~bracketed
+        # One cell cannot tell a list from a number with separators, but a column of them can.
+        if bare.any() and not self.holds_lists:
+            if matches(cells, f"{_DECIMAL_COMMA}|{_SCIENTIFIC}")[bare].all():
+                return Bags(np.arange(len(cells) + 1), pc.replace_substring(cells, ",", "."))
+            if matches(cells, _GROUPED)[bare].all() and not matches(cells, r"^\d{4}").any():
+                refuse_any(
+                    bare,
+                    lambda position: (
+                        f"{show(cells, position)} is ambiguous: it could be one id with a "
+                        "thousands separator or a list; write ids without separators, or lists "
+                        "as [1, 234] or 1|234"
+                    ),
+                )
+            self.holds_lists = True
+        if not (bracketed | bare).any():
+            return Bags(np.arange(len(cells) + 1), cells)
+        return _split(cells, bracketed, bare)
+
+
+def whole_numbers(values: NDArray[np.floating], *, exact: bool = True) -> NDArray[np.int64]:
+    """Return ids that were stored as floats. If `exact`, refuse any that may have lost digits."""
+    refuse_any(
+        ~(np.abs(values) < 2.0**63) | (values != np.floor(values)),
+        lambda position: f"the id {show(values, position)} is not a whole number of 64 bits",
+    )
+    if exact:
+        refuse_any(
+            np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1),
+            lambda position: (
+                f"the id {show(values, position)} is stored as {values.dtype}, which has lost its "
+                "last digits; export ids as integers or text"
+            ),
+        )
+    return values.astype(np.int64)
+
+
+def is_list(type_: pa.DataType) -> bool:
+    return isinstance(type_, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _plain_ids(ids: pa.Array) -> object:
+    if isinstance(ids, pa.ExtensionArray):  # such as a UUID
+        ids = ids.storage
+    type_ = ids.type
+    if not len(ids):
+        return np.empty(0, np.int64)
+    if pa.types.is_integer(type_):
+        return ids.to_numpy()
+    if pa.types.is_boolean(type_):
+        return ids.cast(pa.int8()).to_numpy()
+    if pa.types.is_floating(type_):
+        return whole_numbers(ids.to_numpy())
+    if pa.types.is_decimal(type_):  # how Spark writes unsigned 64-bit integers
+        return pc.replace_substring_regex(ids.cast(pa.string()), r"\.0+$", "")
+    if type_ in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(type_):
+        return ids
+    raise BadValue(0, f"values of type {type_} cannot be ids")
+
+
+def _bracketed(cells: pa.Array) -> NDArray[np.bool_]:
+    bracketed = matches(cells, _BRACKETED)
+    opened = matches(cells, r"^\[[^\]]*$") | matches(cells, r"^[^\[]*\d\]$")
+    refuse_any(
+        opened,
+        lambda position: (
+            f"the list {show(cells, position)} lacks a bracket: it is cut short, or needs quotes"
+        ),
+    )
+    refuse_any(
+        bracketed & matches(cells, r"[\s,]\.\.\.[\s,]"),
+        lambda position: f"the list {show(cells, position)} was shortened with ... when written",
+    )
+    return bracketed
+
+
+def _split(cells: pa.Array, bracketed: NDArray[np.bool_], bare: NDArray[np.bool_]) -> Bags:
+    inner = pc.if_else(bracketed, pc.utf8_slice_codeunits(cells, 1, -1), cells)
+    # NumPy prints ['a' 'b'] and [1 2]; spaces part ids only where nothing else does.
+    inner = pc.replace_substring_regex(inner, r"""['"]\s+['"]""", ",")
+    spaced = ~matches(inner, r"""[,;|'"]""")
+    marked = pc.if_else(
+        spaced,
+        pc.replace_substring_regex(inner, r"\s+", "\x1f"),
+        pc.replace_substring_regex(inner, r"[,;|]", "\x1f"),
+    )
+    lists = pc.split_pattern(pc.if_else(bracketed | bare, marked, cells), "\x1f")
+    ids = pc.utf8_trim(lists.flatten(), " \t\n'\"")
+    if _holds(ids, b"("):  # a list of NumPy's scalars
+        ids = pc.replace_substring_regex(ids, r"^np\.\w+\((-?[\d.]+)\)$", r"\1")
+    return Bags(lists.offsets.to_numpy().astype(np.int64), ids)
+
+
+def _clean(bags: Bags) -> Bags:
+    missing = np.asarray(pc.is_in(bags.ids, _MISSING.cast(bags.ids.type)))
+    if missing.any():
+        bags = bags.filter(~missing)
+    ids = bags.ids
+    if _holds(ids, b"+") and (scientific := matches(ids, _SCIENTIFIC)).any():
+        with by_sample(chosen := bags.filter(scientific)):
+            ids = pc.replace_with_mask(ids, scientific, _spell_out(chosen.ids))
+    if _holds(ids, b"."):
+        # "17.000" is left alone: beside "17.850" it is seventeen thousand.
+        pattern = r"^(-?\d+)\.(?:0{1,2}|0{4,})$|^(-?\d{4,}|0)\.000$"
+        ids = pc.replace_substring_regex(ids, pattern, r"\1\2")
+    return Bags(bags.offsets, ids)
+
+
+def _spell_out(ids: pa.Array) -> pa.Array:
+    """Return ``1.785e+04`` as digits, if it still has all of them."""
+    numbers = pc.replace_substring(ids, ",", ".").cast(pa.float64()).to_numpy()
+    digits = pc.binary_length(pc.replace_substring_regex(ids, r"[eE].*|\D", "")).to_numpy()
+    refuse_any(
+        (np.abs(numbers) >= np.minimum(10.0**digits, 2.0**53)) | (numbers % 1 != 0),
+        lambda position: (
+            f"the id {show(ids, position)} is in scientific notation, which may have lost its "
+            "last digits; export ids as integers or text"
+        ),
+    )
+    return pa.array(numbers.astype(np.int64)).cast(ids.type)
+
+
+def _holds(strings: pa.Array, characters: bytes) -> bool:
+    """Tell at memory speed whether any string has one of `characters`, to skip slower checks."""
+    content = string_buffers(strings)[0].tobytes()
+    return any(character in content for character in characters)
+
+
+def matches(strings: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    return np.asarray(pc.match_substring_regex(strings, pattern))

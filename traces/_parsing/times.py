@@ -1,0 +1,176 @@
+"""Reading a time column. Only the order of its values matters."""
+
+import contextlib
+import datetime
+import functools
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from dateutil import parser
+from numpy.typing import NDArray
+
+from tierstore._base.errors import FileFormatError
+from tierstore.traces._core.blocks import Ints
+from tierstore.traces._core.ids import BadValue, refuse_any, show
+from tierstore.traces._parsing.cells import matches
+
+_NUMBER = r"^[+-]?(\d{1,30}([.,]\d{0,30})?|\.\d{1,30})([eE][+-]?\d{1,2})?$"
+_GROUPED = r"^[1-9]\d{0,2},\d{3}$"  # the comma could be a decimal point, or part thousands
+_YEAR_LAST = re.compile(r"(?<![\d/.:-])(\d\d?)([/. -]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?![\d:])")
+# What dateutil may read: it would also make dates of "5.102,81" and "room 12".
+_MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+_DATE = re.compile(rf"(?i)\d{{4}}[/. -]\d\d?[/. -]\d|\d{{8}}[T ]|{_MONTH}|^ 00:00$")
+_TIME_OF_DAY = re.compile(
+    r"(?i)(?:^|,? +|(?<=\d)T|(?<=/\d{4}):)"
+    r"(2[0-3]|[01]?\d):([0-5]\d)(?::([0-5]\d)(?:[.,](\d{1,9}))?)?( ?[ap]m)?"
+)
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+_INVALID = np.iinfo(np.int64).min
+_DAY_NS = 86_400 * 10**9
+
+
+class Clock:
+    """Turns the time column of a whole trace into sortable integers.
+
+    ``01/02/2024`` can be read day first or month first, and often only a later line tells which.
+    So every value is read both ways, and `reading` decides at the end.
+    """
+
+    def __init__(self, spelling: str) -> None:
+        self._spelling = spelling
+        self._kind = self._ambiguous = ""
+        self._refuted = ["", ""]
+        self._days: set[tuple[int, int]] = set()
+
+    def read(self, values: pa.Array, locate: Callable[[int], str]) -> Ints:
+        """Return sort keys: one row of them, or one for day first and one for month first."""
+        try:
+            if pa.types.is_timestamp(values.type) and not values.null_count:
+                return self._of_kind("date", values, _cast(values, pa.timestamp("ns")))
+            strings = pc.utf8_trim_whitespace(values.cast(pa.string())).fill_null("")
+        except pa.ArrowException as error:
+            raise BadValue(0, f"cannot read the times from here on: {error}") from None
+        refuse_any(np.asarray(pc.equal(strings, "")), lambda _: "the time is missing")
+        if "%" in self._spelling:
+            return self._read_spelled(strings, locate)
+        with contextlib.suppress(pa.ArrowInvalid):
+            return self._of_kind("number", strings, _number_keys(_cast(strings, pa.int64())))
+        for zone in None, "UTC":
+            with contextlib.suppress(pa.ArrowInvalid):
+                return self._of_kind("date", strings, _cast(strings, pa.timestamp("ns", zone)))
+        numeric = matches(strings, _NUMBER) & ~matches(strings, _GROUPED)
+        if not numeric[0]:
+            return self._of_kind("date", strings, self._read_spelled(strings, locate))
+        refuse_any(~numeric, lambda at: f"cannot read the time {show(strings, at)} as a number")
+        numbers = pc.replace_substring(strings, ",", ".").cast(pa.float64()).to_numpy()
+        return self._of_kind("number", strings, _number_keys(numbers))
+
+    def reading(self) -> int:
+        """Return which row of the keys holds, now that every value has been seen."""
+        if all(self._refuted):
+            raise FileFormatError(
+                f"the dates are written in two ways: {self._refuted[0]} cannot be day first, "
+                f"and {self._refuted[1]} cannot be month first"
+            )
+        by_month = sorted(self._days, key=lambda pair: pair[1])
+        if not any(self._refuted) and sorted(self._days) != by_month:
+            raise FileFormatError(
+                f"{self._ambiguous} is an ambiguous date: it could be day first or month first, "
+                "and the order of the samples depends on which; add day-first or month-first to "
+                "the time column, as in --time COLUMN=day-first"
+            )
+        return self._refuted.index("")
+
+    def _read_spelled(self, strings: pa.Array, locate: Callable[[int], str]) -> Ints:
+        encoded = strings.dictionary_encode()
+        indices = encoded.indices.to_numpy()
+        firsts, keys = np.unique(indices, return_index=True)[1].tolist(), []
+        for text, position in zip(encoded.dictionary.to_pylist(), firsts, strict=True):
+            keys.append(pair := _read_moment(text, self._spelling))
+            if pair == (_INVALID, _INVALID):
+                advice = "a number or a date; give its format, as in --time 'COLUMN=%d.%m.%y'"
+                problem = f"{show(strings, position)} as {self._spelling or advice}"
+                raise BadValue(position, f"cannot read the time {problem}")
+            self._days.add((pair[0] // _DAY_NS, pair[1] // _DAY_NS))
+            if pair[0] != pair[1] and not self._ambiguous:
+                self._ambiguous = f"{text!r} ({locate(position)})"
+            if _INVALID in pair and not self._refuted[pair.index(_INVALID)]:
+                self._refuted[pair.index(_INVALID)] = f"{text!r} ({locate(position)})"
+        return np.array(keys, np.int64).T[:, indices]
+
+    def _of_kind(self, kind: str, values: pa.Array, keys: Ints) -> Ints:
+        if self._kind not in ("", kind):
+            raise BadValue(0, f"the time {show(values, 0)} is a {kind}, after {self._kind}s")
+        self._kind = kind
+        return keys
+
+
+def _cast(values: pa.Array, type_: pa.DataType) -> Ints:
+    values[:1].cast(type_)  # a failing cast is slow, so try one value first
+    return values.cast(type_).cast(pa.int64()).to_numpy()
+
+
+def _number_keys(numbers: NDArray[Any]) -> Ints:
+    """Return keys in one order for whole nanoseconds since 1970 and for seconds with a fraction.
+
+    One block cannot know which the next holds. Below 2^53 a number's key is the bits of its
+    float64, and above, where floats would skip integers, keys go on in steps of one.
+    """
+    sizes, shift = np.abs(numbers), int(np.float64(1 << 53).view(np.int64)) - (1 << 53)
+    too_large = (sizes >= (1 << 63) - shift) | (sizes < 0)
+    refuse_any(too_large, lambda position: f"the time {numbers[position]} is too large")
+    small, large = sizes.astype(np.float64).view(np.int64), sizes.astype(np.int64) + shift
+    return np.where(numbers < 0, -1, 1) * np.where(sizes < 1 << 53, small, large)
+
+
+def _read_moment(text: str, spelling: str) -> tuple[int, int]:
+    """Read the day and the time of day apart: dateutil is slow, and days repeat."""
+    if "%" in spelling or not (match := _TIME_OF_DAY.search(text)):
+        return _read_date(text, spelling)
+    hour, minute, second, fraction, half = match.groups("")
+    hours = int(hour) % 12 + 12 * ("p" in half.lower()) if half else int(hour)
+    seconds = 3600 * hours + 60 * int(minute) + int(second or 0)
+    offset_ns = seconds * 10**9 + int(fraction.ljust(9, "0"))
+    days = _read_date(f"{text[: match.start()]} 00:00{text[match.end() :]}".strip("[]"), spelling)
+    day_first, month_first = (day if day == _INVALID else day + offset_ns for day in days)
+    return day_first, month_first
+
+
+@functools.lru_cache(4096)
+def _read_date(text: str, spelling: str) -> tuple[int, int]:
+    if "%" in spelling or not (match := _YEAR_LAST.search(text[:100])):
+        return (_parse(text, spelling),) * 2
+    first, separator, second, year = match.groups()
+    if separator == "-" and len(year) == 2 and not spelling:
+        return _INVALID, _INVALID  # the year could as well be the first of the three
+    # Told that the day is first, dateutil would still swap the two where it had to.
+    year = year if len(year) == 4 else f"{19 if year >= '69' else 20}{year}"
+    rest = f"{text[: match.start()]} {text[match.end() :]}"
+    day_first, month_first = (
+        _parse(f"{year}-{month:0>2}-{day:0>2} {rest}") if int(month) <= 12 else _INVALID
+        for day, month in ((first, second), (second, first))
+    )
+    chosen = {"day-first": (day_first,) * 2, "month-first": (month_first,) * 2}
+    return chosen.get(spelling, (day_first, month_first))
+
+
+def _parse(text: str, spelling: str = "") -> int:
+    """Return nanoseconds since 1970, taking a time without a zone as UTC, or `_INVALID`."""
+    try:
+        if "%" in spelling:
+            moment = datetime.datetime.strptime(text, spelling)
+        elif len(text) <= 100 and re.search(r"\d", text) and _DATE.search(text):
+            with warnings.catch_warnings(action="ignore"):  # of zone names, which it leaves out
+                moment = parser.parse(text, default=datetime.datetime(1972, 1, 1))
+        else:
+            return _INVALID
+        moment = moment.replace(tzinfo=moment.tzinfo or datetime.UTC)
+        nanoseconds = (moment - _EPOCH) // datetime.timedelta(microseconds=1) * 1000
+    except (ValueError, ArithmeticError, re.error):
+        return _INVALID
+    return nanoseconds if abs(nanoseconds) < (1 << 63) - _DAY_NS else _INVALID
