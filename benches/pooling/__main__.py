@@ -1,11 +1,12 @@
 """Time pooling beside torch, FBGEMM, zentorch and the memory's limit, and judge the targets.
 
-The whole run needs 18 GiB of memory. Options that choose cases take lists, such as fp32,int8.
+The whole run needs 14 GiB of memory. Options that choose cases take lists, such as fp32,int8.
 """
 
 import argparse
 import dataclasses
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -16,9 +17,9 @@ from benches.common import describe_hardware, write_json
 from benches.pooling.contest import CONTENDERS
 from benches.pooling.report import terminal_report, write_docs, write_plot
 from benches.pooling.results import merge
-from benches.pooling.sections import SECTIONS, Selection, measure
+from benches.pooling.sections import SECTIONS, WORKLOADS, Selection, measure
 from benches.pooling.verdicts import judge
-from benches.pooling.workloads import BATCHES, DISTRIBUTIONS, DTYPES, MATRIX
+from benches.pooling.workloads import BATCHES, DISTRIBUTIONS, DTYPES
 
 _CASE_FIELDS = ("section", "workload", "dtype", "ids", "batch")
 
@@ -58,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     for flag, name, known in (
         ("--only", "sections", SECTIONS),
-        ("--workload", "workloads", tuple(workload.name for workload in MATRIX)),
+        ("--workload", "workloads", WORKLOADS),
         ("--dtype", "dtypes", DTYPES),
         ("--ids", "ids", DISTRIBUTIONS),
         ("--batch", "batches", BATCHES),
@@ -68,9 +69,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--threads", type=_counts, default=(1, 2), help="thread counts (default: 1,2)")
     add("--rounds", type=_count, default=Selection.rounds, help="turns of each contender")
     add("--share-seconds", type=float, default=Selection.share_seconds, help="for --only share")
+    add("--data", type=Path, default=os.environ.get("TIERSTORE_DATA"), help="for --only trace")
     add("--json", type=Path, default=Path("build/pooling.json"), help="default: %(default)s")
     add("--plot", type=Path, help="write the plot to this file")
-    add("--docs", type=Path, help="rewrite the results and the plot of docs/performance.md")
+    add("--docs", type=Path, help="rewrite this page's table, plot and data file")
     add("--merge", type=Path, nargs="+", metavar="JSON", help="report on earlier runs instead")
     add("--quiet", action="store_true", help="show no progress")
     return parser

@@ -6,6 +6,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,21 +15,24 @@ import numpy as np
 
 from benches.common import time_turns
 from benches.pooling.weights import Weights
-from benches.pooling.workloads import Batch, traffic
+from benches.pooling.workloads import Batch, Traffic
 from tierstore._memory import linux
 
 PEERS = ("torch", "fbgemm", "zentorch")
-CONTENDERS = ("tierstore", *PEERS, "fbgemm-module", "torch-huge", "limit")
+CONTENDERS = ("tierstore", *PEERS, "fbgemm-module", "torch-huge", "limit", "copy")
 
 # A turn is long enough to be a steady state, and short enough for the noise to hit all alike.
-_TURN_LOOKUPS = 200_000
+_TURN_BYTES = 50_000_000
 _MOST_CALLS = 24
 # A call of this many lookups warms the caches and wakes the threads in its own first few percent.
-_SELF_WARMING_LOOKUPS = 1_000_000
+_SELF_WARMING_LOOKUPS = 400_000
 # An entry this much slower than a rival in the heats cannot be the fastest, and is not run again.
 _OUT_OF_REACH = 1.5
+# Of a contender's settings on one thread count, the best runs again, and the next if this close.
+_CLOSE = 1.1
 _LONGEST_WAIT_SECONDS = 1.0
 _CPUS = linux.allowed_cpus()
+_WORKERS = ThreadPoolExecutor()
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,14 +49,19 @@ class Entry:
     """Not timed: makes ``[samples, sum of dims]`` of a result. None if nothing is computed."""
 
 
+def in_parallel(function: Callable[[Any], Any], parts: Sequence[Any]) -> list[Any]:
+    """Return ``function(part)`` for each part, each from a thread of its own."""
+    others = [_WORKERS.submit(function, part) for part in parts[1:]]
+    return [function(parts[0]), *(other.result() for other in others)]
+
+
 def run_case(
-    entries: Sequence[Entry], weights: Weights, distribution: str, samples: int, rounds: int
+    entries: Sequence[Entry], weights: Weights, supply: Traffic, samples: int, rounds: int
 ) -> dict[str, Any]:
     """Return the record of one case: each entry's median seconds a call."""
-    supply = traffic(weights.workload, distribution)
     lookups = weights.workload.lookups(samples)
     identical = _check_results(entries, weights, supply.batch(samples))
-    calls = min(max(_TURN_LOOKUPS // lookups, 1), _MOST_CALLS)
+    calls = min(max(_TURN_BYTES // (4 * lookups * max(weights.workload.dim, 64)), 1), _MOST_CALLS)
     warmup_calls = 0 if lookups >= _SELF_WARMING_LOOKUPS else max(calls // 2, 1)
 
     def race(field: Sequence[Entry], rounds: int) -> dict[Entry, list[float]]:
@@ -82,11 +91,12 @@ def run_case(
 
     seconds = race(entries, 1)
     heats = {entry: statistics.median(times) for entry, times in seconds.items()}
-    seconds |= race([entry for entry in entries if _is_finalist(entry, heats)], rounds)
+    leaders = [entry for entry in entries if _leads(entry, heats)]
+    seconds = {entry: seconds[entry] for entry in leaders}
+    seconds |= race([entry for entry in leaders if _is_in_reach(entry, heats)], rounds)
     return {
         "workload": weights.workload.name,
         "dtype": weights.dtype,
-        "ids": distribution,
         "batch": samples,
         "lookups": lookups,
         "bit_identical": identical,
@@ -127,7 +137,14 @@ def _check_results(entries: Sequence[Entry], weights: Weights, batch: Batch) -> 
     return len(from_stores) <= 1
 
 
-def _is_finalist(entry: Entry, heats: dict[Entry, float]) -> bool:
+def _leads(entry: Entry, heats: dict[Entry, float]) -> bool:
+    """Return whether a setting may be its contender's best. All of tierstore's are kept."""
+    group = entry.contender, entry.threads
+    best = sorted(s for e, s in heats.items() if (e.contender, e.threads) == group)[:2]
+    return entry.contender == "tierstore" or heats[entry] <= min(best[-1], _CLOSE * best[0])
+
+
+def _is_in_reach(entry: Entry, heats: dict[Entry, float]) -> bool:
     if entry.contender == "tierstore":
         return True
     # The verdicts name torch itself, and otherwise only the fastest of the peers.

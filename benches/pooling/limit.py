@@ -1,51 +1,50 @@
 """The limit: a loop that loads every cache line of the same rows, and computes nothing.
 
-It has all that could help: huge pages, software prefetch at the best of several distances, no
-page table, no checks and no result to write. It must really load each line. A loop that only
-prefetches looks twice as fast, because the CPU drops the prefetches that it has no room for.
+It has all that could help: huge pages, no page table, no checks, no result to write, and software
+prefetch with the best of several hints and distances. It must really load each line. A loop that
+only prefetches can look twice as fast, because a CPU may drop prefetches that it has no room for.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from benches.pooling.contest import Entry
+from benches.pooling.contest import Entry, in_parallel
 from benches.pooling.weights import Copy, Weights
 from benches.pooling.workloads import Batch
+from tierstore._base.raw import I8, I64, pointer, prefetch, prefetch_to_l2, primitive
 from tierstore._base.sizes import CACHE_LINE_BYTES
 
-_DISTANCES_ROWS = (12, 32)
-_WORKERS = ThreadPoolExecutor()
+_HINTS = {"L1": prefetch, "L2": prefetch_to_l2}
+# How many rows ahead a row's first line is asked for, and the rest.
+_DISTANCES = ((12, 12), (32, 32), (32, 16))
 
 
 def limit_entries(weights: Weights, threads: Sequence[int]) -> list[Entry]:
-    """Return the loop at each thread count and prefetch distance."""
+    """Return the loop at each thread count, hint and pair of distances."""
     return [
         Entry(
             "limit",
-            f"{distance} rows ahead",
+            f"{hint}, {distances[0]} and {distances[1]} rows ahead",
             count,
             _arguments,
-            functools.partial(load_rows, weights.on_huge_pages, distance, count),
+            functools.partial(load_rows, weights.on_huge_pages, hint, distances, count),
             None,
         )
-        for count in threads
-        for distance in _DISTANCES_ROWS
+        for count, hint, distances in itertools.product(threads, _HINTS, _DISTANCES)
     ]
 
 
-def load_rows(copy: Copy, distance: int, threads: int, batch: tuple[Any, Any]) -> int:
+def load_rows(
+    copy: Copy, hint: str, distances: tuple[int, int], threads: int, batch: tuple[Any, Any]
+) -> int:
     """Load the rows of a batch, and return the sum of the bytes that were touched."""
-    loop = _compile(copy.tables[0].shape[1])
-    shared = copy.memory, copy.starts, *batch, distance, threads
-    others = [_WORKERS.submit(loop, *shared, part) for part in range(1, threads)]
-    return loop(*shared, 0) + sum(other.result() for other in others)
+    loop = _compile(copy.tables[0].shape[1], hint)
+    shared = copy.memory, copy.starts, *batch, *distances, threads
+    return sum(in_parallel(functools.partial(loop, *shared), range(threads)))
 
 
 def _arguments(batch: Batch) -> tuple[Any, Any]:
@@ -53,49 +52,38 @@ def _arguments(batch: Batch) -> tuple[Any, Any]:
 
 
 @functools.cache
-def _compile(row_bytes: int) -> Callable[..., int]:
+def _compile(row_bytes: int, hint: str) -> Callable[..., int]:
     # One byte in each line. Rows that are not whole lines may reach into one more.
-    touched = tuple(range(0, row_bytes, CACHE_LINE_BYTES))
-    touched += (row_bytes - 1,) if row_bytes % CACHE_LINE_BYTES else ()
+    straddles, request = row_bytes % CACHE_LINE_BYTES != 0, _HINTS[hint]
 
     @numba.njit(nogil=True)
-    def loop(memory, starts, indices, table_offsets, distance, parts, part):
+    def loop(memory, starts, indices, table_offsets, far, near, parts, part):
         total = 0
         for table in range(len(starts)):
             first, count = table_offsets[table], table_offsets[table + 1] - table_offsets[table]
-            ids = indices[first + count * part // parts : first + count * (part + 1) // parts]
-            base = memory.ctypes.data + numba.uint64(starts[table])
-            for i in range(-min(distance, len(ids)), 0):
-                for byte in touched:
-                    _prefetch(base, ids[min(distance, len(ids)) + i] * row_bytes + byte)
-            for i in range(len(ids)):
-                ahead = ids[numba.uint64(min(i + distance, len(ids) - 1))] * row_bytes
-                row = ids[i] * row_bytes
-                for byte in touched:
-                    _prefetch(base, ahead + byte)
-                for byte in touched:
-                    total += _load(base, row + byte)
+            first, stop = first + count * part // parts, first + count * (part + 1) // parts
+            base = numba.int64(memory.ctypes.data) + starts[table]
+            for i in range(first - far, stop):
+                if i + far < stop:
+                    request(base + indices[numba.uint64(i + far)] * row_bytes)
+                if first <= i + near < stop:
+                    row = base + indices[numba.uint64(i + near)] * row_bytes
+                    for byte in range(CACHE_LINE_BYTES, row_bytes, CACHE_LINE_BYTES):
+                        request(row + byte)
+                    if straddles:
+                        request(row + row_bytes - 1)
+                if i >= first:
+                    row = base + indices[numba.uint64(i)] * row_bytes
+                    for byte in range(0, row_bytes, CACHE_LINE_BYTES):
+                        total += _load_byte(row + byte)
+                    if straddles:
+                        total += _load_byte(row + row_bytes - 1)
         return total
 
     return loop
 
 
-@intrinsic
-def _prefetch(typing_context, base, offset):
-    def generate(context, builder, signature, arguments):
-        word = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        pointer = builder.inttoptr(builder.add(*arguments), cgutils.voidptr_t)
-        builder.call(function, [pointer, word(0), word(3), word(1)])  # read, all levels, data
-
-    return numba.void(numba.uint64, numba.int64), generate
-
-
-@intrinsic
-def _load(typing_context, base, offset):
-    def generate(context, builder, signature, arguments):
-        pointer = builder.inttoptr(builder.add(*arguments), cgutils.voidptr_t)
-        return builder.zext(builder.load(pointer), ir.IntType(64))
-
-    return numba.int64(numba.uint64, numba.int64), generate
+@primitive(numba.int64(numba.int64))
+def _load_byte(builder: Any, address: Any) -> Any:
+    # Atomic, so that LLVM does not make a slow gather of these.
+    return builder.zext(builder.load_atomic(pointer(builder, address, I8), "monotonic", 1), I64)

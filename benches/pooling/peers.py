@@ -1,6 +1,6 @@
 """torch, FBGEMM and zentorch, each at every setting that might be its best.
 
-Doubts go their way: operators are called without their modules' Python, ids are split by table
+The peers get every advantage: operators are called without their modules' Python, ids are split
 before the clock starts, and results are not joined or widened to float32.
 """
 
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benches.pooling.contest import Entry
+from benches.pooling.contest import Entry, in_parallel
 from benches.pooling.weights import Copy, Weights
 from benches.pooling.workloads import Batch
 
@@ -37,6 +37,18 @@ def peer_entries(contender: str, weights: Weights, threads: Sequence[int]) -> li
     if contender == "fbgemm-module":
         return list(_fbgemm_module(weights)) if _load("fbgemm_gpu") else []
     return list(_zentorch(weights, threads)) if _load("zentorch") else []
+
+
+def gather_entries(weights: Weights, threads: Sequence[int]) -> Iterator[Entry]:
+    """Yield ``torch.embedding`` on ordinary and on huge pages, for fp32 rows."""
+    for name, copy in {
+        "torch": weights.as_installed(),
+        "torch-huge": weights.on_huge_pages,
+    }.items():
+        call = functools.partial(torch.embedding, *_tensors(copy, torch.float32))
+        for count in threads:
+            prepare = _preparer(lambda batch: torch.from_numpy(batch.indices), count)
+            yield Entry(name, "embedding", count, prepare, call)
 
 
 def _torch(name: str, weights: Weights, copy: Copy, threads: Sequence[int]) -> Iterator[Entry]:
@@ -88,14 +100,19 @@ def _fbgemm(weights: Weights, threads: Sequence[int]) -> Iterator[Entry]:
         *(dim * (weights.dtype == name) for name in ("int2", "int4", "int8", "fp16", "fp32")),
     )
     serve = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function
-    # The inference operator of FBGEMM 1.8 is serial. The training operator splits the batch.
-    yield Entry(
-        "fbgemm",
-        "inference",
-        1,
-        _preparer(_whole, 1),
-        lambda bags: serve(*tables, *bags, _SUM, None, fp32, None, None, 1),
-    )
+
+    def infer(bags: Any) -> torch.Tensor:
+        return serve(*tables, *bags, _SUM, None, fp32, None, None, 1)
+
+    # The inference operator of FBGEMM 1.8 is serial: FBGEMM_TBE_MAX_NUM_THREADS is not in that
+    # release. So each thread calls it on a share of the samples, which also serves for one table.
+    for used in threads:
+        if used == 1:
+            yield Entry("fbgemm", "inference", 1, _preparer(_whole, 1), infer)
+        else:
+            prepare = _preparer(functools.partial(_by_samples, parts=used), 1)
+            call = functools.partial(in_parallel, infer)
+            yield Entry("fbgemm", "inference", used, prepare, call, np.vstack)
     if weights.dtype in _FLOATS:
         values = memory.view(_FLOATS[weights.dtype])
         first_rows = torch.tensor([0, *weights.workload.rows]).cumsum(0)
@@ -186,6 +203,12 @@ def _preparer(convert: Callable[[Batch], Any], threads: int, **environment: str)
 
 def _whole(batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.from_numpy(batch.indices), torch.from_numpy(batch.offsets)
+
+
+def _by_samples(batch: Batch, parts: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    parts = min(parts, batch.samples)
+    cuts = (batch.samples * part // parts for part in range(parts + 1))
+    return [_whole(batch.of_samples(*span)) for span in itertools.pairwise(cuts)]
 
 
 def _by_table(batch: Batch) -> tuple[list[torch.Tensor], list[torch.Tensor]]:

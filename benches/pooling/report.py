@@ -1,5 +1,6 @@
 """Tables and the plot, for the terminal and for docs/performance.md."""
 
+import csv
 import itertools
 import re
 from collections.abc import Sequence
@@ -8,38 +9,56 @@ from typing import Any
 
 from benches.common import format_table, geometric_mean, hardware_line
 from benches.pooling.contest import CONTENDERS, PEERS
-from benches.pooling.results import Case, Record, cases, select, setting_seconds
+from benches.pooling.results import POOLING, Case, Record, cases, select, setting_seconds
+from benches.pooling.sections import MAIN_DTYPES
 from benches.pooling.verdicts import judge
 from benches.pooling.workloads import BATCHES, DTYPES, LARGE_BATCH, MATRIX
 
 _RIVALS = {"fastest peer": PEERS, "torch-huge": ("torch-huge",), "limit": ("limit",)}
 _RESULTS = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
+_CASE_FIELDS = ("workload", "dtype", "ids", "batch")
+_CASE_HEADERS = (
+    *(*_CASE_FIELDS, "threads", "least huge-page share"),
+    *(f"{name} ns" for name in CONTENDERS),
+    *(f"x {name}" for name in _RIVALS),
+)
 
 
-def case_table(chosen: Sequence[Case]) -> str:
+def case_rows(records: Sequence[Record]) -> list[list[Any]]:
     """Return each contender's nanoseconds a lookup, and tierstore's speed against the rivals."""
-    fields = ("workload", "dtype", "ids", "batch")
     rows = []
-    for case in chosen:
+    for case in cases(records, [*POOLING, "gather"]):
         seconds = [case.seconds([name]) for name in CONTENDERS]
+        shares = [share for share in case.record["huge_page_share"].values() if share is not None]
         rows.append(
             [
-                *(case.record[field] for field in fields),
+                *(case.record[field] for field in _CASE_FIELDS),
                 case.threads,
+                min(shares, default=None),
                 *(s and s * 1e9 / case.record["lookups"] for s in seconds),
                 *map(case.speed, _RIVALS.values()),
             ]
         )
-    return format_table([*fields, "threads", *CONTENDERS, *(f"x {n}" for n in _RIVALS)], rows)
+    return rows
 
 
 def summary_table(records: Sequence[Record]) -> str:
-    """Return the speed against the fastest peer, by workload, batch and format."""
+    """Return geometric means of tierstore's speed: a column for each kind of workload."""
+    groups = _groups(records)
+
+    def row(label: str, rivals: Sequence[str], combine: Any = geometric_mean, **fields: Any) -> Any:
+        found = (_speeds(group, rivals, **fields) for group in groups.values())
+        return [label, *(combine(speeds) if speeds else None for speeds in found)]
+
     rows = [
-        [w.name, batch, *(_mean_speed(records, PEERS, w.name, dtype, batch) for dtype in DTYPES)]
-        for w, batch in itertools.product(MATRIX, BATCHES)
+        row("against torch on huge pages", ["torch-huge"]),
+        row("against the fastest peer", PEERS),
+        *(row(f"… {dtype} alone", PEERS, dtype=dtype) for dtype in DTYPES),
+        row("… worst case", PEERS, min),
+        *(row(f"… at batch {b}", PEERS, batch=b) for b in BATCHES if b != LARGE_BATCH),
+        row("against the limit", ["limit"]),
     ]
-    return format_table(["workload", "batch", *DTYPES], (row for row in rows if any(row[2:])))
+    return format_table(["tierstore's speed", *groups], rows)
 
 
 def threading_table(records: Sequence[Record]) -> str:
@@ -47,12 +66,12 @@ def threading_table(records: Sequence[Record]) -> str:
     rows = []
     for workload, batch in itertools.product(MATRIX, BATCHES):
         row: list[Any] = [workload.name, batch]
-        for dtype in DTYPES:
+        for dtype in MAIN_DTYPES:
             runs = select(records, "threading", workload=workload.name, batch=batch, dtype=dtype)
             ratios = [setting_seconds(r, "batch") / setting_seconds(r, "table") for r in runs]
             row.append(geometric_mean(ratios) if ratios else None)
         rows.append(row)
-    return format_table(["workload", "batch", *DTYPES], (row for row in rows if any(row[2:])))
+    return format_table(["workload", "batch", *MAIN_DTYPES], (row for row in rows if any(row[2:])))
 
 
 def verdict_table(records: Sequence[Record]) -> str:
@@ -67,34 +86,21 @@ def verdict_table(records: Sequence[Record]) -> str:
 def terminal_report(records: Sequence[Record], hardware: dict[str, Any]) -> str:
     """Return every table that has rows."""
     parts = [f"Measured on {hardware_line(hardware)}. The second tier is emulated."]
-    if chosen := cases(records) + cases(records, "basic"):
-        parts += ["Nanoseconds a lookup, and tierstore's speed:", case_table(chosen)]
+    if rows := case_rows(records):
+        parts += ["Nanoseconds a lookup, and tierstore's speed:", format_table(_CASE_HEADERS, rows)]
+        parts += ["At batch 2048 unless stated:", summary_table(records)]
     if select(records, "threading"):
         parts += ["Speed of table threading / batch threading:", threading_table(records)]
     return "\n\n".join([*parts, "Targets (at batch 2048 unless stated):", verdict_table(records)])
 
 
 def write_docs(page: Path, records: Sequence[Record], hardware: dict[str, Any]) -> None:
-    """Rewrite the results section of the page, and its plot."""
+    """Rewrite the results section of the page, its plot, and the data file beside it."""
     write_plot(page.parent / "img" / "pooling.png", records)
-    parts = [
-        f"Measured on {hardware_line(hardware)}.",
-        "![tierstore's speed as a multiple of each rival's, at batch 2048](img/pooling.png)",
-        "### Targets",
-        "At batch 2048 and as geometric means, unless the row says otherwise.",
-        verdict_table(records),
-        "### Against the fastest peer",
-        "tierstore's speed as a multiple of the fastest peer's: the geometric mean over both kinds "
-        "of ids and both thread counts. Below 1, tierstore loses.",
-        summary_table(records),
-        "### Table threading against batch threading",
-        "Above 1, table threading is faster.",
-        threading_table(records),
-        "### Every case",
-        "<details><summary>Nanoseconds a lookup, and tierstore's speed as a multiple</summary>",
-        case_table(cases(records) + cases(records, "basic")),
-        "</details>",
-    ]
+    with (page.parent / "pooling.csv").open("w", newline="") as file:
+        rows = ([f"{v:.4g}" if isinstance(v, float) else v for v in r] for r in case_rows(records))
+        csv.writer(file, lineterminator="\n").writerows([_CASE_HEADERS, *rows])
+    parts = [f"Measured on {hardware_line(hardware)}.", summary_table(records)]
     text, found = _RESULTS.subn(lambda _: "\n" + "\n\n".join(parts) + "\n\n", page.read_text())
     if not found:
         raise ValueError(f"{page} has no <!-- results --> section to rewrite")
@@ -105,36 +111,35 @@ def write_plot(path: Path, records: Sequence[Record]) -> None:
     """Draw tierstore's speed against each rival at the large batch: the mean, and every case."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 3.8), layout="constrained")
-    panels = figure.subplots(1, len(MATRIX), sharey=True)
-    for axes, workload in zip(panels, MATRIX, strict=True):
+    groups = _groups(records)
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    panels = figure.subplots(1, len(groups), sharey=True)
+    for axes, (name, group) in zip(panels, groups.items(), strict=True):
+        dtypes = [dtype for dtype in DTYPES if _speeds(group, PEERS, dtype=dtype)]
         for (r, (label, rivals)), (d, dtype) in itertools.product(
-            enumerate(_RIVALS.items()), enumerate(DTYPES)
+            enumerate(_RIVALS.items()), enumerate(dtypes)
         ):
-            if speeds := _speeds(records, rivals, workload.name, dtype, LARGE_BATCH):
+            if speeds := _speeds(group, rivals, dtype=dtype):
                 x = d + (r - 1) * 0.27
                 axes.bar(x, geometric_mean(speeds), 0.25, color=f"C{r}", label=f"against {label}")
                 axes.plot([x] * len(speeds), speeds, ".", color="black", markersize=3)
         axes.axhline(1, color="black", linewidth=0.8)
-        axes.set(title=workload.name, xticks=range(len(DTYPES)), xticklabels=DTYPES)
+        axes.set(title=name, xticks=range(len(dtypes)), xticklabels=dtypes)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("tierstore's speed, as a multiple")
     legend = {n: h for a in panels for h, n in zip(*a.get_legend_handles_labels(), strict=True)}
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=3, frameon=False)
     figure.suptitle("Measured at batch 2048. Bars: geometric means. Dots: single cases.", size=10)
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=100)
 
 
-def _speeds(
-    records: Sequence[Record], rivals: Sequence[str], workload: str, dtype: str, batch: int
-) -> list[float]:
-    chosen = cases(records, workload=workload, dtype=dtype, batch=batch)
+def _groups(records: Sequence[Record]) -> dict[str, list[Case]]:
+    by_workload = {w.name: cases(records, workload=w.name) for w in MATRIX}
+    return by_workload | {section: cases(records, [section]) for section in POOLING[1:]}
+
+
+def _speeds(group: Sequence[Case], rivals: Sequence[str], **fields: object) -> list[float]:
+    wanted = ({"batch": LARGE_BATCH} | fields).items()
+    chosen = (case for case in group if wanted <= case.record.items())
     return [speed for case in chosen if (speed := case.speed(rivals))]
-
-
-def _mean_speed(
-    records: Sequence[Record], rivals: Sequence[str], workload: str, dtype: str, batch: int
-) -> float | None:
-    speeds = _speeds(records, rivals, workload, dtype, batch)
-    return geometric_mean(speeds) if speeds else None

@@ -1,12 +1,14 @@
 """Reads records: merges runs, and turns timings into ratios."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from benches.pooling.contest import PEERS
 
 Record = dict[str, Any]
+POOLING = ("matrix", "dimensions", "trace")
+"""The sections that pool beside the peers."""
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,12 @@ def select(records: Iterable[Record], section: str, **fields: object) -> list[Re
     return [record for record in records if all(record.get(k) == v for k, v in wanted)]
 
 
-def cases(records: Iterable[Record], section: str = "matrix", **fields: object) -> list[Case]:
+def cases(
+    records: Sequence[Record], sections: Sequence[str] = POOLING, **fields: object
+) -> list[Case]:
     """Return the last measurement of each selected case at each thread count."""
     found = {}
-    for record in select(records, section, **fields):
+    for record in (r for section in sections for r in select(records, section, **fields)):
         for count in _thread_counts(record):
             case = Case(record, count)
             found[str(case), record["batch"]] = case

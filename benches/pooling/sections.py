@@ -1,12 +1,13 @@
 """The measurements. Each yields records, which are plain JSON."""
 
-import contextlib
+import functools
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,17 +17,32 @@ from benches.common import skewed_ids
 from benches.pooling.contest import CONTENDERS, Entry, run_case
 from benches.pooling.limit import limit_entries
 from benches.pooling.weights import Weights
-from benches.pooling.workloads import BASIC, LARGE_BATCH, MATRIX, Workload
+from benches.pooling.workloads import (
+    DIMENSIONS,
+    GATHERS,
+    LARGE_BATCH,
+    MATRIX,
+    TRACE,
+    TRACE_NAME,
+    Traffic,
+    Workload,
+    trace_traffic,
+    traffic,
+)
+from tierstore._store import internal
 
-SECTIONS = ("matrix", "threading", "sampling", "share", "basic", "start")
-SAMPLING_DTYPES = ("fp32", "int8")
+SECTIONS = ("matrix", "dimensions", "trace", "gather", "threading", "sampling", "share", "start")
+MAIN_DTYPES = ("fp32", "int8")
+"""The formats of the sections that do not run them all."""
 
 Record = dict[str, Any]
 
 _SHARE_WORKLOAD = Workload("1m-64", 64, (1_000_000,), (40,))
+# Before a store is timed, its policy sees this many ids, in so many epochs.
+_SETTLING_IDS, _SETTLING_EPOCHS = 2_000_000, 3
 _FIRST_RESULT = """
 import numpy as np, tierstore as ts
-tiers = [ts.Tier("dram", "20%"), ts.Tier("slow", emulated=True)]
+tiers = [ts.Tier("dram", "10%"), ts.Tier("slow", emulated=True)]
 store = ts.Store({"t": np.ones((10_000, 128), np.float32)}, tiers)
 print(store.lookup("t", np.arange(40), np.array([0]))[0, 0], flush=True)
 """
@@ -43,73 +59,119 @@ class Selection:
     batches: tuple[int, ...]
     threads: tuple[int, ...]
     contenders: tuple[str, ...] = CONTENDERS
-    rounds: int = 7
+    rounds: int = 5
     share_seconds: float = 15.0
+    data: Path | None = None
 
 
 def measure(chosen: Selection) -> Iterator[Record]:
     """Run the chosen sections."""
     if "start" in chosen.sections:
         yield {"section": "start"} | _start()
-    for workload in (w for w in MATRIX if w.name in chosen.workloads):
-        for dtype in chosen.dtypes:
-            weights = Weights(workload, dtype)
-            for name, section in _ON_EACH_FORMAT.items():
-                if name in chosen.sections:
-                    yield from ({"section": name} | record for record in section(weights, chosen))
-    if "basic" in chosen.sections:
-        for workload in BASIC:
-            yield {"section": "basic"} | _basic(Weights(workload, "fp32"), chosen)
+    for name, (section, workloads, dtypes) in _ON_WEIGHTS.items():
+        if name not in chosen.sections:
+            continue
+        for workload in (w for w in workloads if w.name in chosen.workloads):
+            for dtype in (d for d in chosen.dtypes if d in (dtypes or chosen.dtypes)):
+                records = section(Weights(workload, dtype), chosen)
+                yield from ({"section": name} | record for record in records)
     if "share" in chosen.sections:
         yield {"section": "share"} | _share(Weights(_SHARE_WORKLOAD, "fp32"), chosen)
 
 
 def _matrix(weights: Weights, chosen: Selection) -> Iterator[Record]:
     """Every contender, with tierstore at its defaults."""
-    counts = chosen.threads if "tierstore" in chosen.contenders else ()
-    settings = {f"auto on {count}": {"threads": count} for count in counts}
-    others = [_entries(name, weights, chosen.threads) for name in chosen.contenders]
-    with _store_entries(weights, settings) as entries:
-        entries += [entry for group in others for entry in group]
+    others = [e for name in chosen.contenders for e in _entries(name, weights, chosen.threads)]
+    with _store(weights, threads=max(chosen.threads)) as store:
+        counts = chosen.threads if "tierstore" in chosen.contenders else ()
+        entries = [*(_entry(store, "auto", count) for count in counts), *others]
         for ids in chosen.ids:
+            if ids == TRACE_NAME:
+                supply = earlier = trace_traffic(chosen.data)
+            else:
+                supply = traffic(weights.workload, ids)
+                earlier = traffic(weights.workload, ids, _SETTLING_IDS)
+            if ids != "uniform":
+                _settle(store, weights.workload, earlier)
             for batch in chosen.batches:
                 # A module adds a fixed time to its operator's, which only a small call shows.
                 field = [e for e in entries if batch == 1 or e.contender != "fbgemm-module"]
-                yield run_case(field, weights, ids, batch, chosen.rounds)
+                record = run_case(field, weights, supply, batch, chosen.rounds)
+                yield record | {"ids": ids, "huge_page_share": _huge_page_share(store)}
+
+
+def _dimensions(weights: Weights, chosen: Selection) -> Iterator[Record]:
+    """The matrix on other dimensions, at the large batch, without the limit."""
+    contenders = tuple(name for name in chosen.contenders if name != "limit")
+    return _matrix(weights, replace(chosen, batches=(LARGE_BATCH,), contenders=contenders))
+
+
+def _trace(weights: Weights, chosen: Selection) -> Iterator[Record]:
+    """The matrix on the ids of a real trace."""
+    if chosen.data is None:
+        print("The trace is left out: pass --data, or set TIERSTORE_DATA", file=sys.stderr)
+        return
+    yield from _matrix(weights, replace(chosen, ids=(TRACE_NAME,)))
+
+
+def _gather(weights: Weights, chosen: Selection) -> Iterator[Record]:
+    """Wide rows unpooled, against torch, and a copy of as many bytes that lie in order."""
+    from benches.pooling.peers import gather_entries  # torch takes seconds to import
+
+    (rows,) = weights.on_huge_pages.tables
+    target = rows[:LARGE_BATCH].copy()
+
+    def some_rows(batch: Any) -> Any:
+        return rows[batch.indices[0] % (len(rows) - LARGE_BATCH) :][:LARGE_BATCH]
+
+    entries = [*gather_entries(weights, sorted({1, *chosen.threads}))]
+    entries.append(Entry("copy", "", 1, some_rows, functools.partial(np.copyto, target), None))
+    with _store(weights, threads=max(chosen.threads)) as store:
+        for count in chosen.threads:
+            entry = _entry(store, "auto", count)
+            entries.append(replace(entry, call=lambda bags: store.gather("t0", bags[0])))
+        supply = traffic(weights.workload, "uniform")
+        record = run_case(entries, weights, supply, LARGE_BATCH, 2 * chosen.rounds)
+        yield record | {"ids": "uniform", "huge_page_share": _huge_page_share(store)}
 
 
 def _threading(weights: Weights, chosen: Selection) -> Iterator[Record]:
     """Batch against table threading. On one thread both are the serial kernel of the matrix."""
     if (count := max(chosen.threads)) == 1:
         return
-    settings = {kind: {"threads": count, "threading": kind} for kind in ("batch", "table")}
-    with _store_entries(weights, settings) as entries:
+    with (
+        _store(weights, threads=count, threading="batch") as by_batch,
+        _store(weights, threads=count, threading="table") as by_table,
+    ):
+        entries = [_entry(by_batch, "batch", count), _entry(by_table, "table", count)]
         for ids in chosen.ids:
             for batch in chosen.batches:
-                yield run_case(entries, weights, ids, batch, chosen.rounds)
+                supply = traffic(weights.workload, ids)
+                yield run_case(entries, weights, supply, batch, chosen.rounds) | {"ids": ids}
 
 
 def _sampling(weights: Weights, chosen: Selection) -> Iterator[Record]:
     """Default sampling against none, on uniform ids, where no placement can pay it back."""
-    if weights.dtype not in SAMPLING_DTYPES:
-        return
-    settings = {"sampled": {"threads": 1}, "unsampled": {"threads": 1, "sample_rate": 0}}
-    with _store_entries(weights, settings) as entries:
+    with _store(weights, threads=1) as sampled, _store(weights, threads=1, sample_rate=0) as plain:
+        entries = [_entry(sampled, "sampled", 1), _entry(plain, "unsampled", 1)]
+        supply = traffic(weights.workload, "uniform")
         wall, background = time.perf_counter(), _background_seconds()
         # A difference of a percent or two takes many more rounds to see.
-        record = run_case(entries, weights, "uniform", LARGE_BATCH, 4 * chosen.rounds)
+        record = run_case(entries, weights, supply, LARGE_BATCH, 4 * chosen.rounds)
         cores = (_background_seconds() - background) / (time.perf_counter() - wall)
-    yield record | {"background_cores": cores}
+    yield record | {"ids": "uniform", "background_cores": cores}
 
 
-_ON_EACH_FORMAT = {"matrix": _matrix, "threading": _threading, "sampling": _sampling}
-
-
-def _basic(weights: Weights, chosen: Selection) -> Record:
-    """One fp32 table on one thread, against torch alone."""
-    with _store_entries(weights, {"auto on 1": {"threads": 1}}) as entries:
-        entries += _entries("torch", weights, (1,))
-        return run_case(entries, weights, "uniform", LARGE_BATCH, 2 * chosen.rounds)
+Section = Callable[[Weights, Selection], Iterator[Record]]
+_ON_WEIGHTS: dict[str, tuple[Section, Sequence[Workload], Sequence[str] | None]] = {
+    "matrix": (_matrix, MATRIX, None),
+    "dimensions": (_dimensions, DIMENSIONS, MAIN_DTYPES),
+    "trace": (_trace, [TRACE], None),
+    "gather": (_gather, GATHERS, ["fp32"]),
+    "threading": (_threading, MATRIX, MAIN_DTYPES),
+    "sampling": (_sampling, MATRIX, MAIN_DTYPES),
+}
+WORKLOADS = tuple(dict.fromkeys(w.name for _, some, _ in _ON_WEIGHTS.values() for w in some))
 
 
 def _share(weights: Weights, chosen: Selection) -> Record:
@@ -145,7 +207,7 @@ def _start() -> Record:
 
 
 def _entries(contender: str, weights: Weights, threads: tuple[int, ...]) -> list[Entry]:
-    if contender == "tierstore":
+    if contender in ("tierstore", "copy"):
         return []
     if contender == "limit":
         return limit_entries(weights, threads)
@@ -162,27 +224,34 @@ def _store(weights: Weights, **options: Any) -> "ts.Store":
         )
         for i, rows in enumerate(weights.on_huge_pages.tables)
     }
-    return ts.Store(tables, [ts.Tier("dram", "20%"), ts.Tier("slow", emulated=True)], **options)
+    return ts.Store(tables, [ts.Tier("dram", "10%"), ts.Tier("slow", emulated=True)], **options)
 
 
-@contextlib.contextmanager
-def _store_entries(
-    weights: Weights, settings: Mapping[str, dict[str, Any]]
-) -> Iterator[list[Entry]]:
-    with contextlib.ExitStack() as stack:
-        entries = []
-        for name, options in settings.items():
-            store = stack.enter_context(_store(weights, **options))
-            entries.append(
-                Entry(
-                    "tierstore",
-                    name,
-                    options["threads"],
-                    lambda batch: (batch.indices, batch.offsets),
-                    lambda bags, store=store: store.lookup_batch(*bags),
-                )
-            )
-        yield entries
+def _entry(store: "ts.Store", setting: str, threads: int) -> Entry:
+    """Return the store on some of its threads. A store for each count would take long to build."""
+
+    def limited(pool: Any) -> Any:
+        pool.count = threads
+        return pool
+
+    def prepare(batch: Any) -> Any:
+        internal.replace_thread_pool(store, limited)
+        return batch.indices, batch.offsets
+
+    return Entry("tierstore", setting, threads, prepare, lambda bags: store.lookup_batch(*bags))
+
+
+def _settle(store: "ts.Store", workload: Workload, supply: Traffic) -> None:
+    """Serve a while, so that the pages lie as in a running server and not in the order of rows."""
+    for _ in range(_SETTLING_EPOCHS):
+        for _ in range(_SETTLING_IDS // _SETTLING_EPOCHS // workload.lookups(256)):
+            batch = supply.batch(256)
+            store.lookup_batch(batch.indices, batch.offsets)
+        store.rebalance()
+
+
+def _huge_page_share(store: "ts.Store") -> dict[str, float | None]:
+    return {n: getattr(tier, "huge_page_share", None) for n, tier in store.stats().tiers.items()}
 
 
 def _background_seconds() -> float:

@@ -6,13 +6,19 @@ from dataclasses import dataclass
 from benches.common import geometric_mean
 from benches.pooling.contest import PEERS
 from benches.pooling.results import Case, Record, cases, select, setting_seconds
-from benches.pooling.sections import SAMPLING_DTYPES
-from benches.pooling.workloads import BASIC, DISTRIBUTIONS, DTYPES, LARGE_BATCH, MATRIX
+from benches.pooling.sections import MAIN_DTYPES
+from benches.pooling.workloads import DIMENSIONS, DISTRIBUTIONS, DTYPES, LARGE_BATCH, MATRIX
 
-_PEER_TARGETS = {"large": 1.4, "mlperf": 1.15, "eight": 1.15}
-_AS_MODELS_CALL_THEM = ("torch", "fbgemm-module", "zentorch")
-_CASES_OF_A_FORMAT = len(DISTRIBUTIONS) * 2  # on one thread and on two
+_PEER_TARGETS = {"large": 1.7, "mlperf": 1.4, "eight": 1.4}
+_FP32_TARGET, _HUGE_PAGE_TARGET = 1.3, 1.15
+_THREAD_COUNTS = 2
+_CASES_OF_A_FORMAT = len(DISTRIBUTIONS) * _THREAD_COUNTS
 _CASES_OF_A_WORKLOAD = len(DTYPES) * _CASES_OF_A_FORMAT
+_ALL_CASES = (
+    len(MATRIX) * _CASES_OF_A_WORKLOAD
+    + len(DIMENSIONS) * len(MAIN_DTYPES) * _CASES_OF_A_FORMAT
+    + len(DTYPES) * _THREAD_COUNTS
+)
 
 
 @dataclass(frozen=True)
@@ -44,20 +50,19 @@ def _speed(records: Sequence[Record]) -> Iterator[Verdict]:
     for name, target in _PEER_TARGETS.items():
         ratios = _speeds(cases(records, workload=name, batch=LARGE_BATCH), PEERS)
         yield from _mean(f"{name}: speed / fastest peer", ratios, target, _CASES_OF_A_WORKLOAD)
+    for name in _PEER_TARGETS:
+        ratios = _speeds(cases(records, workload=name, batch=LARGE_BATCH, dtype="fp32"), PEERS)
+        claim = f"{name}: fp32 speed / fastest peer"
+        yield from _mean(claim, ratios, _FP32_TARGET, _CASES_OF_A_FORMAT)
     ratios = _speeds(cases(records, batch=LARGE_BATCH), PEERS)
-    full_cases = len(MATRIX) * _CASES_OF_A_WORKLOAD
-    yield from _lowest("worst case: speed / fastest peer", ratios, 0.95, full_cases)
+    yield from _lowest("worst case: speed / fastest peer", ratios, 1.0, _ALL_CASES)
     for name in _PEER_TARGETS:
         ratios = _speeds(cases(records, workload=name, batch=LARGE_BATCH), ["torch-huge"])
-        yield from _mean(f"{name}: speed / torch on huge pages", ratios, 1.0, _CASES_OF_A_WORKLOAD)
-    for name in _PEER_TARGETS:
-        ratios = _speeds(cases(records, workload=name, batch=LARGE_BATCH, dtype="fp32"), ["limit"])
-        yield from _mean(f"{name}: fp32 speed / limit", ratios, 0.85, _CASES_OF_A_FORMAT)
-    ratios = _speeds(cases(records, workload="mlperf", batch=1), PEERS)
-    yield from _lowest("mlperf, batch 1: speed / fastest peer", ratios, 3.0, _CASES_OF_A_WORKLOAD)
-    ratios = _speeds(cases(records, workload="mlperf", batch=1), _AS_MODELS_CALL_THEM)
-    claim = "the same, with FBGEMM called through its module"
-    yield from _lowest(claim, ratios, 3.0, _CASES_OF_A_WORKLOAD)
+        claim = f"{name}: speed / torch on huge pages"
+        yield from _mean(claim, ratios, _HUGE_PAGE_TARGET, _CASES_OF_A_WORKLOAD)
+    for case in cases(records, ["gather"]):
+        if case.threads == 1 and (speed := case.speed(["copy"])):
+            yield Verdict(f"{case.record['workload']}: speed / a copy", speed, 1.0)
 
 
 def _scaling(records: Sequence[Record]) -> Iterator[Verdict]:
@@ -90,7 +95,7 @@ def _sampling(records: Sequence[Record]) -> Iterator[Verdict]:
             f"from {100 * min(costs) - 100:.1f} to {100 * max(costs) - 100:.1f}; "
             f"epochs took up to {cores:.2f} of another core"
         )
-        percent, full_cases = 100 * geometric_mean(costs) - 100, len(MATRIX) * len(SAMPLING_DTYPES)
+        percent, full_cases = 100 * geometric_mean(costs) - 100, len(MATRIX) * len(MAIN_DTYPES)
         yield Verdict("cost of sampling, %", percent, 3, len(runs), full_cases, note, at_most=True)
     for record in select(records, "share"):
         default, full = (100 * record["dram_share"][name] for name in ("default", "full"))
@@ -100,9 +105,6 @@ def _sampling(records: Sequence[Record]) -> Iterator[Verdict]:
 
 
 def _others(records: Sequence[Record]) -> Iterator[Verdict]:
-    for workload in BASIC:
-        for ratio in _speeds(cases(records, "basic", workload=workload.name), ["torch"]).values():
-            yield Verdict(f"{workload.name}, fp32, one thread: speed / torch", ratio, 1.3)
     for record in select(records, "start"):
         yield Verdict("first result of a new process, s", record["seconds"], 2, at_most=True)
 

@@ -2,11 +2,14 @@
 
 import functools
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from benches.common import skewed_ids
+from benches.real_traces import real_trace
 
 DTYPES = ("fp32", "fp16", "bf16", "int8", "int4")
 DISTRIBUTIONS = ("uniform", "skewed")
@@ -15,7 +18,7 @@ LARGE_BATCH = 2048
 
 # Drawing ids costs as much as pooling them, so batches are cut from a ring drawn once. An id comes
 # round again after this many lookups, which is long after its row has left every cache.
-_RING_IDS = 12_000_000
+_RING_IDS = 8_000_000
 
 # fmt: off
 _MLPERF_ROWS = (
@@ -45,7 +48,14 @@ MATRIX = (
     Workload("mlperf", 128, tuple(min(rows, 1_000_000) for rows in _MLPERF_ROWS), _MLPERF_BAGS),
     Workload("eight", 64, (1_000_000,) * 8, (100,) * 8),
 )
-BASIC = (Workload("4m-64", 64, (4_000_000,), (40,)), Workload("4m-128", 128, (4_000_000,), (40,)))
+# One table each, of at most 512 MB in fp32.
+DIMENSIONS = tuple(
+    Workload(f"dim-{dim}", dim, (min(128_000_000 // dim, 4_000_000),), (20,))
+    for dim in (8, 10, 24, 50, 100, 160, 384, 768, 1024)
+)
+GATHERS = tuple(Workload(f"gather-{dim}", dim, (128_000_000 // dim,), (1,)) for dim in (768, 4096))
+TRACE = Workload("trace", 128, (86_466,), (40,))
+TRACE_NAME = "orm-night"
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,36 +71,54 @@ class Batch:
         """Where each table's ids start, and where the last one's end."""
         return self.offsets[:: self.samples].copy()
 
+    def of_samples(self, start: int, stop: int) -> "Batch":
+        """Return some of the samples as a batch of their own."""
+        tables = np.split(self.indices, self.table_offsets[1:-1])
+        bags = [ids.reshape(self.samples, -1)[start:stop] for ids in tables]
+        return _batch(bags)
+
 
 class Traffic:
-    """An endless supply of fresh batches."""
+    """An endless supply of fresh batches, from a ring of bags for each table."""
 
-    def __init__(self, workload: Workload, distribution: str) -> None:
-        rng = np.random.default_rng(0)
-        self._bag_ids = workload.bag_ids
-        self._ring_samples, self._cursor = _RING_IDS // workload.lookups(1), 0
-        self._rings = []
-        for rows, bag_ids in zip(workload.rows, workload.bag_ids, strict=True):
-            count = self._ring_samples * bag_ids
-            if distribution == "skewed":
-                ids = skewed_ids(rng, rows, count).astype(np.int32)
-            else:
-                ids = rng.integers(rows, size=count, dtype=np.int32)
-            self._rings.append(ids.reshape(-1, bag_ids))
+    def __init__(self, rings: list[NDArray[np.int32]]) -> None:
+        self._rings, self._ring_samples, self._cursor = rings, len(rings[0]), 0
 
     def batch(self, samples: int) -> Batch:
         """Return the next batch."""
         start = self._cursor if self._cursor + samples <= self._ring_samples else 0
         self._cursor = start + samples
-        parts = [ring[start : self._cursor] for ring in self._rings]
-        indices = np.concatenate(parts, axis=None, dtype=np.int64)
-        return Batch(indices, _offsets(self._bag_ids, samples), samples)
+        return _batch([ring[start : self._cursor] for ring in self._rings])
+
+
+@functools.lru_cache(maxsize=4)
+def traffic(workload: Workload, distribution: str, ids: int = _RING_IDS) -> Traffic:
+    """Return a supply of generated batches. Supplies of different sizes are drawn apart."""
+    rng, samples, rings = np.random.default_rng(ids), ids // workload.lookups(1), []
+    for rows, bag_ids in zip(workload.rows, workload.bag_ids, strict=True):
+        if distribution == "skewed":
+            ring = skewed_ids(rng, rows, samples * bag_ids).astype(np.int32)
+        else:
+            ring = rng.integers(rows, size=samples * bag_ids, dtype=np.int32)
+        rings.append(ring.reshape(-1, bag_ids))
+    return Traffic(rings)
 
 
 @functools.cache
-def traffic(workload: Workload, distribution: str) -> Traffic:
-    """Return the one supply of batches for a workload and a distribution of ids."""
-    return Traffic(workload, distribution)
+def trace_traffic(data: Path) -> Traffic:
+    """Return bags of consecutive ids of a real trace.
+
+    The bags are shuffled, or one contender would get an easier hour of the trace than another.
+    """
+    ids = np.concatenate([batch.indices for batch in real_trace(data, TRACE_NAME).batches(1 << 20)])
+    bags = ids.astype(np.int32).reshape(-1, TRACE.lookups(1))
+    return Traffic([np.random.default_rng(0).permutation(bags)])
+
+
+def _batch(bags: list[NDArray[Any]]) -> Batch:
+    samples, bag_ids = len(bags[0]), tuple(table.shape[1] for table in bags)
+    indices = np.concatenate(bags, axis=None, dtype=np.int64)
+    return Batch(indices, _offsets(bag_ids, samples), samples)
 
 
 @functools.cache
