@@ -251,7 +251,7 @@ def _settle(store: "ts.Store", workload: Workload, supply: Traffic) -> None:
 
 
 def _huge_page_share(store: "ts.Store") -> dict[str, float | None]:
-    return {n: getattr(tier, "huge_page_share", None) for n, tier in store.stats().tiers.items()}
+    return {n: tier.huge_page_share for n, tier in store.stats().tiers.items()}
 
 
 def _background_seconds() -> float:

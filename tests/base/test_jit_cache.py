@@ -1,8 +1,14 @@
 """The disk cache of compiled code, on a module small enough to compile many times."""
 
+import importlib.metadata
+import tomllib
+
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from tests.stores import output_of, start_python
+from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -106,6 +112,14 @@ def test_code_runs_with_nowhere_to_cache_it_and_one_warning(install):
     printed, logged = start(install, prelude=_READ_ONLY).communicate()
     assert printed.strip() == "42 30 compiled"
     assert logged.count("set NUMBA_CACHE_DIR") == 1
+
+
+def test_no_newer_numba_can_be_installed_than_the_one_that_these_tests_run_on():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (numba,) = (r for r in map(Requirement, project["dependencies"]) if r.name == "numba")
+    installed = Version(importlib.metadata.version("numba"))
+    assert installed in numba.specifier
+    assert f"{installed.major}.{installed.minor + 1}.0" not in numba.specifier
 
 
 def test_a_write_that_fails_leaves_nothing_behind(install):

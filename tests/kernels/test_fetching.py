@@ -6,12 +6,18 @@ import pytest
 import tierstore as ts
 from tests.reference import MODES
 from tests.stores import assert_same_bits, make_store, two_tiers
+from tierstore._kernels.driver import STACK_FEATURES
 from tierstore._kernels.fetching import ENTRIES_AHEAD, REST_AHEAD, ROWS_AHEAD
+from tierstore._kernels.locating import BLOCK_IDS
 from tierstore._memory import page_table
 
-ROWS = 4096
+ROWS = 20_000
 COUNTS = [
-    *(ahead + more for ahead in (REST_AHEAD, ROWS_AHEAD, ENTRIES_AHEAD) for more in (-1, 0, 1)),
+    *(
+        ahead + more
+        for ahead in (BLOCK_IDS, REST_AHEAD, ROWS_AHEAD, ENTRIES_AHEAD, ENTRIES_AHEAD + BLOCK_IDS)
+        for more in (-1, 0, 1)
+    ),
     5000,
 ]
 PADDING = 7
@@ -72,3 +78,26 @@ def test_a_bad_id_at_the_end_is_named(count):
         pytest.raises(IndexError, match=f"position {count - 1} is {ROWS}"),
     ):
         store.lookup("t", ids, [0])
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3,), (2, 5), (0, 4), (5000,)])
+@pytest.mark.parametrize("id_type", [np.int32, np.int64])
+def test_small_and_large_gathers_give_the_same_rows_counts_and_errors(shape, id_type):
+    values = whole_number_rows(np.float32, 16)
+    ids = np.asarray(np.random.default_rng(0).integers(ROWS, size=shape), id_type)
+    with make_store({"t": values}) as store:
+        assert_same_bits(store.gather("t", ids), values[ids])
+        if ids.size:
+            ids.flat[-1] = -3
+            with pytest.raises(IndexError, match=f"position {ids.size - 1} is -3"):
+                store.gather("t", ids)
+        assert store.stats().lookups == ids.size
+
+
+@pytest.mark.parametrize("features", [STACK_FEATURES, STACK_FEATURES + 1, 2000])
+def test_a_call_may_have_more_features_than_the_stack_has_room_for(features):
+    values, ids = whole_number_rows(np.float32, 16), np.arange(features)
+    with make_store({"t": values}, threads=1) as store:
+        pooled = store.lookup_batch(ids, np.arange(features + 1), tables=["t"] * features)
+        assert_same_bits(pooled, values[None, :features].reshape(1, -1))
+        assert store.stats().lookups == features

@@ -22,12 +22,14 @@ from tierstore._base.raw import (
     caller,
     data_of,
     prefetch_to_l2,
+    stack_words,
     store_i64,
+    store_word,
     try_claim,
     yield_cpu,
 )
 from tierstore._base.readers import CLOSED, enter, leave
-from tierstore._kernels.fetching import last_byte, request_rest
+from tierstore._kernels.fetching import request_row
 from tierstore._kernels.pooling import call_loop
 from tierstore._kernels.records import (
     BAD_INPUT,
@@ -54,6 +56,9 @@ _STREAMED_BYTES = 8 << 20
 _FEW_BAGS, _FIRST_IDS = 8, 16
 # About 100 microseconds: a sleeping thread takes a good part of that to wake.
 _SPINS = 300
+STACK_FEATURES = 64
+"""A call of at most so many features, on one thread and no fixed rate, needs no scratch array."""
+_new_scratch = stack_words(_CALL_WORDS + _TALLY_WORDS * STACK_FEATURES)
 _call_staged = caller(2)
 
 
@@ -61,14 +66,15 @@ class Driver(NamedTuple):
     """Compiled entry points. They skip Numba's dispatch, so array ranks must be as declared."""
 
     start: Any
+    gather: Any
     work: Any
     spin: Any
     finish: Any
 
 
-def scratch_words(features: int) -> int:
-    """Return the length of the zeroed int64 array that a call needs, less a word for each part."""
-    return _CALL_WORDS + _TALLY_WORDS * features
+def scratch_words(features: int, parts: int) -> int:
+    """Return the length of the zeroed int64 array that a call needs."""
+    return _CALL_WORDS + _TALLY_WORDS * features + parts
 
 
 @functools.cache
@@ -77,6 +83,7 @@ def compiled_driver() -> Driver:
     word, flag, scratch = types.int64, types.boolean, types.int64[::1]
     return Driver(
         _start.compile((word,) * _start.py_func.__code__.co_argcount),
+        _gather.compile((word,) * _gather.py_func.__code__.co_argcount),
         _work.compile((scratch, word, flag)),
         _spin.compile((scratch,)),
         _finish.compile((scratch,)),
@@ -132,9 +139,7 @@ def _request_first_rows(call: Any) -> None:
                 if not in_range(row_id, table.rows):
                     continue
                 if step == 1:
-                    row = _likely_address(table, row_id)
-                    prefetch_to_l2(row)
-                    request_rest(row, table.row_bytes, last_byte(table.row_bytes, table.source))
+                    request_row(_likely_address(table, row_id), table.row_bytes)
                 elif not table.origin:
                     prefetch_to_l2(table.entries + (row_id >> table.page_shift) * table.entry_bytes)
 
@@ -207,11 +212,13 @@ def _start(
 
     Each array is given by its ``id``, or as 0 if the call has none.
     """
-    address = data_of(scratch)
+    address = data_of(scratch) if scratch else _new_scratch()
+    for word in range(0 if scratch else _CALL_WORDS + _TALLY_WORDS * feature_count):
+        store_word(address + 8 * word, 0)
     call = call_at(address, 0)
     call.store, call.features, call.feature_count = store, features, feature_count
     call.ids, call.id_bytes, call.id_count = data_of(ids), id_bytes, id_count
-    call.offsets, call.offset_bytes = data_of(offsets), offset_bytes
+    call.offsets, call.offset_bytes = data_of(offsets) if offset_count else 0, offset_bytes
     call.offset_count, call.bags, call.bag_size = offset_count, bags, bag_size
     call.parts, call.threads = parts, threads
     call.tallies = address + 8 * _CALL_WORDS
@@ -233,6 +240,20 @@ def _start(
         return OK
     call.status = _pool_part(address, 0)
     return _count(call)
+
+
+@jit
+def _gather(
+    store: int, feature: int, ids: int, count: int, id_bytes: int, out: int, dim: int
+) -> int:
+    """Run `_start` on one thread for bags of one id each. Fewer arguments are passed sooner."""
+    no, one = np.int64(0), np.int64(1)  # or Numba would compile `_start` again, for the constants
+    # fmt: off
+    return _start(
+        no, store, feature, one, ids, count, id_bytes, no, no, no, count, one,
+        no, out, 4 * dim, no, no, one, no, no,
+    )
+    # fmt: on
 
 
 @jit

@@ -9,9 +9,25 @@ import numpy as np
 from tierstore._base.entries import page_table_at
 from tierstore._base.formats import FORMATS
 from tierstore._base.jit import c_function, inline
-from tierstore._base.raw import atomic_add, caller, fence, load_f32, load_i64, rarely
+from tierstore._base.raw import (
+    atomic_add,
+    caller,
+    fence,
+    load_f32,
+    load_i64,
+    prefetch_to_l2,
+    rarely,
+)
 from tierstore._base.sizes import CACHE_LINE_BYTES
-from tierstore._kernels.fetching import begin, new_ahead, new_ring, next_row, skipped_ids
+from tierstore._kernels.fetching import (
+    ROWS_AHEAD,
+    advance,
+    begin,
+    new_queue,
+    request_row,
+    rest_ahead,
+)
+from tierstore._kernels.locating import BLOCK_IDS, new_locator
 from tierstore._kernels.records import (
     BAD_INPUT,
     MAX,
@@ -59,7 +75,8 @@ def call_loop(call_address: int, index: int, first_bag: int, last_bag: int, span
 def pooling_loop(variant: Variant) -> Callable[[int, int, int, int, int], int]:
     """Return the source of one variant of the loop, which `call_loop` describes."""
     dtype, width = variant
-    least_bytes, most_bytes = map(FORMATS[dtype].row_bytes, (width.least, width.most))
+    least_dim, most_dim, _ = width
+    least_bytes, most_bytes = map(FORMATS[dtype].row_bytes, (least_dim, most_dim))
     clear, resume, add, take, keep_maximum, divide, write, stream = primitives(dtype, width)
 
     def pool(
@@ -78,11 +95,13 @@ def pooling_loop(variant: Variant) -> Callable[[int, int, int, int, int], int]:
             stop = bag_start(call, bags_before + last_bag)
         if not 0 <= position <= stop <= call.id_count:
             return BAD_INPUT
-        # The bounds change nothing, but from them LLVM learns which prefetches need no branch.
+        queue = new_queue()
+        locator = new_locator(call, feature, stop, queue, located)
+        skipped, block_end, slots = begin(locator, queue, position), position, 0
+        # The bounds change nothing, but LLVM folds what follows from them.
+        dim = min(max(table.dim, least_dim), most_dim)
         row_bytes = min(max(table.row_bytes, least_bytes), most_bytes)
-        ahead = new_ahead(new_ring(), call, feature, row_bytes, stop, located)
-        begin(ahead, position)
-        dim, mode, weights = table.dim, feature.mode, call.weights
+        mode, weights, rest_slot = feature.mode, call.weights, 8 * rest_ahead(row_bytes)
         is_plain = mode != MAX and not weights
         out, out_stride = (
             call.out + first_bag * call.out_stride + 4 * feature.column,
@@ -104,17 +123,24 @@ def pooling_loop(variant: Variant) -> Callable[[int, int, int, int, int], int]:
                 # A maximum begins as its first row, which spares a gather a pass over the result.
                 accumulator = clear(out, 0 if mode == MAX else dim)
             while position < end:
-                row = next_row(ahead, position)
-                if rarely(row == ahead.ring):
+                if rarely(position == block_end):
+                    skipped += advance(locator, queue, position)
+                    block_end, slots = position + BLOCK_IDS, queue - 8 * position
+                slot = slots + 8 * position
+                prefetch_to_l2(load_i64(slot + 8 * ROWS_AHEAD))
+                row, later = load_i64(slot), load_i64(slot + rest_slot)
+                if rarely(row == queue):
+                    request_row(later, row_bytes)
                     first += 1
                 elif not rarely(not is_plain):
-                    accumulator = add(accumulator, out, dim, row, np.float32(1))
+                    accumulator = add(accumulator, out, dim, row, later, np.float32(1))
                 elif mode != MAX:
-                    accumulator = add(accumulator, out, dim, row, load_f32(weights + 4 * position))
+                    weight = load_f32(weights + 4 * position)
+                    accumulator = add(accumulator, out, dim, row, later, weight)
                 elif position == first:
-                    accumulator = take(accumulator, out, dim, row)
+                    accumulator = take(accumulator, out, dim, row, later)
                 else:
-                    accumulator = keep_maximum(accumulator, out, dim, row)
+                    accumulator = keep_maximum(accumulator, out, dim, row, later)
                 position += 1
             rows = end - first
             if rarely(is_cut):
@@ -134,7 +160,7 @@ def pooling_loop(variant: Variant) -> Callable[[int, int, int, int, int], int]:
 
         if streams:
             fence()
-        tally, skipped = call.tallies + index * _TALLY_BYTES, skipped_ids(ahead)
+        tally = call.tallies + index * _TALLY_BYTES
         atomic_add(tally + _READ, read)
         if skipped:
             atomic_add(tally + _SKIPPED, skipped)

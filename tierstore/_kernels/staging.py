@@ -17,7 +17,6 @@ The usual loop then pools from those addresses, so that the bits are the same. A
 import functools
 from typing import Any
 
-from tierstore._base.entries import page_table_at
 from tierstore._base.jit import c_function, inline
 from tierstore._base.raw import (
     allocate_bytes,
@@ -28,7 +27,8 @@ from tierstore._base.raw import (
     stack_words,
     store_word,
 )
-from tierstore._kernels.fetching import locate_all, new_ahead, new_ring
+from tierstore._kernels.fetching import locate_all
+from tierstore._kernels.locating import BLOCK_IDS, new_locator
 from tierstore._kernels.pooling import call_loop
 from tierstore._kernels.records import (
     BAD_INPUT,
@@ -62,13 +62,11 @@ def compiled_staging() -> Any:
 @inline
 def _locate_window(call: Any, shares: int, first_feature: int, window: int, room: int) -> int:
     """Locate the ids that are next to be pooled, and return their count."""
-    page_tables, ring, count = store_at(call.store, 0).page_tables, new_ring(), 0
+    count = 0
     for index in range(first_feature, call.feature_count):
         share, feature = _share_at(shares, index), feature_at(call.features, index)
         stop = min(share.stop, share.position + room - count)
-        row_bytes = page_table_at(page_tables, feature.table).row_bytes
-        ahead = new_ahead(ring, call, feature, row_bytes, stop, 0)
-        locate_all(ahead, share.position, window + 8 * count)
+        locate_all(new_locator(call, feature, stop, 0, 0), share.position, window + 8 * count)
         count += stop - share.position
     return count
 
@@ -118,7 +116,7 @@ def pool_staged(address: int, part: int) -> int:
     """Pool a part of the call at `address`, as an announced reader, and return the status."""
     call = call_at(address, 0)
     room, shares_bytes = min(call.id_count, WINDOW_IDS), call.feature_count * _SHARE_BYTES
-    shares = allocate_bytes(shares_bytes + 8 * room)
+    shares = allocate_bytes(shares_bytes + 8 * (room + BLOCK_IDS))
     if not shares:
         return NO_MEMORY
     store, held = store_at(call.store, 0), _new_word()

@@ -14,9 +14,10 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import models, register_model
 
-from tierstore._base.raw import F32, I32, I64, primitive
+from tierstore._base.formats import FORMATS
+from tierstore._base.raw import F32, I32, I64, emit_prefetch, primitive
 from tierstore._base.shapes import MAX_DIM
-from tierstore._base.sizes import ceil_div
+from tierstore._base.sizes import CACHE_LINE_BYTES, ceil_div
 from tierstore._kernels.decoders import (
     DECODERS,
     constant,
@@ -31,6 +32,8 @@ _IS_AVX2 = has_feature("avx2") and not has_feature("avx512f")
 _LANES = 8 if _IS_AVX2 else 16
 # More would be spilled. Columns past these are summed in the result, which the L1 cache holds.
 _REGISTER_COLUMNS = 256
+# Whole cache lines of every format, or half a one of int4.
+_UNROLLED_COLUMNS = 64
 
 Update = Callable[[Any, Any], Any]
 """Emits the new value of a vector from its first column and its old value."""
@@ -54,16 +57,19 @@ WIDTHS = (
 
 
 class Primitives(NamedTuple):
-    """For one row format and width. ``out`` is the address of the bag's result."""
+    """For one row format and width. ``out`` is the address of the bag's result.
+
+    Those that read a row prefetch, as they go, all but the first line of the row at ``later``.
+    """
 
     clear: Any
     """``(out, dim) -> accumulator``"""
     resume: Any
     """``(out, dim) -> accumulator``, as it was before `write`."""
     add: Any
-    """``(accumulator, out, dim, row, weight) -> accumulator``"""
+    """``(accumulator, out, dim, row, later, weight) -> accumulator``"""
     take: Any
-    """``(accumulator, out, dim, row) -> accumulator``, which then holds that very row."""
+    """``(accumulator, out, dim, row, later) -> accumulator``, which then holds that very row."""
     keep_maximum: Any
     """As `take`, but only in the columns where the row is greater."""
     divide: Any
@@ -83,7 +89,7 @@ class _Accumulator(types.Type):
     """Numba's name for some vectors that stay in registers. The last holds the end of the row."""
 
     def __init__(self, width: Width) -> None:
-        vectors = ceil_div(min(width.most, _REGISTER_COLUMNS), width.lanes)
+        vectors = min(ceil_div(width.most, width.lanes), _REGISTER_COLUMNS // width.lanes + 1)
         self.llvm = ir.ArrayType(ir.VectorType(F32, width.lanes), vectors)
         super().__init__(name=f"Accumulator({vectors}x{width.lanes})")
 
@@ -101,9 +107,18 @@ def _settle(builder: Any, value: Any) -> Any:
 
 
 def _update_vectors(
-    builder: Any, width: Width, accumulator: Any, dim: Any, update: Update, out: Any = None
+    builder: Any,
+    width: Width,
+    accumulator: Any,
+    dim: Any,
+    update: Update,
+    out: Any = None,
+    reach: Callable[[Any, int], None] = lambda start, step: None,
 ) -> Any:
-    """Update each vector that `dim` needs. With `out`, those that are kept there too."""
+    """Update each vector that `dim` needs. With `out`, those that are kept there too.
+
+    `reach` is told the column of each but the last, as a multiple of 64 and a constant to add.
+    """
     lanes, last = width.lanes, accumulator.type.count - 1
     vectors = cgutils.alloca_once(builder, accumulator.type)
     builder.store(accumulator, vectors)
@@ -115,18 +130,28 @@ def _update_vectors(
         builder.store(_settle(builder, value) if _IS_AVX2 and last >= 8 else value, place)
 
     last_column, rest_done = builder.sub(dim, I64(lanes)), builder.append_basic_block()
+
+    def go_on_if_needed(column: Any) -> None:
+        needed = builder.append_basic_block()
+        is_needed = builder.icmp_signed(">", last_column, column)
+        builder.cbranch(is_needed, needed, rest_done).set_weights([9, 1])
+        builder.position_at_end(needed)
+
     for index in range(last):
         if (index + 1) * lanes >= width.least:
-            needed = builder.append_basic_block()
-            is_needed = builder.icmp_signed(">", last_column, I64(index * lanes))
-            builder.cbranch(is_needed, needed, rest_done).set_weights([9, 1])
-            builder.position_at_end(needed)
+            go_on_if_needed(I64(index * lanes))
+        reach(I64(0), index * lanes)
         update_register(index, I64(index * lanes))
     if out is not None and width.most > _REGISTER_COLUMNS:
-        columns = cgutils.for_range_slice(builder, I64(last * lanes), last_column, I64(lanes))
-        with columns as (column, _):
-            place = vector_pointer(builder, out, column, F32, lanes)
-            builder.store(update(column, builder.load(place, align=4)), place, align=4)
+        start = I64(_REGISTER_COLUMNS)
+        steps = range(0, _UNROLLED_COLUMNS, lanes)
+        with cgutils.for_range_slice(builder, start, dim, I64(_UNROLLED_COLUMNS)) as (first, _):
+            for step in steps:
+                column = builder.add(first, I64(step))
+                go_on_if_needed(column)
+                reach(first, step)
+                place = vector_pointer(builder, out, column, F32, lanes)
+                builder.store(update(column, builder.load(place, align=4)), place, align=4)
     builder.branch(rest_done)
     builder.position_at_end(rest_done)
     update_register(last, last_column)
@@ -136,18 +161,37 @@ def _update_vectors(
 def primitives(dtype: str, width: Width) -> Primitives:
     """Return the primitives for rows of a format and a width."""
     kind, word, lanes = _Accumulator(width), types.int64, width.lanes
+    trailer_bytes = FORMATS[dtype].row_bytes(0)
+    value_bits = FORMATS[dtype].row_bytes(8) - trailer_bytes
 
     def with_row(combine: Callable[..., Any], *more: Any) -> Any:
         """Return the primitive that makes each vector ``combine(builder, row's, old, *more)``."""
 
-        @primitive(kind(kind, word, word, word, *more))
-        def apply(builder: Any, accumulator: Any, out: Any, dim: Any, row: Any, *more: Any) -> Any:
+        @primitive(kind(kind, word, word, word, word, *more))
+        def apply(
+            builder: Any, accumulator: Any, out: Any, dim: Any, row: Any, later: Any, *more: Any
+        ) -> Any:
             decode = DECODERS[dtype](builder, row, dim)
 
             def update(column: Any, old: Any) -> Any:
                 return combine(builder, decode(column, lanes), old, *more)
 
-            return _update_vectors(builder, width, accumulator, dim, update, out)
+            def request(column: Any, more_bytes: int) -> None:
+                offset = builder.lshr(builder.mul(column, I64(value_bits)), I64(3))
+                line = builder.add(builder.add(later, offset), I64(more_bytes))
+                emit_prefetch(builder, line, cache_level=2)
+
+            def reach(start: Any, step: int) -> None:
+                is_first_line = isinstance(start, ir.Constant) and step == 0
+                if step * value_bits % (8 * CACHE_LINE_BYTES) == 0 and not is_first_line:
+                    request(start, step * value_bits // 8)
+
+            accumulator = _update_vectors(builder, width, accumulator, dim, update, out, reach)
+            # The last vector and what follows it may lie on two more lines.
+            if FORMATS[dtype].row_bytes(width.most) > CACHE_LINE_BYTES:
+                request(builder.sub(dim, I64(lanes)), 0)
+            request(builder.add(dim, I64(int(value_bits == 4))), trailer_bytes - 1)
+            return accumulator
 
         return apply
 

@@ -10,7 +10,6 @@ from tierstore._base.errors import InvalidTypeError, InvalidValueError
 from tierstore._base.formats import FORMATS
 from tierstore._base.raw import address_of
 from tierstore._base.sizes import CACHE_LINE_BYTES
-from tierstore._kernels.driver import scratch_words
 from tierstore._kernels.records import FEATURE, MODES, NO_PADDING
 from tierstore._store.requests import TableInfo, check_table_name
 from tierstore._store.table import check_padding
@@ -29,7 +28,7 @@ class Features:
         paddings: Sequence[int | None],
     ) -> None:
         self.names, self.modes = tuple(names), tuple(modes)
-        self.count, self.scratch_words = len(names), scratch_words(len(names))
+        self.count = len(names)
         indices = {name: index for index, name in enumerate(tables)}
         infos = [tables[name] for name in names]
         columns = np.cumsum([0, *(info.dim for info in infos)])
@@ -65,6 +64,7 @@ class FeatureCache:
         self._tables = tables
         self._known: dict[Any, Features] = {}
         self._by_mode: dict[tuple[object, object], Features] = {}
+        self._for_rows: dict[object, Features] = {}
         self._all = self.for_batch(tuple(tables))
 
     def for_bags(self, name: object, mode: object, padding_idx: object) -> Features:
@@ -83,7 +83,12 @@ class FeatureCache:
 
     def for_rows(self, name: object) -> Features:
         """Return the one feature of a ``gather``. The maximum of one row is that very row."""
-        return self._single(check_table_name(name, self._tables), "max", None)
+        try:
+            return self._for_rows[name]
+        except (KeyError, TypeError):
+            pass
+        features = self._single(check_table_name(name, self._tables), "max", None)
+        return self._for_rows.setdefault(name, features)
 
     def for_batch(self, names: Iterable[str] | None) -> Features:
         """Return the features of a ``lookup_batch``."""

@@ -1,27 +1,34 @@
 """Hands checked requests to the kernel, on one thread or several."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidValueError, StoreClosedError
 from tierstore._base.raw import address_of
-from tierstore._kernels.driver import KEPT_COUNT_WORD, compiled_driver
+from tierstore._kernels.driver import (
+    KEPT_COUNT_WORD,
+    STACK_FEATURES,
+    compiled_driver,
+    scratch_words,
+)
 from tierstore._kernels.pooling import Variant, compiled_loop
 from tierstore._kernels.records import NO_MEMORY, STORE, STORE_CLOSED
 from tierstore._kernels.staging import compiled_staging
 from tierstore._kernels.vectors import width_of
 from tierstore._store.features import Features
 from tierstore._store.options import Options
-from tierstore._store.requests import Request, TableInfo, check_out, find_fault
-from tierstore._store.results import Results
+from tierstore._store.requests import Request, TableInfo, check_out, find_fault, gather_request
+from tierstore._store.results import LEAST_REUSED_BYTES, Results
 from tierstore._store.sampler import Sampler
 from tierstore._store.splitting import Splitter
 from tierstore._store.threads import Job, ThreadPool
 from tierstore._store.view import View
 
-_INT64 = np.dtype(np.int64)
+_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+_NO_SCRATCH = np.zeros(0, _INT64)
 
 Hook = Callable[[Features, Request], None]
 
@@ -47,6 +54,7 @@ class Lookups:
         self._skips = options.out_of_range == "skip"
         self._always_splits = options.pin and options.threading == "table"
         self._splitter = Splitter(options.threading, len(tables))
+        self._small_bytes = min(self._splitter.least_bytes, LEAST_REUSED_BYTES)
         self._driver = compiled_driver()
         variants = (Variant(info.dtype, width_of(info.dim)) for info in tables.values())
         self._loops = np.array([compiled_loop(variant).address for variant in variants], np.int64)
@@ -65,29 +73,35 @@ class Lookups:
     def pool(self, features: Features, request: Request, out: object = None) -> NDArray[np.float32]:
         """Return the pooled rows: ``[bags, features.width]``."""
         ids, offsets, bags, bag_size, weights, _ = request
-        if out is None:
-            result = self.results.new(bags, features.width)
-        else:
+        count, out_stride = len(ids), 4 * features.width
+        work_bytes = count * features.mean_cost_bytes + bags * out_stride
+        if out is not None:
             result = check_out(out, request, features.width)
+            out_stride = result.strides[0]
+        elif work_bytes < LEAST_REUSED_BYTES:
+            result = np.empty((bags, features.width), _FLOAT32)
+        else:
+            result = self.results.new(bags, features.width)
         for hook in self.before:
             hook(features, request)
         threads, parts, owners = 0, 1, None
-        work_bytes = len(ids) * features.mean_cost_bytes + result.nbytes
         if work_bytes >= self._splitter.least_bytes:
             most_threads = self.thread_pool.count
             if (most_threads > 1 or self._always_splits) and (
                 split := self._splitter.split(features, request, work_bytes, most_threads)
             ):
                 threads, parts, owners = split
-        kept = np.empty(len(ids), np.uint32) if self._sampler.fixed_rate else None
-        scratch = np.zeros(features.scratch_words + parts, _INT64)
+        kept = np.empty(count, np.uint32) if self._sampler.fixed_rate else None
+        scratch = _NO_SCRATCH
+        if threads or kept is not None or features.count > STACK_FEATURES:
+            scratch = np.zeros(scratch_words(features.count, parts), _INT64)
         status = self._driver.start(
-            id(scratch),
+            0 if scratch is _NO_SCRATCH else id(scratch),
             self._address,
             features.address,
             features.count,
             id(ids),
-            len(ids),
+            count,
             ids.itemsize,
             id(offsets),
             len(offsets),
@@ -96,7 +110,7 @@ class Lookups:
             bag_size,
             id(weights) if len(weights) else 0,
             id(result),
-            4 * features.width if out is None else result.strides[0],
+            out_stride,
             out is not None,  # bad input must leave the caller's array as it was
             0 if kept is None else id(kept),
             parts,
@@ -116,6 +130,21 @@ class Lookups:
             hook(features, request)
         return result
 
+    def gather(self, features: Features, ids: NDArray[Any]) -> NDArray[np.float32]:
+        """Return the row of each of some contiguous ids: ``[*ids.shape, features.width]``."""
+        count, dim = ids.size, features.width
+        is_small = count * (features.mean_cost_bytes + 4 * dim) < self._small_bytes
+        if not is_small or self.before or self.after or self._sampler.fixed_rate:
+            return self.pool(features, gather_request(ids)).reshape(*ids.shape, dim)
+        # Most of a small call's time is Python's, so this one skips all that it can.
+        rows = np.empty((*ids.shape, dim), _FLOAT32)
+        status = self._driver.gather(
+            self._address, features.address, id(ids), count, ids.itemsize, id(rows), dim
+        )
+        if status:
+            raise self._error(status, features, gather_request(ids))
+        return rows
+
     def use_stager(self, stage: int, stager: int, error: Callable[[int], Exception]) -> None:
         """Have rows brought into memory by `stage`, as ``_kernels/staging.py`` describes.
 
@@ -128,8 +157,8 @@ class Lookups:
 
     def stage(self, features: Features, request: Request) -> None:
         """Hand a call's rows to the stager, passing over bad ids, and pool and count nothing."""
-        ids, offsets, bags, bag_size = request[:4]
-        scratch = np.zeros(features.scratch_words + 1, _INT64)
+        ids, offsets, bags, bag_size, *_ = request
+        scratch = np.zeros(scratch_words(features.count, 1), _INT64)
         call = id(scratch), self._address, features.address, features.count
         arrays = id(ids), len(ids), ids.itemsize, id(offsets), len(offsets), offsets.itemsize
         no_result, one_part = (0, 0, 0, False, 0), (1, 0, 0)

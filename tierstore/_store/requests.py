@@ -69,7 +69,7 @@ def check_table_name(name: object, tables: Mapping[str, object]) -> str:
 
 def index_array(name: str, value: object) -> NDArray[Any]:
     """Return ids or offsets as contiguous int32 or int64, in the shape that they came in."""
-    array = as_array(name, value)
+    array = value if type(value) is np.ndarray else as_array(name, value)
     dtype = array.dtype
     if dtype is not _INT64 and dtype is not _INT32:
         if dtype.kind not in "iu" and (array.size or hasattr(value, "dtype")):
@@ -95,9 +95,9 @@ def bag_request(
     if ids.ndim != 1:
         raise InvalidValueError(f"indices must be 1-D or 2-D, not of shape {ids.shape}")
     starts = NO_OFFSETS if offsets is None else _vector("offsets", offsets)
-    if len(starts) == 0 and len(ids):
+    if not (count := len(starts)) and len(ids):
         raise InvalidValueError(f"1-D indices need offsets, and there are none for {len(ids)} ids")
-    return Request(ids, starts, max(len(starts) - has_last, 0), 0, _weights(weights, ids))
+    return Request(ids, starts, count and count - has_last, 0, _weights(weights, ids))
 
 
 def batch_request(indices: object, offsets: object, weights: object, features: int) -> Request:
@@ -112,6 +112,12 @@ def batch_request(indices: object, offsets: object, weights: object, features: i
             f"{features} feature{'s' * (features != 1)}"
         )
     return Request(ids, starts, bags, 0, _weights(weights, ids))
+
+
+def gather_request(ids: NDArray[Any]) -> Request:
+    """Return a bag for each id of a ``gather``."""
+    sample_bags = ids.size // len(ids) if ids.ndim > 1 and ids.size else 1
+    return Request(ids.ravel(), NO_OFFSETS, ids.size, 1, NO_WEIGHTS, sample_bags)
 
 
 def check_out(out: object, request: Request, width: int) -> NDArray[np.float32]:

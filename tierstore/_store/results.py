@@ -12,7 +12,7 @@ from tierstore._base.sizes import CACHE_LINE_BYTES, KIB, MIB
 
 # The allocator takes blocks of this size fresh from the kernel, which must then clear them: for
 # short bags that costs as much as pooling does.
-_LEAST_BYTES = 128 * KIB
+LEAST_REUSED_BYTES = 128 * KIB
 _MOST_BYTES = 64 * MIB
 _SPARE_BLOCKS = 2
 
@@ -26,7 +26,7 @@ class Results:
     def new(self, rows: int, width: int) -> NDArray[np.float32]:
         """Return an array of shape ``[rows, width]``."""
         size_bytes = 4 * rows * width
-        if not _LEAST_BYTES <= size_bytes <= _MOST_BYTES:
+        if not LEAST_REUSED_BYTES <= size_bytes <= _MOST_BYTES:
             return np.empty((rows, width), np.float32)
         block = self._take(size_bytes) or _new_block(size_bytes)
         # Every view that the caller makes keeps `owner` alive.
