@@ -15,6 +15,7 @@ import numba
 from benches.pooling.contest import Entry, in_parallel
 from benches.pooling.weights import Copy, Weights
 from benches.pooling.workloads import Batch
+from tierstore._base.jit import jit
 from tierstore._base.raw import I8, I64, pointer, prefetch, prefetch_to_l2, primitive
 from tierstore._base.sizes import CACHE_LINE_BYTES
 
@@ -56,7 +57,6 @@ def _compile(row_bytes: int, hint: str) -> Callable[..., int]:
     # One byte in each line. Rows that are not whole lines may reach into one more.
     straddles, request = row_bytes % CACHE_LINE_BYTES != 0, _HINTS[hint]
 
-    @numba.njit(nogil=True)
     def loop(memory, starts, indices, table_offsets, far, near, parts, part):
         total = 0
         for table in range(len(starts)):
@@ -80,7 +80,8 @@ def _compile(row_bytes: int, hint: str) -> Callable[..., int]:
                         total += _load_byte(row + row_bytes - 1)
         return total
 
-    return loop
+    loop.__qualname__ = f"load_rows_of_{row_bytes}_bytes_{hint}"  # its name in the disk cache
+    return jit(loop)
 
 
 @primitive(numba.int64(numba.int64))
