@@ -18,6 +18,7 @@ from tierstore.policies import Layout, make_policy
 
 PAGE_BYTES = 256
 PAGE_TABLE_ENTRY_BYTES = 4
+LATENCIES_NS = {"frequency": [0.0, 0.0], "learned": [0.0, 0.0], "cxl-aware": [120.0, 650.0]}
 
 
 class FixedLatencies:
@@ -72,7 +73,7 @@ def main() -> None:
     }
     for name, draw in draws.items():
         epochs = [draw().astype(np.uint32) for _ in range(arguments.epochs)]
-        for policy, latency_ns in (("frequency", [0.0, 0.0]), ("cxl-aware", [120.0, 650.0])):
+        for policy, latency_ns in LATENCIES_NS.items():
             rows.append([policy, name, *measure(policy, latency_ns, pages, epochs)])
     print(hardware_line())
     print(f"{pages:,} pages, 5% of them in DRAM, {arguments.ids:,} sampled ids an epoch (measured)")

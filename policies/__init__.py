@@ -4,6 +4,7 @@ from tierstore._engine.protocol import Epoch, Layout, Moves, Policy
 from tierstore.policies._cxl_aware import CxlAware
 from tierstore.policies._frequency import Frequency
 from tierstore.policies._interleave import Interleave
+from tierstore.policies._learned import Learned
 from tierstore.policies._lru import Lru
 from tierstore.policies._oracle import Oracle
 from tierstore.policies._parts.registry import make_policy, policy_names
@@ -15,6 +16,7 @@ __all__ = [
     "Frequency",
     "Interleave",
     "Layout",
+    "Learned",
     "Lru",
     "Moves",
     "Oracle",

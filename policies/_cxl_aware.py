@@ -7,8 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._engine.protocol import Epoch, Layout, Moves
-from tierstore.policies._frequency import Frequency
-from tierstore.policies._parts.steering import CacheGuess, Steering
+from tierstore.policies._learned import STORAGE_NS, Learned
+from tierstore.policies._parts.exchanges import Pages
+from tierstore.policies._parts.ranking import Plan
+from tierstore.policies._parts.shortlist import Shortlist
+from tierstore.policies._parts.steering import Advice, CacheGuess, Steering
 
 # Even a move that displaces nothing reads its page once and writes it once.
 _TRANSFERS_PER_MOVE = 2
@@ -21,99 +24,163 @@ _COARSE_SHARE = 0.005
 _HALVINGS_AT_LIMIT = 1 / 3
 
 
+# A forecast of the next epoch earns its keep only if moves are cheap. When a copy costs this many
+# sampled ids, it and the plain count have an equal say.
+_CAUTION_COUNTS = 0.1
+
+# With no queue a move must lead by one read, and by this many more if all the load were copies. A
+# queue that was there from the first epoch cannot be seen, and copies would only lengthen it.
+_READS_FOR_COPYING = 12.0
+
+# Shedding hot pages cannot steer the reads of pages that have no history. If those are this share
+# of the traffic, and a tier's share of the pages is this far above its limit, pages are shed at
+# random, until the tier holds only what a smaller one would.
+_NOVEL_SHARE, _SURPLUS_SHARE = 0.1, 0.02
+# That takes many copies, once. It is done only in the first epochs of a spell of load, when it has
+# longest to repay them, and only if so many epochs read as many bytes as the model has.
+_SPREADING_EPOCHS, _MOST_MODEL_EPOCHS = range(2, 18), 128
+_SLOW_SAY = 0.5
+
+
 class _Reads(NamedTuple):
     """The part of an epoch that seems to have missed the CPU cache."""
 
-    pages: NDArray[np.int64]
+    positions: NDArray[np.int64]
+    """In the shortlist."""
+    counts: NDArray[np.int64]
     tier_bytes: NDArray[Any]
-    share: float
+    cool_bytes: NDArray[Any]
+    """The same without the hottest pages, even while they are not taken to be cached."""
+    share_per_score: NDArray[np.float64]
+    """For each table, the share of those reads that a score of 1 stands for."""
     cached_score: float
     """Pages from this score up are left out."""
 
 
-class CxlAware(Frequency):
+class CxlAware(Learned):
     """Steers each tier's share of the traffic toward the highest throughput.
 
-    It is `Frequency` until the latencies that the epochs report show a queue. From then on it
-    limits the share that the faster tiers carry, sends hot pages down to keep to that limit, and
-    moves a page only if its reads would repay the copy. Tiers that report no latency are used for
-    their capacity alone.
+    It ranks pages as `Learned` does. Once the latencies that the epochs report show a queue, it
+    limits the share that the faster tiers carry, sends pages down to keep to that limit, and moves
+    a page only if its reads would repay the copy. Storage, and tiers that report no latency, are
+    used for their capacity alone.
 
     Parameters
     ----------
-    half_life
-        The sampled ids after which a count has halved, for each page that the first tier holds.
-    margin
-        The least number of sampled ids by which a page must lead another to displace it.
+    half_life, margin
+        As for `Learned`.
     """
 
     def start(self, layout: Layout) -> NDArray[np.uint8]:
         """Return a tier for each page: by `Layout.heat` if there is one, else in order."""
-        placement = super().start(layout)
-        self._heat.ranking.compile_shedding(placement)
-        self._layout = self._heat.ranking.layout
         self._at_limit = False
         self._steering: Steering | None = None
-        return placement
+        self._random = np.random.default_rng(layout.seed)
+        return super().start(layout)
 
     def step(self, epoch: Epoch) -> Moves:
         """Shed traffic from tiers that carry too much, and promote within what the others may."""
-        layout, heat, steering = self._layout, self._heat, self._steering_for(epoch)
+        layout, steering = self._layout, self._steering_for(epoch)
         if steering is None:
             return super().step(epoch)
-        pages = heat.observe(epoch, _HALVINGS_AT_LIMIT * self._at_limit)
-        reads = self._memory_reads(epoch, pages, steering)
-        advice = steering.advise(epoch, reads.tier_bytes)
-        self._at_limit = bool(advice.headroom[steering.tiers[0]] <= 0)
+        # Shedding into a full tier is a swap, which needs cold pages from there.
+        is_full = epoch.free_bytes[-1] < epoch.budget_bytes and self._at_limit
+        is_last = steering.tiers[-1] == layout.tier_count - 1
+        listed = self._observe(epoch, _HALVINGS_AT_LIMIT * self._at_limit, is_full and is_last)
         # For each table, the sampled ids whose reads cost as much as one transfer of a page.
         transfer_counts = layout.page_bytes / layout.row_bytes * epoch.sample_rate
-        terms = self._terms(np.maximum(self._margin, advice.reads_to_repay * transfer_counts))
-        terms = terms._replace(share=terms.share / reads.share)
+        caution = 1 - _CAUTION_COUNTS / (_CAUTION_COUNTS + transfer_counts.min())
+        slow_say = 0 if self._at_limit else _SLOW_SAY * caution
+        known = listed.scored(self._forecast.scores(listed.pages, (slow_say, caution - slow_say)))
+        scores = known.scores.copy()  # a plan marks the pages that it takes
+        reads = self._memory_reads(epoch, listed, known, steering)
+        advice = steering.advise(epoch, reads.tier_bytes, reads.cool_bytes)
+        self._at_limit = bool(advice.headroom[steering.tiers[0]] <= 0)
+
+        positions, counts = listed.read, np.asarray(epoch.counts)
         if np.isfinite(advice.headroom).any():
-            pages = reads.pages
+            positions, counts = reads.positions, reads.counts
         if advice.reads_to_repay:
-            floor = _TRANSFERS_PER_MOVE * transfer_counts * heat.one_count
-            pages = pages[heat.ranking.scores[pages] > floor[layout.table_of(pages)]]
-
-        plan = heat.ranking.plan(epoch, terms, advice.headroom)
+            floor = _TRANSFERS_PER_MOVE * transfer_counts / layout.page_bytes
+            repays = scores[positions] > floor[layout.table_of(listed.pages[positions])]
+            positions, counts = positions[repays], counts[repays]
+        repay = advice.reads_to_repay or 1 + _READS_FOR_COPYING * steering.copy_share
+        terms = self._terms(epoch, repay)
+        terms = terms._replace(share=reads.share_per_score)
+        plan = Plan(layout, epoch, known, terms, advice.headroom)
+        is_coarse = counts > _COARSE_SHARE * np.sum(epoch.counts)
+        novelty = 0.0
         for tier, down in itertools.pairwise(steering.tiers.tolist()):
-            if plan.draft.headroom[tier] < 0:  # hot pages shift the most traffic for each copy
-                for candidates in _fine_then_coarse(epoch, pages):
-                    plan.shed(candidates, tier, down)
-        plan.promote(pages)
-        moves = plan.finish()
+            if plan.draft.headroom[tier] < 0:
+                surplus = self._surplus(epoch, listed, steering, tier, advice)
+                if len(surplus):
+                    novelty = self._forecast.novelty
+                    plan.send(surplus, tier, down)
+                else:  # hot pages shift the most traffic for each copy
+                    plan.shed(positions[~is_coarse], tier, down)
+                    plan.shed(positions[is_coarse], tier, down)
+        plan.promote(positions)
 
-        tables, scores = layout.table_of(moves.pages), heat.ranking.scores[moves.pages]
+        moves = plan.moves()
+        tables, scores = layout.table_of(listed.pages[moves.pages]), scores[moves.pages]
         shares = np.where(scores < reads.cached_score, scores * terms.share[tables], 0)
-        steering.expect(plan.tiers_of(moves.pages), moves.tiers, shares, layout.page_bytes[tables])
-        return moves
+        sources, sizes = listed.tiers[moves.pages], layout.page_bytes[tables]
+        shares = (1 - novelty) * shares + novelty / layout.page_count
+        steering.expect(sources, moves.tiers, shares, sizes)
+        return listed.named(moves)
+
+    def _compile(self, plan: Plan) -> None:
+        super()._compile(plan)
+        plan.shed(np.zeros(0, np.int64), 0, 0)
 
     def _steering_for(self, epoch: Epoch) -> Steering | None:
         latency_ns = np.asarray(epoch.latency_ns, np.float64)
-        measured = np.isfinite(latency_ns) & (latency_ns > 0)
-        tiers = np.flatnonzero(measured & (self._layout.capacity_bytes > 0))
+        is_memory = latency_ns < STORAGE_NS
+        if self._steering is not None:  # however long its queue has grown
+            is_memory[self._steering.tiers] = np.isfinite(latency_ns[self._steering.tiers])
+        tiers = np.flatnonzero(is_memory & (latency_ns > 0) & (self._layout.capacity_bytes > 0))
         if len(tiers) < 2 or not np.asarray(epoch.traffic_bytes)[tiers].any():
             return None
         if self._steering is None or not np.array_equal(tiers, self._steering.tiers):
             self._steering = Steering(tiers, epoch, CacheGuess(self._layout))
         return self._steering
 
-    def _memory_reads(self, epoch: Epoch, pages: NDArray[np.int64], steering: Steering) -> _Reads:
-        layout = self._layout
-        everything = _Reads(pages, np.asarray(epoch.traffic_bytes, np.float64), 1.0, np.inf)
-        if not steering.cache.size_bytes or not len(pages):
+    def _memory_reads(
+        self, epoch: Epoch, listed: Shortlist, known: Pages, steering: Steering
+    ) -> _Reads:
+        layout, positions, counts = self._layout, listed.read, np.asarray(epoch.counts)
+        tier_bytes = np.asarray(epoch.traffic_bytes, np.float64)
+        mean_row_bytes = tier_bytes.sum() * (epoch.sample_rate or 1) / max(counts.sum(), 1)
+        total_bytes = self._forecast.total_count * mean_row_bytes
+        share = layout.page_bytes / (total_bytes or np.inf) * layout.row_bytes
+        everything = _Reads(positions, counts, tier_bytes, tier_bytes, share, np.inf)
+        if not (steering.cache.size_bytes or steering.loaded_epochs) or not len(positions):
             return everything
-        tables, scores = layout.table_of(pages), self._heat.ranking.scores[pages]
+        tables, scores = layout.table_of(epoch.pages), known.scores[positions]
         cached = steering.cache.cached(scores, layout.page_bytes[tables])
-        missed_bytes = epoch.counts * layout.row_bytes[tables] * ~cached / (epoch.sample_rate or 1)
-        tier_bytes = np.bincount(epoch.placement[pages], missed_bytes, layout.tier_count)
+        missed_bytes = counts * layout.row_bytes[tables] * ~cached / (epoch.sample_rate or 1)
+        tier_bytes = np.bincount(listed.tiers[positions], missed_bytes, layout.tier_count)
         if not cached.any() or not tier_bytes[steering.tiers].any():
             return everything
-        share = 1 - float(scores[cached] @ self._heat.share_per_score[tables[cached]])
-        return _Reads(pages[~cached], tier_bytes, max(share, 0.01), scores[cached].min())
+        if not steering.cache.size_bytes:
+            return everything._replace(cool_bytes=tier_bytes)
+        share = share / max(1 - float(scores[cached] @ share[tables[cached]]), 0.01)
+        positions, counts = positions[~cached], counts[~cached]
+        return _Reads(positions, counts, tier_bytes, tier_bytes, share, scores[cached].min())
 
-
-def _fine_then_coarse(epoch: Epoch, pages: NDArray[np.int64]) -> list[NDArray[np.int64]]:
-    counts = np.asarray(epoch.counts)
-    coarse = np.isin(pages, np.asarray(epoch.pages)[counts > _COARSE_SHARE * counts.sum()])
-    return [pages[~coarse], pages[coarse]] if coarse.any() else [pages]
+    def _surplus(
+        self, epoch: Epoch, listed: Shortlist, steering: Steering, tier: int, advice: Advice
+    ) -> NDArray[np.int64]:
+        """Return pages of `tier` to shed at random, or none if hot pages will do."""
+        used_bytes = self._layout.capacity_bytes - epoch.free_bytes
+        surplus = used_bytes[: tier + 1].sum() / used_bytes.sum() - advice.limits[tier]
+        if (
+            self._forecast.novelty < _NOVEL_SHARE
+            or steering.loaded_epochs not in _SPREADING_EPOCHS
+            or surplus < _SURPLUS_SHARE
+            or used_bytes.sum() > _MOST_MODEL_EPOCHS * np.sum(epoch.traffic_bytes)
+        ):
+            return np.zeros(0, np.int64)
+        shed_bytes = min(surplus, -advice.headroom[tier]) * used_bytes.sum()
+        draws = self._random.random(len(listed.pages)) * used_bytes[tier]
+        return np.flatnonzero((listed.tiers == tier) & (draws < shed_bytes * listed.stride))

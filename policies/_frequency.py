@@ -8,6 +8,7 @@ from tierstore._engine.protocol import Epoch, Layout, Moves
 from tierstore.policies._parts.exchanges import Terms
 from tierstore.policies._parts.heat import Heat
 from tierstore.policies._parts.placing import hottest_first
+from tierstore.policies._parts.ranking import checked_pages
 
 
 class Frequency:
@@ -34,15 +35,15 @@ class Frequency:
     def step(self, epoch: Epoch) -> Moves:
         """Promote the pages just read that have earned it."""
         pages = self._heat.observe(epoch)
-        plan = self._heat.ranking.plan(epoch, self._terms(self._margin))
-        plan.promote(pages)
-        return plan.finish()
+        one_count = self._heat.one_count
+        # A lead of exactly the margin must clear it, whichever way float32 rounded the score.
+        terms = Terms(self._margin * one_count * (1 - 1e-6), one_count, np.zeros(len(one_count)))
+        return self._heat.ranking.promote(epoch, pages, terms)
 
     def heat(self) -> NDArray[np.float32]:
         """Return each page's decayed count of sampled ids."""
         return self._heat.counts()
 
-    def _terms(self, margin: float | NDArray[np.float64]) -> Terms:
-        one_count = self._heat.one_count
-        # A lead of exactly the margin must clear it, whichever way float32 rounded the score.
-        return Terms(margin * one_count * (1 - 1e-6), one_count, self._heat.share_per_score)
+    def forget(self, pages: NDArray[np.int64]) -> None:
+        """Treat `pages` as never read."""
+        self._heat.ranking.clear(checked_pages(self._heat.ranking.layout, pages))

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from tierstore._engine.protocol import Epoch, Layout, Moves
 from tierstore.policies._parts.placing import hottest_first
-from tierstore.policies._parts.ranking import Ranking
+from tierstore.policies._parts.ranking import Ranking, checked_pages
 
 
 class Oracle:
@@ -29,10 +29,7 @@ class Oracle:
         if epoch.next_pages is None or epoch.next_counts is None:
             return Moves()
         ranking, layout = self._ranking, self._ranking.layout
-        ranking.scores[self._foreseen] = 0
-        ranking.lowered(self._foreseen)
-        pages = self._foreseen = np.array(epoch.next_pages, np.int64)
+        ranking.clear(self._foreseen)
+        pages = self._foreseen = checked_pages(layout, epoch.next_pages)
         ranking.scores[pages] = epoch.next_counts / layout.page_bytes[layout.table_of(pages)]
-        plan = ranking.plan(epoch)
-        plan.promote(pages)
-        return plan.finish()
+        return ranking.promote(epoch, pages)

@@ -1,5 +1,6 @@
 """``static``: place once, never move."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 
 from tierstore._engine.protocol import Epoch, Layout, Moves
 from tierstore.policies._parts.placing import hottest_first
+from tierstore.policies._parts.ranking import checked_pages
 
 
 class Static:
@@ -16,7 +18,7 @@ class Static:
 
     def start(self, layout: Layout) -> NDArray[np.uint8]:
         """Return a tier for each page."""
-        self._heat = layout.heat
+        self._layout, self._heat = layout, layout.heat
         return hottest_first(layout)
 
     def step(self, epoch: Epoch) -> Moves:
@@ -26,3 +28,10 @@ class Static:
     def heat(self) -> NDArray[Any] | None:
         """Return the heat that it was given, so that a save reopens with the same placement."""
         return self._heat
+
+    def forget(self, pages: NDArray[np.int64]) -> None:
+        """Set the heat of `pages` to 0."""
+        if self._heat is not None:
+            if self._heat is self._layout.heat:  # that array is the caller's
+                self._heat, self._layout = np.array(self._heat), replace(self._layout, heat=None)
+            self._heat[checked_pages(self._layout, pages)] = 0

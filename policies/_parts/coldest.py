@@ -32,12 +32,10 @@ def tighten(trees: Bits, scores: Bits, placement: NDArray[np.uint8]) -> None:
     """Make every bound exact."""
     leaves = trees.shape[1] // 2
     for tier in range(len(trees)):
-        for node in range(2 * leaves):
-            trees[tier, node] = EMPTY
-    for page in range(len(scores)):
-        tier, leaf = placement[page], leaves + page // BLOCK_PAGES
-        trees[tier, leaf] = min(trees[tier, leaf], scores[page])
-    for tier in range(len(trees)):
+        for leaf in range(leaves):
+            first = min(leaf * BLOCK_PAGES, len(scores))
+            end = min(first + BLOCK_PAGES, len(scores))
+            trees[tier, leaves + leaf] = _least(scores, placement, tier, first, end)
         for node in range(leaves - 1, 0, -1):
             trees[tier, node] = min(trees[tier, 2 * node], trees[tier, 2 * node + 1])
 

@@ -36,6 +36,8 @@ class Terms(NamedTuple):
     """What one sampled id adds to a score; 0 if scores are exact."""
     share: NDArray[np.float64]
     """The share of all traffic that a score of 1 stands for."""
+    least_ratio: float = 1.0
+    """A page displaces another only if its score, less the margin, is this many times as high."""
 
 
 class Draft(NamedTuple):
@@ -50,10 +52,11 @@ class Draft(NamedTuple):
     """For each tier, the share of traffic that it and the faster ones may still gain."""
 
 
-def _borrowing(function: Callable[..., Any]) -> Any:
+def borrowing(function: Callable[..., Any]) -> Any:
     """Compile a function that allocates nothing, and so needs no reference counts.
 
-    Counting them takes two atomic operations for each array in each call: most of a move's time.
+    Counting them takes two atomic operations for each array in each call: most of a move's time,
+    and much of the compiler's.
     """
     dispatcher = jit(function)
     dispatcher.targetoptions["_nrt"] = False
@@ -77,7 +80,7 @@ def sort_keys(
     return keys[:count]
 
 
-@_borrowing
+@borrowing
 def promote(
     known: Pages, terms: Terms, draft: Draft, candidates: NDArray[np.int64], tier: int
 ) -> None:
@@ -94,7 +97,7 @@ def promote(
         if score * terms.share[table] < 2 * draft.headroom[tier]:
             one_count = terms.one_count[table]
             noise = _DEVIATIONS * np.sqrt(score * one_count) - _FORGIVEN_COUNTS * one_count
-            bar = score - max(terms.margin[table], noise)
+            bar = (score - max(terms.margin[table], noise)) / terms.least_ratio
             below = np.float32(max(bar, 0.0)).view(np.uint32)
             if not _exchange(known, terms, draft, page, tier, np.int64(below)):
                 hopeless_bytes = size  # the candidates that follow are colder still
@@ -102,7 +105,7 @@ def promote(
                     return
 
 
-@_borrowing
+@borrowing
 def shed(
     known: Pages, terms: Terms, draft: Draft, candidates: NDArray[np.int64], tier: int, down: int
 ) -> None:
@@ -120,7 +123,7 @@ def shed(
                 hopeless_bytes = size
 
 
-@_borrowing
+@borrowing
 def _exchange(known: Pages, terms: Terms, draft: Draft, page: int, tier: int, below: int) -> bool:
     """Move `page` to `tier`, and out of it enough pages scoring under `below`; or do nothing."""
     start, origin = draft.tally[MOVES], known.placement[page]

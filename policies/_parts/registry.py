@@ -23,6 +23,7 @@ from tierstore._engine.protocol import Policy
 from tierstore.policies._cxl_aware import CxlAware
 from tierstore.policies._frequency import Frequency
 from tierstore.policies._interleave import Interleave
+from tierstore.policies._learned import Learned
 from tierstore.policies._lru import Lru
 from tierstore.policies._oracle import Oracle
 from tierstore.policies._static import Static
@@ -36,6 +37,7 @@ BUILT_IN: dict[str, Callable[..., Policy]] = {
     "interleave": Interleave,
     "lru": Lru,
     "oracle": Oracle,
+    "learned": Learned,
 }
 
 

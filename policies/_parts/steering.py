@@ -1,6 +1,7 @@
 """What ``cxl-aware`` makes of the latencies: how much traffic may shift, and at what price."""
 
 import math
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,9 @@ _SMOOTHING = 0.25
 
 # When the first tier carries this much, the second shows its idle latency.
 _NEARLY_ALL = 0.95
+
+# An epoch whose load is this many times its reads has latencies that tell of its copies alone.
+_MOSTLY_COPIES = 2.0
 
 # A tier has a queue if it is this much slower than at its best, or if it is this many times as
 # slow as the first: idle CXL memory takes two to three times as long as DRAM.
@@ -34,6 +38,11 @@ _FIRST_GUESS_BYTES, _FIRST_GUESS_SHARE, _MOST_DOUBLINGS = 512 * MIB, 0.01, 2
 
 # If the first tier is still too slow with this little of the other traffic, the guess was wrong.
 _NEARLY_NONE = 0.15
+
+# Bursts swing the split with no move made. The hottest pages are also taken to be cached if, over
+# this many epochs, the other pages' split swings by _LEAST_SWING and the latencies follow it: it
+# puts few pairs of epochs in the wrong order, and the split of all pages puts clearly more.
+_WATCHED_EPOCHS, _LEAST_SWING, _FEW_PAIRS, _MORE_PAIRS = 7, 0.03, 2, 3
 
 
 class _Trial(NamedTuple):
@@ -55,23 +64,29 @@ class CacheGuess:
         model_bytes = int(np.diff(layout.page_offsets) @ layout.page_bytes)
         self._first_bytes = min(_FIRST_GUESS_BYTES, _FIRST_GUESS_SHARE * model_bytes)
         self._trial: _Trial | None = None
+        self._watched: deque[tuple[float, ...]] = deque(maxlen=_WATCHED_EPOCHS)
         self.size_bytes = 0.0
 
     def cached(self, scores: NDArray[np.float32], sizes: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Return which of an epoch's pages to count as cached."""
+        """Return which of an epoch's pages count as cached, or would with a first guess."""
         # A short epoch misses many cached pages, so its own cooler ones must not fill the guess.
-        count = min(int(self.size_bytes / sizes.mean()), len(scores) // 3)
+        size_bytes = self.size_bytes or self._first_bytes
+        count = min(int(size_bytes / sizes.mean()), len(scores) // 3)
         return scores > np.partition(scores, -count - 1)[-count - 1]
 
-    def revise(self, share: float, ratio: float, shed: float) -> bool:
+    def revise(self, share: float, cool_share: float, ratio: float, shed: float) -> bool:
         """Return whether the guess changed.
 
-        `share` is the first tier's, `ratio` the log of its latency over the second's, and `shed`
-        the share that the previous epoch's moves took from it.
+        `share` is the first tier's, `cool_share` the same without the pages that `cached` names,
+        `ratio` the log of its latency over the second's, and `shed` the share that the previous
+        epoch's moves took from it.
         """
         before, trial = self.size_bytes, self._trial
         self._trial = _Trial(share, ratio)
-        if share < _NEARLY_NONE and ratio > 0:
+        self._watched.append((ratio, share, cool_share))
+        if not before and self._follows_cool_pages():
+            self.size_bytes = self._first_bytes
+        elif share < _NEARLY_NONE and ratio > 0:
             self.size_bytes = before / 4 if before > self._first_bytes / 16 else 0.0
         elif trial is not None and trial.shed + shed > _TELLING_SHARE:
             shifted, response = trial.share - share, trial.ratio - ratio
@@ -84,6 +99,15 @@ class CacheGuess:
             self._trial = None
         return self.size_bytes != before
 
+    def _follows_cool_pages(self) -> bool:
+        if len(self._watched) < _WATCHED_EPOCHS:
+            return False
+        watched = np.array(self._watched)
+        changes = watched[:, None] - watched
+        _, by_all, by_cool = (changes * changes[..., :1] < 0).sum(axis=(0, 1)) // 2
+        swing = changes[..., 2].max()
+        return bool(swing > _LEAST_SWING and by_cool <= min(_FEW_PAIRS, by_all - _MORE_PAIRS))
+
 
 class Advice(NamedTuple):
     """What an epoch's moves should keep to."""
@@ -92,6 +116,8 @@ class Advice(NamedTuple):
     """For each tier, the share of the traffic that it and the faster ones may gain; may be < 0."""
     reads_to_repay: float
     """By how many reads a page must lead for a swap to pay. 0 while no tier has a queue."""
+    limits: Vector
+    """For each tier, the share that it and the faster ones may carry."""
 
 
 class Steering:
@@ -105,32 +131,51 @@ class Steering:
         self._migration_bytes = np.zeros(len(epoch.latency_ns))
         self._shift = np.zeros(len(tiers) - 1)
         self._loaded = False
+        self.copy_share = 0.0
+        """The running share of the tiers' load that is the policy's own copies."""
+        self.loaded_epochs = 0
+        """How long the present spell of load has lasted."""
 
-    def advise(self, epoch: Epoch, read_bytes: Vector) -> Advice:
-        """Take in an epoch whose reads of memory were `read_bytes`, and say what to keep to."""
+    def advise(self, epoch: Epoch, read_bytes: Vector, cool_bytes: Vector) -> Advice:
+        """Take in an epoch whose reads of memory were `read_bytes`, and say what to keep to.
+
+        `cool_bytes` are its reads without the pages that `CacheGuess.cached` names.
+        """
         latency_ns = np.asarray(epoch.latency_ns, np.float64)[self.tiers]
-        self._latency_ns = self._latency_ns + _SMOOTHING * (latency_ns - self._latency_ns)
-        self._best_ns = np.minimum(self._best_ns, self._latency_ns)
         applied = len(epoch.applied.pages) > 0
         shift = self._shift * applied
         load_bytes = (read_bytes + self._migration_bytes * applied)[self.tiers]
         seen = np.cumsum(read_bytes)[self.tiers[:-1]] / read_bytes.sum()
+        if self._shares is None and self._loaded:  # a new guess at the cache: go on from here
+            for boundary, share in zip(self._balancer.boundaries, seen, strict=True):
+                boundary.limit = share
         expected = seen if self._shares is None else np.clip(self._shares + shift, 0, 1)
         self._shares = shares = expected + _SMOOTHING * (seen - expected)
-        headroom = np.full(len(read_bytes), np.inf)
+        headroom, limits = np.full((2, len(read_bytes)), np.inf)
 
+        copied = 1 - read_bytes[self.tiers].sum() / load_bytes.sum()
+        self.copy_share += _SMOOTHING * (copied - self.copy_share)
+        self.loaded_epochs = (self.loaded_epochs + 1) * self._loaded
+        if self._loaded and load_bytes.sum() > _MOSTLY_COPIES * read_bytes.sum():
+            headroom[self.tiers[:-1]] = 0
+            return Advice(headroom, self._reads_to_repay(), limits)
+        self._latency_ns = self._latency_ns + _SMOOTHING * (latency_ns - self._latency_ns)
+        self._best_ns = np.minimum(self._best_ns, self._latency_ns)
         first_share = load_bytes[0] / load_bytes.sum()
-        if self.cache.revise(first_share, math.log(latency_ns[0] / latency_ns[1]), -shift[0]):
+        cool_load = (cool_bytes + self._migration_bytes * applied)[self.tiers]
+        ratio = math.log(latency_ns[0] / latency_ns[1])
+        if self.cache.revise(first_share, cool_load[0] / cool_load.sum(), ratio, -shift[0]):
             # Shares mean something else from the next epoch on.
             self._balancer, self._shares = Balancer(len(self.tiers)), None
             headroom[self.tiers[:-1]] = 0
-            return Advice(headroom, self._reads_to_repay())
+            return Advice(headroom, self._reads_to_repay(), limits)
         if first_share > _NEARLY_ALL:
             self._balancer.boundaries[0].know_idle(math.log(self._best_ns[0] / self._best_ns[1]))
-        gaps = self._balancer.update(load_bytes, latency_ns, shares) - shares
+        limits[self.tiers[:-1]] = self._balancer.update(load_bytes, latency_ns, shares)
+        gaps = limits[self.tiers[:-1]] - shares
         headroom[self.tiers[:-1]] = np.where(np.abs(gaps) > SLACK, gaps, 0)
         self._loaded = bool(np.isfinite(gaps).any()) or self._queued()
-        return Advice(headroom, self._reads_to_repay() if self._loaded else 0.0)
+        return Advice(headroom, self._reads_to_repay() if self._loaded else 0.0, limits)
 
     def expect(
         self,

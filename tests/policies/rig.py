@@ -6,8 +6,8 @@ import numpy as np
 
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import DryMover, Engine
+from tierstore._replay.cost_model import CostModel
 from tierstore.hardware import load_profile
-from tierstore.hardware._model import CostModel
 from tierstore.policies import Layout, make_policy
 
 ROW_BYTES = 512

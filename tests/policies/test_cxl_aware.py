@@ -85,19 +85,39 @@ def test_it_sees_past_pages_that_the_cpu_cache_serves():
         {"latency_ns": [0, 0]},
         {"latency_ns": [900, 0]},
         {"latency_ns": [np.nan, 300]},
-        {"profile": machine(cores=8)},
+        {"latency_ns": [100, 80_000]},
     ],
 )
-def test_it_is_frequency_without_latencies_or_without_load(latencies):
-    rigs = [Rig(p, layout_of(PAGES, [500, PAGES]), **latencies) for p in ("cxl-aware", "frequency")]
+def test_it_is_learned_without_two_measured_tiers_of_memory(latencies):
+    rigs = [Rig(p, layout_of(PAGES, [500, PAGES]), **latencies) for p in ("cxl-aware", "learned")]
     moved = [rig.run(SHARES, 20, ids=3000)[0] for rig in rigs]
     assert moved[0].sum() > 0
     assert np.array_equal(*moved)
     assert np.array_equal(rigs[0].placement, rigs[1].placement)
 
 
-def test_a_tier_with_no_latency_gets_none_of_the_shed_traffic():
-    rig = Rig("cxl-aware", layout_of(PAGES, [PAGES] * 3), latency_ns=[900, 300, 0])
+def test_without_load_it_is_as_fast_as_frequency():
+    layout = layout_of(PAGES, [500, PAGES])
+    ours, plain = (
+        Rig(name, layout, profile=machine(cores=8)).run(SHARES, 40, ids=3000)[1][10:].mean()
+        for name in ("cxl-aware", "frequency")
+    )
+    assert ours > 0.99 * plain
+
+
+def test_spare_dram_does_no_harm_when_most_reads_are_of_new_pages():
+    shares = zipf(40_000, 0.5)
+
+    def speed(dram_pages):
+        rig = Rig("cxl-aware", layout_of(40_000, [dram_pages, 40_000]), profile=machine())
+        return rig.run(shares, 40, ids=2000)[1][20:].mean()
+
+    assert speed(40_000) > 0.97 * speed(24_000) > 1.45 * solve(machine(), [1, 0]).gb_per_s
+
+
+@pytest.mark.parametrize("last_ns", [0, 80_000])
+def test_storage_and_unmeasured_tiers_get_none_of_the_shed_traffic(last_ns):
+    rig = Rig("cxl-aware", layout_of(PAGES, [PAGES] * 3), latency_ns=[900, 300, last_ns])
     rig.run(SHARES, 10)
     assert set(rig.placement.tolist()) == {0, 1}
 

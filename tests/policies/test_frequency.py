@@ -1,16 +1,10 @@
-import dataclasses
-import weakref
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.policies.rig import ROW_BYTES, Rig, counts_of, layout_of, zipf
-from tierstore._base.errors import TierStoreError
-from tierstore.policies import Frequency, Layout, make_policy
-from tierstore.policies._parts import coldest, exchanges
-from tierstore.policies._parts.heat import _add_scores
+from tierstore.policies import Frequency, Layout
 
 
 def test_heat_is_the_count_halved_by_sampled_ids():
@@ -88,57 +82,6 @@ def test_large_noisy_epochs_of_steady_traffic_move_few_pages():
     assert moved[10:].mean() < 0.1 * 1000
 
 
-@pytest.mark.parametrize("name", ["frequency", "cxl-aware"])
-def test_saved_heat_restarts_warm(name):
-    layout, shares = layout_of(5000, [250, 5000]), zipf(5000)
-    before = Rig(name, layout)
-    before.run(shares, 20)
-    heat = before.engine.heat()
-    after = Rig(name, dataclasses.replace(layout, heat=heat))
-    assert after.engine.heat() == pytest.approx(heat, rel=1e-6)
-    assert shares[after.placement == 0].sum() > shares[before.placement == 0].sum() - 0.005
-    assert after.run(shares, 1, ids=500)[0] < 10
-
-
-@pytest.mark.parametrize("name", ["frequency", "cxl-aware", "lru", "oracle"])
-def test_saved_heat_is_not_kept_in_memory(name):
-    policy, heat = make_policy(name), np.ones(10, np.float32)
-    kept = weakref.ref(heat)
-    policy.start(layout_of(10, [2, 10], heat=heat))
-    del heat
-    assert kept() is None
-
-
-def test_pages_sampled_once_displace_those_never_sampled():
-    rig = Rig("frequency", layout_of(1000, [200, 1000]))
-    for first in range(200, 400, 50):
-        rig.step(np.isin(np.arange(1000), range(first, first + 50)), sample_rate=1 / 64)
-        assert not rig.placement[200 : first + 50].any()
-
-
-def test_heat_from_a_long_profile_gives_way_to_the_present():
-    rig = Rig("frequency", layout_of(4, [2, 4], heat=np.array([1e12, 1e12, 0, 0])))
-    for _ in range(10):
-        rig.step([0, 0, 16, 16])
-    assert rig.placement.tolist() == [1, 1, 0, 0]
-
-
-@pytest.mark.parametrize("name", ["frequency", "cxl-aware", "lru"])
-def test_moves_that_were_not_made_are_asked_for_again(name):
-    rig = Rig(name, layout_of(400, [3, 400]))
-    counts = np.zeros(400)
-    counts[[200, 300, 399]] = 9
-
-    def refuse(moves):
-        raise MemoryError
-
-    rig.engine._mover.move = refuse
-    with pytest.raises(MemoryError):
-        rig.step(counts)
-    del rig.engine._mover.move
-    assert rig.step(counts) == 6
-
-
 def test_a_large_layout_finds_its_coldest_pages():
     pages = 1_200_000
     heat = np.zeros(pages)
@@ -148,23 +91,6 @@ def test_a_large_layout_finds_its_coldest_pages():
     counts[[5, 777_777]] = 500
     moves = rig.engine.run_epoch(counts_of(counts)).moves
     assert moves.pages[moves.targets == 1].tolist() == [0, 1000]
-
-
-@pytest.mark.parametrize("name", ["frequency", "cxl-aware", "lru", "oracle"])
-def test_no_epoch_compiles_anything(name):
-    compiled = [coldest.admit_all, exchanges.promote, exchanges.shed, _add_scores]
-    compiled += [exchanges.sort_keys]
-    rig = Rig(make_policy(name), layout_of(50, [25, 50]), latency_ns=[900, 300])
-    before = [len(function.signatures) for function in compiled]
-    for _ in range(5):
-        rig.step(np.arange(50), upcoming=np.arange(50))
-    assert [len(function.signatures) for function in compiled] == before
-
-
-@pytest.mark.parametrize("options", [{"half_life": 0}, {"margin": -1}, {"margin": "1"}])
-def test_bad_options_are_refused(options):
-    with pytest.raises(TierStoreError, match=next(iter(options))):
-        Frequency(**options)
 
 
 def test_lru_evicts_what_was_read_longest_ago():

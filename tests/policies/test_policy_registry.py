@@ -41,8 +41,9 @@ def forget_modules(tmp_path):
 
 
 def test_each_built_in_name_gives_a_new_policy():
-    assert policy_names()[:6] == ("static", "frequency", "cxl-aware", "interleave", "lru", "oracle")
-    for name in policy_names()[:6]:
+    names = "static", "frequency", "cxl-aware", "interleave", "lru", "oracle", "learned"
+    assert policy_names()[:7] == names
+    for name in names:
         assert isinstance(make_policy(name), Policy)
         assert make_policy(name) is not make_policy(name)
 

@@ -27,13 +27,13 @@ def last_epoch(bag_sizes, samples, calls):
 def test_every_position_of_every_feature_is_as_likely_to_be_sampled(samples, calls):
     bag_sizes = [1, 64, 3, 17, 32]
     epoch = last_epoch(bag_sizes, samples, calls)
-    assert epoch.sample_rate < 0.1
+    assert epoch.sample_rate < 0.2
     read = [ROWS * table + at for table, size in enumerate(bag_sizes) for at in range(size)]
     np.testing.assert_array_equal(np.sort(epoch.pages), read)
     np.testing.assert_allclose(epoch.counts / epoch.sample_rate, samples * calls, rtol=0.3)
     assert epoch.counts.sum() / epoch.sample_rate == pytest.approx(epoch.lookups, rel=0.04)
 
 
-@pytest.mark.parametrize("calls", [20, 26, 32])
+@pytest.mark.parametrize("calls", [2, 20, 32])
 def test_steady_heavy_traffic_fills_most_of_a_buffer(calls):
     assert 0.8 * BUFFER_PAGES < last_epoch([64], 4096, calls).counts.sum() <= BUFFER_PAGES

@@ -18,7 +18,7 @@ EXAMPLES = 2000 if os.environ.get("HYPOTHESIS_PROFILE") == "thorough" else 60
 @pytest.mark.parametrize("tight", [False, True])
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_built_in_policy_passes(name, tight):
-    check_policy(name, examples=EXAMPLES, tight=tight)
+    check_policy(name, examples=EXAMPLES, tight=tight, restarts=True)
 
 
 class Idle:
@@ -106,6 +106,28 @@ class ShortHeat(Idle):
         return np.zeros(1)
 
 
+class NeverForgets(Idle):
+    def heat(self):
+        return np.arange(self.layout.page_count, 0, -1)
+
+    def forget(self, pages):
+        pass
+
+
+class KeepsItsFirstPlacement(Static):
+    first = None
+
+    def start(self, layout):
+        self.first = super().start(layout) if self.first is None else self.first
+        return self.first
+
+
+def test_a_second_start_is_checked_only_when_asked_for():
+    check_policy(KeepsItsFirstPlacement, examples=30)
+    with pytest.raises(AssertionError, match=r"past its capacity.*once started again"):
+        check_policy(KeepsItsFirstPlacement, restarts=True)
+
+
 @pytest.mark.parametrize(
     ("policy", "message"),
     [
@@ -121,6 +143,7 @@ class ShortHeat(Idle):
         (Unseeded, "not deterministic|does not settle"),
         (Thrashes, "does not settle"),
         (ShortHeat, r"heat\(\) must return"),
+        (NeverForgets, r"still has heat after forget\(\[0\]\)"),
     ],
 )
 def test_a_broken_policy_is_caught(policy, message):

@@ -31,9 +31,9 @@ from tierstore._kernels.records import (
     tally_at,
 )
 
-# Each sampled id adds to its call's time. So an epoch takes few of them while the rate is high, and
-# fills its buffer only once at most one id in 16 is sampled.
-LIGHT_PAGES, BUFFER_PAGES, HEAVY_RATE = 1 << 16, 1 << 18, 1 / 16
+# Sampling and counting this many ids takes a few hundredths of a core for each epoch a second. With
+# a quarter as many, DRAM served 4 points less of drifting traffic on 4M pages.
+BUFFER_PAGES = 1 << 18
 
 _BUFFER_BYTES = BUFFER.itemsize
 # A large call's ids have left the CPU cache by now, and a run costs little more than its first id.
@@ -117,9 +117,7 @@ def observe(call: Any) -> None:
         call.kept_count = _sample(call, buffer, call.kept, 0, call.id_count, 1)
     elif buffer.pages and buffer.rate > 0:
         # Well inside the buffer, since the number of ids that a stride will hit is random.
-        while buffer.count + call.id_count * buffer.rate > (
-            LIGHT_PAGES if buffer.rate > HEAVY_RATE else 0.98 * BUFFER_PAGES
-        ):
+        while buffer.count + call.id_count * buffer.rate > 0.98 * BUFFER_PAGES:
             _halve(buffer, pages)
         buffer.count = _sample(call, buffer, pages, buffer.count, BUFFER_PAGES, _RUN_IDS)
     release_i64(address, 0)

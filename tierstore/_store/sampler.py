@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._engine.counts import PageCounts, count_pages, merge_counts
-from tierstore._kernels.sampling import BUFFER_PAGES, HEAVY_RATE, LIGHT_PAGES, drain_buffer
+from tierstore._kernels.sampling import BUFFER_PAGES, drain_buffer
 from tierstore._store.buffers import Buffers, has_pages
 from tierstore._store.manifest import Manifest
 
@@ -145,8 +145,4 @@ def with_exact_counts(
 
 def _rate_for(lookups: int) -> float:
     """Return the highest rate at which so many lookups would not have a buffer halved."""
-
-    def fitting(pages: int) -> float:
-        return 1 / max(lookups / (_TARGET_FILL * pages), 1)
-
-    return max(fitting(LIGHT_PAGES), min(fitting(BUFFER_PAGES), HEAVY_RATE))
+    return 1 / max(lookups / (_TARGET_FILL * BUFFER_PAGES), 1)

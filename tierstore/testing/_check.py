@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import hypothesis
 import numpy as np
@@ -27,13 +28,15 @@ def check_policy(
     examples: int = 200,
     settles: bool = True,
     tight: bool = False,
+    restarts: bool = False,
     seed: int = 0,
 ) -> None:
     """Property-test a policy, and raise ``AssertionError`` with a small case if it fails.
 
     The policy must not raise. Its placements and moves must be valid and keep to the capacities
     and the budget. Two copies must answer the same input alike. It must stop moving pages when the
-    traffic stays the same. If it has ``heat()``, it must be able to start from that heat.
+    traffic stays the same. If it has ``heat()``, it must be able to start from that heat. If it
+    has ``forget(pages)``, those pages must then have the least heat.
 
     Parameters
     ----------
@@ -45,12 +48,16 @@ def check_policy(
         False skips the test of steady traffic, for a policy that is meant to keep exploring.
     tight
         Also try tiers with no room to spare, where the last cannot take every page.
+    restarts
+        Also call ``start`` again on the same object, with its heat and other capacities, as
+        ``Store.resize`` and ``Store.reload`` do.
     seed
         Chooses the cases. One seed always gives the same ones.
     """
     __tracebackhide__ = True
     examples, seed = check_int("examples", examples, 1), check_int("seed", seed)
     settles, tight = check_bool("settles", settles), check_bool("tight", tight)
+    restarts = check_bool("restarts", restarts)
     if (first := make_policy(factory)) is make_policy(factory):
         raise InvalidTypeError(
             "check_policy needs a new policy for each case: pass a class or a function that "
@@ -71,7 +78,7 @@ def check_policy(
     @hypothesis.given(cases(tight))
     def holds(case: Case) -> None:
         try:
-            _check_case(factory, case, settles)
+            _check_case(factory, case, settles, restarts)
         except _Violation as violation:
             failures.append((case, violation))
             raise _Violation from None  # one kind of failure, so that any may shrink to any other
@@ -92,12 +99,13 @@ class _Violation(Exception):
 class _Run:
     """One policy in an engine, to which this is also the source of latencies."""
 
-    def __init__(self, factory: Factory, layout: Layout, budget_bytes: int) -> None:
+    def __init__(self, factory: Factory | Policy, layout: Layout, budget_bytes: int) -> None:
         self._latency_ns = np.zeros(layout.tier_count)
         heat = None if layout.heat is None else np.array(layout.heat)  # the case's must not change
         layout = dataclasses.replace(layout, heat=heat)
         with _blamed("start()" if heat is None else "start() from heat"):
-            self.engine = Engine(layout, make_policy(factory), DryMover(), self, budget_bytes)
+            self.policy = make_policy(factory)
+            self.engine = Engine(layout, self.policy, DryMover(), self, budget_bytes)
 
     def latency_ns(self, traffic: Traffic) -> NDArray[np.float64]:
         return self._latency_ns
@@ -109,8 +117,15 @@ class _Run:
             moves = self.engine.run_epoch(reads.page_counts(), foresight).moves
         return dict(zip(moves.pages.tolist(), moves.targets.tolist(), strict=True))
 
+    def heat(self) -> NDArray[Any] | None:
+        with _blamed("heat()"):
+            heat = self.engine.heat()
+        if heat is not None and not np.isfinite(heat).all():
+            raise _Violation(f"returned heat that is not finite: {heat.tolist()}")
+        return heat
 
-def _check_case(factory: Factory, case: Case, settles: bool) -> None:
+
+def _check_case(factory: Factory, case: Case, settles: bool, restarts: bool) -> None:
     run, twin = (_Run(factory, case.layout, case.budget_bytes) for _ in range(2))
     _check_same("start()", run.engine.placement.tolist(), twin.engine.placement.tolist())
     steady = case.epochs[-1]
@@ -118,12 +133,36 @@ def _check_case(factory: Factory, case: Case, settles: bool) -> None:
         _check_same(f"epoch {index}", run.step(*step), twin.step(*step))
     if settles:
         _check_settles(run, steady)
-    with _blamed("heat()"):
-        heat = run.engine.heat()
-    if heat is not None:
-        if not np.isfinite(heat).all():
-            raise _Violation(f"returned heat that is not finite: {heat.tolist()}")
+    if (heat := run.heat()) is not None:
         _Run(factory, dataclasses.replace(case.layout, heat=heat), case.budget_bytes)
+    if hasattr(run.policy, "forget"):
+        _check_forgets(run, steady)
+    if restarts:
+        _check_restarts(run, case)
+
+
+def _check_forgets(run: _Run, steady: Reads) -> None:
+    pages = np.arange(0, run.engine.layout.page_count, 2)
+    with _blamed(f"forget({pages.tolist()})"):
+        run.policy.forget(pages)  # type: ignore[attr-defined]
+    if (heat := run.heat()) is not None and heat[pages].max() > heat.min():
+        raise _Violation(f"still has heat after forget({pages.tolist()}): {heat.tolist()}")
+    run.step(steady, steady)
+
+
+def _check_restarts(run: _Run, case: Case) -> None:
+    layout = case.layout
+    capacities = layout.capacity_bytes.copy()
+    capacities[0] //= 2
+    capacities[-1] = np.diff(layout.page_offsets) @ layout.page_bytes
+    try:
+        layout = dataclasses.replace(layout, capacity_bytes=capacities, heat=run.heat())
+        again = _Run(run.policy, layout, case.budget_bytes)
+        for reads in case.epochs:
+            again.step(reads, reads)
+    except _Violation as violation:
+        message = f"{violation}, once started again with capacity_bytes {capacities.tolist()}"
+        raise _Violation(message) from violation.__cause__
 
 
 def _check_same(where: str, answer: object, twin_answer: object) -> None:
