@@ -94,6 +94,8 @@ class Counters:
                 lookups=sum(table.tiers[name].lookups for table in tables.values()),
                 latency_ns=max((t.latency_ns for t in each if t.latency_ns), default=None),
                 huge_page_share=min(shares, default=None),
+                direct=any(tier.direct for tier in each),
+                io_engine=next((tier.io_engine for tier in each if tier.io_engine), None),
             )
         return _sum(
             ShardedStats,
@@ -128,6 +130,12 @@ def _table(each: list[TableStats], tier_names: list[str], lookups: int, skipped:
 
 
 def _sum(kind: Any, items: Sequence[Any], **given: Any) -> Any:
-    """Build the dataclass `kind`; each field that is not `given` is the sum over `items`."""
-    names = (field.name for field in dataclasses.fields(kind) if field.name not in given)
-    return kind(**given, **{name: sum(getattr(item, name) for item in items) for name in names})
+    """Build the dataclass `kind`; each field that is not `given` is the sum over `items`.
+
+    An item that has None for a field is left out of it. If all have, so has the sum.
+    """
+    for field in dataclasses.fields(kind):
+        if field.name not in given:
+            values = [value for item in items if (value := getattr(item, field.name)) is not None]
+            given[field.name] = sum(values) if values or not items else None
+    return kind(**given)
