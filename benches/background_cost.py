@@ -2,9 +2,9 @@
 
     python -m benches.background_cost [--callers 2] [--lifetime 60] [--rounds 12]
 
-Four stores take turns of one epoch interval. One neither samples nor migrates, and one has the
-default settings. Two have no budget and no rest: one runs an epoch each interval, and the other
-runs them back to back, which also lets it sample far more. Both tiers are the same memory, so a
+Stores take turns of one epoch interval. One neither samples nor migrates, one has the default
+settings, and one has them with ``frequency``. The last shows the DRAM share that is possible: it
+samples every id, and runs epochs back to back with no budget. Both tiers are the same memory, so a
 good placement gains only what comes of hot rows lying close together.
 
 The traffic is generated. Reads follow a power law over ranks, and each rank passes to a new random
@@ -15,7 +15,9 @@ import argparse
 import contextlib
 import math
 import os
+import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,9 +33,10 @@ TURN_SECONDS = 1.0
 SETTINGS = {
     "no migration": {"interval_seconds": None, "sample_rate": 0},
     "background": {},
-    "unthrottled": {"interval_seconds": None, "migration_budget": "1TiB"},
-    "back to back": {"interval_seconds": None, "migration_budget": "1TiB"},
+    "frequency": {"policy": "frequency"},
+    "full sampling": {"interval_seconds": None, "sample_rate": 1, "migration_budget": "1TiB"},
 }
+WARM_UP_IDS = 200_000  # just what one thread's buffer takes whole
 
 
 @numba.njit(nogil=True)
@@ -69,12 +72,12 @@ class Traffic:
         self._callers, self._batch, self._lifetime_seconds = callers, batch, lifetime_seconds
 
     def warm_up(self, contender: Contender) -> None:
-        """Run the epochs of the last two minutes, on about as many ids as each would sample."""
-        ids = np.empty(1 << 17, np.int64)
+        """Run the epochs of the last two minutes, on as many ids as one caller would sample."""
+        ids = np.empty(WARM_UP_IDS, np.int64)
         for second in range(120):
             ranks = self._ranks[self._rng.integers(len(self._ranks) - len(ids)) :]
             drifting_ids(ranks, second / self._lifetime_seconds, ids)
-            contender.store.lookup_batch(ids, np.arange(0, len(ids) + 1, 64))
+            contender.store.lookup_batch(ids, np.arange(0, len(ids) + 1, 50))
             contender.store.rebalance()
         contender.served_seconds, contender.warm = 120.0, contender.store.stats()
 
@@ -87,9 +90,7 @@ class Traffic:
                 pool.submit(self._call, contender, start, rng)
                 for rng in self._rng.spawn(self._callers)
             ]
-            if contender.name == "unthrottled":
-                store.rebalance()
-            while contender.name == "back to back" and not callers[0].done():
+            while contender.name == "full sampling" and not callers[0].done():
                 store.rebalance()
             seconds = [elapsed for caller in callers for elapsed in caller.result()]
         contender.served_seconds += TURN_SECONDS
@@ -114,24 +115,34 @@ def lookups_by_tier(store: ts.Store) -> np.ndarray:
     return np.array([tier.lookups for tier in store.stats().tiers.values()])
 
 
+@contextlib.contextmanager
+def paused(store: ts.Store) -> Iterator[None]:
+    """Keep the thread that runs a store's epochs occupied."""
+    begun, ended = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(store._handle.owner("pause").epochs.call, lambda: begun.set() or ended.wait())
+        begun.wait()
+        try:
+            yield
+        finally:
+            ended.set()
+
+
 def run_turns(contenders: list[Contender], traffic: Traffic, rounds: int) -> None:
     """Have the contenders take turns, each in a new order."""
     order = np.random.default_rng(0)
-    # Holding a store's writer lock keeps its epochs out of the others' turns. Its own turn then
-    # begins with an epoch that is due, so each turn pays for one.
-    locks = [contender.store._writer._lock for contender in contenders]
+    # Pausing a store keeps its epochs out of the others' turns. Its own turn then begins with an
+    # epoch that is due, so each turn pays for one.
     with contextlib.ExitStack() as stack:
-        for lock in locks:
-            stack.enter_context(lock)
-        for contender in contenders:
+        pauses = [stack.enter_context(contextlib.ExitStack()) for _ in contenders]
+        for contender, pause in zip(contenders, pauses, strict=True):
             traffic.warm_up(contender)
+            pause.enter_context(paused(contender.store))
         for _ in range(rounds):
             for index in order.permutation(len(contenders)):
-                locks[index].release()
-                try:
-                    traffic.take_turn(contenders[index])
-                finally:
-                    locks[index].acquire()
+                pauses[index].close()
+                traffic.take_turn(contenders[index])
+                pauses[index].enter_context(paused(contenders[index].store))
 
 
 def summarise(contender: Contender, baseline: Contender, warmup: int) -> list[object]:

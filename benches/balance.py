@@ -1,9 +1,12 @@
 """``cxl-aware`` beside the other policies: ``python -m benches.balance DATA``.
 
-Every figure is modelled, on ``epyc9005-leo`` with no CPU cache and with migrations charged.
+Every figure is modelled, on ``epyc9005-leo`` with migrations charged, and with no CPU cache unless
+it says so.
 """
 
 import dataclasses
+
+import numpy as np
 
 import tierstore
 from benches.common import format_table
@@ -12,13 +15,16 @@ from tierstore.hardware import best_split, load_profile, solve
 from tierstore.traces import Trace, generate
 
 POLICIES = ("static", "frequency", "lru", "interleave", "cxl-aware")
-NAMES = ("MovieTweetings", "Online Retail", "Online Retail, by basket", "web07")
+NAMES = ("MovieTweetings", "Online Retail", "Online Retail, by basket", "web07", "orm-night")
+PERCENTS = (1, 5, 20, 50, 75, 100)
 
 
-def speeds(trace: Trace, percent: float, policies=POLICIES, cores: int = 128) -> dict[str, float]:
+def speeds(
+    trace: Trace, percent: float, policies=POLICIES, cores: int = 128, cpu_cache: int | None = 0
+) -> dict[str, float]:
     """Return each policy's throughput over that of all rows in DRAM."""
     run = tierstore.replay(
-        trace, policies=policies, dram=f"{percent}%", cores=cores, cpu_cache=0, dry=True
+        trace, policies=policies, dram=f"{percent}%", cores=cores, cpu_cache=cpu_cache, dry=True
     )
     return {result.policy: result.modelled.relative_to_all_dram for result in run.results}
 
@@ -28,35 +34,31 @@ def best_speed(cores: int = 128) -> float:
     return best_split(profile).gb_per_s / solve(profile, [1, 0]).gb_per_s
 
 
-def least_dram(trace: Trace, target: float) -> str:
-    for percent in (0.25, 0.5, 1, 2, 3, 4, 5, 7, 10, 12, 15, 20, 25, 30, 40, 50, 60, 100):
-        if speeds(trace, percent, ["cxl-aware"])["cxl-aware"] >= target:
-            return f"{percent}%"
-    return "not reached"
+def growth(trace: Trace, percents=PERCENTS, **machine) -> tuple[float, float]:
+    """Return ``cxl-aware``'s worst fall as DRAM grows, and its least ratio to ``frequency``."""
+    runs = [speeds(trace, percent, ["cxl-aware", "frequency"], **machine) for percent in percents]
+    ours, plain = np.array([[run["cxl-aware"], run["frequency"]] for run in runs]).T
+    return float((1 - ours / np.maximum.accumulate(ours)).max()), float((ours / plain).min())
 
 
 def main() -> None:
     folder = data_folder(__doc__)
     traces = {"built-in (generated)": generate()} | {n: real_trace(folder, n) for n in NAMES}
     print("Modelled throughput over all rows in DRAM, with 20% DRAM and 128 cores")
-    rows = [[name, *speeds(trace, 20).values()] for name, trace in traces.items()]
-    print(format_table(["trace", *POLICIES], rows))
+    print(f"The last column has 100% DRAM, where the best split gives {best_speed():.2f}")
+    rows = [
+        [name, *speeds(trace, 20).values(), *speeds(trace, 100, ["cxl-aware"]).values()]
+        for name, trace in traces.items()
+    ]
+    print(format_table(["trace", *POLICIES, "cxl-aware, 100%"], rows))
 
-    rows = []
-    for name, trace in traces.items():
-        busy = speeds(trace, 100, ["cxl-aware", "interleave"])
-        light = speeds(trace, 100, ["cxl-aware", "frequency"], cores=8)
-        of_best, of_frequency = (
-            busy["cxl-aware"] / best_speed(),
-            light["cxl-aware"] / light["frequency"],
-        )
-        needed = least_dram(trace, 0.95 * busy["interleave"])
-        rows.append(
-            [name, busy["cxl-aware"], f"{of_best:.1%}", of_frequency, busy["interleave"], needed]
-        )
-    print(f"\nWith 100% DRAM. The best split gives {best_speed():.2f}")
-    headers = ["cxl-aware", "of the best split", "8 cores: over frequency", "interleave"]
-    print(format_table(["trace", *headers, "DRAM for 95% of interleave"], rows))
+    print(f"\nAt {PERCENTS} percent DRAM: the worst fall, and the least ratio to frequency")
+    machines = {"no cache": {}, "default cache": {"cpu_cache": None}, "8 cores": {"cores": 8}}
+    rows = [
+        [name, *("{:.1%}, {:.3f}".format(*growth(trace, **m)) for m in machines.values())]
+        for name, trace in traces.items()
+    ]
+    print(format_table(["trace", *machines], rows))
 
 
 if __name__ == "__main__":

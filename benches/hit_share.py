@@ -1,4 +1,4 @@
-"""``frequency`` beside libCacheSim's algorithms: ``python -m benches.hit_share DATA``.
+"""Our policies beside libCacheSim's algorithms: ``python -m benches.hit_share DATA``.
 
 Both place rows only between batches of 1024 lookups, and the first quarter is warm-up. A cache
 sees each lookup in order, and what it holds at the end of a batch serves the next. Its promotions
@@ -17,6 +17,7 @@ from benches.real_traces import data_folder, real_trace
 from tierstore.traces import Trace
 
 BATCH = 1024
+POLICIES = ("learned", "frequency")
 ALGORITHMS = {"S3-FIFO": "S3FIFO", "SIEVE": "Sieve", "ARC": "ARC", "LIRS": "LIRS"}
 
 
@@ -31,8 +32,8 @@ class Score(NamedTuple):
         return f"{self.dram_lookups:.1f} ({self.rows_promoted:.1f}, {self.rows_kept:.1f})"
 
 
-def frequency_score(trace: Trace, percent: int) -> Score:
-    run = tierstore.replay(trace, policies=["frequency"], dram=f"{percent}%", dry=True)
+def policy_score(trace: Trace, percent: int, policy: str) -> Score:
+    run = tierstore.replay(trace, policies=[policy], dram=f"{percent}%", dry=True)
     result = run.results[0]
     promoted = 100 * result.rows_promoted / result.lookups
     return Score(100 * result.lookup_share["dram"], promoted, promoted)
@@ -72,9 +73,10 @@ def main() -> None:
         trace = real_trace(folder, name)
         for percent in (1, 5, 20):
             caches = [cache_score(trace, percent, algorithm) for algorithm in ALGORITHMS]
-            rows.append([name, f"{percent}%", frequency_score(trace, percent), *caches])
+            ours = [policy_score(trace, percent, policy) for policy in POLICIES]
+            rows.append([name, f"{percent}%", *ours, *caches])
     print("For each 100 lookups: served from DRAM (rows promoted, rows kept to the batch's end)")
-    print(format_table(["trace", "DRAM", "frequency", *ALGORITHMS], rows))
+    print(format_table(["trace", "DRAM", *POLICIES, *ALGORITHMS], rows))
 
 
 if __name__ == "__main__":

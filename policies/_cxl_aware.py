@@ -25,8 +25,9 @@ _HALVINGS_AT_LIMIT = 1 / 3
 
 
 # A forecast of the next epoch earns its keep only if moves are cheap. When a copy costs this many
-# sampled ids, it and the plain count have an equal say.
+# sampled ids, it and the plain counts have an equal say.
 _CAUTION_COUNTS = 0.1
+_SLOW_SAY = 0.5  # of the plain counts' say, while the first tier is under its limit
 
 # With no queue a move must lead by one read, and by this many more if all the load were copies. A
 # queue that was there from the first epoch cannot be seen, and copies would only lengthen it.
@@ -39,7 +40,8 @@ _NOVEL_SHARE, _SURPLUS_SHARE = 0.1, 0.02
 # That takes many copies, once. It is done only in the first epochs of a spell of load, when it has
 # longest to repay them, and only if so many epochs read as many bytes as the model has.
 _SPREADING_EPOCHS, _MOST_MODEL_EPOCHS = range(2, 18), 128
-_SLOW_SAY = 0.5
+# Cold pages do not come back by themselves, so it must stop short of the balance.
+_LEAST_OVERLOAD, _SHARE_FOR_OVERLOAD = 0.4, 0.08
 
 
 class _Reads(NamedTuple):
@@ -174,13 +176,17 @@ class CxlAware(Learned):
         """Return pages of `tier` to shed at random, or none if hot pages will do."""
         used_bytes = self._layout.capacity_bytes - epoch.free_bytes
         surplus = used_bytes[: tier + 1].sum() / used_bytes.sum() - advice.limits[tier]
+        overload = steering.overload(epoch, tier)
         if (
-            self._forecast.novelty < _NOVEL_SHARE
+            overload < _LEAST_OVERLOAD
+            or self._forecast.novelty < _NOVEL_SHARE
             or steering.loaded_epochs not in _SPREADING_EPOCHS
             or surplus < _SURPLUS_SHARE
             or used_bytes.sum() > _MOST_MODEL_EPOCHS * np.sum(epoch.traffic_bytes)
         ):
             return np.zeros(0, np.int64)
-        shed_bytes = min(surplus, -advice.headroom[tier]) * used_bytes.sum()
+        shed_bytes = (
+            min(surplus, -advice.headroom[tier], _SHARE_FOR_OVERLOAD * overload) * used_bytes.sum()
+        )
         draws = self._random.random(len(listed.pages)) * used_bytes[tier]
         return np.flatnonzero((listed.tiers == tier) & (draws < shed_bytes * listed.stride))

@@ -191,6 +191,12 @@ class Steering:
         gains = np.bincount(ends, np.concatenate([-page_shares, page_shares]), count)
         self._shift = np.cumsum(gains)[self.tiers[:-1]].astype(np.float64)
 
+    def overload(self, epoch: Epoch, tier: int) -> float:
+        """Return the log of `tier`'s latency over the next one's, less its set point."""
+        index = int(self.tiers.searchsorted(tier))
+        ratio = epoch.latency_ns[tier] / epoch.latency_ns[self.tiers[index + 1]]
+        return math.log(ratio) - self._balancer.boundaries[index].set_point
+
     def _queued(self) -> bool:
         over_best = _STILL_QUEUED_OVER_BEST if self._loaded else _QUEUED_OVER_BEST
         limit_ns = np.minimum(over_best * self._best_ns, _QUEUED_OVER_FIRST * self._latency_ns[0])

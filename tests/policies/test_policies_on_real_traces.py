@@ -2,10 +2,12 @@ import functools
 
 import pytest
 
-from benches.balance import best_speed, speeds
+from benches.balance import best_speed, growth, speeds
 from benches.real_traces import TRACES, real_trace
 from tests.support import DATA, data, need
 from tierstore.traces import generate
+
+pytestmark = pytest.mark.slow
 
 NAMES = ["MovieTweetings", "Online Retail", "web07"]
 
@@ -17,14 +19,31 @@ def trace(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_frequency_serves_as_much_as_the_best_cache_with_a_tenth_of_the_promotions(name):
+def test_both_policies_serve_as_much_as_the_best_cache_with_far_fewer_promotions(name):
     need("libcachesim")
-    from benches.hit_share import ALGORITHMS, cache_score, frequency_score
+    from benches.hit_share import ALGORITHMS, cache_score, policy_score
 
-    ours = frequency_score(trace(name), 5)
     best = max(cache_score(trace(name), 5, algorithm) for algorithm in ALGORITHMS)
-    assert ours.dram_lookups >= best.dram_lookups
-    assert ours.rows_promoted <= best.rows_promoted / 10
+    for policy, fewer in ("frequency", 10), ("learned", 3):
+        ours = policy_score(trace(name), 5, policy)
+        assert ours.dram_lookups >= best.dram_lookups
+        assert ours.rows_promoted <= best.rows_promoted / fewer
+
+
+def test_learned_beats_the_cache_that_frequency_loses_to():
+    need("libcachesim")
+    from benches.hit_share import cache_score, policy_score
+
+    learned, plain = (policy_score(trace("web07"), 20, name) for name in ("learned", "frequency"))
+    arc = cache_score(trace("web07"), 20, "ARC")
+    assert learned.dram_lookups > arc.dram_lookups > plain.dram_lookups
+
+
+@pytest.mark.parametrize("name", ["MovieTweetings", "web07"])
+def test_cxl_aware_never_does_much_worse_with_more_dram_or_than_frequency(name):
+    fall, of_frequency = growth(trace(name), (5, 50, 75, 100), cpu_cache=None)
+    assert fall < 0.03
+    assert of_frequency > 0.97
 
 
 def test_with_a_fifth_in_dram_cxl_aware_leads_or_stays_close():
