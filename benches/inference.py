@@ -2,9 +2,9 @@
 
     python -m benches.inference [--json FILE]
 
-Every contender has the same two cores, the same weights and the same fp32 dense layers, and all
-rows are in DRAM. Contenders take turns on fresh uniform ids. OpenMP's settings are left as they
-are found, and printed.
+Every contender has the same two cores, the same weights and the same fp32 dense layers. A
+store has a tenth of its rows in DRAM and the rest in an emulated tier, under the default policy.
+Contenders take turns on fresh uniform ids. OpenMP's settings are left as they are, and printed.
 """
 
 import argparse
@@ -27,6 +27,7 @@ from tierstore.torch import tier
 
 TABLES, CORES = 8, 2
 BOTTOM, TOP = [13, 512, 256, 64], [512, 256, 1]
+TIERS = [ts.Tier("dram", "10%"), ts.Tier("cxl", emulated=True)]
 RNG = np.random.default_rng(0)
 
 
@@ -126,7 +127,7 @@ def race(
     first, *others = (contender(check) for contender in contenders.values())
     for scores in others:
         torch.testing.assert_close(scores, first, atol=0.01, rtol=0)
-    length = max(10, min(200, 6400 // samples))
+    length = max(5, min(200, 3200 // samples))
     time_turns(
         contenders,
         lambda _: [draw(rows, samples, bag) for _ in range(length)],
@@ -209,9 +210,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         for name, bag in stock_int8.emb_l.named_children()
     }
     with (
-        tier(fp32, checkpoint=stock.state_dict()) as fp32_store,
-        tier(int8, checkpoint=stock.state_dict(), dtype="int8") as store,
-        ts.Store(packed, threads=CORES) as threaded,
+        tier(fp32, checkpoint=stock.state_dict(), tiers=TIERS) as fp32_store,
+        tier(int8, checkpoint=stock.state_dict(), dtype="int8", tiers=TIERS) as store,
+        ts.Store(packed, TIERS, threads=CORES) as threaded,
         torch.inference_mode(),
     ):
         contenders = {

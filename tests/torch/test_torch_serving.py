@@ -15,6 +15,7 @@ import pytest
 
 import tierstore as ts
 from tests.support import need
+from tierstore._store import internal
 
 torch = need("torch")
 tier = need("tierstore.torch").tier
@@ -116,3 +117,19 @@ def test_in_a_rollout_each_response_comes_from_one_model():
     assert set(itertools.chain(*(worker.result() for worker in workers))) == {0, 1, 2, 3}
     gc.collect()
     assert [store() is None for store in stores] == [True] * 4 + [False]
+
+
+@pytest.mark.parametrize("place", ["safetensors", "pt", "own file"])
+def test_a_model_serves_from_flash_and_a_prefetch_spares_its_reads(place, tmp_path):
+    original, model, path = Model(), Model("meta"), tmp_path / "model"
+    save = need("safetensors.torch").save_file if place == "safetensors" else torch.save
+    save(original.state_dict(), path)
+    where = {"path": tmp_path} if place == "own file" else {"in_place": True, "direct": True}
+    tiers = [ts.Tier("dram", 0), ts.Tier("flash", **where)]
+    with tier(model, checkpoint=path, tiers=tiers, interval_seconds=None) as store:
+        model.rows.weight.prefetch(IDS)
+        internal.finish_prefetches(store)
+        reads = store.stats().tiers["flash"].reads
+        same(model.rows(IDS), original.rows(IDS))
+        assert store.stats().tiers["flash"].reads == reads > 0
+        same(model(IDS), original(IDS))

@@ -213,6 +213,13 @@ def test_a_table_shared_with_a_module_that_pools_otherwise_matches():
     assert_same_output(model["collection"](features), expected)
 
 
+def test_a_collection_pools_in_its_own_way_after_a_reload_of_bare_weights():
+    module, new, features = bags(pooling="MEAN"), bags(pooling="MEAN"), batch(ORDERS[2])
+    store = tier(module)
+    store.reload({name: new.get_submodule(name).weight for name in store.tables})
+    assert_same_output(module(features), new(features))
+
+
 def test_position_weights_around_a_collection_still_apply():
     processed = need("torchrec.modules.fp_embedding_modules")
     position = need("torchrec.modules.feature_processor_").PositionWeightedModule

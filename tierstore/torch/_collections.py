@@ -70,13 +70,12 @@ class TieredEmbeddingBagCollection(EmbeddingBagCollectionInterface, _Collection)
         self._names = [feature.name for feature in features]
         self._tables = [bag.table for bag in self._bags]
         self._dims = [bag.embedding_dim for bag in self._bags]
-        # lookup_batch pools as the table does. A table shared with a module that pools otherwise,
-        # and a weighted mean, need a call for each feature.
+        self._modes = [bag.mode for bag in self._bags]
+        # Padding that is the module's own, and a weighted mean, need a call for each feature.
         self._batched = all(
-            (bag.mode, bag.padding_idx) == (table.mode, table.padding_idx)
+            bag.padding_idx == bag._handle.store.tables[bag.table].padding_idx
             and (bag.mode == "sum" or not self._is_weighted)
             for bag in self._bags
-            for table in [bag._handle.store.tables[bag.table]]
         )
 
     def embedding_bag_configs(self) -> list[Any]:
@@ -114,8 +113,9 @@ class TieredEmbeddingBagCollection(EmbeddingBagCollectionInterface, _Collection)
         for run in _runs(positions):
             tables, dims = [self._tables[f] for f in run], [self._dims[f] for f in run]
             handle, first = self._bags[0]._handle, positions[run[0]]
+            modes = [self._modes[f] for f in run]
             pooled = _operators.pool_features(
-                handle, tables, sum(dims), first, samples, ids, offsets, weights
+                handle, tables, modes, sum(dims), first, samples, ids, offsets, weights
             )
             if run == list(range(len(positions))):
                 return pooled

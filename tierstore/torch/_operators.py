@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing as is_tracing
 from torch.compiler import is_compiling, is_exporting
-from torch.jit import is_tracing
 
 from tierstore._base.errors import (
     InvalidTypeError,
@@ -91,6 +91,7 @@ def _embedding_shape(table: str, dim: int, ids: Tensor) -> Sequence[int]:
 def _pool_features(
     store: Store,
     tables: Sequence[str],
+    modes: Sequence[str],
     width: int,
     first: int,
     samples: int,
@@ -103,6 +104,16 @@ def _pool_features(
     if len(bounds) != len(tables) * samples + 1:
         bounds = bounds[first * samples : (first + len(tables)) * samples + 1]
     start, stop = int(bounds[0]), int(bounds[-1])
+    # lookup_batch pools as each table does, which another module or a reload may have decided.
+    infos = store.tables
+    if any(t in infos and infos[t].mode != mode for t, mode in zip(tables, modes, strict=True)):
+        parts = []
+        for at, (table, mode) in enumerate(zip(tables, modes, strict=True)):
+            own = offsets[(first + at) * samples : (first + at + 1) * samples + 1]
+            span = slice(own[0], own[-1])
+            bags = ids[span], own - own[0], None if weights is None else weights[span]
+            parts.append(_embedding_bag(store, table, 0, *bags, mode, True, None))
+        return torch.cat(parts, dim=1)
     pooled = store.lookup_batch(
         values[start:stop],
         bounds - start if start else bounds,
@@ -113,7 +124,7 @@ def _pool_features(
 
 
 def _pool_features_shape(
-    tables: Sequence[str], width: int, first: int, samples: int, *tensors: Tensor | None
+    tables: Sequence[str], modes: Sequence[str], width: int, first: int, samples: int, *tensors: Any
 ) -> Sequence[int]:
     return samples, width
 
@@ -172,7 +183,7 @@ def _operator(
 
 def _check_capture(table: str, handle: Handle) -> None:
     """Refuse to be part of a program that would outlive its tables."""
-    if is_tracing() or (is_exporting() and not handle.is_shared):
+    if torch.jit.is_tracing() or (is_exporting() and not handle.is_shared):
         raise UnsupportedError(
             f"a traced or exported model would lack table {table!r}, which is in a store; use "
             "torch.compile, or torch.export on a shared store: tier(model, share=NAME)"
@@ -189,8 +200,8 @@ embedding_bag = _operator(
 embedding = _operator("embedding", "str table, int dim, Tensor ids", _embedding, _embedding_shape)
 pool_features = _operator(
     "pool_features",
-    "str[] tables, int width, int first, SymInt samples, Tensor ids, Tensor offsets, "
-    "Tensor? weights",
+    "str[] tables, str[] modes, int width, int first, SymInt samples, Tensor ids, "
+    "Tensor offsets, Tensor? weights",
     _pool_features,
     _pool_features_shape,
 )

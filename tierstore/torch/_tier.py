@@ -127,7 +127,8 @@ def _check_binding(store: object, checkpoint: object, options: Mapping[str, Any]
 
 def _weights(survey: Survey, store: Store) -> dict[Member, TieredWeight]:
     names = match_tables(survey.tables, store.tables, "the store")
-    handle, weights = Handle(store), {}
+    handle = Handle(store)
+    weights: dict[Member, TieredWeight] = {}
     for name, members in survey.tables.items():
         first = members[0].behaviour
         weight = TieredWeight(BoundTable(handle, names[name], first.form), first.output_dtype)

@@ -1,0 +1,47 @@
+"""The language-model example and its benchmarks, on a small model that is published to a folder."""
+
+import json
+
+import pytest
+
+from tests.support import need
+
+hf, example = need("transformers"), need("examples.language_model")
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    words = " ".join(example.sentences()[:200]).lower().split()
+    tokens = dict.fromkeys(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])
+    hf.BertTokenizer({token: at for at, token in enumerate(tokens)}).save_pretrained(folder)
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    hf.BertModel(hf.BertConfig(vocab_size=5000, hidden_size=64, **sizes)).save_pretrained(folder)
+    return str(folder)
+
+
+def test_the_example_finds_its_query_and_equals_stock(published, capsys):
+    query = example.sentences()[7]
+    example.main(["--model", published, "--sentences", "40", "--query", query, "--check"])
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0] == f"1.00  {query}"
+    assert lines[-2:] == [
+        "2.0% of embeddings.word_embeddings is in DRAM",
+        "largest difference from the stock model: 0",
+    ]
+
+
+def test_the_example_names_a_text_that_it_cannot_read(published, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        example.main(["--model", published, "--text", str(tmp_path / "absent.txt")])
+    assert "absent.txt" in capsys.readouterr().err
+
+
+def test_the_ngram_benchmark_measures_each_way(tmp_path):
+    sizes = ["--size", "1MB", "--width", "64", "--layers", "2", "--rounds", "1"]
+    places = ["--folder", str(tmp_path), "--json", str(tmp_path / "out.json")]
+    need("benches.inference_ngrams").main([*sizes, *places])
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert list(results) == ["resident", "flash", "flash, prefetch"]
+    assert all(figure > 0 for result in results.values() for figure in result.values())
