@@ -40,9 +40,11 @@ class State(enum.IntEnum):
 
     SERVING = 0
     REPLACED = 1
-    """The name has a newer segment, and this one's rows may be gone."""
+    """The name has a newer segment, which readers move on to."""
     ORPHANED = 2
     """The owner has closed. The rows stay, and a reader may open its gate again."""
+    FREED = 3
+    """It was replaced, and its rows are gone."""
 
 
 class Slots:
@@ -68,7 +70,11 @@ class Slots:
         self.own = OWNER_SLOT if segment.is_owner else self._find_free()
         if segment.is_owner and self.locks is not None:
             self.locks.try_lock(OWNER_SLOT)
+        # The slot's last holder closed its gate. The system call orders the two steps around it.
+        self.reopen()
         self.allocate_payload(self.own)
+        if self.state is not State.SERVING:
+            self._gates[self.own, 0, CLOSING_WORD] = 1
         self.address = address_of(self._gates[self.own])
         """Of this process's gate."""
         self.forget_readers()

@@ -13,7 +13,7 @@ from tierstore._base.errors import (
     UnsupportedError,
 )
 from tierstore._memory.segment import Segment
-from tierstore._memory.slots import OWNER_SLOT, State
+from tierstore._memory.slots import OWNER_SLOT, Slots, State
 from tierstore._store.commands import CommandThread
 from tierstore._store.manifest import Manifest
 from tierstore._store.names import SharedName
@@ -100,11 +100,13 @@ class Follower:
         """Move on to the named generation if there is one, and return whether all is settled."""
         reader, named = self._reading.reader, self._name.inode()
         view = None if reader is NO_READER else reader.view
-        is_usable = view is not None and view.readers.state is not State.REPLACED
+        is_usable = view is not None and _has_rows(view.readers)
         is_refused = self._refused[0] == named and time.monotonic() < self._refused[1]
         if view is None or (named != view.inode and not (is_usable and is_refused)):
             try:
-                if (file := self._name.open() or self._take_inherited()) is not None:
+                # An owner may have been killed just as it gave the name to a new generation.
+                is_member = view is not None or self._inherited is not None
+                if file := self._name.open(even_if_unused=is_member) or self._take_inherited():
                     self._read(file)
                     return False
             except (TierStoreError, OSError) as error:
@@ -119,7 +121,9 @@ class Follower:
                 f"no store is shared under the name {self._name.name!r} by this user: start its "
                 "owner first, or give Store.attach a timeout_seconds"
             )
-        if view.readers.state is State.ORPHANED:
+        if view.readers.state is not State.SERVING:
+            if not _has_rows(view.readers):  # it was replaced just now
+                return False
             view.readers.reopen()
         if not view.readers.is_held(OWNER_SLOT) and self._look not in reader.lookups.before:
             reader.has_lost_owner = True
@@ -165,3 +169,10 @@ class Follower:
         if (file := self._inherited) is not None:
             self._inherited = None
             file.close()
+
+
+def _has_rows(slots: Slots) -> bool:
+    """Return whether a segment is being served or, if not, will keep its rows for good."""
+    has_owner = slots.is_held(OWNER_SLOT)  # first: an owner that is gone frees nothing more
+    state = slots.state
+    return state is not State.FREED and not (state is State.REPLACED and has_owner)

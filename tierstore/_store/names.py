@@ -84,14 +84,14 @@ class SharedName:
             _remove(f"{self.path}@lock")
             lock.close()
 
-    def open(self) -> BinaryIO | None:
-        """Return the file that has the name, unless no living process uses it."""
+    def open(self, *, even_if_unused: bool) -> BinaryIO | None:
+        """Return the file that has the name, if a living process uses it."""
         with self._opening(), contextlib.suppress(FileNotFoundError):
             file = open(os.open(self.path, os.O_RDWR | os.O_NOFOLLOW), "r+b", buffering=0)  # noqa: SIM115
             with contextlib.ExitStack() as stack:
                 stack.enter_context(file)
                 self._check_private(file.fileno())
-                if _is_held(f"/proc/self/fd/{file.fileno()}", 0, MAX_PROCESSES):
+                if even_if_unused or _is_held(f"/proc/self/fd/{file.fileno()}", 0, MAX_PROCESSES):
                     stack.pop_all()
                     return file
         return None

@@ -183,6 +183,7 @@ class Owner:
         if generation is not self.generation and slots.state is State.REPLACED:
             reloading.carry_lookups(view, self.generation.view)  # with the calls that were running
         if view.manifest.is_shared and slots.are_idle():
+            slots.announce(State.FREED)
             for region in view.large_regions:
                 region.release()
         generation.close()

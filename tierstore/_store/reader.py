@@ -1,5 +1,6 @@
 """Reads one generation of a store. Every process that uses the store has one."""
 
+import contextlib
 import time
 from types import MappingProxyType
 from typing import Any
@@ -45,7 +46,8 @@ class Reader:
         self.has_lost_owner = False
         self._huge_pages: tuple[Any, list[float | None]] = None, []
         if homes is None:
-            self.packed_rows(next(iter(self.tables)), np.zeros(0, np.int64))  # compiles
+            with contextlib.suppress(StoreClosedError):
+                self.packed_rows(next(iter(self.tables)), np.zeros(0, np.int64))  # compiles
 
     @property
     def is_newest(self) -> bool:
