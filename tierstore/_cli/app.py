@@ -17,6 +17,7 @@ COMMANDS = {
     "plan": "Find the least DRAM, and the settings, that reach a target.",
     "convert": "Write any trace in the native format.",
     "generate": "Write a seeded, generated trace in the native format.",
+    "share": "Own a saved store, for other processes to attach to.",
     "doctor": "Show this machine's memory tiers and what the kernel uses.",
     "calibrate": "Measure this machine's tiers into a hardware profile.",
     "pim": "Model pooling on processing-in-memory modules.",
