@@ -1,0 +1,61 @@
+"""Reader processes against every change and every death, and proof that the check can fail."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.deployment.stress import ALL, TICKS, Ledger
+from tests.serving.processes import output_of
+from tests.serving.stress import rows_of
+
+STRESS = """
+    import sys
+    from tests.deployment.stress import main
+    main(sys.argv[1], 10**8)
+"""
+
+SABOTAGE = """
+    from tierstore._memory.slots import Slots
+    assert Slots.{method}
+    Slots.{method} = lambda *arguments: True
+"""
+
+
+@pytest.mark.slow
+def test_of_a_hundred_million_rows_none_is_wrong_whoever_is_killed(name):
+    report = json.loads(output_of(STRESS, name))
+    print(report)
+    assert report["faults"] == {}
+    assert report["counts"]["rows"] >= 10**8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "faults"),
+    [("wait", {"wrong", "torn"}), ("announce", {"stale"})],
+    ids=["the wait before frame reuse", "telling readers of a reload"],
+)
+def test_the_same_run_fails_without(name, method, faults):
+    report = json.loads(output_of(SABOTAGE.format(method=method) + STRESS, name))
+    assert report["faults"].keys() & faults
+
+
+@pytest.mark.parametrize(
+    ("kind", "cells", "value"),
+    [
+        ("wrong", np.s_[0::2], 8),
+        ("torn", np.s_[3], 2 * TICKS - 1),
+        ("stale", np.s_[1::2], 2 * TICKS - 3),
+        ("unwritten", np.s_[1::2], 2 * TICKS - 1),
+        ("mixed", np.s_[1::2], 2 * TICKS),
+    ],
+)
+def test_one_bad_row_of_each_kind_is_found(kind, cells, value):
+    ledger, rows = Ledger(), rows_of("narrow", ALL, 2 * TICKS - 2)
+    ledger.done[:] = 2 * TICKS - 2
+    ledger.begun[:] = 2 * TICKS - 2 * (kind == "unwritten")
+    assert not any(ledger.faults_of(lambda: {"narrow": rows}, ALL)[0].values())
+    rows[7, cells] = value
+    faults, _ = ledger.faults_of(lambda: {"narrow": rows}, ALL)
+    assert {name: count for name, count in faults.items() if count} == {kind: 1}
