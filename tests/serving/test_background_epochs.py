@@ -77,7 +77,14 @@ def test_a_slow_policy_is_run_less_often():
 
 
 def test_close_does_not_wait_for_the_next_epoch():
-    ts.Store({"t": WEIGHTS}, TIERS, interval_seconds=3600).close()
+    before = set(threading.enumerate())
+    store = ts.Store({"t": WEIGHTS}, TIERS, interval_seconds=3600)
+    store.rebalance()  # so that the thread has started, and now waits out the interval
+    assert set(threading.enumerate()) - before
+    closing = threading.Thread(target=store.close, daemon=True)
+    closing.start()
+    closing.join(60)
+    assert not set(threading.enumerate()) - before
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,11 @@
 
 import json
 
+import pytest
+
 from tests.serving.processes import output_of
+
+pytestmark = pytest.mark.slow
 
 STRESS = """
     from tests.serving.stress import main

@@ -9,6 +9,7 @@ import pytest
 
 import tierstore as ts
 from tests.reference import DTYPES, MODES, assert_close, pool, random_rows
+from tests.serving.processes import wait_until
 from tests.stores import (
     assert_same_bits,
     make_store,
@@ -216,7 +217,7 @@ def test_many_threads_call_at_once_while_pages_move(threading_mode):
 
 def test_a_caller_that_changes_its_arrays_during_a_lookup_gets_an_answer_or_an_error():
     ids, starts = random_bags(np.random.default_rng(0), 10, [50] * 2000)
-    stop = threading.Event()
+    stop, outcomes = threading.Event(), {"answer": 0, "error": 0}
 
     def scribble():
         while not stop.is_set():
@@ -226,18 +227,24 @@ def test_a_caller_that_changes_its_arrays_during_a_lookup_gets_an_answer_or_an_e
                 array[position] = kept
                 stop.wait(0.0003)
 
+    def has_had_each_outcome_often():
+        try:
+            assert_same_bits(store.lookup("t", ids, starts), expected)
+            outcomes["answer"] += 1
+        except ts.TierStoreError:
+            outcomes["error"] += 1
+        return min(outcomes.values()) >= 20
+
     with make_store({"t": ROWS}, sample_rate=1) as store, ThreadPoolExecutor(1) as other:
         expected = store.lookup("t", ids, starts)
-        other.submit(scribble)
+        scribbling = other.submit(scribble)
         try:
-            for _ in range(100):
-                try:
-                    assert_same_bits(store.lookup("t", ids, starts), expected)
-                except ts.TierStoreError:
-                    continue
+            wait_until(has_had_each_outcome_often)
         finally:
             stop.set()
-        store.rebalance()
+        scribbling.result()
+        store.rebalance()  # which would fail on a scribbled id that had been sampled
+        assert_same_bits(store.lookup("t", ids, starts), expected)
 
 
 def test_a_forked_child_serves_with_threads_of_its_own():
