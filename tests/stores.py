@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import uuid
 
 import numpy as np
 from hypothesis import strategies as st
@@ -13,15 +14,7 @@ from tests.reference import random_rows
 from tests.support import ROOT
 from tierstore.policies import Moves
 
-# Each of these gets a loop of its own, which takes a second to compile. Other dimensions share one.
-# A generic CPU has few and narrow registers: 80 values already spill, and compile far sooner.
-REGISTER_DIMS = (16, 80) if os.environ.get("NUMBA_CPU_NAME") == "generic" else (16, 128, 256)
-dims = st.one_of(
-    st.sampled_from(REGISTER_DIMS),
-    st.integers(1, 256).filter(lambda dim: dim % 16),
-    st.integers(257, 1100),
-    st.sampled_from([512, 1024, 1025, 2049]),
-)
+dims = st.one_of(st.integers(1, 300), st.sampled_from([16, 64, 128, 256, 512, 1025, 2049]))
 rngs = st.integers(0, 2**32).map(np.random.default_rng)
 # Long bags and runs of empty ones both carry the prefetcher's look-ahead over bag boundaries.
 bag_lengths = st.lists(st.one_of(st.integers(0, 3), st.integers(0, 90)), max_size=10)
@@ -34,6 +27,16 @@ def two_tiers(dram="30%"):
 def make_store(tables, tiers=None, policy="static", **options):
     """Return a store on two tiers whose pages move only when a test says so."""
     return ts.Store(tables, tiers or two_tiers(), policy, **{"interval_seconds": None} | options)
+
+
+def new_name():
+    """Return a name to share a store under, which no other test has."""
+    return f"test-{uuid.uuid4().hex}"
+
+
+def files_of(name):
+    """Return what a shared store has left in shared memory."""
+    return [file for file in os.listdir("/dev/shm") if name in file]
 
 
 def random_table(rng, rows, dim, dtype, **options):

@@ -30,7 +30,7 @@ def test_a_save_opens_on_any_tiers_with_the_same_answers(tmp_path, opened_on):
         dtype: ts.Table(weights(12)[:-3], dtype=dtype, mode="mean", padding_idx=2, page_rows=8)
         for dtype in FORMATS
     }
-    ids, offsets = np.tile(ALL[:-3], 5), np.arange(0, 5 * (ROWS - 3) + 1, 5)
+    ids, offsets = np.tile(ALL[:-3], len(tables)), np.arange(0, len(tables) * (ROWS - 3) + 1, 5)
     with ts.Store(tables, TIERS["emulated"], Shuffle()) as store:
         store.update("int4", [7], np.ones((1, 12)))
         store.rebalance()

@@ -6,7 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidTypeError
-from tierstore._base.formats import BF16
+from tierstore._base.formats import BF16, FP8
+
+_OTHER_FLOATS: dict[str, Any] = {BF16.element_name: BF16, FP8.element_name: FP8}
+"""NumPy has these through ml_dtypes, and torch cannot hand them over by itself."""
+_OF_TORCH = {f"torch.{name}": stored for name, stored in _OTHER_FLOATS.items()}
 
 
 def as_array(name: str, value: Any) -> NDArray[Any]:
@@ -25,7 +29,7 @@ def as_array(name: str, value: Any) -> NDArray[Any]:
 def as_real_array(name: str, value: Any) -> NDArray[Any]:
     """Return `value` as an array of real numbers."""
     array = as_array(name, value)
-    if array.dtype.kind not in "fiu" and array.dtype.name != BF16.element_name:
+    if array.dtype.kind not in "fiu" and array.dtype.name not in _OTHER_FLOATS:
         raise InvalidTypeError(f"{name} must hold real numbers, not {describe(value, array)}")
     return array
 
@@ -36,8 +40,9 @@ def describe(value: object, array: NDArray[Any]) -> str:
 
 
 def _from_tensor(tensor: Any) -> NDArray[Any]:
-    if str(tensor.dtype) == "torch.bfloat16":
+    if stored := _OF_TORCH.get(str(tensor.dtype)):
         import torch  # already loaded, since the caller has a tensor
 
-        return tensor.detach().view(torch.int16).numpy().view(BF16.element)
+        bits = torch.int16 if stored.element.itemsize == 2 else torch.int8
+        return tensor.detach().view(bits).numpy().view(stored.element)
     return (tensor.detach() if tensor.requires_grad else tensor).numpy()

@@ -17,6 +17,12 @@ class IdOutOfRangeError(TierStoreError, IndexError):
     """An id is negative or past the end of its table."""
 
 
+class UnknownKeyError(IdOutOfRangeError, KeyError):
+    """A keyed table does not have a key."""
+
+    __str__ = Exception.__str__  # KeyError would print the sentence in quotes
+
+
 class UnknownNameError(TierStoreError, KeyError, ValueError):
     """No table, policy, column or preset has this name."""
 

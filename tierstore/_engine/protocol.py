@@ -125,7 +125,9 @@ class Policy(Protocol):
     """Decides which tier holds each page.
 
     A policy may also have ``heat()``, which returns a number for each page: ``Store.save`` keeps
-    it, and `Layout.heat` brings it back. One object serves one store.
+    it, and `Layout.heat` brings it back. ``forget(pages)``, if it has that, is told of the pages
+    whose keys were all deleted. One object serves one store, which calls `start` again after a
+    resize or a reload.
     """
 
     def start(self, layout: Layout) -> NDArray[np.uint8]:

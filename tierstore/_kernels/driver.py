@@ -30,6 +30,7 @@ from tierstore._base.raw import (
 )
 from tierstore._base.readers import CLOSED, enter, leave
 from tierstore._kernels.fetching import request_row
+from tierstore._kernels.keys import find_rows
 from tierstore._kernels.pooling import call_loop
 from tierstore._kernels.records import (
     BAD_INPUT,
@@ -42,6 +43,7 @@ from tierstore._kernels.records import (
     call_at,
     feature_at,
     in_range,
+    keyed_at,
     load_index,
     store_at,
 )
@@ -91,6 +93,16 @@ def compiled_driver() -> Driver:
 
 
 @inline
+def _are_known(call: Any, feature: int) -> bool:
+    ticket = enter(store_at(call.store, 0).readers)
+    if ticket == CLOSED:
+        return True  # pooling will find that out too
+    status = find_rows(call, feature, 0, call.bags)
+    leave(ticket)
+    return status == OK
+
+
+@inline
 def _is_valid(call: Any) -> bool:
     """Check every offset and id ahead of pooling."""
     store = store_at(call.store, 0)
@@ -102,9 +114,13 @@ def _is_valid(call: Any) -> bool:
             if not previous <= offset <= call.id_count:
                 return False
             previous = offset
-        if not store.skip_out_of_range:
-            rows = page_table_at(store.page_tables, feature_at(call.features, feature).table).rows
-            ids, id_bytes = call.ids, call.id_bytes
+        table = feature_at(call.features, feature).table
+        if feature_at(call.features, feature).is_keyed:
+            if keyed_at(store.keyed, table).raises and not _are_known(call, feature):
+                return False
+        elif not store.skip_out_of_range:
+            rows = page_table_at(store.page_tables, table).rows
+            ids, id_bytes = call.keys or call.ids, call.key_bytes or call.id_bytes
             for position in range(first, previous):
                 if not in_range(load_index(ids, id_bytes, position), rows):
                     return False
@@ -160,13 +176,18 @@ def _pool_in_memory(address: int, part: int) -> int:
 
 @inline
 def _pool_part(address: int, part: int) -> int:
-    store = store_at(call_at(address, 0).store, 0)
+    call = call_at(address, 0)
+    store = store_at(call.store, 0)
     ticket = enter(store.readers)
     if ticket == CLOSED:
         return STORE_CLOSED
-    if store.pool_staged:
+    status = OK
+    for feature in range(call.feature_count if call.keys else 0):
+        first, last = bags_of_part(call, part, feature)
+        status = max(status, find_rows(call, feature, first, last))
+    if status == OK and store.pool_staged:
         status = _call_staged(store.pool_staged, address, part)
-    else:
+    elif status == OK:
         status = _pool_in_memory(address, part)
     leave(ticket)
     return status
@@ -207,6 +228,7 @@ def _start(
     parts: int,
     threads: int,
     owners: int,
+    rows: int,
 ) -> int:
     """Fill in the call. With no `threads`, run it too. Returns its status so far.
 
@@ -230,6 +252,8 @@ def _start(
         call.weights = data_of(weights)
     if kept:
         call.kept = data_of(kept)
+    if rows:
+        call.keys, call.key_bytes, call.ids, call.id_bytes = call.ids, id_bytes, data_of(rows), 8
     if owners:
         call.owners = data_of(owners)
     if bag_start(call, 0) != 0 or bag_start(call, feature_count * bags) != call.id_count:
@@ -251,7 +275,7 @@ def _gather(
     # fmt: off
     return _start(
         no, store, feature, one, ids, count, id_bytes, no, no, no, count, one,
-        no, out, 4 * dim, no, no, one, no, no,
+        no, out, 4 * dim, no, no, one, no, no, no,
     )
     # fmt: on
 

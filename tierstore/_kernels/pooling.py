@@ -164,7 +164,7 @@ def pooling_loop(variant: Variant) -> Callable[[int, int, int, int, int], int]:
         atomic_add(tally + _READ, read)
         if skipped:
             atomic_add(tally + _SKIPPED, skipped)
-        return BAD_INPUT if skipped and not store.skip_out_of_range else OK
+        return BAD_INPUT if skipped and not (store.skip_out_of_range or feature.is_keyed) else OK
 
     # The name tells variants apart in the disk cache, and in a profiler.
     pool.__name__ = pool.__qualname__ = f"pool_{dtype}_{width.least}_to_{width.most}"

@@ -20,13 +20,19 @@ STORE = int_record(
     "kernels "  # for each table, the address of its pooling loop
     "skip_out_of_range "
     "buffers buffer_count "
+    "keyed probe "  # a KEYED for each table, and the address of the function that probes an index
     "pool_staged stage stager"  # see staging.py; 0 if all rows are in memory
 )
-FEATURE = int_record("table mode padding column")
+KEYED = int_record(
+    "index "  # 0 for a table that has no keys
+    "stand_in raises"  # the row of an unknown key, or a negative one; and whether it is an error
+)
+FEATURE = int_record("table mode padding column is_keyed")
 CALL = int_record(
     "status parts_done "  # first, since atomics find them by address
     "store features feature_count "
     "ids id_count id_bytes "
+    "keys key_bytes "  # see keys.py; 0 if no table of the call is keyed
     "offsets offset_count offset_bytes "
     "bags bag_size "  # bags of each feature; and their size, where there are no offsets
     "weights out out_stride "
@@ -50,7 +56,7 @@ BUFFER = int_record(
 )
 
 store_at, feature_at, call_at = map(record_reader, (STORE, FEATURE, CALL))
-span_at, tally_at, buffer_at = map(record_reader, (SPAN, TALLY, BUFFER))
+span_at, tally_at, buffer_at, keyed_at = map(record_reader, (SPAN, TALLY, BUFFER, KEYED))
 
 
 @inline

@@ -14,7 +14,7 @@ _INT32, _INT64, _UINT64 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.ui
 
 def read_keys(name: str, value: object) -> NDArray[Any]:
     """Return integers as contiguous int32 or int64, in their shape, and if possible in place."""
-    array = as_array(name, value)
+    array = value if type(value) is np.ndarray else as_array(name, value)
     dtype = array.dtype
     if dtype is not _INT64 and dtype is not _INT32:
         if dtype == _UINT64:

@@ -131,6 +131,10 @@ class KeyIndex:
         self._used.mark(rows, used=False)
         return rows
 
+    def have_keys(self, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Return whether each row belongs to a key."""
+        return self._used.are_used(rows)
+
     def items(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Return every key and its row, in the order of the rows, as `build` takes them."""
         rows = self._used.listed()

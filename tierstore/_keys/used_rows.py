@@ -28,6 +28,11 @@ class UsedRows:
         _list_free(self._words, self._counts, rows)
         return rows
 
+    def are_used(self, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Return whether each row is used. Those past the last are not."""
+        words = self._words.take(rows >> 6, mode="clip")
+        return (words >> (rows & 63) & 1 != 0) & (rows >> 6 < len(self._words))
+
     def listed(self) -> NDArray[np.int64]:
         """Return the used rows, in order."""
         words = self._words[: len(np.trim_zeros(self._counts, "b")) * _BLOCK_WORDS]

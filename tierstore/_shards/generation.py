@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +53,11 @@ class Generation:
             with self._left:
                 self._calls -= 1
                 self._left.notify()
+
+    def gather(self, features: Features, ids: NDArray[Any], given: object) -> NDArray[np.float32]:
+        """Return the row of each id, in the shape of the ids."""
+        rows = self.pool(features, requests.gather_request(ids, given))
+        return rows.reshape(*ids.shape, features.width)
 
     def retire(self) -> None:
         """Turn new calls away, and wait for those that are running."""

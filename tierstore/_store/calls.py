@@ -7,13 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.errors import TierStoreError
+from tierstore._keys.given import read_keys
 from tierstore._store.requests import (
-    NO_OFFSETS,
-    NO_WEIGHTS,
-    Request,
     bag_request,
     batch_request,
-    index_array,
 )
 
 
@@ -21,7 +18,7 @@ class Calls:
     """Hands each call whole to one reader, and to the next if a reload came in between."""
 
     _reading: Any
-    """Its ``reader`` has ``features``, a `FeatureCache`, and ``pool(features, request, out)``."""
+    """Its ``reader`` has ``features``, and ``pool`` and ``gather`` as `Lookups`."""
 
     def lookup(
         self,
@@ -42,7 +39,7 @@ class Calls:
         table
             Its name.
         indices
-            Row numbers: 1-D with `offsets`, or 2-D with one bag a row.
+            Row numbers, or keys: 1-D with `offsets`, or 2-D with one bag a row.
         offsets
             Where each bag starts in `indices`.
         mode, padding_idx
@@ -115,10 +112,7 @@ class Calls:
         while True:
             reader = self._reading.reader
             try:
-                features, array = reader.features.for_rows(table), index_array("ids", ids)
-                sample_bags = array.size // len(array) if array.ndim > 1 and array.size else 1
-                request = Request(array.ravel(), NO_OFFSETS, array.size, 1, NO_WEIGHTS, sample_bags)
-                return reader.pool(features, request).reshape(*array.shape, features.width)
+                return reader.gather(reader.features.for_rows(table), read_keys("ids", ids), ids)
             except TierStoreError as error:
                 if not self._should_retry(reader, error):
                     raise

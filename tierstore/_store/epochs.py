@@ -47,7 +47,6 @@ class Epochs:
         self.thread = CommandThread("epochs")
         self._failures, self._logged_at = 0, 0.0
         self._counted_hang = 0.0
-        self._freed_pages: list[tuple[Generation, NDArray[np.int64]]] = []
         if (seconds := setting.reading.options.interval_seconds) is not None:
             self.thread.repeat(lambda: self._background_epoch(seconds), seconds)
             setting.changes.repeat(self._watch, _HANG_SECONDS / 3)
@@ -111,10 +110,6 @@ class Epochs:
                 serving.engine.restart(replace(served_layout, heat=heat), policy)
             raise
 
-    def forget(self, pages: NDArray[np.int64]) -> None:
-        """Tell the policy, before its next step, that the rows of some pages are gone."""
-        self._freed_pages.append((self.generation, pages))
-
     def close(self) -> None:
         """End the thread. One whose policy hangs is left behind."""
         self.thread.stop()
@@ -129,9 +124,12 @@ class Epochs:
         with self._publishing(generation):
             if not engine.finish_moves():
                 return None
-            self._forget_freed()
+            forgotten = self._forget_freed()
             self._setting.reading.recordings.mark_epoch()
             counts = generation.drain_counts()
+            if len(forgotten):  # these were mostly reads of the deleted keys
+                is_kept = ~np.isin(counts.pages, forgotten, assume_unique=True)
+                counts = replace(counts, pages=counts.pages[is_kept], counts=counts.counts[is_kept])
             report = engine.run_epoch(counts, upcoming)
         message = "epoch %d: %d lookups, sampled at %.3g, moved %d pages"
         moved = len(report.moves.pages)
@@ -166,11 +164,16 @@ class Epochs:
         finally:
             generation.view.books.copy_from(engine)
 
-    def _forget_freed(self) -> None:
-        freed = [self._freed_pages.pop() for _ in range(len(self._freed_pages))]
-        pages = [pages for generation, pages in freed if generation is self.generation]
-        if pages and callable(forget := getattr(self.generation.engine.policy, "forget", None)):
-            forget(np.unique(np.concatenate(pages)))
+    def _forget_freed(self) -> NDArray[np.int64]:
+        """Tell the policy of the pages whose keys were deleted, and return those that it forgot."""
+        is_freed = self.generation.is_freed
+        is_freed[pages := np.flatnonzero(is_freed)] = False
+        if not len(pages) or not callable(
+            forget := getattr(self.generation.engine.policy, "forget", None)
+        ):
+            return pages[:0]
+        forget(pages)
+        return pages
 
     def _watch(self) -> float:
         self._is_hanging()

@@ -40,6 +40,8 @@ class Features:
         )
         self.records["mode"] = [MODES[mode] for mode in modes]
         self.records["padding"] = [NO_PADDING if row is None else row for row in paddings]
+        self.records["is_keyed"] = [info.max_rows is not None for info in infos]
+        self.has_keys = bool(self.records["is_keyed"].any())
         self.address = address_of(self.records)
         row_bytes = np.array([FORMATS[info.dtype].row_bytes(info.dim) for info in infos])
         # A lookup costs its row, and about a line for its entry and for a row that straddles.
@@ -77,7 +79,7 @@ class FeatureCache:
         info = self._tables[name := check_table_name(name, self._tables)]
         chosen = info.mode if mode is None else check_choice("mode", mode, MODES)
         if padding_idx is not None:
-            return self._single(name, chosen, check_padding(padding_idx, info.rows))
+            return self._single(name, chosen, check_padding(padding_idx, info.rows, info.max_rows))
         features = self._by_mode[name, mode] = self._single(name, chosen, info.padding_idx)
         return features
 

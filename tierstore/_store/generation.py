@@ -122,6 +122,15 @@ class Generation:
                 self.view.homes and self.view.homes.read_pages,
             )
             stack.callback(self.memory.close)
+            self.indexes = {
+                name: self.view.keys.new_index(name, table._keys, self.memory.wait_for_readers)
+                for name, table in tables.items()
+                if table._keys is not None
+            }
+            """Like the memory, these are for the one thread that makes changes."""
+            stack.callback(self.indexes.clear)
+            self.is_freed = np.zeros(layout.page_count if self.indexes else 0, np.bool_)
+            """For each page, whether it has lost all its keys since the policy was last told."""
             rng, memory = np.random.default_rng(options.seed), self.memory
             self._probes = LiveLatencies(tiers, lambda t, n: memory.sample_addresses(t, n, rng))
             self.engine = Engine(

@@ -128,11 +128,11 @@ class Handle:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Save through the owner or, where nothing can change the rows, directly."""
-        if self._inherited is None:
+        """Save through the owner or, in a forked child whose rows nothing can change, directly."""
+        if self._inherited is None or self._inherited.view.keys.size_bytes:
             self.owner("save").save(path)
         else:
-            self.read(lambda reader: save_reader(path, reader, None, reader.packed_range))
+            self.read(lambda reader: save_reader(path, reader, None, {}, reader.packed_range))
 
     def close(self, *, wait: bool = True) -> None:
         """End the threads, wait for running calls, and give the memory back."""

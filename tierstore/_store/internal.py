@@ -1,13 +1,20 @@
 """What the rest of the package may do with a store, beyond its public methods."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tierstore._base.formats import Packed
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import Engine, EpochReport
+from tierstore._keys.given import read_keys
 from tierstore._memory.memory import TieredMemory
+from tierstore._store import reloading
+from tierstore._store.reader import Reader
 from tierstore._store.store import Store
+from tierstore._store.table import Table
 from tierstore._store.threads import ThreadPool
 
 
@@ -38,6 +45,26 @@ def run_epoch(store: Store, upcoming: PageCounts | None = None) -> EpochReport:
 def packed_rows(store: Store, table: str, start: int, stop: int) -> Packed:
     """Return a copy of rows as they are stored."""
     return store._handle.read(lambda reader: reader.packed_range(table, start, stop))
+
+
+def find_rows(store: Store, table: str, keys: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return the rows that keys of a keyed table have now, or -1."""
+
+    def find(reader: Reader) -> NDArray[np.int64]:
+        rows = reader.view.keys.find(table, read_keys("keys", keys))
+        reader.check_open()
+        return rows
+
+    return store._handle.read(find)
+
+
+def carried_heat(
+    store: Store, tables: Mapping[str, Table], saved_heat: NDArray[Any] | None
+) -> NDArray[Any]:
+    """Return the heat that `tables` would begin with, if the store reloaded them."""
+    owner = store._handle.owner("reload")
+    heat = owner.epochs.heat(or_tiers=True)
+    return reloading.carried_heat(owner.generation, heat, tables, saved_heat)
 
 
 def row_address(store: Store, table: str, row: int) -> int:

@@ -18,7 +18,9 @@ from tierstore._kernels.pooling import Variant, compiled_loop
 from tierstore._kernels.records import NO_MEMORY, STORE, STORE_CLOSED
 from tierstore._kernels.staging import compiled_staging
 from tierstore._kernels.vectors import width_of
+from tierstore._keys.probe import compiled_probe
 from tierstore._store.features import Features
+from tierstore._store.keyed import unknown_key
 from tierstore._store.options import Options
 from tierstore._store.requests import Request, TableInfo, check_out, find_fault, gather_request
 from tierstore._store.results import LEAST_REUSED_BYTES, Results
@@ -48,7 +50,7 @@ class Lookups:
         self.before: Sequence[Hook] = ()
         """Called ahead of pooling, with ids and offsets that are not yet checked."""
         self.after: Sequence[Hook] = ()
-        """Called when a lookup has succeeded."""
+        """Called when a lookup has succeeded, with rows in place of keys."""
         self._stage_error: Callable[[int], Exception] | None = None
         self._tables, self._memory, self._sampler = tables, memory, sampler
         self._skips = options.out_of_range == "skip"
@@ -63,6 +65,8 @@ class Lookups:
             "readers": memory.readers.address,
             "page_tables": memory.page_tables.address,
             "kernels": address_of(self._loops),
+            "keyed": address_of(memory.keys.records),
+            "probe": compiled_probe().address if memory.keys.size_bytes else 0,
             "skip_out_of_range": self._skips,
             "buffers": address_of(sampler.buffers),
             "buffer_count": len(sampler.buffers),
@@ -72,7 +76,7 @@ class Lookups:
 
     def pool(self, features: Features, request: Request, out: object = None) -> NDArray[np.float32]:
         """Return the pooled rows: ``[bags, features.width]``."""
-        ids, offsets, bags, bag_size, weights, _ = request
+        ids, offsets, bags, bag_size, weights, _, _ = request
         count, out_stride = len(ids), 4 * features.width
         work_bytes = count * features.mean_cost_bytes + bags * out_stride
         if out is not None:
@@ -95,6 +99,7 @@ class Lookups:
         scratch = _NO_SCRATCH
         if threads or kept is not None or features.count > STACK_FEATURES:
             scratch = np.zeros(scratch_words(features.count, parts), _INT64)
+        rows = np.empty(len(ids), _INT64) if features.has_keys else None
         status = self._driver.start(
             0 if scratch is _NO_SCRATCH else id(scratch),
             self._address,
@@ -116,10 +121,11 @@ class Lookups:
             parts,
             threads,
             0 if owners is None else id(owners),
+            0 if rows is None else id(rows),
         )
         if threads and not status:
             self.thread_pool.run(
-                Job(self._driver, scratch, threads, (self, features, request, result, owners))
+                Job(self._driver, scratch, threads, (self, features, request, result, owners, rows))
             )
             status = self._driver.finish(scratch)
         if status:
@@ -127,22 +133,28 @@ class Lookups:
         if kept is not None:
             self._sampler.keep(kept[: scratch[KEPT_COUNT_WORD]])
         for hook in self.after:
-            hook(features, request)
+            hook(features, request if rows is None else request._replace(ids=rows))
         return result
 
-    def gather(self, features: Features, ids: NDArray[Any]) -> NDArray[np.float32]:
+    def gather(self, features: Features, ids: NDArray[Any], given: object) -> NDArray[np.float32]:
         """Return the row of each of some contiguous ids: ``[*ids.shape, features.width]``."""
         count, dim = ids.size, features.width
         is_small = count * (features.mean_cost_bytes + 4 * dim) < self._small_bytes
-        if not is_small or self.before or self.after or self._sampler.fixed_rate:
-            return self.pool(features, gather_request(ids)).reshape(*ids.shape, dim)
+        if (
+            not is_small
+            or self.before
+            or self.after
+            or self._sampler.fixed_rate
+            or features.has_keys
+        ):
+            return self.pool(features, gather_request(ids, given)).reshape(*ids.shape, dim)
         # Most of a small call's time is Python's, so this one skips all that it can.
         rows = np.empty((*ids.shape, dim), _FLOAT32)
         status = self._driver.gather(
             self._address, features.address, id(ids), count, ids.itemsize, id(rows), dim
         )
         if status:
-            raise self._error(status, features, gather_request(ids))
+            raise self._error(status, features, gather_request(ids, given))
         return rows
 
     def use_stager(self, stage: int, stager: int, error: Callable[[int], Exception]) -> None:
@@ -159,9 +171,10 @@ class Lookups:
         """Hand a call's rows to the stager, passing over bad ids, and pool and count nothing."""
         ids, offsets, bags, bag_size, *_ = request
         scratch = np.zeros(scratch_words(features.count, 1), _INT64)
+        rows = np.empty(len(ids), _INT64) if features.has_keys else None
         call = id(scratch), self._address, features.address, features.count
         arrays = id(ids), len(ids), ids.itemsize, id(offsets), len(offsets), offsets.itemsize
-        no_result, one_part = (0, 0, 0, False, 0), (1, 0, 0)
+        no_result, one_part = (0, 0, 0, False, 0), (1, 0, 0, 0 if rows is None else id(rows))
         if self._stage_error and (
             status := self._driver.start(*call, *arrays, bags, bag_size, *no_result, *one_part)
         ):
@@ -175,4 +188,14 @@ class Lookups:
         if status == STORE_CLOSED:
             return StoreClosedError("the store is closed")
         fault = find_fault(request, features.names, self._tables, check_ids=not self._skips)
-        return fault or InvalidValueError("the indices or offsets were changed during the lookup")
+        fault = fault or self._find_unknown_key(features, request)
+        return fault or InvalidValueError("the indices, offsets or keys changed during the lookup")
+
+    def _find_unknown_key(self, features: Features, request: Request) -> Exception | None:
+        bounds = request.all_offsets(features.count)[np.arange(features.count + 1) * request.bags]
+        for name, first, stop in zip(features.names, bounds, bounds[1:], strict=False):
+            if self._tables[name].missing == "raise":
+                rows = self._memory.keys.find(name, request.ids[first:stop])
+                if len(unknown := np.flatnonzero(rows < 0)):
+                    return unknown_key(name, request.given, int(first + unknown[0]))
+        return None

@@ -10,7 +10,7 @@ from tierstore._base.errors import UnsupportedError
 from tierstore._base.shapes import TableShape
 from tierstore._flash.region import HomeLayout
 from tierstore._memory.spans import FileSpan
-from tierstore._store.requests import TableInfo
+from tierstore._store.requests import TableInfo, shape_of
 from tierstore._store.tier import Tier
 
 MAGIC = b"TIERSHM\0"
@@ -44,7 +44,7 @@ class Manifest:
     @property
     def shapes(self) -> dict[str, TableShape]:
         """Each table's shape."""
-        return {n: TableShape(t.rows, t.dim, t.dtype, t.page_rows) for n, t in self.tables.items()}
+        return {n: shape_of(info) for n, info in self.tables.items()}
 
     @property
     def arena_spans(self) -> list[range]:

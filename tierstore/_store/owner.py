@@ -6,6 +6,7 @@ two hand their writes to the first.
 """
 
 import contextlib
+import functools
 import logging
 import os
 import time
@@ -75,17 +76,17 @@ class Owner:
         """Write the rows as they are now, and the heat. An interrupted caller abandons the file."""
         is_wanted = True
 
+        def read(snapshot: Snapshot, name: str, start: int, stop: int) -> Packed:
+            if not is_wanted:
+                raise InterruptedError("the save was abandoned")
+            return snapshot.read(name, start, stop)
+
         def command() -> None:
             heat, reader = self.epochs.heat(), self.generation.reader
-            snapshot = Snapshot(reader)
-
-            def read(name: str, start: int, stop: int) -> Packed:
-                if not is_wanted:
-                    raise InterruptedError("the save was abandoned")
-                return snapshot.read(name, start, stop)
-
-            with self.updates.keeping(snapshot):
-                save_reader(path, reader, heat, read, self.generation.engine.layout)
+            layout = self.generation.engine.layout
+            with self.updates.snapshot() as snapshot:
+                rows = functools.partial(read, snapshot)
+                save_reader(path, reader, heat, snapshot.keys, rows, layout)
 
         self.epochs.check_caller("save")
         try:

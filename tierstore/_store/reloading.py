@@ -13,6 +13,7 @@ from tierstore._base.errors import CapacityError, InvalidTypeError, InvalidValue
 from tierstore._base.shapes import TableShape
 from tierstore._engine.layouts import common_tables
 from tierstore._store.generation import Generation
+from tierstore._store.keyed import Keys
 from tierstore._store.loading import for_each_chunk
 from tierstore._store.provisioning import check_tables
 from tierstore._store.saving import read_store
@@ -63,11 +64,15 @@ def carried_heat(
         carried = saved_heat.astype(np.result_type(heat, saved_heat))
     lookups = earlier.view.buffers.totals()[0] + earlier.view.books["earlier_lookups"]
     earlier_offsets = earlier.view.page_tables.page_offsets
-    shapes = [table.shape for table in tables.values()]
+    named = list(tables.items())
     for ours, theirs in zip(*common_tables(list(tables), list(earlier.view.shapes)), strict=True):
         if saved_heat is None or lookups[theirs]:
             own = heat[earlier_offsets[theirs] : earlier_offsets[theirs + 1]]
-            own = _repaged(own, earlier.shapes[theirs], shapes[ours])
+            name, table = named[ours]
+            if table._keys is not None and name in earlier.indexes:
+                own = _rekeyed(own, earlier, name, table._keys, table.shape)
+            else:
+                own = _repaged(own, earlier.shapes[theirs], table.shape)
             carried[offsets[ours] : offsets[ours] + len(own)] = own
     return carried
 
@@ -120,11 +125,33 @@ def stream(
         return table.packed_rows(start, stop)
 
     def write(index: int, table: Table, start: int, stop: int) -> None:
-        packed = read(index, table, start, stop)
-        updates.write(generation, names[index], np.arange(start, stop), packed)
+        name, packed = names[index], read(index, table, start, stop)
+        if (keys := table._keys) is None:
+            return updates.write(name, np.arange(start, stop), packed)
+        # Each key keeps the row that it has here, whichever it has in the source.
+        own_keys, rows = keys.read(start, stop)
+        updates.write_keys(name, own_keys, packed[rows - start])
+        if stop > keys.max_rows:  # the row that stands in
+            updates.write(name, np.array([keys.max_rows]), packed[-1:])
 
+    keys = {name: table._keys.read_all()[0] for name, table in tables.items() if table._keys}
     for_each_chunk("checking", tables, read)
+    while keys:
+        name, kept = keys.popitem()
+        updates.delete(name, np.setdiff1d(updates.keys_of(name).read_all()[0], kept, True))
     for_each_chunk("reloading", tables, write)
+
+
+def _rekeyed(
+    heat: NDArray[Any], earlier: Generation, name: str, keys: Keys, shape: TableShape
+) -> NDArray[Any]:
+    """Return the heat of a keyed table's new pages, each as its hottest key was."""
+    own_keys, rows = keys.read_all()
+    old_rows, carried = earlier.view.keys.find(name, own_keys), np.zeros(shape.pages, heat.dtype)
+    is_known = old_rows >= 0
+    pages, old_shift = rows[is_known] >> shape.page_shift, earlier.view.shapes[name].page_shift
+    np.maximum.at(carried, pages, heat[old_rows[is_known] >> old_shift])
+    return carried
 
 
 def _repaged(heat: NDArray[Any], old: TableShape, new: TableShape) -> NDArray[Any]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.arrays import as_array, as_real_array, describe
+from tierstore._base.arrays import as_array, as_real_array
 from tierstore._base.checks import check_bool
 from tierstore._base.errors import (
     IdOutOfRangeError,
@@ -16,8 +16,10 @@ from tierstore._base.errors import (
     TierStoreError,
     UnknownNameError,
 )
+from tierstore._base.shapes import TableShape
+from tierstore._keys.given import given_key, read_keys
 
-_INT32, _INT64, _FLOAT32 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.float32)
+_FLOAT32 = np.dtype(np.float32)
 NO_OFFSETS, NO_WEIGHTS = np.zeros(0, np.int64), np.zeros(0, np.float32)
 _MOST_NAMES_SHOWN = 12
 
@@ -32,6 +34,15 @@ class TableInfo:
     mode: str
     page_rows: int
     padding_idx: int | None
+    max_rows: int | None = None
+    """Of a keyed table, whose `rows` is the same; None for a numbered one."""
+    missing: str | None = None
+    """Of a keyed table: ``"skip"``, ``"raise"``, or ``"row"`` if a row stands in."""
+
+
+def shape_of(info: TableInfo) -> TableShape:
+    """Return the rows that a table takes, which include one that stands in for unknown keys."""
+    return TableShape(info.rows + (info.missing == "row"), info.dim, info.dtype, info.page_rows)
 
 
 class Request(NamedTuple):
@@ -45,6 +56,8 @@ class Request(NamedTuple):
     bag_size: int
     weights: NDArray[np.float32]
     """Empty if there are none."""
+    given: object = None
+    """The ids as the caller gave them, for messages."""
     sample_bags: int = 1
     """How many bags make one sample: more than one in a gather of ``[batch, length]`` ids."""
 
@@ -67,19 +80,6 @@ def check_table_name(name: object, tables: Mapping[str, object]) -> str:
     return name
 
 
-def index_array(name: str, value: object) -> NDArray[Any]:
-    """Return ids or offsets as contiguous int32 or int64, in the shape that they came in."""
-    array = value if type(value) is np.ndarray else as_array(name, value)
-    dtype = array.dtype
-    if dtype is not _INT64 and dtype is not _INT32:
-        if dtype.kind not in "iu" and (array.size or hasattr(value, "dtype")):
-            raise InvalidTypeError(f"{name} must hold integers, not {describe(value, array)}")
-        # A uint64 past 2**63 turns negative, and so stays out of range.
-        array = array.astype(np.int64)
-    flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else array.copy()
-
-
 def bag_request(
     indices: object, offsets: object, weights: object, include_last_offset: object
 ) -> Request:
@@ -87,17 +87,19 @@ def bag_request(
     has_last = include_last_offset is not False and check_bool(
         "include_last_offset", include_last_offset
     )
-    ids = index_array("indices", indices)
+    ids = read_keys("indices", indices)
     if ids.ndim == 2:
         if offsets is not None:
             raise InvalidValueError("2-D indices are one bag a row, so offsets must be None")
-        return Request(ids.ravel(), NO_OFFSETS, len(ids), ids.shape[1], _weights(weights, ids))
+        return Request(
+            ids.ravel(), NO_OFFSETS, len(ids), ids.shape[1], _weights(weights, ids), indices
+        )
     if ids.ndim != 1:
         raise InvalidValueError(f"indices must be 1-D or 2-D, not of shape {ids.shape}")
     starts = NO_OFFSETS if offsets is None else _vector("offsets", offsets)
     if not (count := len(starts)) and len(ids):
         raise InvalidValueError(f"1-D indices need offsets, and there are none for {len(ids)} ids")
-    return Request(ids, starts, count and count - has_last, 0, _weights(weights, ids))
+    return Request(ids, starts, count and count - has_last, 0, _weights(weights, ids), indices)
 
 
 def batch_request(indices: object, offsets: object, weights: object, features: int) -> Request:
@@ -111,13 +113,13 @@ def batch_request(indices: object, offsets: object, weights: object, features: i
             f"offsets must have features * batch + 1 entries, and {len(starts)} does not fit "
             f"{features} feature{'s' * (features != 1)}"
         )
-    return Request(ids, starts, bags, 0, _weights(weights, ids))
+    return Request(ids, starts, bags, 0, _weights(weights, ids), indices)
 
 
-def gather_request(ids: NDArray[Any]) -> Request:
+def gather_request(ids: NDArray[Any], given: object) -> Request:
     """Return a bag for each id of a ``gather``."""
     sample_bags = ids.size // len(ids) if ids.ndim > 1 and ids.size else 1
-    return Request(ids.ravel(), NO_OFFSETS, ids.size, 1, NO_WEIGHTS, sample_bags)
+    return Request(ids.ravel(), NO_OFFSETS, ids.size, 1, NO_WEIGHTS, given, sample_bags)
 
 
 def check_out(out: object, request: Request, width: int) -> NDArray[np.float32]:
@@ -170,26 +172,30 @@ def find_fault(
         )
     for feature, name in enumerate(features if check_ids else ()):
         first, stop = offsets[feature * request.bags], offsets[(feature + 1) * request.bags]
-        if error := find_bad_id(name, tables[name].rows, request.ids[first:stop], first):
+        ids, info = request.ids[first:stop], tables[name]
+        if info.max_rows is None and (
+            error := find_bad_id(name, info.rows, ids, first, request.given)
+        ):
             return error
     return None
 
 
 def find_bad_id(
-    name: str, rows: int, ids: NDArray[Any], first: int = 0
+    name: str, rows: int, ids: NDArray[Any], first: int = 0, given: object = None
 ) -> IdOutOfRangeError | None:
     """Return the error for the first id that is no row of a table, if there is one."""
     ids = ids.astype(np.int64)  # a copy, since the caller may be changing them
     if not len(wrong := np.flatnonzero((ids < 0) | (ids >= rows))):
         return None
+    position = first + wrong[0]
+    shown = ids[wrong[0]] if given is None or ids[wrong[0]] >= 0 else given_key(given, position)
     return IdOutOfRangeError(
-        f"table {name!r} has {rows} rows, and the id at position "
-        f"{first + wrong[0]} is {ids[wrong[0]]}"
+        f"table {name!r} has {rows} rows, and the id at position {position} is {shown}"
     )
 
 
 def _vector(name: str, value: object) -> NDArray[Any]:
-    array = index_array(name, value)
+    array = read_keys(name, value)
     if array.ndim != 1:
         raise InvalidValueError(f"{name} must be 1-D, not of shape {array.shape}")
     return array

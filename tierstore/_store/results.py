@@ -14,14 +14,17 @@ from tierstore._base.sizes import CACHE_LINE_BYTES, KIB, MIB
 # short bags that costs as much as pooling does.
 LEAST_REUSED_BYTES = 128 * KIB
 _MOST_BYTES = 64 * MIB
-_SPARE_BLOCKS = 2
+_KEPT_BLOCKS = 3
 
 
 class Results:
     """Hands out uninitialised float32 matrices, each its holder's alone."""
 
     def __init__(self) -> None:
-        self._spare: collections.deque[memoryview] = collections.deque(maxlen=_SPARE_BLOCKS)
+        # The last blocks, each with a weak reference to its result. A callback would be simpler,
+        # but Python drops a Ctrl-C that comes during one.
+        self._blocks: collections.deque[tuple[weakref.ref[NDArray[np.float32]], memoryview]]
+        self._blocks = collections.deque(maxlen=_KEPT_BLOCKS)
 
     def new(self, rows: int, width: int) -> NDArray[np.float32]:
         """Return an array of shape ``[rows, width]``."""
@@ -31,20 +34,20 @@ class Results:
         block = self._take(size_bytes) or _new_block(size_bytes)
         # Every view that the caller makes keeps `owner` alive.
         owner = np.frombuffer(block, np.float32, rows * width)
-        weakref.finalize(owner, self._spare.append, block).atexit = False
+        self._blocks.append((weakref.ref(owner), block))
         return owner.reshape(rows, width)
 
     def close(self) -> None:
-        """Let go of the spare blocks."""
-        self._spare = collections.deque(maxlen=0)
+        """Let go of the blocks."""
+        self._blocks = collections.deque(maxlen=0)
 
     def _take(self, size_bytes: int) -> memoryview | None:
         with contextlib.suppress(IndexError):  # other threads take blocks too
-            for _ in range(_SPARE_BLOCKS):
-                block = self._spare.pop()
-                if size_bytes <= len(block) <= 2 * size_bytes:
+            for _ in range(len(self._blocks)):
+                result, block = self._blocks.pop()
+                if result() is None and size_bytes <= len(block) <= 2 * size_bytes:
                     return block
-                self._spare.appendleft(block)
+                self._blocks.appendleft((result, block))
         return None
 
 

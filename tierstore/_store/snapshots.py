@@ -6,7 +6,7 @@ import functools
 import heapq
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import MIB
 from tierstore._engine.protocol import Layout
+from tierstore._store.keyed import Keys
 from tierstore._store.reader import Reader
 from tierstore._store.saving import write_store
 from tierstore._store.table import Table
@@ -31,8 +32,8 @@ class Snapshot:
     each table's rows in order.
     """
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+    def __init__(self, reader: Reader, keys: Mapping[str, Keys]) -> None:
+        self._reader, self.keys = reader, keys
         self._read_to = dict.fromkeys(reader.tables, 0)
         self._is_kept: dict[str, NDArray[np.uint8]] = {}
         self._arrived: dict[str, collections.deque[tuple[NDArray[np.int64], Packed]]] = {
@@ -77,6 +78,7 @@ def save_reader(
     path: str | os.PathLike[str],
     reader: Reader,
     heat: NDArray[Any] | None,
+    keys: Mapping[str, Keys],
     read: Callable[[str, int, int], Packed],
     layout: Layout | None = None,
 ) -> None:
@@ -87,6 +89,7 @@ def save_reader(
             functools.partial(read, name),
             mode=info.mode,
             padding_idx=info.padding_idx,
+            keys=keys.get(name),
         )
         for name, info in reader.tables.items()
     }

@@ -26,12 +26,17 @@ class Usage:
 
 @dataclass(frozen=True)
 class TableStats:
-    """One table. `lookups` counts rows read: not padding, and not `skipped_ids`."""
+    """One table. `lookups` counts rows read: not padding, and not `skipped_ids`.
+
+    Those are ids out of range, and unknown keys that were skipped.
+    """
 
     lookups: int
     skipped_ids: int
     rows_updated: int
     tiers: dict[str, Usage]
+    keys: int | None = None
+    """How many a keyed table has now."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class Stats:
     bytes_moved: int
     resident_bytes: int
     metadata_bytes: int
-    """Page tables, placement, frame owners, and buffers for samples and flash; not the policy's."""
+    """Page tables, placement, frame owners, key indexes and buffers; not the policy's state."""
     overhead_bytes: int
     """`metadata_bytes` and every tier's ``spare_bytes``."""
     tiers: dict[str, TierStats]
@@ -114,13 +119,14 @@ def collect_stats(
         )
     totals, skipped = view.buffers.totals()
     totals, skipped = totals + books["earlier_lookups"], skipped + books["earlier_skipped"]
+    key_counts = [view.keys.count(name) for name in view.shapes]
     weights = np.where(sampled.any(axis=1, keepdims=True), sampled, resident_pages)
     check_open()
     lookups = _report(view, _split(totals, weights))
     moved_in, moved_out = books["pages_moved_in"], books["pages_moved_out"]
     spare = np.maximum(books["committed_bytes"] - row_bytes.sum(axis=0), 0)
     usages = np.stack([lookups, row_bytes, moved_in, moved_out], axis=2).tolist()
-    metadata_bytes = int(books["metadata_bytes"]) + view.buffers.size_bytes
+    metadata_bytes = int(books["metadata_bytes"]) + view.buffers.size_bytes + view.keys.size_bytes
     metadata_bytes += view.homes.region.used_bytes() if view.homes else 0
     tiers = view.manifest.tiers
     return Stats(
@@ -153,6 +159,7 @@ def collect_stats(
             name: TableStats(
                 lookups=int(totals[table]),
                 skipped_ids=int(skipped[table]),
+                keys=key_counts[table],
                 rows_updated=int(books["rows_updated"][table]),
                 tiers={tier.name: Usage(*usages[table][index]) for index, tier in enumerate(tiers)},
             )

@@ -175,10 +175,23 @@ class Store(Calls):
     def update(self, table: str, ids: Any, rows: Any) -> None:
         """Replace the rows `ids` with ``[len(ids), dim]`` floats; the last of a repeated id wins.
 
+        In a keyed table `ids` are keys, all of which it must have.
+
         A running lookup sees each old row or its new one, and every later lookup sees the new.
         Bad input changes nothing.
         """
         self._handle.owner("update").updates.update(table, ids, rows)
+
+    def upsert(self, table: str, keys: Any, rows: Any) -> None:
+        """Add or replace the rows of `keys` in a keyed table, as `update` takes them.
+
+        If they would pass the table's ``max_rows``, nothing changes.
+        """
+        self._handle.owner("upsert to").updates.upsert(table, keys, rows)
+
+    def delete(self, table: str, keys: Any) -> None:
+        """Remove keys from a keyed table, and free their rows. Unknown ones are passed over."""
+        self._handle.owner("delete from").updates.delete(table, keys)
 
     def reload(self, source: Any, *, atomic: bool = True) -> None:
         """Serve other tables from now on, in every process. A reload that fails changes nothing.

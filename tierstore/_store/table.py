@@ -1,5 +1,6 @@
 """A table as the user hands it over: rows that a store will copy in, by chunks."""
 
+import numbers
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,16 +10,18 @@ from numpy.typing import NDArray
 from tierstore._base.arrays import as_array, as_real_array
 from tierstore._base.checks import check_choice, check_int
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
-from tierstore._base.formats import FORMATS, FloatFormat, Packed, QuantisedFormat, row_format
+from tierstore._base.formats import FORMATS, FP8, FloatFormat, Packed, QuantisedFormat, row_format
 from tierstore._base.shapes import TableShape, table_shape
 from tierstore._base.sizes import round_up
 from tierstore._kernels.records import MODES
+from tierstore._store.keyed import Keys, check_keys
 from tierstore._store.mapped import drop_mapped_pages
 from tierstore._store.requests import TableInfo
 
 Reader = Callable[[int, int], Packed]
 _FLOAT_NAMES = {f.element_name: name for name, f in FORMATS.items() if isinstance(f, FloatFormat)}
 _FBGEMM_ALIGNMENT_BYTES = 16
+_LARGEST_FP8_SCALE = np.finfo(np.float32).max / 256  # the kernel multiplies it by so much
 
 
 class RefusedRowError(InvalidValueError):
@@ -35,14 +38,25 @@ class Table:
     weights
         ``[rows, dim]``: any array, memory-mapped or strided too, or a CPU tensor.
     dtype
-        ``"fp32"``, ``"fp16"``, ``"bf16"``, or the row-wise quantised ``"int8"`` and ``"int4"``.
+        ``"fp32"``, ``"fp16"``, ``"bf16"``, or, with a scale for each row, ``"fp8"``, ``"int8"``
+        and ``"int4"``.
         Default: as given, and ``"fp32"`` for anything else.
     mode
         How bags are pooled: ``"sum"``, ``"mean"`` or ``"max"``.
     padding_idx
         An id that pooling passes over. Negative ones count from the end.
     page_rows
-        Rows that move together, a power of two. Default: the fewest that make 256 bytes.
+        Rows that move together, a power of two. Default: the fewest that make 256 bytes, or
+        one in a keyed table.
+    keys
+        A distinct 64-bit integer for each row, signed or unsigned. The table is then *keyed*: ids
+        are keys, and `Store.upsert` and `Store.delete` add and remove them.
+    missing
+        For an unknown key: ``"skip"`` it and count it, ``"raise"``, or a row that stands in for it,
+        given as `dim` values or as the number of one of `weights`.
+    max_rows
+        How many keys the table can come to hold. Memory for them all is taken at the start.
+        Default: as many as it begins with.
     """
 
     def __init__(
@@ -53,6 +67,9 @@ class Table:
         mode: str = "sum",
         padding_idx: int | None = None,
         page_rows: int | None = None,
+        keys: Any = None,
+        missing: Any = "skip",
+        max_rows: int | None = None,
     ) -> None:
         values = _matrix("weights", as_real_array("weights", weights))
         if values.dtype == np.uint8:
@@ -61,16 +78,17 @@ class Table:
                 "or convert them to floats if they are plain values"
             )
         if dtype is None:
-            dtype = _FLOAT_NAMES.get(values.dtype.name, "fp32")
+            dtype = (_FLOAT_NAMES | {FP8.element_name: FP8.name}).get(values.dtype.name, "fp32")
         shape = table_shape(len(values), values.shape[1], dtype, page_rows)
         is_stored = _FLOAT_NAMES.get(values.dtype.name) == dtype and values.dtype.isnative
         is_stored &= values.flags.c_contiguous
 
         def read(start: int, stop: int) -> Packed:
-            return encode_rows(shape, values[start:stop], range(start, stop))
+            return encode_rows(shape, values[start:stop], lambda index: start + index)
 
         self._describe(shape, read, mode, padding_idx, values.view(np.uint8) if is_stored else None)
         self._given: NDArray[Any] | None = values
+        self._add_keys(keys, missing, max_rows, page_rows)
 
     @classmethod
     def from_packed(
@@ -83,6 +101,9 @@ class Table:
         mode: str = "sum",
         padding_idx: int | None = None,
         page_rows: int | None = None,
+        keys: Any = None,
+        missing: Any = "skip",
+        max_rows: int | None = None,
     ) -> Self:
         """Take rows that torch or FBGEMM has packed, without quantising them again.
 
@@ -95,7 +116,7 @@ class Table:
         layout
             ``"torch"``: the values, then the scale and the bias. ``"fbgemm"``: the table-batched
             operator's, with the scale and the bias first, and perhaps padded to 16 bytes.
-        mode, padding_idx, page_rows
+        mode, padding_idx, page_rows, keys, missing, max_rows
             As for `Table`.
         """
         packed = _matrix("rows", as_array("rows", rows))
@@ -104,6 +125,10 @@ class Table:
         shape = table_shape(len(packed), dim, dtype, page_rows)
         is_fbgemm = check_choice("layout", layout, ("torch", "fbgemm")) == "fbgemm"
         stored = row_format(dtype)
+        if is_fbgemm and stored is FP8:
+            raise InvalidValueError(
+                "FBGEMM's fp8 rows have another encoding and no scale: decode them to floats"
+            )
         widths = [shape.row_bytes]
         if is_fbgemm:
             if isinstance(stored, QuantisedFormat):
@@ -125,6 +150,13 @@ class Table:
                         f"row {start + wrong[0] // 2} has a scale or bias that is not finite; "
                         f"are the rows in the {layout} layout?"
                     )
+            elif stored is FP8:
+                scales = FP8.parameters(chunk, dim)[:, 0]
+                if len(wrong := np.flatnonzero(~(np.abs(scales) <= _LARGEST_FP8_SCALE))):
+                    raise RefusedRowError(
+                        f"row {start + wrong[0]} has the scale {scales[wrong[0]]:g}, which fp8 "
+                        "cannot hold; is it a float32, after the row's values?"
+                    )
             return chunk
 
         is_stored = packed.flags.c_contiguous and packed.shape[1] == shape.row_bytes
@@ -132,6 +164,7 @@ class Table:
         source = packed if is_stored else None
         table = cls._from_reader(shape, read, mode=mode, padding_idx=padding_idx, source=source)
         table._given = packed
+        table._add_keys(keys, missing, max_rows, page_rows)
         return table
 
     @classmethod
@@ -143,11 +176,15 @@ class Table:
         mode: str = "sum",
         padding_idx: int | None = None,
         source: Packed | None = None,
+        keys: Keys | None = None,
     ) -> Self:
-        """Take stored rows from ``read(start, stop)``; `source` is all of them, to use in place."""
+        """Take stored rows from ``read(start, stop)``; `source` is all of them, to use in place.
+
+        With `keys`, `shape` has all the rows that they need, whether or not those have a key.
+        """
         table = cls.__new__(cls)
         table._describe(shape, read, mode, padding_idx, source)
-        table._given = None
+        table._given, table._keys = None, keys
         return table
 
     def _describe(
@@ -161,13 +198,59 @@ class Table:
         self.shape, self._read, self._source = shape, read, source
         self.mode = check_choice("mode", mode, MODES)
         self.padding_idx = check_padding(padding_idx, shape.rows)
+        self._keys: Keys | None = None
+
+    def _add_keys(
+        self, keys: object, missing: object, max_rows: object, page_rows: int | None
+    ) -> None:
+        """Make the table keyed, with free rows of zeros after its own, and then any stand-in."""
+        if keys is None:
+            if max_rows is not None or not (isinstance(missing, str) and missing == "skip"):
+                raise InvalidValueError("missing and max_rows are for a table that has keys")
+            return
+        given, read_given, stand_in = self.shape, self._read, self._stand_in(missing)
+        self._keys = own = check_keys(
+            keys, given.rows, max_rows, "row" if stand_in is not None else str(missing)
+        )
+        check_padding(self.padding_idx, given.rows, own.max_rows)
+        # Keys come in no order, so a page's other rows would seldom be as hot.
+        self.shape = table_shape(own.table_rows, given.dim, given.dtype, page_rows or 1)
+
+        def read(start: int, stop: int) -> Packed:
+            if stop <= given.rows:
+                return read_given(start, stop)
+            packed = np.zeros((stop - start, given.row_bytes), np.uint8)
+            if start < given.rows:
+                packed[: given.rows - start] = read_given(start, given.rows)
+            if stand_in is not None and stop > own.max_rows:
+                packed[-1:] = stand_in
+            return packed
+
+        if own.table_rows > given.rows:
+            self._read, self._source = read, None
+
+    def _stand_in(self, missing: object) -> Packed | None:
+        if isinstance(missing, str):
+            check_choice("missing", missing, ("skip", "raise"))
+            return None
+        if isinstance(missing, numbers.Integral):
+            row = check_int("missing, as a row's number,", missing, 0, self.shape.rows - 1)
+            return self.packed_rows(row, row + 1).copy()
+        values = as_real_array("missing", missing)
+        if values.shape != (self.shape.dim,):
+            raise InvalidValueError(
+                f"missing must be 'skip', 'raise', a row of {self.shape.dim} values or a row's "
+                f"number, and has the shape {values.shape}"
+            )
+        return encode_rows(self.shape, values[None], lambda _: "missing").copy()
 
     @property
     def _info(self) -> TableInfo:
-        shape = self.shape
-        return TableInfo(
-            shape.rows, shape.dim, shape.dtype, self.mode, shape.page_rows, self.padding_idx
-        )
+        shape, keys = self.shape, self._keys
+        stored = shape.dim, shape.dtype, self.mode, shape.page_rows, self.padding_idx
+        if keys is None:
+            return TableInfo(shape.rows, *stored)
+        return TableInfo(keys.max_rows, *stored, keys.max_rows, keys.missing)
 
     def packed_rows(self, start: int, stop: int) -> Packed:
         """Return rows ``start:stop`` in the stored format, as contiguous bytes."""
@@ -176,32 +259,37 @@ class Table:
     def _forget_rows(self, start: int, stop: int) -> None:
         """Keep rows that were copied from a mapped file out of the process's resident memory."""
         if self._given is not None:
-            drop_mapped_pages(self._given, start, stop)
+            drop_mapped_pages(self._given, start, min(stop, len(self._given)))
 
     def __repr__(self) -> str:
         shape = self.shape
         return (
             f"Table(rows={shape.rows}, dim={shape.dim}, dtype={shape.dtype!r}, mode={self.mode!r}, "
-            f"padding_idx={self.padding_idx}, page_rows={shape.page_rows})"
+            f"padding_idx={self.padding_idx}, page_rows={shape.page_rows}"
+            f"{'' if self._keys is None else f', max_rows={self._keys.max_rows}'})"
         )
 
 
-def check_padding(padding_idx: object, rows: int) -> int | None:
+def check_padding(padding_idx: object, rows: int, max_rows: int | None = None) -> int | None:
     """Return a ``padding_idx`` as a row number."""
     if padding_idx is None:
         return None
+    if max_rows is not None:
+        raise InvalidValueError(
+            "a keyed table has no padding_idx: pad with a key that it lacks, which is skipped"
+        )
     return check_int("padding_idx", padding_idx, -rows, rows - 1) % rows
 
 
-def encode_rows(shape: TableShape, values: NDArray[Any], ids: range | NDArray[Any]) -> Packed:
-    """Return the rows `ids` in the table's format, or refuse the first that it cannot hold."""
+def encode_rows(shape: TableShape, values: NDArray[Any], id_at: Callable[[int], object]) -> Packed:
+    """Return rows in the table's format, or refuse the first that it cannot hold, by its id."""
     packed, refused = FORMATS[shape.dtype].encode(values)
     if refused.any():
         index = int(refused.argmax())
         row = values[index].astype(np.float64)
         worst = row[np.abs(row).argmax()]  # argmax finds a NaN first
         raise RefusedRowError(
-            f"row {ids[index]} has the value {worst:g}, which {shape.dtype} cannot hold"
+            f"row {id_at(index)} has the value {worst:g}, which {shape.dtype} cannot hold"
         )
     return packed
 

@@ -1,7 +1,8 @@
-"""Changes to rows."""
+"""Changes to rows and keys."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +11,12 @@ from tierstore._base.arrays import as_real_array
 from tierstore._base.errors import InvalidValueError, UnsupportedError
 from tierstore._base.formats import Packed
 from tierstore._base.shapes import TableShape
-from tierstore._memory.memory import TieredMemory
+from tierstore._keys.given import given_key, read_keys
 from tierstore._store.commands import CommandThread
 from tierstore._store.epochs import Epochs
 from tierstore._store.generation import Generation
-from tierstore._store.requests import find_bad_id, index_array
+from tierstore._store.keyed import Keys, unknown_key
+from tierstore._store.requests import find_bad_id
 from tierstore._store.snapshots import Snapshot
 from tierstore._store.table import RefusedRowError, encode_rows
 
@@ -27,56 +29,134 @@ class Updates:
         self._snapshot: Snapshot | None = None
 
     def update(self, name: str, ids: object, rows: object) -> None:
-        """Replace rows, having checked all of them."""
-        while True:
-            generation = self._epochs.generation
-            generation.reader.index_of(name)
+        """Replace rows, by number or by key, having checked all of them."""
+
+        def prepare(generation: Generation) -> Callable[[], None]:
             check_writable(generation, "updated")
-            shape = generation.view.shapes[name]
-            row_ids = index_array("ids", ids).astype(np.int64)
-            packed = encode_update(name, shape, row_ids, rows)
-            if error := find_bad_id(name, shape.rows, row_ids.ravel()):
+            info, bits = generation.reader.tables[name], read_keys("ids", ids).astype(np.int64)
+            packed = encode_update(name, generation.view.shapes[name], bits, rows, ids)
+            if info.max_rows is not None:
+                return lambda: self._write(
+                    generation, name, _rows_of(generation, name, bits.ravel(), ids), packed
+                )
+            if error := find_bad_id(name, info.rows, bits.ravel(), given=ids):
                 raise error
-            if self.write(generation, name, row_ids.ravel(), packed):
-                return
+            return lambda: self._write(generation, name, bits.ravel(), packed)
 
-    def write(
-        self, generation: Generation, name: str, rows: NDArray[np.int64], packed: Packed
-    ) -> bool:
-        """Store rows. Returns False, with none stored, if a reload has replaced the generation."""
+        self._change(name, prepare)
 
-        def command() -> bool:
-            if generation is not self._epochs.generation:
-                return False
-            table = generation.reader.index_of(name)
-            if self._snapshot is not None:
-                self._snapshot.keep(name, rows)
-            generation.change(lambda memory: _store_rows(generation, memory, table, rows, packed))
-            generation.view.books["rows_updated"][table] += len(rows)
-            return True
+    def upsert(self, name: str, keys: object, rows: object) -> None:
+        """Add or replace the rows of keys, having checked all of them."""
 
-        return self._changes.call(command)
+        def prepare(generation: Generation) -> Callable[[], None]:
+            _check_keyed(generation, name, "upsert")
+            check_writable(generation, "upserted to")
+            bits = read_keys("keys", keys).astype(np.int64)
+            packed = encode_update(name, generation.view.shapes[name], bits, rows, keys)
+            return lambda: self._upsert(generation, name, bits.ravel(), packed)
+
+        self._change(name, prepare)
+
+    def delete(self, name: str, keys: object) -> None:
+        """Free the rows of those keys that a table has."""
+
+        def prepare(generation: Generation) -> Callable[[], None]:
+            _check_keyed(generation, name, "delete")
+            bits = read_keys("keys", keys).astype(np.int64).ravel()
+            return lambda: self._delete(generation, name, bits)
+
+        self._change(name, prepare)
+
+    def write(self, name: str, rows: NDArray[np.int64], packed: Packed) -> None:
+        """Store packed rows by number."""
+        self._change(name, lambda generation: lambda: self._write(generation, name, rows, packed))
+
+    def write_keys(self, name: str, keys: NDArray[np.int64], packed: Packed) -> None:
+        """Store packed rows by key."""
+        self._change(name, lambda generation: lambda: self._upsert(generation, name, keys, packed))
+
+    def keys_of(self, name: str) -> Keys:
+        """Return a keyed table's keys as they are now."""
+        generation = self._epochs.generation
+        keys, rows = self._changes.call(generation.indexes[name].items)
+        info = generation.reader.tables[name]
+        return Keys.listed(keys, rows, info.rows, str(info.missing))
 
     @contextlib.contextmanager
-    def keeping(self, snapshot: Snapshot) -> Iterator[None]:
-        """Have `snapshot` keep the rows that change during this block."""
-        self._changes.call(lambda: setattr(self, "_snapshot", snapshot))
+    def snapshot(self) -> Iterator[Snapshot]:
+        """Yield the keys and the rows as they are now, however they change during the block."""
+        generation = self._epochs.generation
+
+        def begin() -> Snapshot:
+            keys = {name: self.keys_of(name) for name in generation.indexes}
+            self._snapshot = Snapshot(generation.reader, keys)
+            return self._snapshot
+
         try:
-            yield
+            yield self._changes.call(begin)
         finally:
             self._snapshot = None
 
+    def _change(self, name: str, prepare: Callable[[Generation], Callable[[], None]]) -> None:
+        """Prepare a change here and make it on the owner's thread, anew after a reload."""
 
-def _store_rows(
-    generation: Generation,
-    memory: TieredMemory,
-    table: int,
-    rows: NDArray[np.int64],
-    packed: Packed,
-) -> None:
-    if (homes := generation.view.homes) is not None:  # first, since this is what may fail
-        homes.write_rows(table, rows, packed, memory.outlast_readers)
-    memory.update(table, rows, packed)
+        def make(generation: Generation, change: Callable[[], None]) -> bool:
+            if is_served := generation is self._epochs.generation:
+                generation.change(lambda _: change())
+            return is_served
+
+        while True:
+            generation = self._epochs.generation
+            generation.reader.index_of(name)
+            if self._changes.call(functools.partial(make, generation, prepare(generation))):
+                return
+
+    def _write(
+        self, generation: Generation, name: str, rows: NDArray[np.int64], packed: Packed
+    ) -> None:
+        table = generation.reader.index_of(name)
+        if self._snapshot is not None:
+            self._snapshot.keep(name, rows)
+        if (homes := generation.view.homes) is not None:  # first, since this is what may fail
+            homes.write_rows(table, rows, packed, generation.memory.outlast_readers)
+        generation.memory.update(table, rows, packed)
+        generation.view.books["rows_updated"][table] += len(rows)
+
+    def _upsert(
+        self, generation: Generation, name: str, keys: NDArray[np.int64], packed: Packed
+    ) -> None:
+        index = generation.indexes[name]
+        reservation = index.reserve(keys)
+        self._write(generation, name, reservation.rows, packed)
+        index.publish(reservation)
+
+    def _delete(self, generation: Generation, name: str, keys: NDArray[np.int64]) -> None:
+        index, shape = generation.indexes[name], generation.view.shapes[name]
+        pages = index.delete(keys) >> shape.page_shift
+        if shape.page_rows > 1:  # a page's heat is its other rows' too
+            pages = np.unique(pages)
+            rows = pages[:, None] * shape.page_rows + np.arange(min(shape.page_rows, shape.rows))
+            pages = pages[~index.have_keys(rows).any(axis=1)]
+        first_page = generation.view.page_tables.page_offsets[generation.reader.index_of(name)]
+        generation.is_freed[first_page + pages] = True
+
+
+def _rows_of(
+    generation: Generation, name: str, keys: NDArray[np.int64], given: object
+) -> NDArray[np.int64]:
+    rows = generation.indexes[name].find(keys)
+    if len(unknown := np.flatnonzero(rows < 0)):
+        error = unknown_key(name, given, int(unknown[0]))
+        raise type(error)(f"{error}; upsert adds keys")
+    return rows
+
+
+def _check_keyed(generation: Generation, name: str, action: str) -> None:
+    if generation.reader.tables[name].max_rows is None:
+        raise UnsupportedError(
+            f"{action} needs a keyed table, and {name!r} is numbered: build it as "
+            "Table(weights, keys=...), or replace its rows with update"
+        )
 
 
 def check_writable(generation: Generation, verb: str) -> None:
@@ -88,7 +168,9 @@ def check_writable(generation: Generation, verb: str) -> None:
         )
 
 
-def encode_update(name: str, shape: TableShape, ids: NDArray[np.integer], rows: object) -> Packed:
+def encode_update(
+    name: str, shape: TableShape, ids: NDArray[np.integer], rows: object, given: object = None
+) -> Packed:
     """Return a copy of the new rows of `ids`, in the table's format."""
     values = as_real_array("rows", rows)
     if ids.ndim > 1 or values.shape != (*ids.shape, shape.dim):
@@ -97,7 +179,8 @@ def encode_update(name: str, shape: TableShape, ids: NDArray[np.integer], rows: 
             f"not {ids.shape} and {values.shape}"
         )
     try:
-        packed = encode_rows(shape, values.reshape(-1, shape.dim), ids.ravel())
+        shown = functools.partial(given_key, ids if given is None else given)
+        packed = encode_rows(shape, values.reshape(-1, shape.dim), shown)
     except RefusedRowError as refusal:
         raise InvalidValueError(f"table {name!r}: {refusal}") from None
     # An interrupted caller may change its array while the update goes on.

@@ -18,6 +18,7 @@ from tierstore._memory.slots import Slots
 from tierstore._store.books import Books
 from tierstore._store.buffers import Buffers
 from tierstore._store.homing import HomeFiles
+from tierstore._store.keyed import KeyRegion
 from tierstore._store.manifest import Manifest
 
 
@@ -55,7 +56,8 @@ class View:
             self.page_tables = PageTables(
                 segment, shapes, addresses, self.rows.address, manifest.arena_offsets
             )
-            self.large_regions = [self.rows, self.page_tables.region]
+            self.keys = KeyRegion(segment, manifest.tables)
+            self.large_regions = [self.rows, self.page_tables.region, self.keys.region]
             """What is given back at once on closing. The rest goes with the last reference."""
             self.homes = manifest.homes and self._open_homes(manifest.homes, files, stack)
             self._resources = stack.pop_all()

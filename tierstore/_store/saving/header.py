@@ -18,6 +18,7 @@ MAGIC = b"TIERSAVE"
 VERSION = 2
 """The newest. A save is written in the oldest version that can hold it."""
 CHECKSUM = PAGE_NUMBER = np.dtype("<u4")
+KEY = np.dtype("<i8")
 HEAT, HOT_LIST, HOT_COPY = "the heat", "the list of hot pages", "the copy of hot pages"
 HEAT_DTYPES = ("float32", "float64", "int64", "uint64")
 
@@ -41,6 +42,18 @@ class TableEntry:
     padding_idx: int | None
     hot_pages: int = 0
     """How many of its pages the hot copy has."""
+    missing: str | None = None
+    """What an unknown key gives, if the table is keyed."""
+
+    @property
+    def max_rows(self) -> int:
+        """The rows that can have a key: all but one that stands in."""
+        return self.shape.rows - (self.missing == "row")
+
+    @property
+    def key_labels(self) -> tuple[str, str]:
+        """The sections that have a key for each row, and a bit for each row that has one."""
+        return f"the keys of table {self.name!r}", f"the used rows of table {self.name!r}"
 
 
 @dataclass(frozen=True)
@@ -98,7 +111,8 @@ class Header:
     @property
     def version(self) -> int:
         """The oldest version that can hold it."""
-        return 2 if self.hot_pages else 1
+        is_new = any(table.missing or table.shape.dtype == "fp8" for table in self.tables)
+        return 2 if is_new or self.hot_pages else 1
 
     def file_map(self, header_bytes: int) -> FileMap:
         """Return the places of the sections that follow a header of this size."""
@@ -108,6 +122,10 @@ class Header:
         if self.hot_pages:
             sizes.append((HOT_LIST, self.hot_pages * PAGE_NUMBER.itemsize))
             sizes.append((HOT_COPY, sum(t.hot_pages * t.shape.page_bytes for t in self.tables)))
+        for table in self.tables:
+            if table.missing:
+                key_sizes = table.max_rows * KEY.itemsize, ceil_div(table.max_rows, 8)
+                sizes += zip(table.key_labels, key_sizes, strict=True)
         sections, offset, blocks = [], header_bytes, 0
         for label, data_bytes in sizes:
             section = Section(label, offset, data_bytes, blocks)
@@ -122,6 +140,7 @@ def encode_header(header: Header) -> bytes:
     tables = [
         {"name": t.name, **asdict(t.shape), "mode": t.mode, "padding_idx": t.padding_idx}
         | ({"hot_pages": t.hot_pages} if t.hot_pages else {})
+        | ({"missing": t.missing} if t.missing else {})
         for t in header.tables
     ]
     fields = {"block_bytes": header.block_bytes, "heat_dtype": header.heat_dtype, "tables": tables}
@@ -185,7 +204,12 @@ def _parse_table(fields: Any) -> TableEntry:
         check_int("padding_idx", padding_idx, 0, shape.rows - 1)
     mode = check_choice("mode", fields["mode"], ("sum", "mean", "max"))
     hot_pages = check_int("hot_pages", fields.get("hot_pages", 0), 0, shape.pages)
-    return TableEntry(fields["name"], shape, mode, padding_idx, hot_pages)
+    if (missing := fields.get("missing")) is not None:
+        check_choice("missing", missing, ("skip", "raise", "row"))
+        check_int("rows", shape.rows, int(missing == "row"))
+        if padding_idx is not None:
+            raise InvalidValueError("a keyed table has no padding_idx")
+    return TableEntry(fields["name"], shape, mode, padding_idx, hot_pages, missing)
 
 
 def _check_names(names: Iterable[object]) -> None:

@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 from tierstore._base.errors import FileFormatError, InvalidValueError, StoreClosedError
 from tierstore._base.files import PathLike, check_path, explained, open_without_waiting
 from tierstore._base.formats import Packed
-from tierstore._base.sizes import MIB, round_up
+from tierstore._base.sizes import MIB, ceil_div, round_up
 from tierstore._flash.checksums import block_checksums
 from tierstore._flash.files import advise
+from tierstore._store.keyed import Keys, KeysAndRows
 from tierstore._store.saving.header import (
     CHECKSUM,
     HEAT,
     HOT_LIST,
+    KEY,
     PAGE_NUMBER,
     FileMap,
     Header,
@@ -136,13 +138,25 @@ class SavedStore:
         if mapping is not None:
             source = mapping[section.offset : section.offset + section.data_bytes]
             source = source.reshape(entry.shape.rows, entry.shape.row_bytes)
+        keys = None
+        if entry.missing is not None:
+            keys = Keys(functools.partial(self._read_keys, entry), entry.max_rows, entry.missing)
         return Table._from_reader(
             entry.shape,
             functools.partial(self._read_items, section, entry.shape.row_bytes),
             mode=entry.mode,
             padding_idx=entry.padding_idx,
             source=source,
+            keys=keys,
         )
+
+    def _read_keys(self, entry: TableEntry, start: int, stop: int) -> KeysAndRows:
+        start, stop = min(start, entry.max_rows), min(stop, entry.max_rows)
+        keys, used = map(self._map.section, entry.key_labels)
+        bits = self._read_checked(used, start // 8, ceil_div(stop, 8))
+        places = np.flatnonzero(np.unpackbits(bits, bitorder="little")[start % 8 :][: stop - start])
+        by_row = self._read_items(keys, KEY.itemsize, start, stop).reshape(-1).view(KEY)
+        return by_row[places], start + places
 
     def _read_items(self, section: Section, item_bytes: int, start: int, stop: int) -> Packed:
         start, stop, items = int(start), int(stop), section.data_bytes // item_bytes

@@ -12,11 +12,13 @@ from tierstore._base.files import PathLike, check_path, explained, replacing
 from tierstore._base.sizes import MIB
 from tierstore._flash.checksums import block_checksums
 from tierstore._flash.files import advise
+from tierstore._store.keyed import Keys
 from tierstore._store.saving.header import (
     CHECKSUM,
     HEAT,
     HOT_COPY,
     HOT_LIST,
+    KEY,
     PAGE_NUMBER,
     Header,
     Section,
@@ -48,7 +50,9 @@ def write_store(
     firsts = np.cumsum([0, *(table.shape.pages for table in tables.values())])
     hot = np.split(hot_pages, np.searchsorted(hot_pages, firsts[1:-1]))
     entries = tuple(
-        TableEntry(name, table.shape, table.mode, table.padding_idx, len(pages))
+        TableEntry(
+            name, table.shape, table.mode, table.padding_idx, len(pages), table._info.missing
+        )
         for (name, table), pages in zip(tables.items(), hot, strict=False)
     )
     header = Header(entries, None if heat is None else _heat_dtype(heat))
@@ -70,6 +74,9 @@ def write_store(
                 sections[HEAT].add(heat[first : first + step].astype(header.heat_dtype))
         if len(hot_pages):
             sections[HOT_LIST].add(hot_pages.astype(PAGE_NUMBER))
+        for entry, table in zip(entries, tables.values(), strict=True):
+            if table._keys is not None:
+                _write_keys(table._keys, *(sections[label] for label in entry.key_labels))
         output.write_at(file_map.checksums_offset, output.checksums.data)
         output.leave_cache()
 
@@ -133,6 +140,17 @@ def _write_table(
             hot_copy.add(rows[hot[nearest] == pages])
     if hot_copy is not None and len(hot) and hot[-1] == shape.pages - 1:
         hot_copy.add(np.zeros(shape.pages * shape.page_bytes - shape.total_bytes, np.uint8))
+
+
+def _write_keys(keys: Keys, key_section: _SectionWriter, used_section: _SectionWriter) -> None:
+    step = _CHUNK_BYTES // KEY.itemsize
+    for start in range(0, keys.max_rows, step):
+        stop = min(start + step, keys.max_rows)
+        by_row, is_used = np.zeros(stop - start, KEY), np.zeros(stop - start, np.bool_)
+        own_keys, rows = keys.read(start, stop)
+        by_row[rows - start], is_used[rows - start] = own_keys, True
+        key_section.add(by_row)
+        used_section.add(np.packbits(is_used, bitorder="little"))
 
 
 def _heat_dtype(heat: NDArray[Any]) -> str:
