@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint peers
+.PHONY: demo test test-quick lint peers
 
 demo: $(VENV)/installed
 	$(BIN)/tierstore replay
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+
+test-quick: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile -m "not slow"
 
 lint: $(VENV)/installed
 	$(BIN)/pip install -q -e ".[lint]"
@@ -21,7 +24,7 @@ lint: $(VENV)/installed
 # leaves out dependencies, which would bring in the CUDA build of FBGEMM.
 peers: $(VENV)/installed
 	$(BIN)/pip install -q torch==2.13.0 tensordict torchmetrics pyre-extensions iopath tqdm \
-		deprecated libcachesim ray
+		deprecated libcachesim ray transformers pandas
 	$(BIN)/pip install -q --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0 zentorch==2.13.0.2
 
 $(VENV)/installed: pyproject.toml
