@@ -1,9 +1,9 @@
 import pytest
 
-from tests.memory.machines import ONE_EXPANDER, pretend_machine, write_files
+from tests.memory.machines import ONE_EXPANDER, node, pretend_machine, write_files
 from tests.support import data
 from tierstore._base.sizes import GIB, MIB
-from tierstore._memory import cgroups, topology
+from tierstore._memory import cgroups, linux, topology
 
 
 def test_a_captured_sysfs_is_read(monkeypatch, tmp_path):
@@ -103,3 +103,21 @@ def test_version_1_limits_are_found_where_a_container_mounts_its_own_group(tmp_p
 def test_no_control_groups_mean_no_limits(tmp_path):
     assert cgroups.cpu_quota(tmp_path) is None
     assert cgroups.memory_headroom_bytes(tmp_path) is None
+
+
+def test_memory_high_is_a_limit_too(tmp_path):
+    files = {
+        "proc/self/cgroup": "0::/app",
+        "proc/self/mountinfo": "30 20 0:26 / /cg rw - cgroup2 cgroup2 rw",
+        "cg/app/memory.max": 1000,
+        "cg/app/memory.high": 700,
+        "cg/app/memory.current": 500,
+    }
+    write_files(tmp_path, files)
+    assert cgroups.memory_headroom_bytes(tmp_path) == 200
+
+
+def test_free_memory_counts_only_the_nodes_that_the_cpuset_allows(monkeypatch, tmp_path):
+    machine = {0: node("10 20", cpus="0-1", gib=1), 1: node("20 10", gib=64)}
+    pretend_machine(monkeypatch, tmp_path, machine, allowed="0")
+    assert linux.available_memory_bytes() <= topology.node_available_bytes(0) < GIB

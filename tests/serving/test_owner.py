@@ -1,0 +1,216 @@
+"""A change is never left half made, whatever happens to its caller or to the policy."""
+
+import asyncio
+import contextlib
+import gc
+import signal
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tierstore as ts
+from tests.serving.processes import output_of, wait_until
+from tests.stores import make_store, two_tiers
+from tierstore._base.shapes import table_shape
+from tierstore._memory.geometry import Geometry
+from tierstore._memory.memory import TieredMemory
+from tierstore._store import epochs, internal
+from tierstore._store.snapshots import Snapshot
+from tierstore.policies import Frequency
+
+ROWS = np.random.default_rng(0).random((4000, 16), np.float32)
+ALL, HOT = np.arange(4000), np.arange(3000, 3400)
+
+
+class Calling(Frequency):
+    """Calls something at the start of each step."""
+
+    def __init__(self, before_step):
+        super().__init__()
+        self.before_step = before_step
+
+    def step(self, epoch):
+        self.before_step()
+        return super().step(epoch)
+
+
+@contextlib.contextmanager
+def raising_on(number):
+    before = signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_ends_the_wait_for_an_epoch_and_not_the_epoch(number):
+    was_interrupted, main = threading.Event(), threading.get_ident()
+
+    def interrupt():
+        signal.pthread_kill(main, number)
+        was_interrupted.wait()
+
+    with raising_on(number), make_store({"t": ROWS}, policy=Calling(interrupt)) as store:
+        store.gather("t", HOT.repeat(5))
+        with pytest.raises(KeyboardInterrupt):
+            store.rebalance()
+        was_interrupted.set()
+        wait_until(lambda: store.stats().pages_moved)
+        assert not store.placement("t")[HOT].any()
+
+
+def test_no_signal_handler_is_ever_installed(monkeypatch, tmp_path):
+    monkeypatch.setattr(signal, "signal", lambda *_: pytest.fail("a handler was installed"))
+    with make_store({"t": ROWS}, policy="frequency") as store:
+        store.gather("t", HOT)
+        store.rebalance()
+        store.update("t", HOT, ROWS[HOT])
+        store.save(tmp_path / "save")
+        assert store.stats().pages_moved
+
+
+@pytest.mark.parametrize("waves", [0, 1, 3])
+def test_moves_that_run_out_of_memory_part_way_are_finished_later(monkeypatch, waves):
+    monkeypatch.setattr("tierstore._memory.memory._WAVE_PAGES", 16)
+    run_wave, left = TieredMemory._run_wave, [waves]
+
+    def failing(memory, transfer):
+        left[0] -= 1
+        if left[0] == -1:
+            raise MemoryError
+        return run_wave(memory, transfer)
+
+    with make_store({"t": ROWS}, two_tiers("10%"), "frequency") as store:
+        monkeypatch.setattr(TieredMemory, "_run_wave", failing)
+        store.gather("t", HOT.repeat(5))
+        with pytest.raises(MemoryError):
+            store.rebalance()
+        store.update("t", ALL, -ROWS)
+        store.rebalance()
+        assert not store.placement("t")[HOT].any()
+        np.testing.assert_array_equal(
+            internal.engine_of(store).placement, store.placement("t")[::4]
+        )
+        np.testing.assert_array_equal(store.gather("t", ALL), -ROWS)
+        assert store.stats().pages_moved == 200
+
+
+def test_a_cancellation_in_a_policy_is_counted_and_ends_no_thread(caplog):
+    def cancel():
+        if store.stats().policy_errors < 2:
+            raise asyncio.CancelledError
+
+    with make_store({"t": ROWS}, policy=Calling(cancel), interval_seconds=0.001) as store:
+        wait_until(lambda: store.gather("t", HOT).any() and store.stats().pages_moved)
+        assert store.stats().policy_errors == 2
+    assert "CancelledError" in caplog.text
+
+
+def test_a_policy_that_hangs_is_counted_and_blocks_nothing(monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr(epochs, "_HANG_SECONDS", 0.06)
+    monkeypatch.setattr(epochs, "_NEEDED_SECONDS", 0.1)
+    may_return = threading.Event()
+    store = make_store({"t": ROWS}, policy=Calling(may_return.wait), interval_seconds=0.001)
+    try:
+        store.gather("t", HOT)
+        wait_until(lambda: store.stats().policy_errors == 1)
+        store.update("t", ALL, -ROWS)
+        store.save(tmp_path / "save")
+        with pytest.raises(ts.TierStoreError, match="has not returned"):
+            store.resize("dram", "5%")
+        placement = store.placement("t")
+        assert store.stats().policy_errors == 1
+        store.close()
+    finally:
+        may_return.set()
+    assert caplog.text.count("the policy Calling is") == 1
+    with ts.Store.open(tmp_path / "save", two_tiers()) as opened:
+        np.testing.assert_array_equal(opened.gather("t", ALL), -ROWS)
+        np.testing.assert_array_equal(opened.placement("t"), placement)
+
+
+def test_updates_go_on_during_a_save_which_has_the_rows_of_its_start(monkeypatch, tmp_path):
+    rng, read = np.random.default_rng(0), Snapshot.read
+    rows = rng.random((80_000, 16), np.float32)
+    now = rows.copy()
+
+    def update_then_read(*arguments):
+        for _ in range(3):
+            ids = rng.choice(len(rows), 9000, replace=False)
+            now[ids] += 1
+            other.submit(store.update, "t", ids, now[ids]).result(timeout=60)
+        return read(*arguments)
+
+    monkeypatch.setattr(Snapshot, "read", update_then_read)
+    with make_store({"t": rows}) as store, ThreadPoolExecutor(1) as other:
+        store.save(tmp_path / "save")
+        np.testing.assert_array_equal(store.gather("t", np.arange(len(rows))), now)
+    assert (now != rows).mean() > 0.5
+    with ts.Store.open(tmp_path / "save") as opened:
+        np.testing.assert_array_equal(opened.gather("t", np.arange(len(rows))), rows)
+
+
+@pytest.mark.parametrize("closed", [True, False], ids=["closed", "dropped"])
+def test_rows_and_metadata_go_without_the_collector(closed):
+    gc.disable()
+    try:
+        store = make_store({"t": ROWS}, policy="cxl-aware", interval_seconds=0.001)
+        wait_until(lambda: store.gather("t", HOT).any() and store.stats().epochs)
+        engine, view = internal.engine_of(store), store._reading.reader.view
+        parts = [weakref.ref(part) for part in (engine, engine.policy, view, view.rows.memory)]
+        del engine, view
+        store = store if closed and not store.close() else None
+        wait_until(lambda: not any(part() for part in parts), 20)
+    finally:
+        gc.enable()
+
+
+def test_no_tiers_count_of_lookups_ever_falls():
+    with make_store({"t": ROWS}, two_tiers("10%"), sample_rate=1e-3) as store:
+        rng, before = np.random.default_rng(0), 0
+        for turn in range(60):
+            store.gather("t", rng.integers(0, 800 if turn % 9 else 4000, rng.integers(1, 900)))
+            if turn % 20 == 10:
+                store.reload({"t": ROWS})
+            stats = store.stats()
+            counts = np.array([tier.lookups for tier in stats.tiers.values()])
+            assert (counts >= before).all() and counts.sum() == stats.lookups
+            before = counts
+
+
+@pytest.mark.parametrize(("rows", "dims"), [(2000, 260), (200_000, 260), (2000, 400), (50, 30)])
+def test_slabs_for_many_page_sizes_stay_within_the_bound(rows, dims):
+    shapes = [table_shape(rows, dim, "fp32") for dim in range(3, 3 + dims)]
+    geometry, pages = Geometry(shapes, tiers=2), np.array([shape.pages for shape in shapes])
+    page_bytes = sum(shape.pages * shape.page_bytes for shape in shapes)
+    slabs = sum(
+        geometry.slabs_for(held, geometry.groups(page_bytes).max() + 1)
+        for held in (pages // 20, pages - pages // 20)
+    )
+    assert slabs * geometry.slab_bytes <= 1.02 * page_bytes + 100e6
+
+
+@pytest.mark.slow
+def test_a_store_of_many_page_sizes_is_as_small_as_the_docs_say():
+    script = """
+        import numpy as np
+        from tests.stores import make_store, two_tiers
+        from tierstore._memory import cgroups
+        def resident():
+            return cgroups.read_counters(cgroups.Path("/proc/self/status"))["VmRSS"]
+        def serve(rows):
+            tables = {f"t{d}": np.broadcast_to(np.float32(1), (rows, d)) for d in range(8, 268)}
+            store = make_store(tables, two_tiers("5%"), "frequency")
+            for name in tables:
+                store.gather(name, np.arange(rows // 2, rows // 2 + rows // 25))
+            store.rebalance()
+            return store
+        serve(1).close()
+        before, store = resident(), serve(2000)
+        print(resident() - before - 1.02 * store.stats().resident_bytes)
+    """
+    assert float(output_of(script)) < 100e6
