@@ -18,14 +18,20 @@ def runnable_blocks(page):
     return [block for block in BLOCK.findall(page.read_text()) if block[0] != "not run"]
 
 
-@pytest.mark.parametrize("page", [*filter(runnable_blocks, PAGES)], ids=lambda page: page.name)
-def test_the_examples_of_a_page_run_in_order(page, tmp_path):
+def examples_of(page):
+    """Return a page's examples as one script, having checked for the modules that they need."""
     blocks = runnable_blocks(page)
     for _, modules, _ in blocks:
         for module in modules.replace(",", " ").split():
             need(module)
+    return "\n".join(code for _, _, code in blocks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [*filter(runnable_blocks, PAGES)], ids=lambda page: page.name)
+def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     script = tmp_path / "examples_of_the_page.py"
-    script.write_text("\n".join(code for _, _, code in blocks))
+    script.write_text(examples_of(page))
     result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 

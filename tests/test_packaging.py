@@ -1,5 +1,6 @@
 """The project installs and runs away from its checkout, although two packages are symlinks."""
 
+import fnmatch
 import json
 import os
 import shutil
@@ -11,6 +12,9 @@ import zipfile
 import pytest
 
 from tests.support import ROOT, missing, need
+from tests.test_docs import examples_of
+
+pytestmark = pytest.mark.slow
 
 # What a build reads. A copy keeps build litter out of the checkout, and tests uncommitted work.
 SOURCES = ["pyproject.toml", "README.md", "LICENSE", "tierstore", "policies", "traces"]
@@ -37,7 +41,7 @@ def source(tmp_path):
 
 
 def install_and_run(requirement, tmp_path, *flags):
-    """Install into an empty folder, remove the source, and replay with only that on the path."""
+    """Install into an empty folder, remove the source, and use it with only that on the path."""
     target = tmp_path / "site"
     offline = "--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--no-cache-dir"
     call(sys.executable, "-m", "pip", "install", *offline, "--target", target, requirement)
@@ -45,8 +49,15 @@ def install_and_run(requirement, tmp_path, *flags):
     assert {path.name.split("-")[0] for path in target.iterdir()} == {"bin", "tierstore"}
     # -S skips .pth files, through which an editable install would supply whatever is missing.
     path = os.pathsep.join([str(target), *site.getsitepackages()])
+    outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": path}}
+    # Compiled code is found by the digest of its source, so the checkout's spares a minute here.
+    for folder, _, names in os.walk(ROOT / "tierstore", followlinks=True):
+        for name in fnmatch.filter(names, "*.nbc"):
+            (copy := target / os.path.relpath(folder, ROOT)).mkdir(parents=True, exist_ok=True)
+            shutil.copy(os.path.join(folder, name), copy)
+    call(sys.executable, "-S", "-c", examples_of(ROOT / "README.md"), **outside)
     command = sys.executable, "-S", target / "bin" / "tierstore", "replay", "--json", *flags
-    return json.loads(call(*command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": path}))
+    return json.loads(call(*command, **outside))
 
 
 def test_a_wheel_built_from_the_sdist_is_whole_and_runs_the_kernel(source, tmp_path):

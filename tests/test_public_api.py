@@ -52,6 +52,7 @@ def test_a_store_has_no_undocumented_method():
     assert {name for name in dir(tierstore.Store) if name[0] != "_"} == documented
 
 
+@pytest.mark.slow
 def test_serving_loads_no_heavy_dependency():
     code = (
         "import sys, numpy, tierstore\n"
