@@ -50,7 +50,7 @@ def test_the_cheapest_machine_with_prices_is_recommended():
         ts.plan(small_trace(), prices=each, **options) for each in (prices, prices | {"flash": 0.1})
     )
     assert list(unpriced.recommendation.lookup_share) == ["dram", "cxl"]
-    assert "With flash" in describe(unpriced).context[0]
+    assert "of flash would cost" in describe(unpriced).context[0]
     alone, with_flash, with_cxl = priced.choices
     chosen, size = priced.recommendation, priced.settings["size_bytes"]
     assert chosen == with_flash.setting

@@ -1,5 +1,6 @@
 """Request latency, utilisation and the highest load, against sums done by hand."""
 
+import collections
 import dataclasses
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 
 import tierstore as ts
 from tests.replay.helpers import recording, small_trace, trace_of
+from tierstore._base.shapes import table_shape
+from tierstore._replay.drives import Buffer
 from tierstore.hardware import Curve, Flash, Profile, load_profile
 
 DRAM = Curve(name="dram", bandwidth_gb_per_s=[100], latency_ns=[100])
@@ -69,6 +72,25 @@ def test_a_request_reads_each_page_of_a_drive_once_and_all_at_a_time(tmp_path):
     slow_to_ask = dataclasses.replace(DRIVE, submit_us=30)
     found = modelled(trace, slow_to_ask, page_rows=2, **options)
     assert found.request_latency_ms.p50 == pytest.approx((105.6 + 9 * 30) / 1000)
+
+
+def test_a_large_models_buffer_spares_the_drive_as_a_plain_queue_of_pages_does(tmp_path):
+    rows, options = 1 << 17, {"dram": 0, "batch": 4096, "samples_per_second": 100}
+    ids = np.random.default_rng(0).integers(rows // 2, size=1 << 17)
+    trace = trace_of(tmp_path, {"t": rows}, t=ids)
+    room = Buffer.of({"t": table_shape(rows, 128, "fp32", None)}).log_bytes // 512
+    held, reads = collections.OrderedDict(), []
+    for row in ids.tolist():
+        reads.append(row not in held)
+        held.setdefault(row)
+        if len(held) > room:
+            held.popitem(last=False)
+    share = np.mean(reads[len(ids) // 4 :])
+    found = modelled(trace, DRIVE, policies="frequency", **options)
+    assert share < 0.95
+    assert found.utilisation["flash"] == pytest.approx(100 * share / 100_000, rel=0.01)
+    request_us = 5 + 128 * 0.02 + 90 + 128 * share * 10
+    assert found.request_latency_ms.p50 == pytest.approx(request_us / 1000, rel=0.04)
 
 
 def test_many_cores_share_one_drive(steady):

@@ -9,7 +9,10 @@ _LEAST_EPOCHS = 20
 _LEAST_READS_PER_ROW = 3
 _LEAST_WARMUP_READS_PER_PAGE = 2
 # A first half that needs this many times the second's DRAM was still learning.
-_LARGEST_FALL = 1.5
+_LARGEST_FALL = 1.4
+# In skewed traffic, only about this share of the rows seen has been read often enough to rank.
+# A larger DRAM is then filled by chance, which matters if first reads are most of the misses.
+_RANKED_SHARE, _NEW_SHARE, _LEAST_MISS_SHARE = 1 / 3, 0.8, 0.01
 
 
 def reasons_it_is_short(trace: Trace, scenario: Scenario, choice: Choice) -> list[str]:
@@ -27,15 +30,14 @@ def reasons_it_is_short(trace: Trace, scenario: Scenario, choice: Choice) -> lis
         return reasons
     if (reads_per_row := trace.lookups / trace.distinct_rows) < _LEAST_READS_PER_ROW:
         reasons.append(f"it reads each of its rows only {reads_per_row:.1f} times on average")
-    # DRAM for every row needs no choosing. But that answer is in doubt if most were never read.
-    rows = sum(shape.rows for shape in scenario.shapes.values())
     dram_share = setting.dram_bytes / scenario.total_bytes
     dram_pages = round(dram_share * sum(shape.pages for shape in scenario.shapes.values()))
     warmup_reads = trace.lookups * scenario.warmup_samples // trace.samples
-    if dram_share * rows > 2 * trace.distinct_rows and dram_pages > trace.distinct_rows:
+    misses = max(1 - setting.lookup_share[scenario.tier_names[0]], _LEAST_MISS_SHARE)
+    if dram_pages > _RANKED_SHARE * trace.distinct_rows and 1 / reads_per_row > _NEW_SHARE * misses:
         reasons.append(
-            f"DRAM would hold {round(dram_share * rows):,} rows, and it reads only "
-            f"{trace.distinct_rows:,}"
+            f"DRAM would hold {dram_pages:,} pages, and it reads only {trace.distinct_rows:,} "
+            "rows, many of them too seldom to rank"
         )
     elif dram_share < 1 and warmup_reads < _LEAST_WARMUP_READS_PER_PAGE * dram_pages:
         reasons.append(

@@ -91,8 +91,7 @@ class Sizer:
     def size(self, machine: Scenarios, contenders: Sequence[Contender]) -> Choice:
         """Return the cheapest setting of `machine`. Without prices, that has the least DRAM."""
         base, trials = base_of(machine), dict[Candidate, Trial]()
-        has_flash = any(isinstance(tier, Flash) for tier in base.profile.tiers)
-        target = self._target.completed(self._load, self._all_dram, has_flash)
+        target = self._target.completed(self._load, self._all_dram, base.has_flash)
 
         def bought(candidate: Candidate) -> dict[str, int]:
             return bytes_to_buy(machine[candidate.family.page_rows], candidate.dram_bytes)

@@ -42,7 +42,7 @@ class Trial:
     dram_bytes
         The capacity of the first tier.
     total_dram_bytes
-        That, and the `metadata_bytes` that the pages need beside it.
+        That, and the `metadata_bytes` beside it: for the pages, and a flash tier's buffer.
     reached
         Whether it met the target.
     cost
@@ -114,7 +114,7 @@ class Runner:
         for page_rows, scenario in scenarios.items():
             fitted = {each.name: each.fitted_to(scenario.profile) for each in contenders}
             alike = [c for c in candidates if c.family.page_rows == page_rows]
-            size = max(_PASS_BYTES // scenario.metadata_bytes, 1)
+            size = max(_PASS_BYTES // scenario.replay_bytes, 1)
             if self._executor is not None:
                 size = min(size, _SETTINGS_PER_TASK)
             for first in range(0, len(alike), size):

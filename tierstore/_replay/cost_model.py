@@ -53,10 +53,13 @@ class CostModel:
     """A ``LatencySource`` for one engine. `last` is the cost of the latest epoch.
 
     A layout may have fewer tiers than the profile, and then has its first ones. `profile` may be
-    replaced between epochs by one with other cores or curves.
+    replaced between epochs by one with other cores or curves. `piece_bytes` is, for each table,
+    what a lookup asks of a drive; by default, its page.
     """
 
-    def __init__(self, profile: Profile, layout: Layout) -> None:
+    def __init__(
+        self, profile: Profile, layout: Layout, piece_bytes: NDArray[np.int64] | None = None
+    ) -> None:
         if layout.tier_count > len(profile.tiers):
             raise InvalidValueError(
                 f"there are {layout.tier_count} tiers, and the hardware profile {profile.name!r} "
@@ -66,14 +69,18 @@ class CostModel:
         self._cache = CpuCache(profile.cpu_cache_bytes)
         tiers = profile.tiers[: layout.tier_count]
         self.on_flash = np.array([isinstance(tier, Flash) for tier in tiers])
-        # [tables, tiers]: memory gives a row in whole cache lines, a drive a page in whole blocks.
-        units = np.array(
-            [t.block_bytes if isinstance(t, Flash) else CACHE_LINE_BYTES for t in tiers]
+        self._unit_bytes = np.array(
+            [tier.block_bytes if isinstance(tier, Flash) else CACHE_LINE_BYTES for tier in tiers]
         )
-        wanted = np.where(self.on_flash, layout.page_bytes[:, None], layout.row_bytes[:, None])
-        self.fetch_bytes = -(-wanted // units) * units
+        pieces = layout.page_bytes if piece_bytes is None else piece_bytes
+        wanted = np.where(self.on_flash, pieces[:, None], layout.row_bytes[:, None])
+        self.fetch_bytes = self.in_whole_units(wanted)
         nothing = np.zeros(wanted.shape)
         self.last = self.price(nothing, nothing, np.zeros(len(tiers)))
+
+    def in_whole_units(self, size_bytes: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Round ``[tables, tiers]`` sizes up to memory's cache lines, or to a drive's blocks."""
+        return -(-size_bytes // self._unit_bytes) * self._unit_bytes
 
     def latency_ns(self, traffic: Traffic) -> Floats:
         """Price an epoch of a saturated machine, and return each tier's latency in it."""

@@ -118,10 +118,10 @@ class Ledger:
     def _modelled(self, sums: _Sums) -> Modelled:
         scenario, lookups, samples = self._scenario, float(sums.lookups.sum()), sums.samples
         demand = Demand(lookups / samples, sums.read_bytes / samples, sums.moved_bytes / samples)
-        server = Server(scenario.profile, scenario.load, demand, sums.works)
+        server = Server(scenario.profile, scenario.load, demand, sums.works, scenario.seed)
         highest = server.highest_load(samples / sums.seconds)
         tiers, cores = server.utilisation(scenario.load.samples_per_second or highest)
-        p50, p99 = np.percentile(server.latencies_ns(scenario.seed) / 1e6, [50, 99]).tolist()
+        p50, p99 = np.percentile(server.latencies_ns() / 1e6, [50, 99]).tolist()
         return Modelled(
             request_latency_ms=Percentiles(p50=p50, p99=p99),
             utilisation=self._by_tier(np.array(tiers)),

@@ -106,7 +106,7 @@ def run_pass(
 
 def check_dry_fits(scenario: Scenario, policy_count: int) -> None:
     """Raise unless there is room for the placements and heat of that many policies at once."""
-    needed, available = policy_count * scenario.metadata_bytes, available_memory_bytes()
+    needed, available = policy_count * scenario.replay_bytes, available_memory_bytes()
     if available is not None and needed > available:
         raise CapacityError(
             f"following every page takes about {format_size(needed)} and "

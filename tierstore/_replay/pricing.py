@@ -8,6 +8,7 @@ from tierstore._base.sizes import CACHE_LINE_BYTES
 from tierstore._engine.answers import CheckedMoves
 from tierstore._engine.engine import Traffic
 from tierstore._replay.cost_model import CostModel, EpochCost, Floats, by_table_and_tier
+from tierstore._replay.drives import DriveReads
 from tierstore._replay.scenario import Scenario
 from tierstore._replay.steps import Picks, Step
 
@@ -27,16 +28,12 @@ class Pricing:
     """
 
     def __init__(self, scenario: Scenario) -> None:
-        self._profile, self._model = (
-            scenario.profile,
-            CostModel(scenario.profile, scenario.layout()),
-        )
-        self._drives = np.flatnonzero(self._model.on_flash)
+        self._profile, layout = scenario.profile, scenario.layout()
+        self._drives = DriveReads(scenario.shapes, scenario.seed) if scenario.has_flash else None
+        self._model = CostModel(self._profile, layout, self._drives and self._drives.piece_bytes)
+        self._page_bytes = self._model.in_whole_units(layout.page_bytes[:, None])
         self._idle_ns = self.cost.latency_ns  # what a request meets if there is no load
-        self._promoted_bytes = np.zeros(len(self._profile.tiers))
-        # A request reads a page of a drive once, however many of its lookups fall on it. The
-        # picked requests so far show how many reads that leaves.
-        self._picked_reads = self._picked_lookups = 1.0
+        self._promoted_bytes = np.zeros(layout.tier_count)
         self.work: Work | None = None
 
     @property
@@ -50,28 +47,32 @@ class Pricing:
 
     def latency_ns(self, traffic: Traffic) -> Floats:
         """Price the epoch as the engine served it."""
-        step, on_flash = self._step, self._model.on_flash
-        assert len(traffic.tiers) == len(step.misses), "the engine must see every id"
-        fetches = by_table_and_tier(traffic, step.misses)
-        if len(self._drives):
-            if step.picks is not None:
-                from_flash = on_flash[traffic.tiers[step.picks.positions]]
-                self._picked_reads += int(from_flash.sum())
-                self._picked_lookups += int(step.picks.counts[from_flash].sum())
-            reads_per_lookup = self._picked_reads / self._picked_lookups
-            fetches[:, on_flash] = traffic.lookups[:, on_flash] * reads_per_lookup
+        step, on_flash, fetched = self._step, self._model.on_flash, self._step.misses
+        assert len(traffic.tiers) == len(fetched), "the engine must see every id"
+        if self._drives is not None:
+            fetched, counts, picks = fetched.copy(), step.counts, step.picks
+            far = on_flash[traffic.tiers]
+            picked = picks.counts[far[picks.positions]] if picks else counts.counts[:0]
+            fetched[far] = self._drives.of_epoch(
+                counts.pages[far], traffic.tables[far], counts.counts[far], picked
+            )
+        fetches = by_table_and_tier(traffic, fetched)
         moved_bytes = np.where(on_flash, self._promoted_bytes, traffic.migration_bytes)
         cost = self._model.price(traffic.lookups, fetches, moved_bytes, step.reads.seconds)
         met_ns = self._idle_ns if step.reads.seconds is None else cost.latency_ns
-        self.work = step.picks and self._work(step.picks, traffic, fetches, met_ns)
+        self.work = step.picks and Work(
+            self._core_ns(step.picks, traffic, fetches, met_ns),
+            self._drive_bytes(step.picks, traffic, fetched),
+        )
         return cost.latency_ns
 
     def end_epoch(self, moves: CheckedMoves) -> None:
         """Note what the moves read from drives. A drive keeps every row, so none is written."""
-        self._promoted_bytes = np.zeros_like(self._promoted_bytes)
-        for drive in self._drives:
-            tables = moves.tables[moves.sources == drive]
-            self._promoted_bytes[drive] = self._model.fetch_bytes[tables, drive].sum()
+        if self._drives is not None:
+            read = self._drives.lacks(moves.pages, moves.tables)
+            tables, tiers = moves.tables[read], moves.sources[read]
+            sizes = self._page_bytes[tables, tiers]
+            self._promoted_bytes = np.bincount(tiers, sizes, len(self._profile.tiers)) * 1.0
 
     def all_dram_seconds(self, step: Step) -> float:
         """Price the epoch with every row in the first tier."""
@@ -81,15 +82,26 @@ class Pricing:
         misses[read, 0] = np.add.reduceat(step.misses, step.table_starts[read])
         return self._model.price(lookups, misses, np.zeros(lookups.shape[1])).seconds
 
-    def _work(self, picks: Picks, traffic: Traffic, fetches: Floats, latency_ns: Floats) -> Work:
-        profile, fetch_bytes, count = self._profile, self._model.fetch_bytes, len(picks.scales)
-        lines = fetches / np.maximum(traffic.lookups, 1) * fetch_bytes / CACHE_LINE_BYTES
-        stall_ns = np.where(self._model.on_flash, 0, lines * latency_ns / profile.lines_in_flight)
+    def _core_ns(self, picks: Picks, traffic: Traffic, fetches: Floats, met_ns: Floats) -> Floats:
+        profile, model = self._profile, self._model
+        lines = fetches / np.maximum(traffic.lookups, 1) * model.fetch_bytes / CACHE_LINE_BYTES
+        stall_ns = np.where(model.on_flash, 0, lines * met_ns / profile.lines_in_flight)
         tables, tiers = traffic.tables[picks.positions], traffic.tiers[picks.positions]
         each_ns = (profile.lookup_ns + stall_ns)[tables, tiers] * picks.counts
-        drive_bytes = np.zeros((count, len(latency_ns)))
-        for drive in self._drives:
-            fetched = fetch_bytes[tables, drive] * (tiers == drive)
-            drive_bytes[:, drive] = np.bincount(picks.requests, fetched, count) * picks.scales
-        core_ns = profile.call_ns + np.bincount(picks.requests, each_ns, count) * picks.scales
-        return Work(core_ns, drive_bytes)
+        return profile.call_ns + _by_request(picks, each_ns)
+
+    def _drive_bytes(self, picks: Picks, traffic: Traffic, fetched: Floats) -> Floats:
+        sizes = np.zeros((len(picks.scales), len(self._profile.tiers)))
+        if self._drives is not None:
+            at = picks.positions
+            tables, tiers = traffic.tables[at], traffic.tiers[at]
+            per_lookup = fetched[at] / traffic.counts.counts[at]
+            reads = self._drives.of_request(tables, picks.counts, per_lookup)
+            each = reads * self._model.fetch_bytes[tables, tiers]
+            for tier in np.flatnonzero(self._model.on_flash):
+                sizes[:, tier] = _by_request(picks, each * (tiers == tier))
+        return sizes
+
+
+def _by_request(picks: Picks, amounts: Floats) -> Floats:
+    return np.bincount(picks.requests, amounts, len(picks.scales)) * picks.scales

@@ -37,12 +37,17 @@ class Demand:
 class Server:
     """A machine that serves requests like those of `works`, whose mean is `demand`."""
 
-    def __init__(self, profile: Profile, load: Load, demand: Demand, works: Sequence[Work]) -> None:
+    def __init__(
+        self, profile: Profile, load: Load, demand: Demand, works: Sequence[Work], seed: int
+    ) -> None:
         self._profile, self._load, self._demand = profile, load, demand
         self._core_ns = np.concatenate([work.core_ns for work in works])
         drives = {k: tier for k, tier in enumerate(profile.tiers) if isinstance(tier, Flash)}
         drive_bytes = np.concatenate([work.drive_bytes for work in works])[:, list(drives)]
-        self._reads = np.ascontiguousarray(drive_bytes / [d.block_bytes for d in drives.values()])
+        # A request may have a share of a read that several need. It makes the read or it does not.
+        self._random = np.random.default_rng(seed)
+        blocks = drive_bytes / [drive.block_bytes for drive in drives.values()]
+        self._reads = np.ascontiguousarray(np.floor(blocks + self._random.random(blocks.shape)))
         self._first_ns = np.array([drive.latency_us * 1e3 for drive in drives.values()])
         self._submit_ns = np.array([drive.submit_us * 1e3 for drive in drives.values()])
         # Moves come all through the epoch, and leave the requests the rest of the drive.
@@ -89,12 +94,12 @@ class Server:
             low, high = (middle, high) if fullest(middle) <= 1 else (low, middle)
         return low
 
-    def latencies_ns(self, seed: int) -> Floats:
+    def latencies_ns(self) -> Floats:
         """Return how long requests take under the load or, if there is none, one at a time."""
         if self._load.gaps_seconds is None:
             return self._core_ns + self._wait_ns
         count = len(self._core_ns)
-        nearby = np.random.default_rng(seed).integers(_NEIGHBOURS, size=ARRIVALS)
+        nearby = self._random.integers(_NEIGHBOURS, size=ARRIVALS)
         picks = (np.arange(ARRIVALS) * count // ARRIVALS + nearby) % count
         return _simulate(
             self._load.gaps_seconds * 1e9,

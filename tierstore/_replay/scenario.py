@@ -1,6 +1,7 @@
 """Everything about a replay but its policies: tables, tiers, hardware, load and epochs."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import format_size, parse_size, round_up
 from tierstore._engine.layouts import build_layout
 from tierstore._engine.protocol import Layout
+from tierstore._replay.drives import Buffer
 from tierstore._replay.inputs import as_mapping, shapes_of
 from tierstore._replay.load import Load
 from tierstore._replay.settings import Settings, Size
@@ -112,9 +114,24 @@ class Scenario:
         return sum(shape.total_bytes for shape in self.shapes.values())
 
     @property
+    def has_flash(self) -> bool:
+        """Whether a tier is on a drive."""
+        return any(isinstance(tier, Flash) for tier in self.profile.tiers)
+
+    @functools.cached_property
     def metadata_bytes(self) -> int:
-        """About what a store keeps beside the rows."""
-        return METADATA_BYTES_PER_PAGE * sum(shape.pages for shape in self.shapes.values())
+        """About what a store keeps in DRAM beside the rows: for its pages, and to read flash."""
+        buffer_bytes = Buffer.of(self.shapes).dram_bytes if self.has_flash else 0
+        return METADATA_BYTES_PER_PAGE * self._page_count + buffer_bytes
+
+    @property
+    def replay_bytes(self) -> int:
+        """About what a dry replay keeps for each policy."""
+        return (METADATA_BYTES_PER_PAGE + 8 * self.has_flash) * self._page_count
+
+    @property
+    def _page_count(self) -> int:
+        return sum(shape.pages for shape in self.shapes.values())
 
     def layout(self, dram_bytes: int | None = None) -> Layout:
         """Return the layout, with another size for the first tier if one is given."""

@@ -54,17 +54,19 @@ def describe(plan: Plan) -> Document:
 
 
 def _conclusion(plan: Plan, choice: Choice) -> str:
-    size_bytes, outcome = plan.settings["size_bytes"], _outcome(plan, choice)
+    size_bytes, outcome = plan.settings["size_bytes"], _outcome(choice)
     if not choice.reached:
-        return f"No setting tried reaches the target. The nearest has {_parts(choice)}: {outcome}."
+        return f"No setting tried reaches the target. The nearest has {_parts(choice)}. {outcome}"
     if choice.setting.dram_bytes >= size_bytes and plan.choices[0].reached:
         decision = (
             f"se DRAM alone, {format_size(size_bytes)} of it: with less, {_slower(choice)} misses "
             "the target."
         )
     else:
-        price = f", for {_cost(choice)} of the cost of DRAM alone" if choice.relative_cost else ""
-        decision = f"se {_parts(choice)}{price}: {outcome}."
+        price = f", which costs {_cost(choice)} as much as DRAM alone" * bool(choice.relative_cost)
+        decision = f"se {_parts(choice)}{price}. {outcome}"
+    if choice.setting.dram_bytes == 0:
+        decision += " That DRAM is all metadata: the target is met with no rows in it."
     if plan.total_dram_range_bytes is not None:
         low, high = map(format_size, plan.total_dram_range_bytes)
         decision += f" The halves of the trace disagree: the DRAM needed is {low} to {high}."
@@ -73,7 +75,7 @@ def _conclusion(plan: Plan, choice: Choice) -> str:
     return f"U{decision}"
 
 
-def _outcome(plan: Plan, choice: Choice) -> str:
+def _outcome(choice: Choice) -> str:
     modelled, target = choice.setting.modelled, choice.target
     parts = []
     if target.relative_to_all_dram is not None:
@@ -83,12 +85,11 @@ def _outcome(plan: Plan, choice: Choice) -> str:
             f"it holds only {compact(modelled.highest_samples_per_second)} of the {compact(load)} "
             "samples a second"
         )
-    elif load or target.max_request_ms:
-        parts.append(
-            (f"at {compact(load)} samples a second, " if load else "")
-            + f"99% of requests take at most {_p99(choice)} ms"
-        )
-    return f"as modelled, {', and '.join(parts)}"
+    elif load:
+        parts.append(f"it serves {compact(load)} samples a second")
+    if load or target.max_request_ms:
+        parts.append(f"99% of requests take at most {_p99(choice)} ms")
+    return f"As modelled, {', and '.join(parts)}."
 
 
 def _parts(choice: Choice) -> str:
@@ -116,7 +117,7 @@ def _cheaper(plan: Plan, choice: Choice) -> list[str]:
     """Point out a machine that was not in the running, since the user gave no price for it."""
     bar = (1 - _LEAST_SAVING) * min(choice.relative_cost or 0, 1) if choice.reached else 1
     return [
-        f"With {_slower(other)}, {_parts(other)} would cost {_cost(other)} of DRAM alone, and 99% "
+        f"Cheaper still, {_parts(other)} would cost {_cost(other)} as much as DRAM alone, and 99% "
         f"of requests would take at most {_p99(other)} ms. To have the cheapest machine "
         "recommended, give each tier's --price."
         for other in plan.choices[2:]
@@ -143,7 +144,9 @@ def _target_line(plan: Plan) -> str:
 def _side_by_side(plan: Plan) -> Section:
     priced = plan.settings["prices"] is not None
     headers = ["", "total\nDRAM", "slower\ntier", *(["cost"] if priced else []), "cost vs\nDRAM"]
-    headers += ["p50\nms", "p99\nms", "holds\nsamples/s", "fullest\npart", "reaches\ntarget"]
+    limited = plan.target.max_request_ms is not None
+    headers += ["p50\nms", "p99\nms", *(["limit\nms"] if limited else [])]
+    headers += ["holds\nsamples/s", "fullest\npart", "reaches\ntarget"]
     rows = []
     for choice in plan.choices:
         (first, *slower), modelled = choice.tier_bytes.values(), choice.setting.modelled
@@ -156,16 +159,19 @@ def _side_by_side(plan: Plan) -> Section:
                 _cost(choice),
                 milliseconds(modelled.request_latency_ms.p50),
                 milliseconds(modelled.request_latency_ms.p99),
+                *([milliseconds(choice.target.max_request_ms or 0)] if limited else []),
                 compact(modelled.highest_samples_per_second),
                 fullest(modelled),
                 "yes" if choice.reached else "no",
             ]
         )
-    notes = ["Total DRAM includes the pages' metadata, and is for one store that workers share."]
+    notes = ["Total DRAM includes metadata and buffers, for one store that workers share."]
     if assumed := plan.settings["assumed_price_shares"]:
         shares = ", ".join(f"{tier} {share:.0%}" for tier, share in assumed.items())
         notes.append(f"Assumed prices, as shares of DRAM's: {shares}. --price sets them.")
-    return Section(heading="What to buy (modelled)", grid=Grid(headers, rows), notes=notes)
+    limit_ms, grid = plan.target.max_request_ms, Grid(headers, rows)
+    charts = [] if limit_ms is None else [_latency_chart(plan, plan.choices[1], limit_ms)]
+    return Section(heading="What to buy (modelled)", grid=grid, charts=charts, notes=notes)
 
 
 def _money(cost: float) -> str:
@@ -253,7 +259,7 @@ def _charts(plan: Plan, choice: Choice) -> list[Chart]:
     shown, share = choice.setting, choice.target.relative_to_all_dram
     level = ("target" if share else "all DRAM"), (share or 1) * plan.all_dram_lookups_per_second
     point = ("recommended", shown) if choice.reached else None
-    charts = [
+    return [
         throughput_chart(plan.trials, plan.settings, plan.trace, level, point),
         *timeline_charts(
             {trial_label(shown): shown.timeline},
@@ -261,9 +267,6 @@ def _charts(plan: Plan, choice: Choice) -> list[Chart]:
             plan.settings["warmup_samples"],
         ),
     ]
-    if choice.target.max_request_ms is not None:
-        charts.insert(0, _latency_chart(plan, choice, choice.target.max_request_ms))
-    return charts
 
 
 def _latency_chart(plan: Plan, choice: Choice, limit_ms: float) -> Chart:
@@ -285,6 +288,6 @@ def _latency_chart(plan: Plan, choice: Choice, limit_ms: float) -> Chart:
         series=series,
         log_x=True,
         markers=True,
-        level=("limit", limit_ms),
+        level=(f"limit {_name(choice)}", limit_ms),
         point=("recommended", *place(choice.setting)) if choice.reached else None,
     )
