@@ -24,7 +24,7 @@ from tierstore._cli.app import run
 from tierstore.hardware import load_profile
 
 DIM, SAMPLES, BAG_IDS = 128, 16, 16
-OPTIONS = {"policy": "frequency", "interval_seconds": 0.25, "threads": 1}
+OPTIONS = {"policy": "frequency", "interval_seconds": 0.5, "threads": 1}
 WARMUP = 0.25
 
 

@@ -39,6 +39,7 @@ def test_a_solution_obeys_littles_law_and_the_curves(profile, weights):
             assert latency == pytest.approx(on_curve)
 
 
+@pytest.mark.slow
 @given(profiles(2))
 def test_no_split_on_a_grid_beats_the_best(profile):
     grid = max(solve(profile, [n, 200 - n]).gb_per_s for n in range(201))

@@ -9,6 +9,8 @@ from tests.support import data
 from tierstore._cli.app import run
 from tierstore.traces import generate, write_trace
 
+pytestmark = pytest.mark.slow
+
 BASKETS = "--columns", "item", "--bag", "order"
 
 

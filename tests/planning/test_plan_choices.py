@@ -80,6 +80,17 @@ def test_one_workers_recording_agrees_with_all_three_or_says_that_it_cannot_answ
     assert verdicts == [False, True]
 
 
+def test_the_printed_call_builds_a_flash_tier_as_it_stands(tmp_path, monkeypatch):
+    trace = small_trace(table_count=1)
+    plan = ts.plan(trace, tiers={"nvme": None}, **LOADED)
+    names = {"weights": {t.name: np.ones((t.rows, 128), np.float32) for t in trace.tables}}
+    monkeypatch.chdir(tmp_path)
+    exec(plan.store_call, names)
+    with names["store"] as store:
+        tiers = store.stats().tiers
+    assert tiers["nvme"].direct and tiers["dram"].capacity_bytes == plan.recommendation.dram_bytes
+
+
 def test_the_printed_torch_call_tiers_a_model(tmp_path):
     torch = need("torch")
     requests = np.random.default_rng(0).zipf(1.2, (200, 8, 8)) % 900

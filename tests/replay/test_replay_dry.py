@@ -110,6 +110,7 @@ def test_one_pass_feeds_all_policies_and_each_does_as_it_would_alone():
     assert together == tuple(dry(trace, policies=name).results[0] for name in names)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_trace():
     def peak_bytes(samples):
         trace = generate("zipf", samples=samples, rows=2000, table_count=1, bag_size=64)

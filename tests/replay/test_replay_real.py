@@ -9,6 +9,8 @@ from tests.support import data
 from tierstore.policies import policy_names
 from tierstore.traces import open_trace
 
+pytestmark = pytest.mark.slow
+
 
 def assert_alike(trace, **options):
     real, dry = (ts.replay(trace, dry=dry, **options).results for dry in (False, True))
@@ -27,6 +29,7 @@ def assert_alike(trace, **options):
         {"page_rows": 8, "dram": "20%", "migration_budget": "32KiB"},
         {"tiers": {"dram": "3%", "cxl": "20%", "far": None}},
         {"dram": 0},
+        {"tiers": {"flash": None}, "samples_per_second": 1000},
         {"dram": "100%", "cpu_cache": 0},
     ],
 )

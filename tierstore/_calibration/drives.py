@@ -1,28 +1,30 @@
-"""Measures a drive as a direct flash tier reads it, and a core's own time for lookups."""
+"""Measures a drive, and a core's own times, by timing the lookups of a real store."""
 
-import os
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tierstore._base.files import explained
+from tierstore._base.shapes import table_shape
 from tierstore._base.sizes import KIB, MIB
-from tierstore._flash.measuring import measure_reads
 from tierstore._store.store import Store
+from tierstore._store.table import Table
 from tierstore._store.tier import Tier
 
-STEPS_PER_DRIVE = 4
+STEPS_PER_DRIVE = 3
 LEAST_FILE_BYTES = 16 * MIB
 
 # Drives that offer smaller blocks take as long over them.
 _BLOCK_BYTES = 4 * KIB
+_DIM, _ROW_BYTES, _BAG_IDS = 128, 512, 16
 _REQUEST_READS, _DEEP_READS = 128, 2048
-_DIM, _CACHED_ROWS, _BAG_IDS, _BAGS = 128, 256, 16, 128
+_CACHED_ROWS, _CACHED_LOOKUPS = 256, 2048
+# A server is idle between requests, and a core and a drive both take time to wake.
+_PAUSE_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
@@ -39,53 +41,70 @@ class MeasuredDrive:
 def measure_drive(
     folder: str, size_bytes: int, threads: int, seconds: float, on_step: Callable[[], None]
 ) -> MeasuredDrive:
-    """Measure the drive under `folder`, with a file of `size_bytes` that has no name there."""
-    with explained(f"cannot measure {folder}"), tempfile.TemporaryFile(dir=folder) as file:
-        # Random bytes, since a drive may compress or skip others.
-        random = np.random.default_rng()
-        for _ in range(size_bytes // MIB):
-            file.write(random.bytes(MIB))
-        file.flush()
-        os.fsync(file.fileno())
-        on_step()
-        path = f"/proc/self/fd/{file.fileno()}"
-        least = measure_reads(path, batch=1, seconds=0)
-        block_bytes = max(least.block_bytes, _BLOCK_BYTES)
+    """Measure a direct flash tier of `size_bytes`, whose file has no name in `folder`."""
+    random, shape = np.random.default_rng(), table_shape(size_bytes // _ROW_BYTES, _DIM, "fp32", 1)
 
-        def rate(batch: int) -> float:
-            found = measure_reads(path, batch=batch, seconds=seconds, read_bytes=block_bytes)
-            return found.reads_per_second
+    def random_rows(start: int, stop: int) -> NDArray[np.uint8]:  # a drive may compress others
+        return random.random((stop - start, _DIM), np.float32).view(np.uint8)
 
-        latency_us = 1e6 / rate(1)
+    table = Table._from_reader(shape, random_rows, mode="sum", padding_idx=None)
+    tiers = [Tier("dram", 0), Tier("flash", path=folder)]
+    # No row is read twice, so none is found among those read lately.
+    ids = random.permutation(shape.rows)
+    paced, deep = ids[: len(ids) // 2], np.array_split(ids[len(ids) // 2 :], threads)
+    with Store({"t": table}, tiers, "static", interval_seconds=None, threads=1) as store:
         on_step()
-        submit_us = (1e6 * _REQUEST_READS / rate(_REQUEST_READS) - latency_us) / _REQUEST_READS
+        one_ns, many_ns = _medians_ns(store, paced, _REQUEST_READS, 4 * seconds, _PAUSE_SECONDS)
+        submit_ns = max(many_ns - one_ns, 1) / (_REQUEST_READS - 1)
         on_step()
+        start = time.perf_counter()
+
+        def read_deeply(share: NDArray[np.int64]) -> int:
+            done = 0
+            while done < len(share) and (not done or time.perf_counter() < start + seconds):
+                store.lookup("t", (some := share[done : done + _DEEP_READS]), [0])
+                done += len(some)
+            return done
+
         with ThreadPoolExecutor(threads) as pool:
-            deep = min(_DEEP_READS, size_bytes // (2 * block_bytes))
-            peak = sum(pool.map(rate, [deep] * threads))
+            peak = sum(pool.map(read_deeply, deep)) / (time.perf_counter() - start)
         on_step()
+        stats = store.stats().tiers["flash"]
+    assert stats.io_engine and stats.bytes_read and stats.reads
     return MeasuredDrive(
-        least.engine, round(latency_us, 1), round(peak), block_bytes, round(max(submit_us, 0), 2)
+        engine=stats.io_engine,
+        latency_us=round(one_ns / 1000, 1),
+        reads_per_second=round(max(peak, 1e9 / submit_ns)),
+        block_bytes=max(1 << (stats.bytes_read // stats.reads).bit_length() - 1, _BLOCK_BYTES),
+        submit_us=round(submit_ns / 1000, 2),
     )
 
 
 def measure_core(seconds: float) -> tuple[float, float]:
     """Return the ns of a call, and of a lookup of 128 float32 that lie in the CPU cache."""
     tiers = [Tier("dram", "50%"), Tier("slower", emulated=True)]
-    ids = np.random.default_rng(0).integers(_CACHED_ROWS, size=_BAGS * _BAG_IDS)
+    ids = np.random.default_rng(0).integers(_CACHED_ROWS, size=256 * _CACHED_LOOKUPS)
     rows = {"t": np.ones((_CACHED_ROWS, _DIM), np.float32)}
     with Store(rows, tiers, "static", interval_seconds=None, threads=1) as store:
+        call_ns, many_ns = _medians_ns(store, ids, _CACHED_LOOKUPS, seconds, 0)
+    return round(call_ns), round(max(many_ns - call_ns, 0) / _CACHED_LOOKUPS, 1)
 
-        def median_ns(count: int) -> float:
-            some, offsets = ids[:count], np.append(np.arange(0, count, _BAG_IDS), count)
-            times: list[int] = []
-            store.lookup_batch(some, offsets)
-            end = time.perf_counter() + seconds / 2
-            while not times or time.perf_counter() < end:
-                start = time.perf_counter_ns()
-                store.lookup_batch(some, offsets)
-                times.append(time.perf_counter_ns() - start)
-            return statistics.median(times)
 
-        call_ns, full_ns = median_ns(1), median_ns(len(ids))
-    return round(call_ns), round(max(full_ns - call_ns, 0) / len(ids), 1)
+def _medians_ns(
+    store: Store, ids: NDArray[np.int64], many: int, seconds: float, pause_seconds: float
+) -> tuple[float, float]:
+    """Time calls of one id and of `many` in turns, until the time or the ids run out."""
+    offsets = {1: np.arange(2), many: np.arange(0, many + 1, _BAG_IDS)}
+    times: dict[int, list[int]] = {1: [], many: []}
+    store.lookup_batch(ids[-1:], offsets[1])
+    end = time.perf_counter() + seconds
+    for first in range(0, len(ids) - many - 1, many + 1):
+        for some in (ids[first : first + 1], ids[first + 1 : first + 1 + many]):
+            if pause_seconds:
+                time.sleep(pause_seconds)
+            start = time.perf_counter_ns()
+            store.lookup_batch(some, offsets[len(some)])
+            times[len(some)].append(time.perf_counter_ns() - start)
+        if time.perf_counter() > end:
+            break
+    return statistics.median(times[1]), statistics.median(times[many])

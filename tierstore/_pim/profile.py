@@ -52,7 +52,9 @@ def read_profile(path: Path) -> dict[str, float]:
     """Return the checked fields of `PimProfile` that a TOML file sets."""
     fields = read_toml(path)
     if (version := fields.pop("version", _VERSION)) != _VERSION:
-        raise FileFormatError(f"{path} has version {version!r}; this tierstore reads {_VERSION}")
+        raise FileFormatError(
+            f"{path} has version {version!r}; this tierstore reads the number {_VERSION}"
+        )
     known = [field.name for field in dataclasses.fields(PimProfile)]
     if unknown := [name for name in fields if name not in known]:
         raise FileFormatError(f"{path} sets {unknown[0]!r}, which is none of {', '.join(known)}")

@@ -166,6 +166,8 @@ def _side_by_side(plan: Plan) -> Section:
             ]
         )
     notes = ["Total DRAM includes metadata and buffers, for one store that workers share."]
+    if limited:
+        notes.append("p99 counts queues, not pauses of the process or the machine: leave a margin.")
     if assumed := plan.settings["assumed_price_shares"]:
         shares = ", ".join(f"{tier} {share:.0%}" for tier, share in assumed.items())
         notes.append(f"Assumed prices, as shares of DRAM's: {shares}. --price sets them.")

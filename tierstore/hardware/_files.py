@@ -72,7 +72,7 @@ def _from_document(document: dict[str, Any], default_name: str) -> Profile:
     version = document.get("version", FORMAT_VERSION)
     if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
         raise FileFormatError(
-            f"it has version {version!r}, and this tierstore reads 1 to {FORMAT_VERSION}"
+            f"it has version {version!r}; this tierstore reads the numbers 1 to {FORMAT_VERSION}"
         )
     _check_keys("the file", document, {"version": True, "host": True, "tiers": True, "name": False})
     host, tiers = document["host"], document["tiers"]
