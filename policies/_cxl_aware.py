@@ -76,6 +76,7 @@ class CxlAware(Learned):
     def start(self, layout: Layout) -> NDArray[np.uint8]:
         """Return a tier for each page: by `Layout.heat` if there is one, else in order."""
         self._at_limit = False
+        self._model_bytes = int(np.diff(layout.page_offsets) @ layout.page_bytes)
         self._steering: Steering | None = None
         self._random = np.random.default_rng(layout.seed)
         return super().start(layout)
@@ -86,9 +87,8 @@ class CxlAware(Learned):
         if steering is None:
             return super().step(epoch)
         # Shedding into a full tier is a swap, which needs cold pages from there.
-        is_full = epoch.free_bytes[-1] < epoch.budget_bytes and self._at_limit
-        is_last = steering.tiers[-1] == layout.tier_count - 1
-        listed = self._observe(epoch, _HALVINGS_AT_LIMIT * self._at_limit, is_full and is_last)
+        may_swap = self._at_limit and bool(layout.capacity_bytes[-1] < self._model_bytes)
+        listed = self._observe(epoch, _HALVINGS_AT_LIMIT * self._at_limit, may_swap)
         # For each table, the sampled ids whose reads cost as much as one transfer of a page.
         transfer_counts = layout.page_bytes / layout.row_bytes * epoch.sample_rate
         caution = 1 - _CAUTION_COUNTS / (_CAUTION_COUNTS + transfer_counts.min())
@@ -175,18 +175,18 @@ class CxlAware(Learned):
     ) -> NDArray[np.int64]:
         """Return pages of `tier` to shed at random, or none if hot pages will do."""
         used_bytes = self._layout.capacity_bytes - epoch.free_bytes
-        surplus = used_bytes[: tier + 1].sum() / used_bytes.sum() - advice.limits[tier]
+        surplus = used_bytes[: tier + 1].sum() / self._model_bytes - advice.limits[tier]
         overload = steering.overload(epoch, tier)
         if (
             overload < _LEAST_OVERLOAD
             or self._forecast.novelty < _NOVEL_SHARE
             or steering.loaded_epochs not in _SPREADING_EPOCHS
             or surplus < _SURPLUS_SHARE
-            or used_bytes.sum() > _MOST_MODEL_EPOCHS * np.sum(epoch.traffic_bytes)
+            or self._model_bytes > _MOST_MODEL_EPOCHS * np.sum(epoch.traffic_bytes)
         ):
             return np.zeros(0, np.int64)
         shed_bytes = (
-            min(surplus, -advice.headroom[tier], _SHARE_FOR_OVERLOAD * overload) * used_bytes.sum()
+            min(surplus, -advice.headroom[tier], _SHARE_FOR_OVERLOAD * overload) * self._model_bytes
         )
         draws = self._random.random(len(listed.pages)) * used_bytes[tier]
         return np.flatnonzero((listed.tiers == tier) & (draws < shed_bytes * listed.stride))
