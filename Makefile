@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test test-quick lint peers
 
 demo: $(VENV)/installed
-	$(BIN)/tierstore replay
+	$(BIN)/tierstore replay --dram 20% --cpu-cache 0
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
