@@ -47,6 +47,26 @@ def test_a_store_records_when_each_call_came(tmp_path):
     assert requests.seconds[0] == 0 and 0.05 <= requests.seconds[1] <= elapsed
 
 
+def test_a_gather_has_a_sample_for_each_row_of_its_ids(tmp_path):
+    store = ts.Store({"item": np.ones((100, 4), np.float32)}, [ts.Tier("dram")])
+    with store, store.record(tmp_path / "live.parquet"):
+        store.gather("item", np.arange(6).reshape(2, 3))
+        store.gather("item", np.arange(2))
+    assert samples_of(open_trace(tmp_path / "live.parquet")) == [
+        [bag] for bag in ([0, 1, 2], [3, 4, 5], [0], [1])
+    ]
+
+
+def test_a_recording_follows_a_reload(tmp_path):
+    rows = np.ones((100, 4), np.float32)
+    store = ts.Store({"item": rows[:10]}, [ts.Tier("dram")])
+    with store, store.record(tmp_path / "live.parquet"):
+        store.gather("item", np.array([9]))
+        store.reload({"item": rows, "user": rows})
+        store.lookup_batch(np.array([99, 5]), np.arange(3))
+    assert samples_of(open_trace(tmp_path / "live.parquet")) == [[[9], []], [[99], [5]]]
+
+
 def test_workers_merge_by_time_and_stay_so_when_converted(tmp_path):
     paths = [
         record(tmp_path / "b.parquet", [(2, [3]), None, (4, [6, 7]), None, (7, [9]), None]),
