@@ -134,6 +134,10 @@ def run_wave(
     return moved, moved_bytes
 
 
+# It allocates nothing, and Numba's atomic reference counts of its arrays took half of its time.
+run_wave.targetoptions["_nrt"] = False
+
+
 @jit
 def free_retired(frames: Frames, retired: Retired, count: int) -> None:
     """Free the oldest retired frames, which no reader may still be using."""

@@ -79,7 +79,7 @@ class Reader:
     def packed_range(self, name: str, start: int, stop: int) -> Packed:
         """Return a copy of the stored rows ``start:stop``."""
         table = self.index_of(name)
-        start, stop, _ = slice(start, stop).indices(self.tables[name].rows)
+        start, stop, _ = slice(start, stop).indices(self.view.shapes[name].rows)
         if self.view.homes is not None:
             return self.view.homes.read_range(table, start, max(start, stop))
         return self.packed_rows(name, np.arange(start, stop))

@@ -48,7 +48,7 @@ class Snapshot:
     def keep(self, name: str, rows: NDArray[np.int64]) -> None:
         """Copy rows that are about to change, unless they are saved or kept already."""
         if name not in self._is_kept:
-            self._is_kept[name] = np.zeros(self._reader.tables[name].rows // 8 + 1, np.uint8)
+            self._is_kept[name] = np.zeros(self._reader.view.shapes[name].rows // 8 + 1, np.uint8)
         is_kept, rows = self._is_kept[name], np.unique(rows[rows >= self._read_to[name]])
         if len(rows := rows[is_kept[rows >> 3] >> (rows & 7) & 1 == 0]):
             self._arrived[name].append((rows, self._reader.packed_rows(name, rows)))
