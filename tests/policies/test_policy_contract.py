@@ -12,7 +12,7 @@ import pytest
 
 from tests.policies.rig import Rig, layout_of, zipf
 from tierstore._base.errors import TierStoreError
-from tierstore.policies import make_policy
+from tierstore.policies import Moves, make_policy
 
 COUNTING = ["frequency", "learned", "cxl-aware"]
 MOVING = [*COUNTING, "lru"]
@@ -101,17 +101,13 @@ def test_a_page_that_does_not_exist_cannot_be_forgotten(name, page):
 
 @pytest.mark.parametrize("name", MOVING)
 def test_moves_that_were_not_made_are_asked_for_again(name):
-    rig = Rig(name, layout_of(400, [3, 400]))
+    rig = Rig(policy := make_policy(name), layout_of(400, [3, 400]))
     counts = np.zeros(400)
     counts[[200, 300, 399]] = 9
-
-    def refuse(moves):
-        raise MemoryError
-
-    rig.engine._mover.move = refuse
-    with pytest.raises(MemoryError):
-        rig.step(counts)
-    del rig.engine._mover.move
+    step = policy.step
+    policy.step = lambda epoch: step(epoch) and Moves()
+    assert rig.step(counts) == 0
+    del policy.step
     assert rig.step(counts) == 6
 
 

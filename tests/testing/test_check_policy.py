@@ -15,6 +15,7 @@ from tierstore.testing import check_policy, epochs, layouts
 EXAMPLES = 2000 if os.environ.get("HYPOTHESIS_PROFILE") == "thorough" else 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tight", [False, True])
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_built_in_policy_passes(name, tight):
