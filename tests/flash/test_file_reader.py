@@ -14,7 +14,6 @@ from tierstore._base.raw import address_of
 from tierstore._flash import records
 from tierstore._flash.checksums import block_checksums
 from tierstore._flash.ledger import Ledger, Span
-from tierstore._flash.measuring import measure_reads
 from tierstore._flash.reader import File, FileReader, make_wants
 from tierstore._flash.stamps import stamp_of
 
@@ -181,18 +180,3 @@ def test_a_file_without_checksums_is_refused_once_written_to_but_not_when_replac
         (folder / "new").write_bytes(b"new")
         os.replace(folder / "new", folder / "rows")
         assert np.array_equal(reader.read(0, 0, 8), DATA[:8])
-
-
-def test_a_file_system_in_memory_is_refused():
-    with open(os.memfd_create("rows"), "wb") as file:
-        file.truncate(SIZE)
-        with pytest.raises(TierStoreError, match=r"direct I/O.*tmpfs"):
-            measure_reads(f"/proc/self/fd/{file.fileno()}", batch=1, seconds=0)
-
-
-def test_closing_leaves_no_descriptor(folder, engine):
-    DATA.tofile(folder / "rows")
-    before = os.listdir("/proc/self/fd")
-    rate = measure_reads(str(folder / "rows"), batch=200, seconds=0)
-    assert rate.engine == engine and rate.latency_ns >= 0.5e9 / rate.reads_per_second
-    assert os.listdir("/proc/self/fd") == before

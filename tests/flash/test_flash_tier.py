@@ -9,6 +9,7 @@ import pytest
 
 import tierstore as ts
 from tests.flash.models import ROWS, WEIGHTS, direct, flash_of, on_flash, open_store, resident_pages
+from tests.support import ROOT
 from tierstore._store import internal, snapshots
 
 
@@ -220,3 +221,14 @@ def test_closing_lets_go_of_the_tiers_own_file(folder):
         store.reload(WEIGHTS)
         assert len({name for name in files() if str(folder) in name}) == 1
     assert files() == before
+
+
+@pytest.mark.parametrize("version", ["1", "2-hot"])
+def test_a_committed_save_of_each_version_opens_on_flash(version):
+    path = ROOT / "tests" / "serving" / "fixtures" / f"version-{version}.tierstore"
+    with (
+        ts.Store.open(path, [ts.Tier("dram")]) as plain,
+        ts.Store.open(path, direct("50%")) as store,
+    ):
+        assert all(tier.resident_bytes for tier in store.stats().tiers.values())
+        assert np.array_equal(store.gather("fp32", range(6)), plain.gather("fp32", range(6)))

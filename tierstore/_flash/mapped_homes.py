@@ -43,7 +43,7 @@ class MappedHomes(Homes):
             if span.block_bytes:
                 is_even = span.block_bytes.bit_count() == 1
                 table["block_shift"] = span.block_bytes.bit_length() - 1 if is_even else -1
-        self._mapped[0] = address_of(self._views), self.reader.address, *self.stager
+        self._mapped[0] = address_of(self._views), len(sources), self.reader.address, *self.stager
         self.stager = self.hint_stager = function.address, address_of(self._mapped)
 
     def begin_serving(self) -> None:

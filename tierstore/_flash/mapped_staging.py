@@ -26,6 +26,7 @@ from tierstore._base.raw import (
     load_i32,
     load_i64,
     primitive,
+    rarely,
     record_reader,
     stack_words,
     store_word,
@@ -33,11 +34,9 @@ from tierstore._base.raw import (
 from tierstore._base.sizes import KIB
 from tierstore._flash.calls import load_word
 from tierstore._flash.records import (
-    NO_MEMORY,
     OFFSET_MASK,
     ON_FLASH,
     SPAN_SHIFT,
-    failure,
     is_checked,
     reader_at,
     span_of,
@@ -58,7 +57,7 @@ MAPPED_TABLE = int_record(
     "address row_bytes "
     "block_shift"  # of the blocks that have checksums; 0 for none, -1 for an odd size
 )
-MAPPED = int_record("tables reader stage stager")
+MAPPED = int_record("tables table_count reader stage stager")
 _table_at, _mapped_at = record_reader(MAPPED_TABLE), record_reader(MAPPED)
 _call = caller(4)
 
@@ -91,17 +90,47 @@ def _address(mapped: Any, place: int) -> int:
 
 
 @inline
-def _any_is_cold(mapped: Any, places: int, count: int) -> bool:
+def _is_usable(span: Any, offset: int, block_shift: int) -> bool:
+    """Return whether a row of a save that is intact has been checked."""
+    if block_shift < 0:
+        return False
+    block, last = offset >> block_shift, offset + span.row_bytes - 1 >> block_shift
+    while block < last and is_checked(span, block):
+        block += 1
+    return is_checked(span, block)
+
+
+@inline
+def _saves_are_intact(mapped: Any) -> bool:
+    reader, file = reader_at(mapped.reader, 0), -1
+    for table in range(mapped.table_count):
+        place = table << SPAN_SHIFT
+        if _table_at(mapped.tables, table).block_shift and span_of(reader, place).file != file:
+            file = span_of(reader, place).file
+            if state_at(reader, place) != INTACT:
+                return False
+    return True
+
+
+@inline
+def _any_is_cold(mapped: Any, slots: int, count: int) -> bool:
     """Read a few of the rows, and stop soon after one of them has waited for the disk."""
-    stride = min(count // _LEAST_TRIED + 1, _WIDEST_STRIDE)
-    before, next_check = _major_faults(), 0
-    for index in range(0, count, stride):
-        load_i32(_address(mapped, load_word(places + 8 * index)) & -4)
-        if index == next_check or index + stride >= count:
-            if _major_faults() != before:
-                return True
-            next_check = 8 * (next_check + stride)
-    return False
+    reader, stride = reader_at(mapped.reader, 0), min(count // _LEAST_TRIED + 1, _WIDEST_STRIDE)
+    before, index, tried, next_check = _major_faults(), 0, 0, 1
+    while index < count:
+        slot = load_word(slots + 8 * index)
+        index += stride if slot < 0 else 1
+        if slot < 0:
+            place = slot - ON_FLASH
+            shift = _table_at(mapped.tables, place >> SPAN_SHIFT).block_shift
+            if not shift or _is_usable(span_of(reader, place), place & OFFSET_MASK, shift):
+                load_i32(_address(mapped, place) & -4)
+                tried += 1
+                if tried == next_check:
+                    if _major_faults() != before:
+                        return True
+                    next_check *= 8
+    return tried > 0 and _major_faults() != before
 
 
 @inline
@@ -129,55 +158,40 @@ def _request(mapped: Any, places: int, count: int) -> None:
     free_bytes(scratch)
 
 
-@inline
-def _is_usable(span: Any, offset: int, block_shift: int) -> bool:
-    if block_shift < 0:
-        return False
-    block, last = offset >> block_shift, offset + span.row_bytes - 1 >> block_shift
-    while block < last and is_checked(span, block):
-        block += 1
-    return is_checked(span, block)
-
-
 def stage_mapped(address: int, held: int, slots: int, count: int) -> int:
     """Do what a direct tier's ``stage`` does, with the rows where they are mapped."""
     mapped, cell, end = _mapped_at(address, 0), slots, slots + 8 * count
-    reader = reader_at(mapped.reader, 0)
     free_bytes(load_word(held))
     store_word(held, 0)
-    # The places of the rows that are used where they lie, and from the far end those of the rest.
-    places = allocate_bytes(8 * count) if count else 0
-    front, back, file, is_intact = places, places + 8 * count, -1, True
-    if count and not places:
-        return failure(NO_MEMORY, 0, 0)
+    if not count:
+        return 0
+    is_intact = _saves_are_intact(mapped)
+    is_cold = not is_intact or _any_is_cold(mapped, slots, count)
+    places = wanted = others = 0  # the rows to request, for which a cached call allocates nothing
     while cell < end:
-        if load_word(cell) >= 0:
+        first = load_word(cell) & ~OFFSET_MASK  # if negative, the slot of its table's row 0
+        if first >= 0:
             cell += 8
             continue
-        first = load_word(cell) & ~OFFSET_MASK  # the slot of this table's row 0
         table = _table_at(mapped.tables, first - ON_FLASH >> SPAN_SHIFT)
-        origin, block_shift = table.address, table.block_shift
-        span = span_of(reader, first - ON_FLASH)
-        if block_shift and span.file != file:
-            file = span.file
-            is_intact = state_at(reader, first - ON_FLASH) == INTACT
+        span = span_of(reader_at(mapped.reader, 0), first - ON_FLASH)
+        origin, shift = table.address, table.block_shift
         while cell < end:
             slot = load_word(cell)
             if slot < 0:
                 if slot & ~OFFSET_MASK != first:
                     break
-                if not block_shift or (is_intact and _is_usable(span, slot - first, block_shift)):
+                is_usable = not shift or (is_intact and _is_usable(span, slot - first, shift))
+                if is_usable:
                     store_word(cell, origin + slot - first)
-                    store_word(front, slot - ON_FLASH)
-                    front += 8
-                else:
-                    back -= 8
-                    store_word(back, slot - ON_FLASH)
+                # The others are requested too, since Linux AIO would read them one at a time.
+                if rarely(is_cold or not is_usable):
+                    places, others = places or allocate_bytes(8 * count), others + (not is_usable)
+                    if places:
+                        store_word(places + 8 * wanted, slot - ON_FLASH)
+                        wanted += 1
             cell += 8
-    usable, others = front - places >> 3, places + 8 * count - back >> 3
-    if usable and _any_is_cold(mapped, places, usable):
-        _request(mapped, places, usable)
-    if others:
-        _request(mapped, back, others)  # Linux AIO would read them one at a time
-    free_bytes(places)
+    if wanted:
+        _request(mapped, places, wanted)
+        free_bytes(places)
     return _call(mapped.stage, mapped.stager, held, slots, count) if others else count

@@ -13,9 +13,9 @@ from tierstore._flash.recent import LOG_BYTES_AN_ENTRY
 
 # Of a larger page, a lookup reads only the part that its row is in.
 _MOST_PIECE_BYTES = 4 * KIB
-# About a second of reads, which is what an epoch promotes from. A small model gets less.
-_MOST_LOG_BYTES, _LOG_SHARE = 64 * MIB, 1 / 4
-_MOST_MISSES = 1 << 20
+# The most is about a second of reads, which is what an epoch promotes from.
+_LEAST_LOG_BYTES, _MOST_LOG_BYTES, _LOG_SHARE = 4 * MIB, 64 * MIB, 1 / 64
+_LEAST_MISSES, _LOG_BYTES_A_MISS = 1 << 18, 64
 _PATCH_BYTES, _MOST_PATCHES = 4 * MIB, 1 << 15
 
 
@@ -30,6 +30,8 @@ class HomeLayout:
     direct: bool
     is_own: bool
     """The file is the store's, which may write to it."""
+    faster_bytes: int = 0
+    """The capacity of the faster tiers, which says how much memory there is to spare."""
 
     @property
     def is_mapped(self) -> bool:
@@ -61,11 +63,11 @@ class HomeRegion:
         self.patch_places = carver.take(_MOST_PATCHES * layout.is_own, np.int64)
         self.patch_rows = carver.take(_PATCH_BYTES * layout.is_own, np.uint8)
         total_bytes = 0 if layout.is_mapped else sum(shape.total_bytes for shape in layout.shapes)
-        wanted = int(
-            _LOG_SHARE * min(max(total_bytes, _MOST_LOG_BYTES), _MOST_LOG_BYTES / _LOG_SHARE)
-        )
-        self.log_bytes = next_power_of_two(max(min(wanted, 2 * total_bytes), 64 * KIB))
-        self.misses = carver.take(_MOST_MISSES * (total_bytes > 0), np.uint32)
+        afforded = max(layout.faster_bytes, int(_LOG_SHARE * total_bytes), _LEAST_LOG_BYTES)
+        whole_model = next_power_of_two(max(2 * total_bytes, 64 * KIB))
+        self.log_bytes = min(next_power_of_two(afforded + 1) // 2, whole_model, _MOST_LOG_BYTES)
+        miss_count = max(self.log_bytes // _LOG_BYTES_A_MISS, _LEAST_MISSES) if total_bytes else 0
+        self.misses = carver.take(miss_count, np.uint32)
         self.index = carver.take(self.log_bytes // LOG_BYTES_AN_ENTRY, np.int64)
         self.log = carver.take(self.log_bytes + max(map(piece_bytes, layout.shapes)) + 16, np.uint8)
 

@@ -87,7 +87,9 @@ class Generation:
             capacity_bytes = layout.capacity_bytes.tolist()
             arenas = provisioning.plan_arenas(tiers, self._backings, geometry, capacity_bytes)
             self._files = files = (
-                HomeFiles(tables, tiers[-1], is_shared, stack) if has_homes(tiers[-1]) else None
+                HomeFiles(tables, tiers[-1], sum(capacity_bytes[:-1]), is_shared, stack)
+                if has_homes(tiers[-1])
+                else None
             )
             most_buffers = _MOST_SHARED_BUFFERS if is_shared else _MOST_BUFFERS
             manifest = Manifest(

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Mapping
+from stat import S_ISREG
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +31,12 @@ class HomeFiles:
     """The owner's side of the homes. It keeps the files open, for other processes to reach."""
 
     def __init__(
-        self, tables: Mapping[str, Table], tier: Tier, is_shared: bool, stack: contextlib.ExitStack
+        self,
+        tables: Mapping[str, Table],
+        tier: Tier,
+        faster_bytes: int,
+        is_shared: bool,
+        stack: contextlib.ExitStack,
     ) -> None:
         self.files: list[File] = []
         self.sources: list[Packed] = []
@@ -53,6 +59,7 @@ class HomeFiles:
             file_names=[file.name for file in self.files],
             direct=tier.direct,
             is_own=self.own is not None,
+            faster_bytes=faster_bytes,
         )
 
     def whereabouts(self) -> tuple[FileSpan, ...]:
@@ -111,7 +118,9 @@ class HomeFiles:
                 number = sections.index((address_of(source) - start, source.size))
                 self._add_section(label, origin, origin.file_map.sections[number])
                 saved.append((index, origin, number))
-            elif (found := self._finder.find(source)) is not None:
+            elif (found := self._finder.find(source)) and S_ISREG(
+                os.fstat(found.descriptor).st_mode
+            ):
                 file = self._add_file(found.path, found.descriptor, os.fstat(found.descriptor))
                 self._spans.append(
                     Span(label=label, file=file, offset=found.offset, size=source.size)

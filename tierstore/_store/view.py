@@ -57,6 +57,8 @@ class View:
                 segment, shapes, addresses, self.rows.address, manifest.arena_offsets
             )
             self.keys = KeyRegion(segment, manifest.tables)
+            if not manifest.arena_bytes:  # no row can leave its home, so no entry need be read
+                self.page_tables.records["origin"] = addresses
             self.large_regions = [self.rows, self.page_tables.region, self.keys.region]
             """What is given back at once on closing. The rest goes with the last reference."""
             self.homes = manifest.homes and self._open_homes(manifest.homes, files, stack)
