@@ -91,7 +91,7 @@ class Model(nn.Module):
             return inputs[0] + self.mix(table(ids).flatten(1)), *inputs[1:]
 
         with self.llama.model.layers[1].register_forward_pre_hook(add_rows):
-            return self.llama(words[None, 2:], past_key_values=cache, logits_to_keep=1).logits
+            return self.llama(words[None, 2:], cache=cache, logits_to_keep=1).logits
 
 
 def main(argv: Sequence[str] | None = None) -> None:
