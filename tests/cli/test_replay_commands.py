@@ -150,9 +150,9 @@ def test_a_mistake_gets_one_line_and_status_2(capsys, trace, line, cause):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_has_help_and_json(capsys, name):
+def test_every_command_has_help_and_each_that_prints_a_result_has_json(capsys, name):
     assert run([name, "--help"]) == 0
-    assert "--json" in capsys.readouterr().out
+    assert ("--json" in capsys.readouterr().out) == (name != "share")
 
 
 def test_a_narrow_terminal_cuts_no_figure(capsys, trace, monkeypatch):

@@ -13,7 +13,7 @@ from tierstore._base.jit import jit
 from tierstore._pim.profile import READ_UNIT_BYTES
 from tierstore._shards.bags import Floats, Ints
 from tierstore._shards.merge import merge
-from tierstore._shards.partition import Partition
+from tierstore._shards.partition import Partition, TablePartition
 from tierstore._shards.splitter import Request, Split
 
 VALUE_BYTES = 4
@@ -49,6 +49,7 @@ class Banks:
         self.memory = [np.zeros((slices, total), np.float32) for total in sizes.sum(axis=1)]
         """For each part, ``[slices, values]``: one line for each bank."""
         for index, (weights, table) in enumerate(zip(tables, partition.tables, strict=True)):
+            assert isinstance(table, TablePartition), "banks hold rows, not keys"
             width = self._widths[index]
             for part in np.flatnonzero(table.part_rows).tolist():
                 rows = np.zeros((table.part_rows[part], slices * width), np.float32)

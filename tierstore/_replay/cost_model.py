@@ -91,7 +91,9 @@ class CostModel:
             traffic, self._cache.misses(counts.pages, reads, page_bytes, page_rows)
         )
         fetches = np.where(self.on_flash, traffic.lookups, misses)
-        return self.price(traffic.lookups, fetches, traffic.migration_bytes * 1.0).latency_ns
+        return self.price(
+            traffic.lookups, fetches, traffic.migration_bytes.astype(float)
+        ).latency_ns
 
     def price(
         self,

@@ -1,7 +1,7 @@
 """Which of the lookups that fall on a flash tier make a drive read."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from tierstore._base.sizes import MIB
 from tierstore._flash.ledger import Carver
 from tierstore._flash.region import HomeLayout, HomeRegion, piece_bytes
 
-Ints = NDArray[np.int64]
+Ints = NDArray[np.integer[Any]]
 
 # As with the CPU cache: the buffer would swallow a sample's model, and not the real one.
 _LEAST_BUFFERED_MODEL_BYTES = 64 * MIB

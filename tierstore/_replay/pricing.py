@@ -30,10 +30,11 @@ class Pricing:
     def __init__(self, scenario: Scenario) -> None:
         self._profile, layout = scenario.profile, scenario.layout()
         self._drives = DriveReads(scenario.shapes, scenario.seed) if scenario.has_flash else None
-        self._model = CostModel(self._profile, layout, self._drives and self._drives.piece_bytes)
+        piece_bytes = self._drives.piece_bytes if self._drives else None
+        self._model = CostModel(self._profile, layout, piece_bytes)
         self._page_bytes = self._model.in_whole_units(layout.page_bytes[:, None])
         self._idle_ns = self.cost.latency_ns  # what a request meets if there is no load
-        self._promoted_bytes = np.zeros(layout.tier_count)
+        self._promoted_bytes: Floats = np.zeros(layout.tier_count)
         self.work: Work | None = None
 
     @property
@@ -60,10 +61,10 @@ class Pricing:
         moved_bytes = np.where(on_flash, self._promoted_bytes, traffic.migration_bytes)
         cost = self._model.price(traffic.lookups, fetches, moved_bytes, step.reads.seconds)
         met_ns = self._idle_ns if step.reads.seconds is None else cost.latency_ns
-        self.work = step.picks and Work(
-            self._core_ns(step.picks, traffic, fetches, met_ns),
-            self._drive_bytes(step.picks, traffic, fetched),
-        )
+        self.work = None
+        if step.picks is not None:
+            core_ns = self._core_ns(step.picks, traffic, fetches, met_ns)
+            self.work = Work(core_ns, self._drive_bytes(step.picks, traffic, fetched))
         return cost.latency_ns
 
     def end_epoch(self, moves: CheckedMoves) -> None:
@@ -72,7 +73,7 @@ class Pricing:
             read = self._drives.lacks(moves.pages, moves.tables)
             tables, tiers = moves.tables[read], moves.sources[read]
             sizes = self._page_bytes[tables, tiers]
-            self._promoted_bytes = np.bincount(tiers, sizes, len(self._profile.tiers)) * 1.0
+            self._promoted_bytes = np.bincount(tiers, sizes, len(self._profile.tiers)).astype(float)
 
     def all_dram_seconds(self, step: Step) -> float:
         """Price the epoch with every row in the first tier."""

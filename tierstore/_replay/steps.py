@@ -67,11 +67,12 @@ class Step:
 def read_epochs(trace: Trace, scenario: Scenario) -> Iterator[Reads]:
     """Yield the epochs of `trace`, holding one at a time."""
     first_rows = np.cumsum([0, *(table.rows for table in trace.tables)]).tolist()
-    dtype = np.uint32 if first_rows[-1] <= 1 << 32 else np.int64  # 32 bits sort twice as fast
+    # 32 bits sort twice as fast.
+    dtype: Any = np.uint32 if first_rows[-1] <= 1 << 32 else np.int64
     start, load, clock = 0, scenario.load, Clock(trace)
     for batch in trace.batches(scenario.batch):
         parts = [batch.ids(f) + first_rows[table] for f, table in enumerate(trace.features)]
-        ids = np.concatenate(parts, dtype=dtype, casting="unsafe")
+        ids: Ints = np.concatenate(parts, dtype=dtype, casting="unsafe")
         rows, counts = np.unique(ids, return_counts=True)
         stop, picks = start + batch.samples, _picks(load, start, batch, ids, rows)
         yield Reads(start, stop, clock.seconds(start, stop, load), rows, counts, picks, batch)
