@@ -1,5 +1,7 @@
 """A store compiles when it is built, and a second process not at all."""
 
+import pytest
+
 from tests.stores import run_python
 
 _SERVE = """
@@ -42,6 +44,7 @@ _SERVE = """
 """
 
 
+@pytest.mark.slow
 def test_nothing_compiles_after_the_store_is_built_nor_with_a_warm_cache(tmp_path):
     building, serving = map(int, run_python(_SERVE, NUMBA_CACHE_DIR=tmp_path).split())
     assert building > 0

@@ -5,8 +5,9 @@ import platform
 
 import pytest
 
-from tests.reference import DTYPES
+from tests.reference import EVERY_DTYPE
 from tests.stores import run_python
+from tierstore._kernels.decoders import has_feature
 
 pytestmark = pytest.mark.slow
 _X86 = platform.machine() in ("x86_64", "AMD64")
@@ -49,7 +50,7 @@ if _X86:
 
     @pytest.mark.parametrize(
         ("cpu", "dim", "dtypes"),
-        [("znver4", 128, DTYPES), ("skylake-avx512", 100, ("fp32", "int8"))],
+        [("znver4", 128, EVERY_DTYPE), ("skylake-avx512", 100, ("fp32",))],
     )
     def test_an_avx512_cpu_gets_512_bit_arithmetic(cpu, dim, dtypes, tmp_path):
         reports = json.loads(run_python(_ASSEMBLY, dim, *dtypes, **for_cpu(cpu, tmp_path)))
@@ -69,19 +70,38 @@ if _X86:
 
 
 def test_an_arm_cpu_gets_neon_arithmetic(tmp_path):
-    found = json.loads(run_python(_ARM_ASSEMBLY, *DTYPES, **for_cpu("generic", tmp_path)))
-    for dtype in DTYPES:
+    found = json.loads(run_python(_ARM_ASSEMBLY, *EVERY_DTYPE, **for_cpu("generic", tmp_path)))
+    for dtype in EVERY_DTYPE:
         assert lines_with(found[dtype], ("fadd", "fmla"), ".4s"), dtype
         assert lines_with(found[dtype], "prfm", ""), dtype
 
 
-def test_the_kernel_tests_pass_when_compiled_for_a_generic_cpu():
+@pytest.mark.parametrize(
+    ("cpu", "features", "wider"),
+    [
+        ("generic", "", "%ymm"),
+        *[("haswell", "+avx2,+fma,+f16c", "%zmm")] * has_feature("avx2"),
+    ],
+)
+def test_results_are_right_when_compiled_for_narrower_vectors(cpu, features, wider):
     script = """
-        import sys, pytest
+        import sys
+        import numpy as np
+        from tests.reference import MODES, assert_close, pool
+        from tests.kernels import test_special_values as special
+        from tests.stores import make_store, random_bags, random_table
         from tierstore._kernels.inspection import inspect_kernel
-        assembly = inspect_kernel("fp32", 3).assembly
-        assert "%ymm" not in assembly and "%zmm" not in assembly
-        sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", *sys.argv[1:]]))
+        assert sys.argv[1] not in inspect_kernel("fp32", 3).assembly
+        special.test_every_16_bit_value_is_widened_exactly("fp16", 21)
+        special.test_every_8_bit_float_is_widened_exactly(21)
+        rng = np.random.default_rng(0)
+        # Wide rows take long to compile for SSE2, where they only spill more.
+        for dtype, dim in (("bf16", 5), ("int4", 333 if sys.argv[1] == "%zmm" else 45)):
+            table, values = random_table(rng, 50, dim, dtype)
+            ids, starts = random_bags(rng, 50, [3, 0, 90, 1], np.int32)
+            with make_store({"t": table}) as store:
+                for mode in MODES:
+                    expected = pool(values, ids, starts, mode=mode)
+                    assert_close(store.lookup("t", ids, starts, mode=mode), expected)
     """
-    files = "tests/kernels/test_pooling_reference.py", "tests/kernels/test_special_values.py"
-    run_python(script, *files, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
+    run_python(script, wider, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)

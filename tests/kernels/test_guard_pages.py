@@ -5,6 +5,7 @@ import mmap
 import signal
 
 import numpy as np
+import pytest
 
 import tierstore as ts
 from tests.reference import EVERY_DTYPE, MODES, assert_close, pool, random_rows
@@ -55,10 +56,12 @@ def pool_between_guards(dtype):
                 assert not store.gather(name, ids).any()
 
 
+@pytest.mark.slow
 def test_rows_ids_offsets_weights_and_results_are_not_overrun():
     run_python(_HERE + f"[pool_between_guards(dtype) for dtype in {tuple(EVERY_DTYPE)}]")
 
 
+@pytest.mark.slow
 def test_the_guard_kills_a_read_of_one_byte_too_many():
     process = start_python(
         "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); "

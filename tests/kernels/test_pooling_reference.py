@@ -17,6 +17,7 @@ from tests.stores import (
     rngs,
 )
 
+pytestmark = pytest.mark.slow
 index_types = st.sampled_from([np.int32, np.int64])
 page_sizes = st.sampled_from([None, 1, 2, 16, 128])
 

@@ -10,6 +10,7 @@ from tests.reference import MODES, assert_close
 from tests.stores import bag_lengths, dims, make_store, random_bags, random_batch, rngs
 from tests.support import need
 
+pytestmark = pytest.mark.slow
 torch = need("torch")
 embedding_bag = torch.nn.functional.embedding_bag
 quantized = torch.ops.quantized
