@@ -19,8 +19,17 @@ import tierstore as ts
 from tests.serving.stress import ROWS, SHAPES, Shuffle, rows_of, three_tiers
 
 READERS, IDS_PER_CALL, TICKS = 3, 1 << 15, 1024
-TABLES, ALL = list(SHAPES), np.arange(ROWS)
-CHANGES = "migrations", "updates", "resizes", "atomic_reloads", "streamed_reloads"
+KEYED, ALL = "keyed", np.arange(ROWS)
+TABLES, KEYS = [*SHAPES, KEYED], np.random.default_rng(0).integers(-(2**63), 2**63, ROWS)
+CHANGES = (
+    "migrations",
+    "updates",
+    "upserts",
+    "deletes",
+    "resizes",
+    "atomic_reloads",
+    "streamed_reloads",
+)
 MISHAPS = "killed_readers", "killed_owners", "stopped_readers"
 FAULTS = "wrong", "torn", "stale", "unwritten", "mixed", "crashed"
 KINDS = "rows", *CHANGES, *MISHAPS, *FAULTS
@@ -31,12 +40,22 @@ def shared_array(*shape):
     return np.frombuffer(mmap.mmap(-1, 8 * int(np.prod(shape))), np.int64).reshape(shape)
 
 
+def given(table, ids):
+    return KEYS[ids] if table == KEYED else ids
+
+
+def keyed_rows(ids, version):
+    return rows_of("narrow", ids + ROWS * TABLES.index(KEYED), version)
+
+
 class Ledger:
     """Each word has one writer at a time and there is no lock, so a kill does it no harm."""
 
     def __init__(self):
         self.begun, self.done = shared_array(2, len(TABLES), ROWS)
         """Each row's version in the last change that began, and in the last that returned."""
+        self.flips = shared_array(ROWS)
+        """For each key: odd from when a delete begins until the key is surely back."""
         self.first_model = shared_array(1)
         """The present owner's. Readers take a moment to find that owner."""
         self.seen_models = shared_array(READERS)
@@ -54,37 +73,40 @@ class Ledger:
 
         Also returns their model.
         """
-        oldest = self.done.copy()
+        oldest, flips = self.done.copy(), self.flips.copy()
         found = call()
         newest, first_model = self.begun.copy(), self.first_model[0]
-        faults = dict.fromkeys(FAULTS, 0)
-        model = int(next(iter(found.values()))[0, 1] // TICKS)
-        if least_model <= model < first_model:
-            oldest[:] = 0  # the rows of a dead owner
+        may_be_absent = (flips % 2 == 1) | (flips != self.flips)
+        faults, first_versions = dict.fromkeys(FAULTS, 0), next(iter(found.values()))[:, 1]
+        model = int(first_versions[np.argmax(first_versions > 0)] // TICKS)
+        if least_model <= model < first_model:  # the rows of a dead owner
+            oldest[:], may_be_absent[:] = 0, True
         for name, rows in found.items():
             table, pairs, versions = TABLES.index(name), rows.view(np.int64), rows[:, 1].copy()
+            is_there = name != KEYED or (pairs[:, 0] != 0) | ~may_be_absent[ids]
             for kind, is_faulty in {
                 "wrong": rows[:, 0] != ids + ROWS * table,
-                "torn": pairs != pairs[:, :1],
                 "stale": versions < oldest[table][ids],
                 "unwritten": versions > newest[table][ids],
                 "mixed": (versions < model * TICKS) | (versions >= (model + 1) * TICKS),
             }.items():
-                faults[kind] += np.count_nonzero(is_faulty)
+                faults[kind] += np.count_nonzero(is_faulty & is_there)
+            faults["torn"] += np.count_nonzero(pairs != pairs[:, :1])
         return faults, model
 
 
 def read(name, ledger, number, rng):
     store, model = ts.Store.attach(name, timeout_seconds=120, threads=1 + number % 2), 0
     offsets = np.arange(len(TABLES) * IDS_PER_CALL + 1)
-    columns = np.cumsum([dim for dim, _ in SHAPES.values()])[:-1]
+    columns = np.cumsum([dim for dim, _ in SHAPES.values()])
 
     def call():
         if way == 0:
-            return {table: store.gather(table, ids)}
+            return {table: store.gather(table, given(table, ids))}
         if way == 1:
-            return {table: store.lookup(table, ids[:, None])}
-        pooled = store.lookup_batch(np.tile(ids, len(TABLES)), offsets, tables=TABLES)
+            return {table: store.lookup(table, given(table, ids)[:, None])}
+        indices = np.concatenate([given(each, ids) for each in TABLES])
+        pooled = store.lookup_batch(indices, offsets, tables=TABLES)
         return dict(zip(TABLES, np.hsplit(pooled, columns), strict=True))
 
     while True:
@@ -109,7 +131,7 @@ class Owner:
 
     def run(self):
         while True:
-            kind = self._rng.choice(CHANGES, p=[0.4, 0.4, 0.08, 0.06, 0.06]).item()
+            kind = self._rng.choice(CHANGES, p=[0.25, 0.2, 0.15, 0.15, 0.09, 0.08, 0.08]).item()
             self._version += 1
             if (self._version + 1) % TICKS == 0:
                 kind = "atomic_reloads"
@@ -120,10 +142,23 @@ class Owner:
         self._store.rebalance()
 
     def updates(self):
-        table, ids = self._rng.integers(len(TABLES)), self._rng.choice(ROWS, 400, replace=False)
+        table, ids = self._rng.integers(len(SHAPES)), self._some_ids(400)
         self._ledger.begun[table, ids] = self._version
         self._store.update(TABLES[table], ids, rows_of(TABLES[table], ids, self._version))
         self._ledger.done[table, ids] = self._version
+
+    def upserts(self):
+        ids = self._some_ids(800)
+        self._ledger.begun[-1, ids] = self._version
+        self._store.upsert(KEYED, KEYS[ids], keyed_rows(ids, self._version))
+        self._ledger.done[-1, ids] = self._version
+        self._ledger.flips[ids] += self._ledger.flips[ids] % 2
+
+    def deletes(self):
+        ids = self._some_ids(400)
+        self._ledger.flips[ids] |= 1
+        self._store.delete(KEYED, KEYS[ids])
+        self._ledger.done[-1, ids] = self._version  # so a row that is still there is stale
 
     def resizes(self):
         tier, share = self._rng.choice(["dram", "near"]).item(), self._rng.integers(5, 45)
@@ -138,6 +173,9 @@ class Owner:
         self._store.reload(self._tables(), atomic=False)
         self._loaded()
 
+    def _some_ids(self, count):
+        return self._rng.choice(ROWS, count, replace=False)
+
     def _next_model(self):
         self._version += TICKS - self._version % TICKS
 
@@ -150,12 +188,15 @@ class Owner:
             name: ts.Table(rows_of(name, ids, self._version), page_rows=page_rows)
             for name, (_, page_rows) in SHAPES.items()
         }
+        order = self._some_ids(ROWS)
+        tables[KEYED] = ts.Table(keyed_rows(order, self._version), keys=KEYS[order])
         return (
             {"passing": np.ones((99, 4)), **dict(reversed(tables.items()))} if model % 2 else tables
         )
 
     def _loaded(self):
         self._ledger.done[:] = self._version
+        self._ledger.flips += self._ledger.flips % 2
 
 
 class Supervisor:
@@ -244,11 +285,11 @@ def load_compiled_code(name):
     owner = Owner(name, Ledger(), np.random.default_rng(0))
     with owner._store, ts.Store.attach(name) as store:
         for kind in CHANGES:
-            store.lookup_batch(ALL[:3], np.arange(4), tables=TABLES)
+            store.lookup_batch(ALL[:4], np.arange(5), tables=TABLES)
             getattr(owner, kind)()
 
 
 def main(name, rows):
     load_compiled_code(name)
-    least = {"rows": rows} | dict.fromkeys(CHANGES, 20) | dict.fromkeys(MISHAPS, 10)
+    least = {"rows": rows} | dict.fromkeys(CHANGES, 15) | dict.fromkeys(MISHAPS, 10)
     print(json.dumps(Supervisor(name, least | {"stopped_readers": 3}).run()))

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.deployment.stress import ALL, TICKS, Ledger
+from tests.deployment.stress import ALL, KEYED, TICKS, Ledger, keyed_rows
 from tests.serving.processes import output_of
 from tests.serving.stress import rows_of
 
@@ -59,3 +59,10 @@ def test_one_bad_row_of_each_kind_is_found(kind, cells, value):
     rows[7, cells] = value
     faults, _ = ledger.faults_of(lambda: {"narrow": rows}, ALL)
     assert {name: count for name, count in faults.items() if count} == {kind: 1}
+
+
+def test_only_a_key_that_was_deleted_may_give_zeros():
+    ledger, rows = Ledger(), keyed_rows(ALL, TICKS)
+    ledger.begun[:] = ledger.done[:] = TICKS
+    rows[[0, 7]], ledger.flips[0] = 0, 1
+    assert ledger.faults_of(lambda: {KEYED: rows}, ALL)[0]["wrong"] == 1
