@@ -39,7 +39,8 @@ mount -t proc proc /host/proc
 mount -t sysfs sysfs /host/sys
 mount -t cgroup2 cgroup2 /host/sys/fs/cgroup
 mount -t devtmpfs devtmpfs /host/dev
-mkdir /host{scratch}
+mkdir -p /host{scratch} /host/dev/shm
+mount -t tmpfs tmpfs /host/dev/shm
 mount -t tmpfs tmpfs /host{scratch}
 for try in $(seq 100); do [ -e /host/dev/pmem0 ] || sleep 0.1; done
 chroot /host /bin/sh -ec "$(cat /job)"

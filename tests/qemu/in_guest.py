@@ -5,14 +5,19 @@ Node 0 has the CPUs and 2 GiB, node 1 has 512 MiB and no CPUs, and the device ha
 
 import contextlib
 import json
+import multiprocessing
 import os
+import signal
 import subprocess
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tierstore as ts
+from tests.serving.processes import wait_until
 from tierstore._base.sizes import MIB
 from tierstore._calibration import diagnosis
 from tierstore._calibration.traffic import compile_traffic, pause_step_seconds
@@ -29,10 +34,21 @@ WEIGHTS = np.random.default_rng(0).integers(-99, 99, (ROWS, DIM)).astype(np.floa
 DRAM = ts.Tier("dram", "25%", node=0)
 ON_NODE, ON_DEVICE = ts.Tier("cxl", node=1), ts.Tier("dax", device=DEVICE)
 CGROUPS = Path("/sys/fs/cgroup")
+owned = {}  # in a forked owner: its store, by name
 
 
-def build(tiers, weights=WEIGHTS):
-    return ts.Store({"t": weights}, tiers, "frequency", interval_seconds=None, sample_rate=1)
+def build(tiers, weights=WEIGHTS, share=None):
+    options = {"interval_seconds": None, "sample_rate": 1, "share": share}
+    return ts.Store({"t": weights}, tiers, "frequency", **options)
+
+
+def own(name, tiers):
+    owned[name] = build(tiers, share=name)
+    return os.getpid()
+
+
+def ask_owner(name, method, *arguments):
+    getattr(owned[name], method)(*arguments)
 
 
 def of_size(size_bytes):
@@ -48,13 +64,26 @@ def assert_lookups_are_right(store, weights=WEIGHTS):
     np.testing.assert_array_equal(store.lookup("t", bags), weights[bags].sum(axis=1))
 
 
-def promote_cold_rows(store):
+def assert_the_kernel_confirms_the_placement(store, slower):
+    tiers, places = store.placement("t")[::16], addresses(store)
+    if slower.device is None:
+        np.testing.assert_array_equal(linux.nodes_of(places), tiers)
+        return
+    on_device = np.zeros(len(places), bool)
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if line.endswith(DEVICE):
+            start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
+            on_device |= (start <= places) & (places < end)
+    np.testing.assert_array_equal(on_device, tiers == 1)
+
+
+def promote_cold_rows(store, rebalance=None):
     """Make rows of the slow tier hot. Return them, and the rows that they pushed out."""
     before = store.placement("t")
     hot = np.flatnonzero(before == 1)[-1024:]
     for _ in range(2):
         store.lookup("t", np.tile(hot, (20, 1)))
-        store.rebalance()
+        (rebalance or store.rebalance)()
     after = store.placement("t")
     demoted = np.flatnonzero((before == 0) & (after == 1))
     assert (after[hot] == 0).all() and len(demoted)
@@ -67,6 +96,8 @@ def compile_all():
         assert_lookups_are_right(store)
         promote_cold_rows(store)
         store.update("t", [0], WEIGHTS[:1])
+        store.reload({"t": WEIGHTS})
+        store.stats()
     with ts.Store({"t": WEIGHTS}) as store:
         store.rebalance()
     compile_probes()
@@ -133,11 +164,7 @@ def test_rows_on_the_device_are_read_moved_and_updated():
         weights[demoted[0]] = 12345
         store.update("t", demoted[:1], weights[demoted[:1]])
         assert_lookups_are_right(store, weights)
-        maps = Path("/proc/self/maps").read_text().splitlines()
-        (span,) = [line.split()[0] for line in maps if line.endswith(DEVICE)]
-        start, end = (int(bound, 16) for bound in span.split("-"))
-        on_device = (start <= addresses(store)) & (addresses(store) < end)
-        np.testing.assert_array_equal(on_device, store.placement("t")[::16] == 1)
+        assert_the_kernel_confirms_the_placement(store, ON_DEVICE)
     assert DEVICE not in Path("/proc/self/maps").read_text()
 
 
@@ -150,6 +177,61 @@ def test_a_device_serves_one_store_and_one_process():
         assert raises_in_a_fork(lambda: store.lookup("t", [[0]]), "fork")
         assert_lookups_are_right(store)
     build([DRAM, ON_DEVICE]).close()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("slower", [ON_NODE, ON_DEVICE], ids=["node", "device"])
+def test_another_process_reads_through_moves_a_reload_and_a_new_owner(slower):
+    name, tiers, stop = slower.name, [DRAM, slower], threading.Event()
+
+    def keep_reading():
+        while not stop.wait(0.005):
+            added = store.lookup("t", np.arange(0, ROWS, 64)[:, None]) - WEIGHTS[::64]
+            assert added.min() == added.max() in (0, 1, 2)
+
+    def check(weights):
+        assert_lookups_are_right(store, weights)
+        assert_the_kernel_confirms_the_placement(store, slower)
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as owner:
+        pid = owner.submit(own, name, tiers).result()
+        with ts.Store.attach(name) as store, ThreadPoolExecutor(1) as beside:
+            check(WEIGHTS)
+            hot, _ = promote_cold_rows(
+                store, lambda: owner.submit(ask_owner, name, "rebalance").result()
+            )
+            check(WEIGHTS)
+            assert store.stats().tiers["dram"].huge_page_share > 0.9
+            reading = beside.submit(keep_reading)
+            try:
+                owner.submit(ask_owner, name, "reload", {"t": WEIGHTS + 1}).result()
+                check(WEIGHTS + 1)
+                assert not store.placement("t")[hot].any()
+                os.kill(pid, signal.SIGKILL)
+                owner.shutdown()
+                assert store.stats().owner_pid is None
+                check(WEIGHTS + 1)
+                with build(tiers, WEIGHTS + 2, share=name):
+                    wait_until(lambda: store.stats().owner_pid == os.getpid())
+                    check(WEIGHTS + 2)
+            finally:
+                stop.set()
+            reading.result()
+    assert os.listdir("/dev/shm") == []
+    assert DEVICE not in Path("/proc/self/maps").read_text()
+
+
+def test_too_little_shared_memory_is_an_error_and_a_failed_reload_changes_nothing():
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64M", "tmpfs", "/dev/shm"], check=True)
+    try:
+        with pytest.raises(MemoryError, match="--shm-size"):
+            build([DRAM, ON_NODE], of_size(100 * MIB), share="small")
+        with build([DRAM, ON_NODE], share="small") as store:
+            with pytest.raises(MemoryError, match="--shm-size"):
+                store.reload({"t": of_size(40 * MIB)})
+            assert_lookups_are_right(store)
+    finally:
+        subprocess.run(["umount", "--lazy", "/dev/shm"], check=True)
 
 
 @pytest.mark.parametrize("slower", [ON_NODE, ON_DEVICE])

@@ -9,6 +9,7 @@ from tests.qemu import guest
 from tests.support import ROOT, missing
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_real_nodes_and_devices_in_a_guest(tmp_path):
     if absent := guest.missing_parts():
