@@ -68,7 +68,7 @@ class Prices:
 def bytes_to_buy(scenario: Scenario, dram_bytes: int) -> dict[str, int]:
     """Return DRAM with its metadata, and the rest, filling the tiers in order."""
     first, *slower = scenario.profile.tiers
-    sizes = {first.name: dram_bytes + scenario.metadata_bytes}
+    sizes = {first.name: dram_bytes + scenario.metadata_bytes(dram_bytes)}
     rest_bytes = scenario.total_bytes - dram_bytes
     for tier, capacity in zip(slower, scenario.capacities_bytes[1:], strict=True):
         held_bytes = rest_bytes if capacity is None else min(rest_bytes, capacity)

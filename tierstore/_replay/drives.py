@@ -25,12 +25,17 @@ class Buffer(NamedTuple):
     dram_bytes: int = 0
 
     @classmethod
-    def of(cls, shapes: Mapping[str, TableShape]) -> Self:
+    def of(cls, shapes: Mapping[str, TableShape], faster_bytes: int) -> Self:
         """Return the buffer that a store of these tables has, or none for a small model."""
         if sum(shape.total_bytes for shape in shapes.values()) < _LEAST_BUFFERED_MODEL_BYTES:
             return cls()
         layout = HomeLayout(
-            shapes=list(shapes.values()), spans=[], file_names=[], direct=True, is_own=True
+            shapes=list(shapes.values()),
+            spans=[],
+            file_names=[],
+            direct=True,
+            is_own=True,
+            faster_bytes=faster_bytes,
         )
         return cls(HomeRegion(layout, Carver()).log_bytes, layout.region_bytes)
 
@@ -42,10 +47,11 @@ class DriveReads:
     so each such lookup is taken to be a read.
     """
 
-    def __init__(self, shapes: Mapping[str, TableShape], seed: int) -> None:
+    def __init__(self, shapes: Mapping[str, TableShape], faster_bytes: int, seed: int) -> None:
         self.piece_bytes = np.array([piece_bytes(shape) for shape in shapes.values()])
         self._is_one_piece = self.piece_bytes == [shape.page_bytes for shape in shapes.values()]
-        self._log_bytes, self._random = Buffer.of(shapes).log_bytes, np.random.default_rng(seed)
+        self._log_bytes = Buffer.of(shapes, faster_bytes).log_bytes
+        self._random = np.random.default_rng(seed)
         # For each page, how many bytes must have been read for it to have left the buffer.
         pages = sum(shape.pages for shape in shapes.values())
         self._leaves_at, self._bytes_read = np.zeros(pages * bool(self._log_bytes), np.int64), 0

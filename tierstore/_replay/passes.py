@@ -127,7 +127,8 @@ class _Run:
         self._scenario, self._contender = scenario, contender
         self._open_stage, self._stack = open_stage, stack
         self._layout, self._policy = scenario.layout(contender.dram_bytes), contender.make()
-        self._pricing, self._ledger = Pricing(scenario), Ledger(scenario, self._layout)
+        self._pricing = Pricing(scenario, contender.dram_bytes)
+        self._ledger = Ledger(scenario, self._layout)
         self._stage: Stage | None = None
         self.profiled = isinstance(self._policy, Static)
 

@@ -27,9 +27,12 @@ class Pricing:
     The CPU cache's misses come with each `Step`, so that all the policies of a pass share them.
     """
 
-    def __init__(self, scenario: Scenario) -> None:
-        self._profile, layout = scenario.profile, scenario.layout()
-        self._drives = DriveReads(scenario.shapes, scenario.seed) if scenario.has_flash else None
+    def __init__(self, scenario: Scenario, dram_bytes: int | None = None) -> None:
+        self._profile, layout = scenario.profile, scenario.layout(dram_bytes)
+        self._drives = None
+        if scenario.has_flash:
+            faster_bytes = int(layout.capacity_bytes[:-1].sum())
+            self._drives = DriveReads(scenario.shapes, faster_bytes, scenario.seed)
         piece_bytes = self._drives.piece_bytes if self._drives else None
         self._model = CostModel(self._profile, layout, piece_bytes)
         self._page_bytes = self._model.in_whole_units(layout.page_bytes[:, None])

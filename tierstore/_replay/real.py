@@ -85,7 +85,7 @@ def check_real_fits(scenario: Scenario, trace: Trace) -> None:
     needed = (
         paged_bytes * (1 + _STORE_SLACK_SHARE)
         + _STORE_SLACK_BYTES
-        + scenario.metadata_bytes
+        + scenario.metadata_bytes()
         + min(scenario.batch or 0, scenario.samples) * pooled_bytes
     )
     if (available := available_memory_bytes()) is not None and needed > available:

@@ -1,7 +1,6 @@
 """Everything about a replay but its policies: tables, tiers, hardware, load and epochs."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -118,10 +117,12 @@ class Scenario:
         """Whether a tier is on a drive."""
         return any(isinstance(tier, Flash) for tier in self.profile.tiers)
 
-    @functools.cached_property
-    def metadata_bytes(self) -> int:
+    def metadata_bytes(self, dram_bytes: int | None = None) -> int:
         """About what a store keeps in DRAM beside the rows: for its pages, and to read flash."""
-        buffer_bytes = Buffer.of(self.shapes).dram_bytes if self.has_flash else 0
+        buffer_bytes = 0
+        if self.has_flash:
+            faster_bytes = int(self.layout(dram_bytes).capacity_bytes[:-1].sum())
+            buffer_bytes = Buffer.of(self.shapes, faster_bytes).dram_bytes
         return METADATA_BYTES_PER_PAGE * self._page_count + buffer_bytes
 
     @property
