@@ -36,7 +36,7 @@ def is_likely(path: Path) -> bool:
 
 def read(owners: bool, path: Path, selection: Selection) -> Source:
     find_columns(path, selection.columns, ["keys"])
-    delimiter, first = _examine(path, 200)
+    delimiter, first = _examine(path, 200, owners)
     # After the owner there may be one cell, with a delimiter of its own.
     spaced = owners and first.cells.lengths.max(initial=0) <= 2
 
@@ -52,11 +52,13 @@ def read(owners: bool, path: Path, selection: Selection) -> Source:
     return Source(("keys",), records, (0,))
 
 
-def _examine(path: Path, lines: int) -> tuple[str, Rows]:
+def _examine(path: Path, lines: int, owners: bool = True) -> tuple[str, Rows]:
     """Return the delimiter that follows the first field, and the first records."""
     head = COMMENT.sub("", read_head(path, lines))
     counts = Counter(found or BLANKS for found in _FIRST_DELIMITER.findall(head))
     delimiter = max(counts, key=counts.__getitem__, default=SINGLE)
+    if delimiter == BLANKS and not owners:  # the space may be inside an id, as in "whole milk"
+        delimiter = next((d for d in "\t,;|" if 2 * head.count(d) > counts[BLANKS]), BLANKS)
     rows = split(path, head, delimiter)
     # Where first fields have digits, the lines above that have none there are a title or a header.
     numbered = matches(rows.column(0), r"\d")

@@ -91,3 +91,9 @@ def test_json_ids_may_be_missing_mixed_and_of_64_bits(write):
 @pytest.mark.parametrize("line", ['{"id": [1', "[1]", '{"id": {"a": 1}}', '{"id": [[1]]}'])
 def test_a_bad_json_line_is_named(write, line):
     assert "line 3:" in refusal(write('{"id": 1}\n\n' + line), columns="id")
+
+
+def test_bags_of_names_with_spaces(write):
+    baskets = write("citrus fruit,soda,ready soups\nwhole milk\nwhole milk,soda\n" * 5)
+    trace = open_trace(baskets, format="bags")
+    assert (trace.samples, trace.lookups, trace.distinct_rows) == (15, 30, 4)
