@@ -178,6 +178,27 @@ def test_a_reload_under_load_has_each_actor_read_only_its_share(store, single, f
     store.reload(folder / "model", atomic=False)
 
 
+def test_changes_to_keys_are_made_once_and_outlive_an_actor(store, folder, monkeypatch):
+    keys, rows = [2**64 - 1 - key for key in range(40)], np.arange(320.0).reshape(40, 8)
+    with ts.Store({"t": ts.Table(rows[:20], keys=keys[:20], max_rows=40)}) as other:
+        other.save(folder / "keyed")
+    store.reload(folder / "keyed")
+    store.upsert("t", keys[20:], rows[20:])
+    pids = [shard.pid for shard in store.stats().shards]
+    os.kill(pids[1], signal.SIGSTOP)
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(store._reading.generation.fleet, "_timeout_seconds", 1)
+            with pytest.raises(ShardUnavailableError, match="The change is kept"):
+                store.delete("t", keys[:10])
+    finally:
+        os.kill(pids[1], signal.SIGCONT)
+    os.kill(pids[0], signal.SIGKILL)
+    assert np.array_equal(store.gather("t", keys), np.r_[0 * rows[:10], rows[10:]])
+    assert store.stats().tables["t"].rows_updated == 20
+    store.reload(folder / "model")
+
+
 def test_the_executor_runs_elsewhere_and_passes_on_results_and_errors(cluster):
     with RayExecutor(address=cluster.address) as executor:
         assert executor.submit(os.getpid).result() != os.getpid()

@@ -3,7 +3,7 @@
 import pickle
 import threading
 
-from tierstore._base.errors import StoreClosedError
+from tierstore._base.errors import StoreClosedError, TierStoreError
 from tierstore._shards.fleet import NoAnswer
 from tierstore._shards.shard import Shard
 
@@ -46,3 +46,10 @@ class InProcess:
             return self.intercept(
                 shard, method, lambda: getattr(self.shards[shard], method)(*values)
             )
+
+
+def outcome(call, *arguments, **options):
+    try:
+        return call(*arguments, **options)
+    except TierStoreError as error:
+        return type(error), str(error)

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import tierstore as ts
 from tests.reference import MODES, assert_close
-from tests.shards.in_process import InProcess
+from tests.shards.in_process import InProcess, outcome
 from tierstore._shards.front import Front
 from tierstore.ray import ShardedStore
 from tierstore.traces import open_trace
@@ -32,13 +32,6 @@ TABLES = {
 }
 DIMS = {"fp32": 8, "int8": 5, "int4": 3}
 CUTS = [("table", 3), ("modulo", 1), ("modulo", 3), ("balanced", 3), ("balanced", 7)]
-
-
-def outcome(call, *arguments, **options):
-    try:
-        return call(*arguments, **options)
-    except ts.TierStoreError as error:
-        return type(error), str(error)
 
 
 @pytest.fixture(scope="module")

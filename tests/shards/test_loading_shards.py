@@ -172,3 +172,14 @@ def test_tables_may_shrink_come_and_go_under_a_profile_of_the_first_save(large, 
         assert {n: t.lookups for n, t in store.stats().tables.items()} == {"new": 0, "t": 903}
         store.reload(save(tmp_path / "last", new=np.ones((3, 8))))
         assert list(store.tables) == ["new"]
+
+
+def test_a_reloaded_shard_starts_with_the_heat_that_it_had_learnt(tmp_path):
+    path, hot = save(tmp_path / "model", t=np.ones((400, 64))), np.arange(300, 320)
+    tiers = [ts.Tier("dram", "5%"), ts.Tier("cxl", emulated=True)]
+    with Front(InProcess, path, tiers, "frequency", shards=2, sample_rate=1, **QUIET) as store:
+        store.gather("t", np.tile(hot, 5))
+        store.rebalance()
+        store.reload(path)
+        assert np.flatnonzero(store.placement("t") == 0).tolist() == hot.tolist()
+        assert store.stats().generation == 1

@@ -77,7 +77,7 @@ class KeyIndex:
     def build(self, keys: object, rows: NDArray[np.int64] | None = None) -> None:
         """Fill a new index: key i gets ``rows[i]``, or row i. After an error, discard the index."""
         bits = key_vector("keys", keys)
-        self._check_room(len(bits))
+        check_room(self._name, 0, len(bits), self.max_rows)
         rows = np.arange(len(bits)) if rows is None else np.array(rows, np.int64)
         in_range = rows.shape == bits.shape and ((rows >= 0) & (rows < self.max_rows)).all()
         if not in_range or self._used.mark(rows, used=True) != len(rows):
@@ -106,7 +106,7 @@ class KeyIndex:
         first = _first_positions(absent, self._seed)
         is_first = first == np.arange(len(absent))
         new_keys = absent[is_first]
-        self._check_room(len(new_keys))
+        check_room(self._name, len(self), len(new_keys), self.max_rows)
         if len(new_keys) and self._may_be_read:
             self._wait_for_readers()
             self._may_be_read = False
@@ -142,12 +142,14 @@ class KeyIndex:
         scatter_keys(self.address, keys)
         return keys if len(keys) == len(rows) else keys[rows], rows
 
-    def _check_room(self, added: int) -> None:
-        if len(self) + added > self.max_rows:
-            raise CapacityError(
-                f"table {self._name!r} has {len(self)} keys, and {added} more would pass its "
-                f"max_rows of {self.max_rows}; delete some, or build it with a larger max_rows"
-            )
+
+def check_room(name: str, held: int, added: int, max_rows: int) -> None:
+    """Refuse to add more keys than a table has rows for."""
+    if held + added > max_rows:
+        raise CapacityError(
+            f"table {name!r} has {held} keys, and {added} more would pass its max_rows of "
+            f"{max_rows}; delete some, or build it with a larger max_rows"
+        )
 
 
 def _start_index(memory: NDArray[np.uint8], max_rows: int, seed: int) -> int:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.errors import IdOutOfRangeError
 from tierstore._base.jit import jit
 from tierstore._base.sizes import next_power_of_two
+from tierstore._store.requests import find_bad_id
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
@@ -76,11 +76,12 @@ def merge_repeats(
     weights: NDArray[Any] | None = None,
     *,
     skip: bool = False,
+    given: object = None,
 ) -> Bags:
     """Return the bags of a batch in ``lookup_batch``'s layout.
 
     The caller has checked `offsets`, and nobody else can change them. An id out of range raises,
-    or with `skip` is left out and counted.
+    or with `skip` is left out and counted. `given` is `indices` as the user wrote them.
     """
     # Copies are always writable, so that one compiled variant serves every caller.
     ids, offsets = np.array(indices, np.int64), np.array(offsets, np.int64)
@@ -89,19 +90,16 @@ def merge_repeats(
         [(f.keyed, f.rows, f.padding_idx is not None, f.padding_idx or 0) for f in features],
         np.int64,
     )
-    given = np.empty(0, np.float32) if weights is None else np.array(weights, np.float32)
+    scales = np.empty(0, np.float32) if weights is None else np.array(weights, np.float32)
     seen = np.full(next_power_of_two(4 * int(np.diff(offsets).max(initial=1))), -1)
     rows, merged = np.empty(len(ids), np.int64), np.empty(len(ids), np.float64)
     starts, sizes = np.zeros(len(offsets), np.int64), np.zeros(len(offsets) - 1, np.int64)
 
     repeats, skipped = np.zeros(len(ids), np.int64), np.zeros(len(features), np.int64)
-    bad = _merge(ids, offsets, given, rules, seen, rows, merged, repeats, starts, sizes, skipped)
+    bad = _merge(ids, offsets, scales, rules, seen, rows, merged, repeats, starts, sizes, skipped)
     if bad >= 0 and not skip:
         feature = features[(int(np.searchsorted(offsets, bad, "right")) - 1) // samples]
-        raise IdOutOfRangeError(
-            f"table {feature.name!r} has {feature.rows} rows, "
-            f"and the id at position {bad} is {ids[bad]}"
-        )
+        raise find_bad_id(feature.name, feature.rows, ids[bad:], bad, given)  # type: ignore[misc]
     count = starts[-1]
     with np.errstate(over="ignore"):
         entry_weights = merged[:count].astype(np.float32)

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple, Protocol
 from tierstore._base.errors import StoreClosedError, TierStoreError
 from tierstore._base.sizes import MIB
 from tierstore._shards.journal import Change, Journal
-from tierstore._shards.loading import ShardSpec, State, Window
+from tierstore._shards.loading import ShardSpec, State
 from tierstore._shards.shard import Behind, Refusal
+from tierstore._shards.shares import Window
 
 # A request that crashes its shard would otherwise go on crashing every replacement.
 _MOST_FAILURES = 5

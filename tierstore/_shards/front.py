@@ -59,8 +59,9 @@ class Front(Calls):
         if timeout_seconds is not None:
             timeout_seconds = check_float("timeout_seconds", timeout_seconds, 0.001, 1e9)
         options = {"threads": 1} | options  # several shards may share a node's CPUs
-        self._skips = Options.checked(0, **options).out_of_range == "skip"
-        self._chooser = Chooser(shards, partitioning, profile, capacity)
+        checked = Options.checked(0, **options)
+        self._skips = checked.out_of_range == "skip"
+        self._chooser = Chooser(shards, partitioning, profile, capacity, checked.seed)
         self._settings = [(*self._setting(tiers, policy, n), options) for n in range(shards)]
         self._timeout_seconds, self._counters = timeout_seconds, Counters(shards)
         self._numbers = itertools.count()
@@ -76,6 +77,17 @@ class Front(Calls):
     def tables(self) -> Mapping[str, TableInfo]:
         """The whole tables, as in `Store.tables`."""
         return MappingProxyType(self._reading.generation.tables)
+
+    def upsert(self, table: str, keys: Any, rows: Any) -> None:
+        """Add or replace the rows of keys, as `Store.upsert` does, on each shard that has any.
+
+        The change is made once, even if a shard dies or this call times out. It is not saved.
+        """
+        self._reading.write(lambda generation: generation.upsert(table, keys, rows))
+
+    def delete(self, table: str, keys: Any) -> None:
+        """Remove keys, as `Store.delete` does. It is made once, as `upsert` is."""
+        self._reading.write(lambda generation: generation.delete(table, keys))
 
     def reload(self, source: str | os.PathLike[str], *, atomic: bool = True) -> None:
         """Serve another save. Each call sees the old tables or the new, never both.

@@ -6,10 +6,11 @@ reads every block, each reads some *windows* of it and deals their rows out to t
 
 import contextlib
 import enum
+import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,15 +18,23 @@ import numpy as np
 from tierstore._base.errors import FileFormatError, StoreClosedError
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import MIB, ceil_div
-from tierstore._shards.bags import Floats, Ints
-from tierstore._shards.partition import KeyPartition, Partition, TablePartition
+from tierstore._shards.bags import Ints
+from tierstore._shards.partition import Partition
+from tierstore._shards.shares import (
+    READ_BYTES,
+    Share,
+    Window,
+    heat_of,
+    holders,
+    in_order,
+    pick,
+    ranges,
+)
 from tierstore._store import internal
 from tierstore._store.saving import SavedStore, read_store
 from tierstore._store.store import Store
-from tierstore._store.table import Table
 from tierstore._store.tier import Tier
 
-_READ_BYTES = 4 * MIB
 # Much less would read the blocks at a window's ends twice too often.
 _LEAST_WINDOW_BYTES = MIB
 
@@ -45,7 +54,8 @@ class ShardSpec:
 
     def open_save(self, *, in_place: bool = False) -> SavedStore:
         """Open the save, which must be the one that the other shards have."""
-        saved = read_store(self.path, in_place=in_place)
+        direct = bool(self.tiers and self.tiers[-1].direct)
+        saved = read_store(self.path, in_place=in_place, direct=direct)
         if saved.fingerprint != self.fingerprint:
             saved.close()
             raise FileFormatError(
@@ -59,14 +69,6 @@ class State(enum.Enum):
     """How far a shard has come with a generation."""
 
     ABSENT, BUSY, WANTS_ROWS, LOADED = range(4)
-
-
-class Window(NamedTuple):
-    """A range of a saved table's rows."""
-
-    table: int
-    start: int
-    stop: int
 
 
 class Piece(NamedTuple):
@@ -87,31 +89,35 @@ def windows_to_deal(saved: SavedStore, partition: Partition) -> Iterator[Window]
         shape = table.shape
         share_bytes = max(ceil_div(shape.total_bytes, partition.parts), _LEAST_WINDOW_BYTES)
         step = ceil_div(min(share_bytes, most_bytes), shape.row_bytes)
-        if _is_shared(cut):
-            for start in range(0, shape.rows, step):
-                yield Window(number, start, min(start + step, shape.rows))
+        if cut.is_shared:
+            yield from (Window(number, *span) for span in ranges(0, table._info.rows, step))
 
 
 def check_share(spec: ShardSpec) -> None:
     """Read a shard's equal share of every table, and raise if the save is damaged there."""
     with spec.open_save() as saved:
         for table in saved.tables.values():
-            rows, step = table.shape.rows, ceil_div(_READ_BYTES, table.shape.row_bytes)
+            rows, step = table.shape.rows, ceil_div(READ_BYTES, table.shape.row_bytes)
             first, stop = (rows * (spec.part + end) // spec.partition.parts for end in (0, 1))
-            for start in range(first, stop, step):
-                table.packed_rows(start, min(start + step, stop))
+            for span in ranges(first, stop, step):
+                table.packed_rows(*span)
+                if table._keys is not None:
+                    table._keys.read(*span)
 
 
 class Loader:
-    """Starts to load at once. With `is_dealt`, it waits for rows until `end_dealing`."""
+    """Starts to load at once. With `is_dealt`, it waits for rows until `end_dealing`.
 
-    def __init__(self, spec: ShardSpec, is_dealt: bool) -> None:
+    The new store starts with the heat of `earlier`, which is the shard's store until now.
+    """
+
+    def __init__(self, spec: ShardSpec, is_dealt: bool, earlier: Store | None) -> None:
         self._spec, self._is_dealt, self._is_cancelled = spec, is_dealt, False
         self._dealer = spec.open_save() if is_dealt else None
         self._arrived: list[Piece] = []
         self._news, self._wants_rows = threading.Condition(), False
         thread = ThreadPoolExecutor(1, "tierstore-loader")
-        self.store: Future[Store] = thread.submit(self._build)
+        self.store: Future[Store] = thread.submit(self._build, earlier)
         thread.shutdown(wait=False)
 
     @property
@@ -125,13 +131,12 @@ class Loader:
         """Read a window, and return each shard's rows of it. None: this shard is no dealer."""
         if self._dealer is None:
             return None
-        partition, rows = self._spec.partition, np.arange(window.start, window.stop)
-        table = list(self._dealer.tables.values())[window.table]
-        packed = table.packed_rows(window.start, window.stop)
-        parts, _ = partition.tables[window.table].locate(rows)
+        partition, table = self._spec.partition, list(self._dealer.tables.values())[window.table]
+        rows, parts = holders(table, window, partition.tables[window.table])
+        packed = table.packed_rows(window.start, rows[-1] + 1 if len(rows) else window.start)
         ends = np.cumsum(np.bincount(parts, minlength=partition.parts))
-        shares = np.split(np.argsort(parts, kind="stable"), ends[:-1])
-        return [Piece(window.table, rows[share], packed[share]) for share in shares]
+        hands = np.split(rows[np.argsort(parts, kind="stable")], ends[:-1])
+        return [Piece(window.table, hand, packed[hand - window.start]) for hand in hands]
 
     def accept(self, pieces: Sequence[Piece]) -> None:
         """Take rows that were dealt to this shard."""
@@ -157,38 +162,34 @@ class Loader:
         with contextlib.suppress(Exception):  # a store that was never built holds nothing
             self.store.result().close()
 
-    def _build(self) -> Store:
-        spec = self._spec
+    def _build(self, earlier: Store | None) -> Store:
+        spec, cuts = self._spec, self._spec.partition.tables
         with spec.open_save(in_place=bool(spec.tiers and spec.tiers[-1].in_place)) as saved:
+            named = zip(saved.tables.items(), cuts, strict=True)
+            shares = {name: Share(table, cut, spec.part) for (name, table), cut in named}
             tables = {
-                name: self._own_table(number, table)
-                for number, (name, table) in enumerate(saved.tables.items())
+                name: share.table(functools.partial(self._read, number, share))
+                for number, (name, share) in enumerate(shares.items())
             }
-            heat = _own_heat(saved, spec.partition, spec.part)
+            heat = heat_of(saved, list(shares.values()))
+            if earlier is not None:
+                heat = internal.carried_heat(earlier, tables, heat)
             return internal.assemble(tables, spec.tiers, spec.policy, heat=heat, **spec.options)
 
-    def _own_table(self, number: int, table: Table) -> Table:
-        """Return the shard's rows of `table`. Padding ids never reach a shard, so it has none."""
-        cut, part = self._spec.partition.tables[number], self._spec.part
-        shape, is_shared = replace(table.shape, rows=int(cut.part_rows[part])), _is_shared(cut)
-
-        def read(start: int, stop: int) -> Packed:
-            if self._is_cancelled:
-                raise StoreClosedError("the shard was closed while it loaded")
-            rows = cut.rows_of(part, start, stop)
-            out = np.empty((len(rows), shape.row_bytes), np.uint8)
-            lacking = np.argsort(rows, kind="stable")
-            if is_shared:
-                lacking = self._take(number, rows, lacking, out)
-            _pick(table.packed_rows, rows, lacking, out)
-            return out
-
-        # In place, a shard has all of a table's rows or none.
-        source = None if table._source is None else table._source[: shape.rows]
-        return Table._from_reader(shape, read, mode="sum", padding_idx=None, source=source)
+    def _read(self, table: int, share: Share, start: int, stop: int) -> Packed:
+        if self._is_cancelled:
+            raise StoreClosedError("the shard was closed while it loaded")
+        rows = share.saved_rows(start, stop)
+        out, lacking = np.zeros((len(rows), share.shape.row_bytes), np.uint8), in_order(rows)
+        if self._spec.partition.tables[table].is_shared:
+            # A row that stands in comes after the table's own, and each shard reads it for itself.
+            dealt = np.searchsorted(rows[lacking], share.saved_table._info.rows)
+            lacking = np.r_[self._take(table, rows, lacking[:dealt], out), lacking[dealt:]]
+        pick(share.saved_table.packed_rows, rows, lacking, out)
+        return out
 
     def _take(self, table: int, rows: Ints, lacking: Ints, out: Packed) -> Ints:
-        """Do as `_pick` does, from the pieces, and return what is lacking when no more can come."""
+        """Do as `pick` does, from the pieces, and return what is lacking when no more can come."""
         with self._news:
             while True:
                 kept = []
@@ -207,35 +208,3 @@ class Loader:
                     return lacking
                 self._wants_rows = True
                 self._news.wait()
-
-
-def _is_shared(cut: KeyPartition | TablePartition) -> bool:
-    return np.count_nonzero(cut.part_rows) > 1
-
-
-def _own_heat(saved: SavedStore, partition: Partition, part: int) -> Floats | None:
-    """Return the heat of the part's pages: each row brings its share of its saved page's."""
-    if saved.read_heat(0, 0) is None:
-        return None
-    pieces, first_page = [], 0
-    for table, cut in zip(saved.tables.values(), partition.tables, strict=True):
-        shape, rows = table.shape, int(cut.part_rows[part])
-        step = max(MIB, shape.page_rows)
-        for start in range(0, rows, step):
-            pages = cut.rows_of(part, start, min(start + step, rows)) >> shape.page_shift
-            heat = np.empty(len(pages))
-            _pick(saved.read_heat, first_page + pages, np.argsort(pages, kind="stable"), heat)
-            firsts = np.arange(0, len(pages), shape.page_rows)
-            pieces.append(np.add.reduceat(heat, firsts) / np.diff(firsts, append=len(pages)))
-        first_page += shape.pages
-    return np.concatenate([np.empty(0), *pieces]).astype(np.float32)
-
-
-def _pick(read: Callable[[int, int], Any], items: Ints, places: Ints, out: np.ndarray) -> None:
-    """Set ``out[place]`` to item ``items[place]``, for `places` in the order of their items."""
-    wanted, step, done = items[places], max(_READ_BYTES // max(out[:1].nbytes, 1), 1), 0
-    while done < len(wanted):
-        first = int(wanted[done])
-        end = int(np.searchsorted(wanted, first + step))
-        out[places[done:end]] = read(first, int(wanted[end - 1]) + 1)[wanted[done:end] - first]
-        done = end

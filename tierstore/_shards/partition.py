@@ -39,6 +39,11 @@ class TablePartition:
         """For each part, the rows that it holds."""
         return self.quotas + np.bincount(self.pinned_parts, minlength=len(self.quotas))
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether more than one part has rows of it."""
+        return np.count_nonzero(self.part_rows) > 1
+
     def locate(self, rows: Ints) -> tuple[Ints, Ints]:
         """Return the part of each of the table's `rows`, and its row number in that part."""
         parts, local = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
@@ -89,10 +94,19 @@ class KeyPartition:
     """For each part, the rows that it has room for. Keys are spread over those with any."""
     seed: int
 
+    @cached_property
+    def holders(self) -> Ints:
+        """The parts that are asked for keys. A table with no room at all has one too."""
+        return np.flatnonzero(self.part_rows) if self.part_rows.any() else np.zeros(1, np.int64)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether more than one part has rows of it."""
+        return np.count_nonzero(self.part_rows) > 1
+
     def locate(self, keys: Ints) -> tuple[Ints, Ints]:
         """Return the part of each key, and the key, which is its id there too."""
-        holders = np.flatnonzero(self.part_rows) if self.part_rows.any() else np.zeros(1, np.int64)
-        return holders[spread_keys(keys, self.seed, len(holders))], keys
+        return self.holders[spread_keys(keys, self.seed, len(self.holders))], keys
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""The ways to partition tables: whole, by modulo, and balanced by traffic."""
+"""The ways to partition tables: whole, by modulo, balanced by traffic, and by the hash of a key."""
 
 import heapq
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from tierstore._base.errors import CapacityError
 from tierstore._base.sizes import format_size
 from tierstore._shards.bags import Bags, Ints
-from tierstore._shards.partition import Partition, TablePartition
+from tierstore._shards.partition import KeyPartition, Partition, TablePartition
 
 # A row outside the hottest 256 for each part carries under 0.4% of a part's load, so dealing such
 # rows evens them out, and the pinned ones stay in the CPU cache of the splitter.
@@ -88,6 +89,14 @@ def by_modulo(sizes: Sizes) -> Partition:
     if (partition.part_bytes(sizes.row_bytes) > sizes.capacity_bytes).any():
         raise _does_not_fit(sizes, "by modulo")
     return partition
+
+
+def by_hash(max_rows: int, parts: int, seed: int) -> KeyPartition:
+    """Spread a keyed table over all parts, each with room for more than an even share."""
+    share = max_rows / parts
+    # By Chernoff's bound, fewer than one part in 10**10 would need more.
+    room = min(math.ceil(share + 7 * math.sqrt(share)) + 16, max_rows)
+    return KeyPartition(np.full(parts, room), seed)
 
 
 def by_traffic(sizes: Sizes, traffic: Sequence[RowReads]) -> Partition:

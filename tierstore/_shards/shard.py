@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tierstore._base.errors import TierStoreError
+from tierstore._shards.bags import Ints
 from tierstore._shards.journal import Change
-from tierstore._shards.loading import Loader, Piece, ShardSpec, State, Window, check_share
+from tierstore._shards.loading import Loader, Piece, ShardSpec, State, check_share
+from tierstore._shards.shares import Window
 from tierstore._shards.splitter import Answer, Request
 from tierstore._shards.stats import Report
+from tierstore._store import internal
 from tierstore._store.store import Store
 
 
@@ -42,7 +45,8 @@ class Shard:
     def load(self, spec: ShardSpec, is_dealt: bool) -> None:
         """Start to load a generation, unless that has begun."""
         if spec.generation not in self._loaders:
-            self._loaders[spec.generation] = Loader(spec, is_dealt)
+            earlier = self._store(min(self._loaders), 0) if self._loaders and is_dealt else None
+            self._loaders[spec.generation] = Loader(spec, is_dealt, earlier)
             self._changes_made[spec.generation] = 0
 
     def state(self, generation: int) -> State:
@@ -120,7 +124,18 @@ def _pool(store: Store, request: Request) -> Answer:
         options = {"mode": run.mode, "per_sample_weights": run.weights, "out": out}
         store.lookup(name, run.rows, run.offsets[:-1], **options)
         position += out.size
+        if info.missing == "skip":
+            is_unknown = internal.find_rows(store, name, run.rows) < 0
+            unknown.append(run.first + np.flatnonzero(is_unknown))
+            if run.mode == "max":  # zeros for a bag that has no row here could win the merge
+                out[np.logical_and.reduceat(is_unknown, run.offsets[:-1])] = -np.inf
     return Answer(values, np.concatenate(unknown))
+
+
+def _count_keys(store: Store, table: str, keys: Ints) -> tuple[int, int]:
+    """Return how many keys the shard has, and how many of `keys` it lacks."""
+    lacking = np.unique(keys[internal.find_rows(store, table, keys) < 0])
+    return store.stats().tables[table].keys or 0, len(lacking)
 
 
 def _report(store: Store) -> Report:
@@ -129,6 +144,7 @@ def _report(store: Store) -> Report:
 
 _QUESTIONS: dict[str, Any] = {
     "pool": _pool,
+    "count_keys": _count_keys,
     "report": _report,
     "rebalance": Store.rebalance,
     "placement": Store.placement,

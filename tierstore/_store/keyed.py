@@ -61,7 +61,7 @@ def check_keys(given: object, rows: int, max_rows: object, missing: str) -> Keys
     """Return the keys of a table that has so many rows now."""
     keys = key_vector("keys", given)
     if len(keys) != rows:
-        raise InvalidValueError(f"there must be a key for each of {rows} rows, not {len(keys)}")
+        raise InvalidValueError(f"{rows} rows need as many keys, not {len(keys)}")
     ordered = np.sort(keys)
     if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
         first, second = np.flatnonzero(keys == repeated[0])[:2]

@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 from tierstore._base.arrays import as_real_array
 from tierstore._base.errors import InvalidValueError, UnsupportedError
 from tierstore._base.formats import Packed
+from tierstore._base.raw import address_of
 from tierstore._base.shapes import TableShape
 from tierstore._keys.given import given_key, read_keys
 from tierstore._store.commands import CommandThread
 from tierstore._store.epochs import Epochs
+from tierstore._store.free_rows import write_free_rows
 from tierstore._store.generation import Generation
 from tierstore._store.keyed import Keys, unknown_key
 from tierstore._store.requests import find_bad_id
@@ -127,7 +129,17 @@ class Updates:
     ) -> None:
         index = generation.indexes[name]
         reservation = index.reserve(keys)
-        self._write(generation, name, reservation.rows, packed)
+        view, rows, is_new = generation.view, reservation.rows, reservation.is_new
+        if view.homes is None and len(places := np.flatnonzero(is_new)):
+            table = generation.reader.index_of(name)
+            if self._snapshot is not None:  # the save may still have these under deleted keys
+                self._snapshot.keep(name, reservation.new_rows)
+            write_free_rows(view.page_tables.address, table, rows, places, address_of(packed))
+            if len(places) < len(rows):
+                self._write(generation, name, rows[~is_new], packed[~is_new])
+            view.books["rows_updated"][table] += len(places)
+        else:
+            self._write(generation, name, rows, packed)
         index.publish(reservation)
 
     def _delete(self, generation: Generation, name: str, keys: NDArray[np.int64]) -> None:

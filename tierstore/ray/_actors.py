@@ -9,8 +9,8 @@ from typing import Any
 
 from tierstore._base.errors import InvalidTypeError, InvalidValueError, StoreClosedError
 from tierstore._shards.fleet import Arguments, NoAnswer
-from tierstore._shards.loading import Window
 from tierstore._shards.shard import Shard
+from tierstore._shards.shares import Window
 from tierstore.ray._cluster import check_connected
 
 # No CPU is reserved, or a small cluster would leave some shards waiting for ever.

@@ -19,6 +19,9 @@ class ShardedStore(Front):
     within float32 rounding. A shard that dies is started and loaded again; meanwhile a call waits
     or raises `ShardUnavailableError`, and never returns a partial sum. Threads may share a store.
 
+    Keyed tables are partitioned by hash, unless tables are kept whole. Upserts and deletes are kept
+    in a temporary file until the next `reload`, so that a restarted shard has them too.
+
     Parameters
     ----------
     path
