@@ -8,7 +8,7 @@ demo: $(VENV)/installed
 	$(BIN)/tierstore replay --dram 20% --cpu-cache 0
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
 test-quick: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile -m "not slow"

@@ -7,3 +7,8 @@ _PATIENT = {"deadline": None, "suppress_health_check": list(HealthCheck), "datab
 settings.register_profile("quick", max_examples=50, derandomize=True, **_PATIENT)
 settings.register_profile("thorough", max_examples=2000, **_PATIENT)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_collection_modifyitems(items):
+    # These hold few tests, and long ones. Begun last, they would leave the other workers idle.
+    items.sort(key=lambda item: item.path.parent.name not in ("qemu", "ray"))
