@@ -151,10 +151,10 @@ class CxlAware(Learned):
         self, epoch: Epoch, listed: Shortlist, known: Pages, steering: Steering
     ) -> _Reads:
         layout, positions, counts = self._layout, listed.read, np.asarray(epoch.counts)
-        tier_bytes = np.asarray(epoch.traffic_bytes, np.float64)
+        tier_bytes: NDArray[Any] = np.asarray(epoch.traffic_bytes, np.float64)
         mean_row_bytes = tier_bytes.sum() * (epoch.sample_rate or 1) / max(counts.sum(), 1)
         total_bytes = self._forecast.total_count * mean_row_bytes
-        share = layout.page_bytes / (total_bytes or np.inf) * layout.row_bytes
+        share: NDArray[Any] = layout.page_bytes / (total_bytes or np.inf) * layout.row_bytes
         everything = _Reads(positions, counts, tier_bytes, tier_bytes, share, np.inf)
         if not (steering.cache.size_bytes or steering.loaded_epochs) or not len(positions):
             return everything

@@ -214,3 +214,48 @@ def test_a_store_of_many_page_sizes_is_as_small_as_the_docs_say():
         print(resident() - before - 1.02 * store.stats().resident_bytes)
     """
     assert float(output_of(script)) < 100e6
+
+
+def test_a_policy_that_hangs_in_heat_blocks_no_save(monkeypatch, tmp_path):
+    monkeypatch.setattr(epochs, "_HANG_SECONDS", 0.06)
+    may_return, policy = threading.Event(), Frequency()
+    policy.heat = lambda: may_return.wait() and None
+    try:
+        with make_store({"t": ROWS}, policy=policy) as store:
+            store.save(tmp_path / "save")
+            assert store.stats().policy_errors == 1
+    finally:
+        may_return.set()
+
+
+@pytest.mark.slow
+def test_timeouts_leave_ctrl_c_working_and_a_last_close_does_not_hang_the_exit():
+    script = """
+        import random, signal
+        import numpy as np
+        from tests.stores import make_store
+
+        class Server:
+            def __del__(self):
+                self.store.close()
+
+        def time_out(*_):
+            raise TimeoutError
+
+        server, row = Server(), np.ones((1, 16))
+        server.store = make_store({"t": np.ones((100, 16), "f")})
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, time_out)
+        for _ in range(2000):
+            try:
+                try:
+                    signal.setitimer(0, random.uniform(1e-5, 4e-4))
+                    server.store.update("t", [1], row)
+                finally:
+                    signal.setitimer(0, 0)
+            except TimeoutError:
+                pass
+        server.store.update("t", [1], 2 * row)
+        print(server.store.gather("t", [1]).sum(), signal.getsignal(signal.SIGINT).__name__)
+    """
+    assert output_of(script, timeout_seconds=200) == "32.0 default_int_handler"

@@ -226,6 +226,18 @@ def test_a_stopped_reader_holds_up_no_change_and_keeps_its_frames(name, monkeypa
         assert owner.stats().overhead_bytes < usual_bytes + (5 << 20)  # a slab a tier
 
 
+def test_a_stopped_reader_keeps_deleted_rows_and_holds_up_no_upsert(name):
+    table = ts.Table(ROWS[:2], keys=[10, 11], max_rows=4)
+    with make_store({"t": table}, share=name) as owner, ts.Store.attach(name) as reader:
+        resume = enter_and_stay(reader)
+        owner.delete("t", [10])
+        owner.upsert("t", [12], ROWS[:1])
+        resume()
+        owner.upsert("t", [13], ROWS[:1])
+        owner.upsert("t", [], [])
+        assert internal.find_rows(owner, "t", [10, 11, 12, 13]).tolist() == [-1, 1, 2, 0]
+
+
 def test_close_ends_an_update_that_waits_for_a_stopped_reader(name, monkeypatch):
     monkeypatch.setattr("tierstore._memory.memory._STOPPED_SECONDS", 0.02)
     monkeypatch.setattr("tierstore._memory.memory.BORROWED_BYTES", 0)

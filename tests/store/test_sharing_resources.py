@@ -37,7 +37,7 @@ def test_table_threading_starts_no_more_threads_than_there_are_tables():
     before, rows = set(threading.enumerate()), np.ones((10, 3))
     with make_store({"a": rows, "b": rows}, threads=16, threading="table") as store:
         assert store.lookup_batch([1, 2], [0, 1, 2]).all()
-        assert len(set(threading.enumerate()) - before) == 1
+        assert sum("worker" in thread.name for thread in set(threading.enumerate()) - before) == 1
 
 
 @pytest.mark.parametrize("tiers", [[ts.Tier("dram")], [ts.Tier("a"), ts.Tier("b", emulated=True)]])

@@ -1,6 +1,7 @@
 """The engine that serving and replay share. Only its mover and its sources differ."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -103,7 +104,7 @@ class Engine:
         self.pages_moved_out = np.zeros_like(self.resident_pages)
         self.bytes_moved_in, self.bytes_moved_out = np.zeros((2, layout.tier_count), np.int64)
         self.step_began_at = self.longest_step_seconds = 0.0
-        """The first is 0 between steps. Another thread can tell from them that a policy hangs."""
+        """Of calls of the policy. The first is 0 between them."""
         self._applied, self._steps = Moves(), 0
         self._unfinished: CheckedMoves | None = None
         self._migration_bytes = np.zeros(layout.tier_count, np.int64)
@@ -132,7 +133,7 @@ class Engine:
         self.epochs, self._steps = self.epochs + 1, self._steps + 1
         self._applied, self._migration_bytes = Moves(), np.zeros_like(self._migration_bytes)
         try:
-            answer = self._step(epoch)
+            answer = self.ask(self.policy.step, epoch)
             moves = check_moves(
                 self.layout, self._placement, self.resident_pages, self.budget_bytes, answer
             )
@@ -158,7 +159,7 @@ class Engine:
     def restart(self, layout: Layout, policy: Policy) -> None:
         """Start a policy anew on the same pages, and begin to move them to where it puts them."""
         assert self._unfinished is None
-        placement, resident_pages = check_start(layout, policy.start(layout))
+        placement, resident_pages = check_start(layout, self.ask(policy.start, layout))
         pages = np.flatnonzero(placement != self._placement)
         tables, sources = tables_of_sorted(layout, pages), self._placement[pages]
         self._begin_moves(CheckedMoves(pages, tables, sources, placement[pages], resident_pages))
@@ -177,7 +178,7 @@ class Engine:
     def heat(self) -> NDArray[Any] | None:
         """Return the policy's heat for each page, if it keeps any."""
         method = getattr(self.policy, "heat", None)
-        if not callable(method) or (answer := method()) is None:
+        if not callable(method) or (answer := self.ask(method)) is None:
             return None
         heat = np.asarray(answer)
         if heat.shape != (self.layout.page_count,) or heat.dtype.kind not in "fiu":
@@ -195,10 +196,11 @@ class Engine:
         read_bytes = self.layout.row_bytes @ lookups
         return Traffic(counts, tables, tiers, lookups, read_bytes, self._migration_bytes)
 
-    def _step(self, epoch: Epoch) -> Moves:
+    def ask(self, method: Callable[..., Any], *arguments: object) -> Any:
+        """Call a method of the policy, in such a way that another thread can tell if it hangs."""
         self.step_began_at = began_at = time.monotonic()
         try:
-            return self.policy.step(epoch)
+            return method(*arguments)
         finally:
             self.step_began_at = 0.0
             self.longest_step_seconds = max(self.longest_step_seconds, time.monotonic() - began_at)

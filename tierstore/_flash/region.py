@@ -48,7 +48,8 @@ class HomeLayout:
     def from_fields(cls, fields: dict[str, Any]) -> Self:
         """Undo ``dataclasses.asdict``."""
         shapes = [TableShape(**shape) for shape in fields["shapes"]]
-        return cls(**fields | {"shapes": shapes, "spans": [Span(**s) for s in fields["spans"]]})
+        fields = fields | {"shapes": shapes, "spans": [Span(**s) for s in fields["spans"]]}
+        return cls(**fields)
 
 
 class HomeRegion:

@@ -85,7 +85,9 @@ class Staging(NamedTuple):
 @functools.cache
 def compiled_staging() -> Staging:
     """Return them, from the disk cache if they are there."""
-    return Staging(*map(c_function, (stage, obtain, forget_pieces, publish)))
+    return Staging(
+        c_function(stage), c_function(obtain), c_function(forget_pieces), c_function(publish)
+    )
 
 
 @inline

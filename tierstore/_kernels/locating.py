@@ -131,7 +131,7 @@ def _through_pages(builder: Any, locator: Locator, ids: Any, room: Any) -> Any:
     return builder.add(starts, builder.mul(small(in_page), small(each(locator.row_bytes))))
 
 
-_LOCATOR = types.NamedUniTuple(types.int64, len(Locator._fields), Locator)
+_LOCATOR = types.NamedUniTuple(types.int64, len(Locator._fields), Locator)  # type: ignore[attr-defined]
 
 
 @primitive(types.int64(_LOCATOR, types.int64, types.int64))

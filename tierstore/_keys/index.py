@@ -49,6 +49,8 @@ class KeyIndex:
         Any 64 bits. Keys cannot be chosen to collide by someone who does not know them.
     wait_for_readers
         Returns when every read that began before the call has ended.
+    readers_have_left
+        Likewise, but may give up, and returns whether they have. It is tried first.
     """
 
     def __init__(
@@ -59,12 +61,14 @@ class KeyIndex:
         *,
         seed: int,
         wait_for_readers: Callable[[], object],
+        readers_have_left: Callable[[], bool] | None = None,
     ) -> None:
         self.max_rows = check_int(f"max_rows of table {name!r}", max_rows, 0, MOST_ROWS)
         self.address = _start_index(memory, max_rows, seed)
         self._name, self._memory, self._seed = name, memory, seed
         self._used, self._wait_for_readers = UsedRows(max_rows), wait_for_readers
-        self._may_be_read = False  # whether a reader may still hold a row that is free
+        self._readers_have_left = readers_have_left
+        self._may_be_read: list[NDArray[np.int64]] = []  # free rows that a reader may still hold
 
     def __len__(self) -> int:
         return key_count(self._memory)
@@ -107,10 +111,7 @@ class KeyIndex:
         is_first = first == np.arange(len(absent))
         new_keys = absent[is_first]
         check_room(self._name, len(self), len(new_keys), self.max_rows)
-        if len(new_keys) and self._may_be_read:
-            self._wait_for_readers()
-            self._may_be_read = False
-        new_rows = self._used.lowest_free(len(new_keys))
+        new_rows = self._unread_rows(len(new_keys))
         rows[is_new] = new_rows[np.cumsum(is_first)[first] - 1]
         return Reservation(rows, is_new, new_keys, new_rows)
 
@@ -127,7 +128,8 @@ class KeyIndex:
         bits = key_vector("keys", keys)
         rows = np.empty(len(bits), np.int64)
         rows = rows[: remove_keys(self.address, bits, rows)]
-        self._may_be_read |= len(rows) > 0
+        if len(rows):
+            self._may_be_read.append(rows.copy())
         self._used.mark(rows, used=False)
         return rows
 
@@ -141,6 +143,22 @@ class KeyIndex:
         keys = np.empty(rows[-1] + 1 if len(rows) else 0, np.int64)
         scatter_keys(self.address, keys)
         return keys if len(keys) == len(rows) else keys[rows], rows
+
+    def _unread_rows(self, count: int) -> NDArray[np.int64]:
+        """Return free rows that no reader holds. A stopped reader delays only the reuse of rows."""
+        have_left = self._readers_have_left
+        if count and self._may_be_read and not (have_left and have_left()):
+            held = np.concatenate(self._may_be_read)
+            if have_left and len(self) + len(held) + count <= self.max_rows:
+                self._used.mark(held, used=True)
+                try:
+                    return self._used.lowest_free(count)
+                finally:
+                    self._used.mark(held, used=False)
+            self._wait_for_readers()
+        if count:
+            self._may_be_read = []
+        return self._used.lowest_free(count)
 
 
 def check_room(name: str, held: int, added: int, max_rows: int) -> None:

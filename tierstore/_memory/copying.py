@@ -52,7 +52,7 @@ class Retired(NamedTuple):
 
     frames: NDArray[np.int64]
     """``[room, 2]``: the size class and the entry."""
-    count: NDArray[np.int64]
+    length: NDArray[np.int64]
     """One number, which compiled code keeps, so that no exception can lose a frame."""
 
 
@@ -124,9 +124,9 @@ def run_wave(
             forget_origin(frames.page_tables, table_index)
             publish_entry(table, page, new)
             if old != IN_PLACE:
-                at = retired.count[0]
+                at = retired.length[0]
                 retired.frames[at, 0], retired.frames[at, 1] = size_class, old
-                retired.count[0] += 1
+                retired.length[0] += 1
             transfer.cursors[tier] += 1
             copied_bytes += table.page_bytes
             moved += 1
@@ -143,8 +143,8 @@ def free_retired(frames: Frames, retired: Retired, count: int) -> None:
     """Free the oldest retired frames, which no reader may still be using."""
     for index in range(count):
         free(frames, retired.frames[index, 0], retired.frames[index, 1])
-    retired.count[0] -= count
-    for index in range(retired.count[0]):
+    retired.length[0] -= count
+    for index in range(retired.length[0]):
         for field in range(2):
             retired.frames[index, field] = retired.frames[count + index, field]
 

@@ -21,14 +21,14 @@ class Limbo:
         self._mark, self._covered, self._marked_at = 0, 0, 0.0
 
     def __len__(self) -> int:
-        return int(self._retired.count[0])
+        return int(self._retired.length[0])
 
     def with_room(self, count: int) -> Retired:
         """Return the list, which so many more frames can be added to."""
         if (needed := len(self) + count) > len(self._retired.frames):
             frames = np.empty((needed + len(self), 2), np.int64)
             frames[: len(self)] = self._retired.frames[: len(self)]
-            self._retired = Retired(frames, self._retired.count)
+            self._retired = Retired(frames, self._retired.length)
         return self._retired
 
     def reclaim(self, patience_seconds: float = _PATIENCE_SECONDS) -> bool:

@@ -156,6 +156,10 @@ class TieredMemory:
         )
         self._transfer(self._new_transfer(pages[starts], tiers[order[starts]], patches))
 
+    def readers_have_left(self) -> bool:
+        """Wait a moment for the reads that have begun, and return whether they have ended."""
+        return self._slots.wait(self._slots.grace(), _STOPPED_SECONDS / 10)
+
     def wait_for_readers(self) -> None:
         """Return when every read that has begun, in any process, has ended."""
         mark = self._slots.grace()

@@ -68,7 +68,7 @@ class PageTables:
         """Return the table and the tier of ascending pages, which are numbered across tables."""
         bounds = np.searchsorted(pages, self.page_offsets)
         tiers = np.empty(len(pages), np.uint8)
-        for table in np.flatnonzero(np.diff(bounds)):
+        for table in np.flatnonzero(np.diff(bounds)).tolist():
             own = slice(bounds[table], bounds[table + 1])
             tiers[own] = self.tiers_of(table, pages[own] - self.page_offsets[table])
         return np.repeat(np.arange(len(self._shapes)), np.diff(bounds)), tiers

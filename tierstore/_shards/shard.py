@@ -62,7 +62,8 @@ class Shard:
     def deal(self, generation: int, window: Window, parts: int) -> list[Piece | None]:
         """Return each shard's piece of a window, then None, which the caller can cheaply await."""
         loader = self._loaders.get(generation)
-        return [*((loader and loader.deal(window)) or [None] * parts), None]
+        pieces = loader.deal(window) if loader else None
+        return [*pieces, None] if pieces else [None] * (parts + 1)
 
     def accept(self, generation: int, *pieces: Piece | None) -> None:
         """Take this shard's pieces of some windows."""
@@ -121,8 +122,9 @@ def _pool(store: Store, request: Request) -> Answer:
     for run in request.runs():
         name, info = tables[run.table]
         out = values[position : position + (len(run.offsets) - 1) * info.dim].reshape(-1, info.dim)
-        options = {"mode": run.mode, "per_sample_weights": run.weights, "out": out}
-        store.lookup(name, run.rows, run.offsets[:-1], **options)
+        store.lookup(
+            name, run.rows, run.offsets[:-1], mode=run.mode, per_sample_weights=run.weights, out=out
+        )
         position += out.size
         if info.missing == "skip":
             is_unknown = internal.find_rows(store, name, run.rows) < 0

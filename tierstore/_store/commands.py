@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -33,7 +34,7 @@ class _Command:
 
 
 class CommandThread:
-    """Starts at its first command, or at `repeat`."""
+    """Starts at `start`, or else at its first command."""
 
     def __init__(self, name: str) -> None:
         self._name = f"tierstore-{name}"
@@ -53,6 +54,10 @@ class CommandThread:
     def repeat(self, chore: Callable[[], float], seconds: float) -> None:
         """Run `chore` between commands: after `seconds`, and then as long after as it returns."""
         self._chore, self._due_at = chore, time.monotonic() + seconds
+        self.start()
+
+    def start(self) -> None:
+        """Start now. An exception from a signal handler is not safe while a thread starts."""
         self._submit(_Command(lambda: None))
 
     def stop_repeating(self) -> None:
@@ -107,6 +112,8 @@ class CommandThread:
         self._commands.put(command)
         if self._has_ended:
             self._refuse_waiting()
+        elif sys.is_finalizing():  # no other thread will run again
+            command.run()
         elif self._thread is None:
             try:
                 thread = threading.Thread(target=self._serve, name=self._name, daemon=True)

@@ -172,7 +172,7 @@ class Epochs:
             forget := getattr(self.generation.engine.policy, "forget", None)
         ):
             return pages[:0]
-        forget(pages)
+        self.generation.engine.ask(forget, pages)
         return pages
 
     def _watch(self) -> float:
@@ -187,18 +187,19 @@ class Epochs:
             return False
         patience = _HANG_SECONDS + _HANG_SECONDS_A_PAGE * engine.layout.page_count
         seconds = time.monotonic() - began_at
-        if seconds < max(patience, _HANG_FACTOR * engine.longest_step_seconds):
+        longest = engine.longest_step_seconds
+        if seconds < max(patience, min(_HANG_FACTOR * longest, longest + _NEEDED_SECONDS)):
             return False
         if self._counted_hang != began_at:
             self._counted_hang = began_at
             generation.view.books["policy_hangs"] += 1
-            message = "the policy %s is %.1f s into a step, and until it ends no page moves"
+            message = "the policy %s is %.1f s into a call, and until it ends no page moves"
             logger.error(message, type(engine.policy).__name__, seconds)
         return seconds >= least_seconds
 
     def _check_policy(self, least_seconds: float = 0) -> None:
         if self._is_hanging(least_seconds):
-            raise PolicyHangsError("the policy is needed, and has not returned from its last step")
+            raise PolicyHangsError("the policy is needed, and has not returned from its last call")
 
     def _log_failure(self) -> None:
         self._failures += 1

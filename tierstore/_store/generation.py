@@ -101,12 +101,12 @@ class Generation:
                 arena_offsets=tuple(arena.start for arena in arenas),
                 arena_bytes=tuple(map(len, arenas[:-1])),
                 device_offsets=tuple(getattr(backing, "offset", 0) for backing in self._backings),
-                homes=files and files.layout,
+                homes=files.layout if files else None,
                 files=files.whereabouts() if files else (),
                 sample_rate=options.sample_rate,
                 buffer_count=min(2 * len(linux.allowed_cpus()), most_buffers),
             )
-            self.view = View(manifest, self._new_segment(manifest), files)
+            self.view: View = View(manifest, self._new_segment(manifest), files)
             self.reader = setting.reading.new_reader(self.view)
             stack.callback(self.reader.close)
             # Those who read the earlier generation must find room in this one.
@@ -121,11 +121,11 @@ class Generation:
                 manifest.arena_spans,
                 self.view.page_tables,
                 self.view.readers,
-                self.view.homes and self.view.homes.read_pages,
+                self.view.homes.read_pages if self.view.homes else None,
             )
             stack.callback(self.memory.close)
             self.indexes = {
-                name: self.view.keys.new_index(name, table._keys, self.memory.wait_for_readers)
+                name: self.view.keys.new_index(name, table._keys, self.memory)
                 for name, table in tables.items()
                 if table._keys is not None
             }

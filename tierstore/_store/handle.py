@@ -5,6 +5,7 @@ import contextlib
 import copy
 import logging
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -137,6 +138,8 @@ class Handle:
     def close(self, *, wait: bool = True) -> None:
         """End the threads, wait for running calls, and give the memory back."""
         self.refusal = StoreClosedError("the store is closed")
+        if sys.is_finalizing():  # as from a __del__: no thread can be waited for any more
+            return
         # These locks are taken on the caller's thread, which in a signal handler may have them.
         self.reading.workers.stop()
         self.reading.prefetcher.stop()

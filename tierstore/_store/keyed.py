@@ -17,6 +17,7 @@ from tierstore._keys.buckets import MOST_ROWS, NO_ROW, index_bytes
 from tierstore._keys.given import given_key, key_vector
 from tierstore._keys.index import KeyIndex, key_count
 from tierstore._keys.probe import find_rows
+from tierstore._memory.memory import TieredMemory
 from tierstore._memory.segment import Segment
 from tierstore._store.requests import TableInfo
 
@@ -110,12 +111,17 @@ class KeyRegion:
         memory = self._memory(name)  # which keeps the addresses valid
         return find_rows(address_of(memory), keys)
 
-    def new_index(self, name: str, keys: Keys, wait_for_readers: Callable[[], object]) -> KeyIndex:
+    def new_index(self, name: str, keys: Keys, memory: TieredMemory) -> KeyIndex:
         """Fill a table's index, and return the writer's side of it."""
         # Not the store's seed, which is public: who knows it could choose keys that collide.
         seed = int.from_bytes(os.urandom(8))
         index = KeyIndex(
-            name, self._memory(name), keys.max_rows, seed=seed, wait_for_readers=wait_for_readers
+            name,
+            self._memory(name),
+            keys.max_rows,
+            seed=seed,
+            wait_for_readers=memory.wait_for_readers,
+            readers_have_left=memory.readers_have_left,
         )
         index.build(*keys.read_all())
         return index

@@ -187,6 +187,7 @@ class Lookups:
             return MemoryError("there is no memory for the addresses of a lookup's rows")
         if status == STORE_CLOSED:
             return StoreClosedError("the store is closed")
+        fault: Exception | None
         fault = find_fault(request, features.names, self._tables, check_ids=not self._skips)
         fault = fault or self._find_unknown_key(features, request)
         return fault or InvalidValueError("the indices, offsets or keys changed during the lookup")

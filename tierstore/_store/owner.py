@@ -1,6 +1,6 @@
 """The one party that changes a store. Callers hand it commands, and wait.
 
-It has three threads, each started when first needed. *changes* alone writes to the segment.
+It has three threads. *changes* alone writes to the segment.
 *epochs* runs the policy, which may hang. *files* does saves and reloads, which take long. The last
 two hand their writes to the first.
 """
@@ -61,6 +61,9 @@ class Owner:
             stack.callback(generation.close)
             self._publish(generation)
             self.epochs = Epochs(self._setting, generation)
+            for thread in (self._changes, self.epochs.thread, self._files):
+                stack.callback(thread.stop)
+                thread.start()
             stack.pop_all()
         self.updates = Updates(self._changes, self.epochs)
         for tier, capacity in zip(tiers, generation.engine.layout.capacity_bytes, strict=True):

@@ -185,6 +185,8 @@ def encode_update(
 ) -> Packed:
     """Return a copy of the new rows of `ids`, in the table's format."""
     values = as_real_array("rows", rows)
+    if not ids.size and not values.size:
+        values = values.reshape(0, shape.dim)
     if ids.ndim > 1 or values.shape != (*ids.shape, shape.dim):
         raise InvalidValueError(
             f"table {name!r}: an update takes 1-D ids and rows of shape [ids, {shape.dim}], "

@@ -61,7 +61,7 @@ class View:
                 self.page_tables.records["origin"] = addresses
             self.large_regions = [self.rows, self.page_tables.region, self.keys.region]
             """What is given back at once on closing. The rest goes with the last reference."""
-            self.homes = manifest.homes and self._open_homes(manifest.homes, files, stack)
+            self.homes = self._open_homes(manifest.homes, files, stack) if manifest.homes else None
             self._resources = stack.pop_all()
 
     def huge_page_shares(self) -> list[float | None]:

@@ -110,4 +110,4 @@ def _converted(table: Table, dtype: str | None, page_rows: int | None) -> Table:
 
 def _recoded(table: Table, shape: TableShape, start: int, stop: int) -> Packed:
     values = FORMATS[table.shape.dtype].decode(table.packed_rows(start, stop), shape.dim)
-    return encode_rows(shape, values, range(start, stop))
+    return encode_rows(shape, values, lambda index: start + index)
