@@ -110,6 +110,8 @@ def saved(tmp_path):
 def test_a_model_binds_to_an_opened_save(saved):
     original, tables, dense = saved
     model, store = Model("meta"), ts.Store.open(tables)
+    with pytest.raises(ts.TierStoreError, match=r"'first.weight' is on the meta.*checkpoint"):
+        tier(model, store=store)
     assert tier(model, store=store, checkpoint=dense) is store
     same(model(IDS), original(IDS))
 
