@@ -373,3 +373,16 @@ def test_a_table_is_never_in_memory_whole(tmp_path):
         file.unlink()
     assert run.returncode == 0, run.stderr
     assert int(run.stdout) < 0.6 * rows.nbytes
+
+
+@pytest.mark.parametrize("name", ["model_dense", "model-dense", "models", "dense"])
+def test_a_file_beside_the_main_one_is_loaded_unless_it_is_a_version_of_that(name, tmp_path):
+    original, model = Model(), Model()
+    dense = original.state_dict()
+    save_file({"bag.weight": dense.pop("bag.weight")}, tmp_path / "model.safetensors")
+    np.save(tmp_path / "rows.weight.npy", dense.pop("rows.weight").numpy())
+    save_file(dense, tmp_path / f"{name}.safetensors")
+    for version in ("model.fp16", "model-00001-of-00002", "model-00001-of-00002.fp16"):
+        (tmp_path / f"{version}.safetensors").write_bytes(b"")
+    tier(model, checkpoint=tmp_path)
+    same(model(IDS), original(IDS))

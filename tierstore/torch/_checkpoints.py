@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -36,6 +37,7 @@ _PUBLISHED = (
     "pytorch_model.bin.index.json",
     "pytorch_model.bin",
 )
+_VERSIONS = re.compile(r"(pytorch_)?model(\..+|-\d+-of-\d+.*)?\.safetensors")
 _SAFETENSORS_DTYPES: dict[str, Any] = {
     "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16, "BOOL": "?",
     "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1",
@@ -71,7 +73,7 @@ def _open_folder(folder: Path) -> dict[str, Opener]:
     if main is not None or any(file.suffix == ".safetensors" for file in files):
         files = [file for file in files if file.suffix in (".safetensors", ".npy")]
     if main is not None:
-        files = [file for file in files if not file.name.startswith(main.stem)]
+        files = [file for file in files if not _VERSIONS.fullmatch(file.name)]
     elif not files:
         raise MissingFileError(f"{folder} holds no safetensors, .npy or .pt file")
     arrays: dict[str, Opener] = {}
