@@ -340,3 +340,16 @@ def test_a_reloaded_model_reuses_the_compiled_graph_with_its_own_store():
         same(run(model), original(IDS, OFFSETS))
     assert len(graphs) == 1
     assert "tierstore.embedding_bag" in graphs[0].code
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+@pytest.mark.parametrize("padding_idx", [None, 0, -5])
+def test_pooling_a_weight_leaves_out_the_calls_padding_and_not_its_modules(kind, padding_idx):
+    rows, ids = torch.randn(10, 8), torch.tensor([[0, 1, 2], [0, 0, 5]])
+    store = tier(module := kind.from_pretrained(rows, padding_idx=0))
+    found, expected = (
+        nn.functional.embedding_bag(ids, weight, padding_idx=padding_idx)
+        for weight in (module.weight, rows)
+    )
+    torch.testing.assert_close(found, expected)
+    assert store.lookup("weight", [[0, 5]], mode="mean").tolist() == rows[5:6].tolist()

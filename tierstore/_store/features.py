@@ -15,6 +15,8 @@ from tierstore._store.requests import TableInfo, check_table_name
 from tierstore._store.table import check_padding
 
 _MOST_REMEMBERED = 4096
+UNPADDED: Any = object()
+"""A ``padding_idx`` that pools every id, where None would leave out the table's own."""
 
 
 class Features:
@@ -65,22 +67,24 @@ class FeatureCache:
     def __init__(self, tables: Mapping[str, TableInfo]) -> None:
         self._tables = tables
         self._known: dict[Any, Features] = {}
-        self._by_mode: dict[tuple[object, object], Features] = {}
+        self._by_mode: dict[tuple[object, object, object], Features] = {}
         self._for_rows: dict[object, Features] = {}
         self._all = self.for_batch(tuple(tables))
 
     def for_bags(self, name: object, mode: object, padding_idx: object) -> Features:
         """Return the one feature of a ``lookup``."""
-        if padding_idx is None:
+        is_row = padding_idx is not None and padding_idx is not UNPADDED
+        if not is_row:
             try:
-                return self._by_mode[name, mode]
+                return self._by_mode[name, mode, padding_idx]
             except (KeyError, TypeError):
                 pass
         info = self._tables[name := check_table_name(name, self._tables)]
         chosen = info.mode if mode is None else check_choice("mode", mode, MODES)
-        if padding_idx is not None:
+        if is_row:
             return self._single(name, chosen, check_padding(padding_idx, info.rows, info.max_rows))
-        features = self._by_mode[name, mode] = self._single(name, chosen, info.padding_idx)
+        padding = info.padding_idx if padding_idx is None else None
+        features = self._by_mode[name, mode, padding_idx] = self._single(name, chosen, padding)
         return features
 
     def for_rows(self, name: object) -> Features:

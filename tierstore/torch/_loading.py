@@ -71,7 +71,7 @@ class Sources:
             table_shape(first.form.rows, first.form.dim, reader.stored, page_rows),
             reader.read,
             mode=first.mode,
-            # Each module passes its own, but cannot pass "none" over the table's.
+            # For calls on the store itself: each module passes its own.
             padding_idx=first.padding_idx if len(paddings) == 1 else None,
             source=reader.in_place(),
         )

@@ -14,6 +14,7 @@ from tierstore._base.errors import (
     TierStoreError,
     UnsupportedError,
 )
+from tierstore._store.features import UNPADDED
 from tierstore._store.store import Store
 from tierstore.torch._handle import Handle, find_store
 
@@ -62,7 +63,7 @@ def _embedding_bag(
         mode=mode,
         per_sample_weights=None if weights is None else weights.float().numpy(),
         include_last_offset=include_last_offset,
-        padding_idx=padding_idx,
+        padding_idx=UNPADDED if padding_idx is None else padding_idx,
     )
     return torch.from_numpy(pooled)
 

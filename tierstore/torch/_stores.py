@@ -52,7 +52,7 @@ def match_tables(
             raise InvalidValueError(
                 f"table {found!r} is {info.dtype} in {where}, and {form.dtype} in the model"
             )
-        # A call can pass its own padding over the table's, but cannot pass "none".
+        # The store would pool this table otherwise than the model does.
         if info.padding_idx is not None and any(map(_pools_every_id, members)):
             raise InvalidValueError(
                 f"table {found!r} has padding_idx={info.padding_idx} in {where}, "
