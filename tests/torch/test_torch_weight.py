@@ -1,6 +1,7 @@
 """Modules that keep their own code, and find a tiered table where their matrix was."""
 
 import copy
+import types
 
 import numpy as np
 import pytest
@@ -212,3 +213,29 @@ def test_subclasses_compile_to_one_graph():
     with torch.inference_mode():
         for ids in (IDS, IDS[:, :2]):
             same(compiled(ids), original(ids))
+
+
+class Projection(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.matrix = nn.Parameter(torch.rand(8, 8))
+
+    def forward(self, rows):
+        batch = types.SimpleNamespace(embedding=rows)
+        return batch.embedding @ self.matrix
+
+
+class Projected(Projection):
+    def __init__(self):
+        super().__init__()
+        self.items = nn.Embedding(10, 8)
+
+    def forward(self, ids):
+        return F.embedding(ids, self.items.weight) @ self.matrix
+
+
+def test_a_dense_matrix_is_not_taken_for_a_table_by_a_word_in_forward():
+    model = nn.Sequential(Projected(), Projection()).eval()
+    expected = model(IDS)
+    assert list(tier(model).tables) == ["0.items"]
+    same(model(IDS), expected)

@@ -1,7 +1,9 @@
 """Recognise the tables that one module holds. Changes nothing."""
 
+import dis
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -125,12 +127,20 @@ def _looked_up(module: Any, matrices: list[str]) -> list[str]:
     says_so = hasattr(module, "num_embeddings") or "EmbeddingBag" in kinds
     if "weight" in matrices and (says_so or "Embedding" in kinds):
         return ["weight"]
-    # The names that its forward uses, less those of its own attributes, leave F.embedding's.
-    used = getattr(getattr(module.forward, "__code__", None), "co_names", ())
-    calls = any(
-        name in used and not hasattr(module, name) for name in ("embedding", "embedding_bag")
+    # The call may as well be on a child's table.
+    alone = len(matrices) == 1 and not any(hasattr(m, "num_embeddings") for m in module.modules())
+    return matrices if says_so or (alone and _calls_embedding(module)) else []
+
+
+def _calls_embedding(module: nn.Module) -> bool:
+    """Whether its forward names ``F.embedding`` or ``F.embedding_bag``, and not some attribute."""
+    code = getattr(module.forward, "__code__", None)
+    return any(
+        step.opname.startswith("LOAD_")
+        and step.argval in ("embedding", "embedding_bag")
+        and (step.opname == "LOAD_GLOBAL" or before.argval in ("F", "functional", "torch"))
+        for before, step in pairwise(dis.get_instructions(code) if code else ())
     )
-    return matrices if says_so or (calls and len(matrices) == 1) else []
 
 
 def _float_member(module: Any, attribute: str) -> Member:
