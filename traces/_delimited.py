@@ -56,11 +56,14 @@ def read(path: Path, selection: Selection) -> Source:
                 block = [_ids(readers[at], names[at], rows.column(at)) for at in positions]
             ordering = (None if at is None else rows.column(at) for at in (bag, time))
             yield Records(block, rows.locate, *ordering)
-        if not header and len(names) == 1 and readers[0].holds_lists:
-            warnings.append(
-                f"Each line of {path.name} is read as one bag; if its first field is an owner, "
-                "such as a user, pass --format sequences."
-            )
+        if not header and len(names) == 1:
+            spaced = sum(bool(re.match(r"[^\[({].*[\s,]", cells[0])) for cells in first)
+            if readers[0].holds_lists or 2 * spaced > len(first):
+                warnings.append(
+                    f"Each line of {path.name} is read as one "
+                    f"{'bag' if readers[0].holds_lists else 'id'}; if its first field is an owner, "
+                    "such as a user, pass --format sequences; if all its fields are ids, bags."
+                )
 
     features = tuple(TYPE.sub("", names[at]) for at in positions)
     if len(set(features)) < len(features):
