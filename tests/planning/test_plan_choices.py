@@ -96,7 +96,8 @@ def test_the_printed_torch_call_tiers_a_model(tmp_path):
     requests = np.random.default_rng(0).zipf(1.2, (200, 8, 8)) % 900
     trace = recording(tmp_path / "t.parquet", 900, requests, np.arange(200) / 20)
     plan = ts.plan(trace, policies="frequency", page_rows=4, target=0.9)
-    names = {"model": torch.nn.ModuleDict({"bag": torch.nn.EmbeddingBag(900, 128)}).eval()}
+    names = {"model": torch.nn.ModuleDict({"bag": torch.nn.EmbeddingBag(900, 128)})}
     exec(plan.torch_call.replace('node=nodes["cxl"]', "emulated=True"), names)
     with names["store"] as store:
+        assert names["model"]["bag"](torch.tensor([[1, 2]])).shape == (1, 128)
         assert (store.placement("bag") == 0).sum() == plan.recommendation.dram_bytes // 2048 * 4

@@ -29,7 +29,7 @@ def torch_call(scenario: Scenario, contender: Contender, dram_bytes: int) -> str
 
     A log's columns are not the model's module paths, so tables are named only where they differ.
     """
-    arguments, shapes = ["model,"], scenario.shapes
+    arguments, shapes = ["model.eval(),"], scenario.shapes
     if any(shape.dtype != "fp32" for shape in shapes.values()):
         arguments.append(f"dtype={_by_table({n: _text(s.dtype) for n, s in shapes.items()})},")
     if any(
