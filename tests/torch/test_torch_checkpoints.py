@@ -386,3 +386,14 @@ def test_a_file_beside_the_main_one_is_loaded_unless_it_is_a_version_of_that(nam
         (tmp_path / f"{version}.safetensors").write_bytes(b"")
     tier(model, checkpoint=tmp_path)
     same(model(IDS), original(IDS))
+
+
+def test_a_pickle_beside_the_main_one_is_loaded_unless_it_is_a_trainers(tmp_path):
+    original, model = Model(), Model()
+    dense = original.state_dict()
+    tables = {key: dense.pop(key) for key in ("bag.weight", "rows.weight")}
+    torch.save(tables, tmp_path / "pytorch_model.bin")
+    torch.save(dense, tmp_path / "dense.pt")
+    (tmp_path / "training_args.bin").write_bytes(b"")
+    tier(model, checkpoint=tmp_path)
+    same(model(IDS), original(IDS))

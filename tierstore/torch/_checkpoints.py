@@ -37,7 +37,10 @@ _PUBLISHED = (
     "pytorch_model.bin.index.json",
     "pytorch_model.bin",
 )
-_VERSIONS = re.compile(r"(pytorch_)?model(\..+|-\d+-of-\d+.*)?\.safetensors")
+_NOT_WEIGHTS = re.compile(
+    r"(pytorch_)?model(\..+|-\d+-of-\d+.*)?\.(safetensors|bin)"
+    r"|(training_args|optimizer|scheduler|scaler|rng_state\w*)\.(bin|pt|pth)|model\.ckpt"
+)
 _SAFETENSORS_DTYPES: dict[str, Any] = {
     "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16, "BOOL": "?",
     "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1",
@@ -70,10 +73,10 @@ def _open_folder(folder: Path) -> dict[str, Opener]:
     main = next((file for name in _PUBLISHED for file in sorted(folder.glob(name))), None)
     if main is not None and main.suffix == ".json":
         return _open_index(main)
-    if main is not None or any(file.suffix == ".safetensors" for file in files):
+    if any(file.suffix == ".safetensors" for file in files):
         files = [file for file in files if file.suffix in (".safetensors", ".npy")]
     if main is not None:
-        files = [file for file in files if not _VERSIONS.fullmatch(file.name)]
+        files = [file for file in files if not _NOT_WEIGHTS.fullmatch(file.name)]
     elif not files:
         raise MissingFileError(f"{folder} holds no safetensors, .npy or .pt file")
     arrays: dict[str, Opener] = {}
