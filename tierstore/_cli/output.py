@@ -86,6 +86,9 @@ def progress(description: str) -> Iterator[Callable[[int, int | None], None]]:
 
     The bar is erased at the end, and nothing is written when standard error is not a terminal.
     """
+    if not err.is_terminal:  # a disabled bar still ends a line in older releases of Rich
+        yield lambda done, total: None
+        return
     columns = TextColumn(plain(description), markup=False), BarColumn(), TaskProgressColumn()
     with Progress(
         *columns,
@@ -94,7 +97,6 @@ def progress(description: str) -> Iterator[Callable[[int, int | None], None]]:
         transient=True,
         redirect_stdout=False,
         refresh_per_second=4,
-        disable=not err.is_terminal,
     ) as bar:
         task = bar.add_task("", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -26,7 +26,7 @@ from tierstore._store.keyed import unknown_key
 from tierstore._store.updates import encode_update
 
 
-class RetiredError(TierStoreError):
+class RetiredError(TierStoreError, RuntimeError):
     """A reload came before the call could begin. It goes to the next generation."""
 
 
