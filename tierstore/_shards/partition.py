@@ -42,7 +42,7 @@ class TablePartition:
     @property
     def is_shared(self) -> bool:
         """Whether more than one part has rows of it."""
-        return np.count_nonzero(self.part_rows) > 1
+        return bool(np.count_nonzero(self.part_rows) > 1)
 
     def locate(self, rows: Ints) -> tuple[Ints, Ints]:
         """Return the part of each of the table's `rows`, and its row number in that part."""
@@ -102,7 +102,7 @@ class KeyPartition:
     @property
     def is_shared(self) -> bool:
         """Whether more than one part has rows of it."""
-        return np.count_nonzero(self.part_rows) > 1
+        return bool(np.count_nonzero(self.part_rows) > 1)
 
     def locate(self, keys: Ints) -> tuple[Ints, Ints]:
         """Return the part of each key, and the key, which is its id there too."""
