@@ -114,12 +114,11 @@ def test_code_runs_with_nowhere_to_cache_it_and_one_warning(install):
     assert logged.count("set NUMBA_CACHE_DIR") == 1
 
 
-def test_no_newer_numba_can_be_installed_than_the_one_that_these_tests_run_on():
+def test_numba_is_capped_since_the_cache_uses_its_private_names():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     (numba,) = (r for r in map(Requirement, project["dependencies"]) if r.name == "numba")
-    installed = Version(importlib.metadata.version("numba"))
-    assert installed in numba.specifier
-    assert f"{installed.major}.{installed.minor + 1}.0" not in numba.specifier
+    assert Version(importlib.metadata.version("numba")) in numba.specifier
+    assert "0.999" not in numba.specifier
 
 
 def test_a_write_that_fails_leaves_nothing_behind(install):

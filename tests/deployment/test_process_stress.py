@@ -19,6 +19,7 @@ SABOTAGE = """
     from tierstore._memory.slots import Slots
     assert Slots.{method}
     Slots.{method} = lambda *arguments: True
+    Slots.are_idle = lambda self: False  # a reader that was not told would crash on freed rows
 """
 
 
