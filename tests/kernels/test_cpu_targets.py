@@ -50,7 +50,7 @@ if _X86:
 
     @pytest.mark.parametrize(
         ("cpu", "dim", "dtypes"),
-        [("znver4", 128, EVERY_DTYPE), ("skylake-avx512", 100, ("fp32",))],
+        [("icelake-server", 128, EVERY_DTYPE), ("skylake-avx512", 100, ("fp32",))],
     )
     def test_an_avx512_cpu_gets_512_bit_arithmetic(cpu, dim, dtypes, tmp_path):
         reports = json.loads(run_python(_ASSEMBLY, dim, *dtypes, **for_cpu(cpu, tmp_path)))
