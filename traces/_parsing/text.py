@@ -166,7 +166,9 @@ def _mark(text: str, delimiter: str) -> str:
 
 
 def _split(path: Path, marked: str, delimiter: str, line: int, unterminated: bool = False) -> Rows:
-    content = marked.replace("\x1f", " ").encode(errors="backslashreplace")
+    # Arrow 17 can miss the end of a record after a NUL, so it is given another mark.
+    text = marked.replace("\x1f", " ").replace("\x1e", " ").replace("\0", "\x1e")
+    content = text.encode(errors="backslashreplace")
     cells = csv.read_csv(
         pa.py_buffer(content),
         csv.ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=["cell"]),
@@ -178,14 +180,14 @@ def _split(path: Path, marked: str, delimiter: str, line: int, unterminated: boo
         ),
         csv.ConvertOptions(column_types={"cell": pa.string()}, check_utf8=False),
     )["cell"].combine_chunks()
-    offsets = np.append(0, np.flatnonzero(pc.ends_with(cells, "\0")) + 1)
+    offsets = np.append(0, np.flatnonzero(pc.ends_with(cells, "\x1e")) + 1)
     lines = np.arange(len(offsets) - 1)
     if '"' in marked:
-        lines = np.append(0, np.cumsum(pc.count_substring(cells, "\0")))[offsets[:-1]]
-        cells = pc.replace_substring(pc.replace_substring(cells, "\0\r", "\n"), "\r", delimiter)
+        lines = np.append(0, np.cumsum(pc.count_substring(cells, "\x1e")))[offsets[:-1]]
+        cells = pc.replace_substring(pc.replace_substring(cells, "\x1e\r", "\n"), "\r", delimiter)
     bags = Bags(offsets, cells)
     if delimiter == BLANKS:
-        bags = bags.filter(np.asarray(pc.not_equal(cells, "\0")))
-    bags = Bags(bags.offsets, pc.utf8_trim(bags.ids, "\0 \t\n\xa0\ufeff\u200b\x1a"))
+        bags = bags.filter(np.asarray(pc.not_equal(cells, "\x1e")))
+    bags = Bags(bags.offsets, pc.utf8_trim(bags.ids, "\x1e \t\n\xa0\ufeff\u200b\x1a"))
     filled = np.append(0, np.cumsum(pc.binary_length(bags.ids)))[bags.offsets]
     return Rows(path, bags, line + lines, unterminated).select(np.diff(filled) > 0)
