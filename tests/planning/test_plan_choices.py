@@ -68,7 +68,7 @@ def test_one_workers_recording_agrees_with_all_three_or_says_that_it_cannot_answ
         recording(path, rows, requests, np.sort(random.uniform(0, 30, 600)))
     options = {"policies": "frequency", "page_rows": 1, "tiers": {"flash": None}}
     verdicts = []
-    for limit_ms in (0.17, 0.13):
+    for limit_ms in (0.18, 0.13):
         one, three = (
             ts.plan(open_trace(some), samples_per_second=480, max_request_ms=limit_ms, **options)
             for some in (paths[:1], paths)
