@@ -8,6 +8,7 @@ import mmap
 import os
 import platform
 import re
+import resource
 import sys
 from collections.abc import Collection
 from pathlib import Path
@@ -233,6 +234,13 @@ def available_memory_bytes() -> int | None:
     machine = cgroups.read_counters(Path("/proc/meminfo")).get("MemAvailable")
     limits = machine, topology.cpuset_available_bytes(), cgroups.memory_headroom_bytes()
     return min((limit for limit in limits if limit is not None), default=None)
+
+
+def addresses_are_limited() -> bool:
+    """Return whether even untouched addresses count against a limit."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    is_strict = cgroups.read_text(Path("/proc/sys/vm/overcommit_memory")) == "2"
+    return is_strict or any(limit != resource.RLIM_INFINITY for limit in limits)
 
 
 def allowed_cpus() -> list[int]:

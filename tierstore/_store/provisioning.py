@@ -108,9 +108,10 @@ def plan_arenas(
     """
     alignment = max([geometry.slab_bytes, *(backing.alignment_bytes for backing in backings)])
     machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    growth_bytes = 0 if linux.addresses_are_limited() else _MOST_GROWTH * machine_bytes
     arenas, start = [], alignment
     for tier, backing, capacity in zip(tiers, backings, capacity_bytes, strict=False):
-        size_bytes = geometry.arena_slabs(max(capacity, _MOST_GROWTH * machine_bytes))
+        size_bytes = geometry.arena_slabs(max(capacity, growth_bytes))
         size_bytes = size_bytes * geometry.slab_bytes + BORROWED_BYTES
         if tier.device is not None:
             # Half a device is left, if the capacity allows, for the next reload or the next owner.
