@@ -53,10 +53,11 @@ class Buffers:
         return len(self._slots.used()) * self._dtype.itemsize
 
     def __iter__(self) -> Iterator[Buffer]:
-        for payload in map(self._payload, self._slots.used()):
-            records = payload["records"]
+        for slot in self._slots.used():
+            # Of the bytes: NumPy drops a Ctrl-C that comes while it describes an array of records.
+            payload, first = self._payload(slot), address_of(self._slots.payload(slot))
             for index, pages in enumerate(payload["pages"]):
-                yield Buffer(records[index], address_of(records[index:]), pages)
+                yield Buffer(payload["records"][index], first + index * BUFFER.itemsize, pages)
 
     def unlock_those_of_the_dead(self) -> None:
         """Free the buffers that processes were writing to when they were killed."""
@@ -72,9 +73,11 @@ class Buffers:
 
     def totals(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Return each table's lookups and skipped ids in this generation, holding nobody up."""
-        totals = np.stack([self._payload(slot)["totals"] for slot in self._slots.used()])
-        totals = totals[:, :, : self._tables]
-        return totals["read"].sum(axis=(0, 1)), totals["skipped"].sum(axis=(0, 1))
+        read, skipped = np.zeros((2, self._tables), np.int64)
+        for payload in map(self._payload, self._slots.used()):
+            read += payload["totals"]["read"][:, : self._tables].sum(axis=0)
+            skipped += payload["totals"]["skipped"][:, : self._tables].sum(axis=0)
+        return read, skipped
 
     def _payload(self, slot: int) -> Any:
         return self._slots.payload(slot)[: self._dtype.itemsize].view(self._dtype)[0]
