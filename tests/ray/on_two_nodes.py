@@ -60,6 +60,7 @@ def single(folder):
 @pytest.fixture(scope="module")
 def store(cluster, single, folder):
     options = {"profile": folder / "profile.parquet", "interval_seconds": 0.1}
+    options["timeout_seconds"] = 400  # on a busy machine, an actor takes minutes to start
     with ShardedStore(folder / "model", TIERS, shards=2, address=cluster.address, **options) as s:
         yield s
 

@@ -13,6 +13,8 @@ from tests.support import missing
 from tests.test_docs import PAGES, runnable_blocks
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("name", ["on_two_nodes", "without_a_cluster"])
 def test_ray(name):
     if find_spec("ray") is None:
@@ -21,7 +23,7 @@ def test_ray(name):
         missing("unshare and ip, and the right to make a network namespace")
     file = Path(__file__).with_name(f"{name}.py")
     command = [sys.executable, "-m", "pytest", "-x", "--tb=short", "-p", "no:cacheprovider", file]
-    child = run_isolated(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=550)
+    child = run_isolated(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=1150)
     assert child.returncode == 0, child.stdout.decode(errors="replace")
 
 
