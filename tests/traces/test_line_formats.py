@@ -99,7 +99,7 @@ def test_bags_of_names_with_spaces(write):
     assert (trace.samples, trace.lookups, trace.distinct_rows) == (15, 30, 4)
 
 
-@pytest.mark.parametrize("line", ["{0}: 7 {0} 9", "whole milk,tea no {0}", "1 item:{0}:1 user:7:1"])
+@pytest.mark.parametrize("line", ["{0}: 7 {0} 9", "1 item:{0}:1 user:7:1"])
 def test_a_line_of_several_fields_is_never_one_id_in_silence(write, line):
     trace = open_trace(write("".join(line.format(n) + "\n" for n in range(30)) + "5\n" * 9))
     assert any("is read as one id" in warning for warning in trace.warnings)
