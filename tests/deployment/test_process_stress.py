@@ -19,7 +19,9 @@ SABOTAGE = """
     from tierstore._memory.slots import Slots
     assert Slots.{method}
     Slots.{method} = lambda *arguments: True
-    Slots.are_idle = lambda self: False  # a reader that was not told would crash on freed rows
+    # Or a reload would wait until readers had found it by themselves, and free rows under them.
+    import tierstore._store.owner
+    tierstore._store.owner._LEAVING_SECONDS, Slots.are_idle = 0, lambda self: False
 """
 
 
