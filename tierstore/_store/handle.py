@@ -112,8 +112,9 @@ class Handle:
 
     def owner(self, action: str) -> Owner:
         """Return the owner, or raise if it is in another process."""
+        owner = self._owner  # first, since `close` refuses before it lets go of this
         self.check_open()
-        if (owner := self._owner) is not None:
+        if owner is not None:
             return owner
         if self.name is None:
             raise UnsupportedError(
