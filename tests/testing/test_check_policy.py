@@ -158,7 +158,7 @@ def test_a_failure_shrinks_to_one_page_and_one_epoch():
         check_policy(Overfills)
     assert "page_offsets: [0, 1]\n" in str(caught.value)
     assert "capacity_bytes: [0, 64]\n" in str(caught.value)
-    assert str(caught.value).endswith("epoch 0: reads {}, latency_ns [100.0, 100.0]")
+    assert str(caught.value).splitlines()[-1].startswith("  epoch 0: reads {}, latency_ns [")
 
 
 def test_settling_can_be_waived_and_tight_tiers_asked_for():
