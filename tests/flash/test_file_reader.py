@@ -61,7 +61,7 @@ def overwrite(folder, at):
         os.pwrite(file.fileno(), bytes([DATA[at] ^ 1]), at)
 
 
-@pytest.mark.parametrize("size", [0, 1, 15, 16, 4096, 10_001])
+@pytest.mark.parametrize("size", [0, 1, 15, 16, 63, 64, 127, 128, 4096, 10_001])
 def test_checksums_are_zlibs(size):
     data = DATA[3 : 3 + size]
     wanted = [zlib.crc32(data[at : at + 4096]) for at in range(0, size, 4096)]
