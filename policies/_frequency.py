@@ -30,6 +30,7 @@ class Frequency:
         """Return a tier for each page: by `Layout.heat` if there is one, else in order."""
         placement = hottest_first(layout)
         self._heat = Heat(layout, placement, self._half_life)
+        self.state_bytes = self._heat.ranking.size_bytes
         return placement
 
     def step(self, epoch: Epoch) -> Moves:

@@ -49,7 +49,7 @@ class Learned:
         placement = hottest_first(layout)
         self._forecast = Forecast(layout, self._half_life)
         self._layout = replace(layout, heat=None)  # it is as large as the history, and is in it
-        self._turn = 0
+        self._turn, self.state_bytes = 0, 4 * layout.page_count  # a word of history each
         idle = idle_epoch(layout, placement)
         listed = self._observe(idle)
         known = listed.scored(self._forecast.scores(listed.pages))

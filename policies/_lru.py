@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._engine.protocol import Epoch, Layout, Moves
-from tierstore.policies._parts.placing import chunks, given_heat, hottest_first
+from tierstore.policies._parts.placing import chunks, given_heat, greatest_heat, hottest_first
 from tierstore.policies._parts.ranking import Ranking, checked_pages
 
 
@@ -18,11 +18,12 @@ class Lru:
         placement = hottest_first(layout)
         scores = np.zeros(layout.page_count, np.float32)
         if layout.heat is not None:  # only its order counts, so it is scaled to lie below any read
-            greatest = max((given_heat(layout, run).max() for _, run in chunks(layout)), default=0)
+            greatest = greatest_heat(layout)
             for table, run in chunks(layout):
                 for_each_byte = given_heat(layout, run) / layout.page_bytes[table]
                 scores[run] = for_each_byte / 2.0 ** math.frexp(greatest)[1]
         self._ranking = Ranking(layout, placement, scores)
+        self.state_bytes = self._ranking.size_bytes
         self._random = np.random.default_rng(layout.seed)
         self._now = np.float32(1)
         return placement

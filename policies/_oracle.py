@@ -21,6 +21,7 @@ class Oracle:
         """Return a tier for each page: by `Layout.heat` if there is one, else in order."""
         placement = hottest_first(layout)
         self._ranking = Ranking(layout, placement, np.zeros(layout.page_count, np.float32))
+        self.state_bytes = self._ranking.size_bytes
         self._foreseen = np.zeros(0, np.int64)
         return placement
 

@@ -19,6 +19,7 @@ class Static:
     def start(self, layout: Layout) -> NDArray[np.uint8]:
         """Return a tier for each page."""
         self._layout, self._heat = layout, layout.heat
+        self.state_bytes = getattr(layout.heat, "nbytes", 0)
         return hottest_first(layout)
 
     def step(self, epoch: Epoch) -> Moves:

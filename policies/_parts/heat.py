@@ -31,7 +31,7 @@ class Heat:
             for table, pages in chunks(layout):
                 heat = given_heat(layout, pages)
                 scores[pages] = heat / layout.page_bytes[table]
-                self._inherited_count += heat.sum()
+                self._inherited_count += float(heat.sum(dtype=np.float64))
         self.ranking = Ranking(layout, placement, scores)
         self._layout = self.ranking.layout
         _add_scores(scores, np.zeros(0, np.int64), np.zeros(0), layout.page_offsets, self.one_count)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from tierstore._base.jit import inline
 from tierstore._engine.protocol import Layout
 from tierstore.policies._parts.exchanges import borrowing
-from tierstore.policies._parts.placing import chunks, given_heat
+from tierstore.policies._parts.placing import chunks, given_heat, greatest_heat
 
 Floats = NDArray[np.float64]
 
@@ -74,11 +74,10 @@ def new_history(layout: Layout) -> History:
         clock=np.zeros(2, np.int64),
     )
     if layout.heat is not None:
-        greatest = max((given_heat(layout, pages).max() for _, pages in chunks(layout)), default=0)
-        scale = 2.0 ** max(0, math.frexp(greatest)[1] - _GREATEST_EXPONENT)
+        scale = 2.0 ** max(0, math.frexp(greatest_heat(layout))[1] - _GREATEST_EXPONENT)
         history.clock[_NEWEST], history.decay[1] = 1, scale
         for table, pages in chunks(layout):
-            _inherit(history, pages.start, table % groups, given_heat(layout, pages) / scale)
+            _inherit(history, pages.start, table % groups, given_heat(layout, pages), scale)
         history.totals[:] = history.sums[..., SLOW].sum() * scale
     _merge_stamps(history, np.zeros(_STAMPS, np.uint32))  # only compiles
     return history
@@ -169,14 +168,20 @@ def _encode(count: float, rounding: int) -> int:
 
 
 @borrowing
-def _inherit(history: History, first_page: int, group: int, counts: Floats) -> None:
-    words, sums = history.words, history.sums
-    for index, count in enumerate(counts):
-        if count > 0:
-            code = _encode(count, _NEAREST)
-            word = 1 << _STAMP_SHIFT | code << _COUNT_BITS | code
-            words[first_page + index] = word
-            _count(sums, group, word, 1.0)
+def _inherit(
+    history: History, first_page: int, group: int, heat: NDArray[np.float32], scale: float
+) -> None:
+    """Set the words of consecutive pages, and use `heat` up. No loop branches on a page's heat."""
+    words, warm = history.words[first_page:], 0
+    for index in range(len(heat)):
+        code = _encode(heat[index] * np.float32(1 / scale), _NEAREST)
+        words[index] = (1 << _STAMP_SHIFT | code << _COUNT_BITS | code) * (heat[index] > 0)
+    kept = heat.view(np.uint32)
+    for index in range(len(heat)):
+        kept[np.uint64(warm)] = words[index]
+        warm += words[index] != 0
+    for word in kept[:warm]:
+        _count(history.sums, group, np.int64(word), 1.0)
 
 
 @borrowing

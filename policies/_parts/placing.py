@@ -1,17 +1,19 @@
 """The first placement. It works in chunks, so that it needs no second array for all pages."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidValueError
+from tierstore._engine.answers import count_resident
 from tierstore._engine.protocol import Layout
+from tierstore.policies._parts.exchanges import borrowing
 from tierstore.policies._parts.packing import pack
 
-_CHUNK_PAGES = 1 << 18
+_CHUNK_PAGES = 1 << 16  # so that a chunk's temporaries stay in the CPU's cache
 _DIGIT_BITS = 16
+_MOST_HEAT = 1e30
 
 Fill = Callable[[Layout, NDArray[np.uint8], list[int], int, int], object]
 """Takes pages of some tables from the last tier, to fill some bytes of another tier."""
@@ -25,11 +27,19 @@ def chunks(layout: Layout, tables: Iterable[int] | None = None) -> Iterator[tupl
             yield table, slice(start, min(start + _CHUNK_PAGES, end))
 
 
-def given_heat(layout: Layout, pages: slice) -> NDArray[np.float64]:
+def given_heat(layout: Layout, pages: slice) -> NDArray[np.float32]:
     """Return some of `Layout.heat`, finite and not negative."""
     assert layout.heat is not None
-    heat = np.asarray(layout.heat[pages], np.float64)
-    return np.minimum(np.where(heat > 0, heat, 0), 1e30)
+    with np.errstate(over="ignore", under="ignore"):
+        heat = np.array(layout.heat[pages], np.float32)
+    _clean(heat)
+    return heat
+
+
+def greatest_heat(layout: Layout) -> float:
+    """Return the greatest `given_heat`."""
+    assert layout.heat is not None
+    return min(float(np.fmax.reduce(layout.heat, initial=0)), _MOST_HEAT)
 
 
 def hottest_first(layout: Layout) -> NDArray[np.uint8]:
@@ -54,9 +64,7 @@ def place(layout: Layout, fill: Fill, *, refill: Fill | None = None) -> NDArray[
     placement = np.full(layout.page_count, last, np.uint8)
     for tier in range(last):
         fill(layout, placement, tables, tier, int(layout.capacity_bytes[tier]))
-    resident = np.zeros((layout.tier_count, len(layout.table_names)), np.int64)
-    for table, pages in chunks(layout):
-        resident[:, table] += np.bincount(placement[pages], minlength=layout.tier_count)
+    resident = count_resident(layout, placement).T
     if resident[last] @ layout.page_bytes <= layout.capacity_bytes[last]:
         return placement
 
@@ -96,36 +104,74 @@ def fill_in_order(
 def _fill_by_heat(
     layout: Layout, placement: NDArray[np.uint8], tables: list[int], tier: int, room_bytes: int
 ) -> None:
+    last = layout.tier_count - 1
     # Each round ends at a page that does not fit, and the next looks only at smaller ones.
     while tables := [table for table in tables if layout.page_bytes[table] <= room_bytes]:
-        cut = _cut(layout, placement, tables, room_bytes)
-        for compare in (np.greater, np.equal):
-
-            def wanted(table: int, pages: slice, compare: Any = compare, cut: int = cut) -> Any:
-                return compare(_keys(layout, table, pages), cut)
-
-            room_bytes = fill_in_order(layout, placement, tables, tier, room_bytes, wanted)
+        cut, room_bytes = _cut(layout, placement, tables, room_bytes)
+        for table, pages in chunks(layout, tables):
+            keys, tiers = _keys(layout, placement, table, pages), placement[pages]
+            tiers -= (keys > cut) * np.uint8(last - tier)
+            if (size := int(layout.page_bytes[table])) <= room_bytes:
+                tied = np.flatnonzero(keys == cut)[: room_bytes // size]
+                tiers[tied] = tier
+                room_bytes -= len(tied) * size
         if cut == 0:
             return
 
 
-def _cut(layout: Layout, placement: NDArray[np.uint8], tables: list[int], room_bytes: int) -> int:
-    """Return the key at which the hottest unplaced pages overflow the room, by radix selection."""
-    cut, room = 0, float(room_bytes)
+def _cut(
+    layout: Layout, placement: NDArray[np.uint8], tables: list[int], room_bytes: int
+) -> tuple[int, int]:
+    """Return the key at which the hottest pages overflow the room, and what those above it leave.
+
+    It is a radix selection, of two digits.
+    """
+    cut = 0
     for shift in (_DIGIT_BITS, 0):
-        histogram = np.zeros(1 << _DIGIT_BITS)
+        histogram = np.zeros(1 << _DIGIT_BITS, np.int64)
         for table, pages in chunks(layout, tables):
-            keys = _keys(layout, table, pages)[placement[pages] == layout.tier_count - 1]
-            digits = keys >> shift if shift else keys[keys >> _DIGIT_BITS == cut] & 0xFFFF
-            counts = np.bincount(digits)
-            histogram[: len(counts)] += counts * float(layout.page_bytes[table])
+            keys = _keys(layout, placement, table, pages)
+            _add_digits(histogram, keys, cut, shift, layout.page_bytes[table])
         from_top = np.cumsum(histogram[::-1])
-        fitting = min(int(np.searchsorted(from_top, room, side="right")), len(histogram) - 1)
-        room -= from_top[fitting - 1] if fitting else 0
-        cut = cut << _DIGIT_BITS | len(histogram) - 1 - fitting
-    return cut
+        fitting = min(int(np.searchsorted(from_top, room_bytes, side="right")), len(histogram) - 1)
+        room_bytes -= int(from_top[fitting - 1]) if fitting else 0
+        cut |= len(histogram) - 1 - fitting << shift
+    return cut, room_bytes
 
 
-def _keys(layout: Layout, table: int, pages: slice) -> NDArray[np.uint32]:
-    # Floats that are not negative have the same order as their bits.
-    return (given_heat(layout, pages) / layout.page_bytes[table]).astype(np.float32).view(np.uint32)
+def _keys(
+    layout: Layout, placement: NDArray[np.uint8], table: int, pages: slice
+) -> NDArray[np.int32]:
+    """Return numbers in the order of heat for each byte. Those of placed pages are negative."""
+    heat = given_heat(layout, pages)
+    _to_keys(heat, placement[pages], layout.tier_count - 1, layout.page_bytes[table])
+    return heat.view(np.int32)  # floats that are not negative have the same order as their bits
+
+
+@borrowing
+def _clean(heat: NDArray[np.float32]) -> None:
+    for page in range(len(heat)):
+        heat[page] = min(heat[page], np.float32(_MOST_HEAT)) if heat[page] > 0 else np.float32(0)
+
+
+@borrowing
+def _to_keys(heat: NDArray[np.float32], tiers: NDArray[np.uint8], last: int, size: int) -> None:
+    for page in range(len(heat)):
+        for_each_byte = heat[page] / np.float32(size)
+        heat[page] = for_each_byte if tiers[page] == last else np.float32(-1)
+
+
+@borrowing
+def _add_digits(
+    histogram: NDArray[np.int64], keys: NDArray[np.int32], least: int, shift: int, size: int
+) -> None:
+    """Add `size` to the digit of each key whose higher digits are those of `least`.
+
+    Digit 0 is left out, which is what most keys have: the cut falls there if the others all fit.
+    """
+    count = 0
+    for key in keys:  # with no branch, since which keys count cannot be predicted
+        keys[np.uint64(count)] = digit = key - least >> shift
+        count += np.uint64(digit - 1) < np.uint64(len(histogram) - 1)
+    for digit in keys[:count]:
+        histogram[np.uint64(digit)] += size

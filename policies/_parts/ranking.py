@@ -79,6 +79,7 @@ class Ranking:
         self.scores = scores
         self._bits = scores.view(np.uint32)
         self._trees = coldest.new_trees(layout.tier_count, layout.page_count)
+        self.size_bytes = scores.nbytes + self._trees.nbytes
         # The pages whose bounds may be untrue. They stay here until an epoch has mended them.
         self._unsettled = [_NO_PAGES]
         self._planned = 0

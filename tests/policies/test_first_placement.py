@@ -91,17 +91,19 @@ def test_a_layout_with_no_pages_is_placed(name, pages):
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_start_makes_no_large_temporaries(name):
-    pages = 8_000_000
-    make_policy(name).start(layout_of(1_100_000, [10, 1_100_000]))  # compiles
+def test_start_makes_no_large_temporaries_and_reports_what_it_keeps(name):
+    pages, policy = 8_000_000, make_policy(name)
+    make_policy(name).start(layout_of(1_100_000, [10, 1_100_000], heat=np.ones(1_100_000)))
     layout = layout_of(pages, [pages // 20, pages], heat=np.arange(pages, dtype=np.float32))
     tracemalloc.start()
     try:
-        make_policy(name).start(layout)
-        _, peak_bytes = tracemalloc.get_traced_memory()
+        policy.start(layout)
+        kept_bytes, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     assert peak_bytes < 5.2 * pages + (8 << 20)  # the answer, the scores, and one chunk
+    kept_bytes += layout.heat.nbytes * (name == "static")
+    assert getattr(policy, "state_bytes", 0) == pytest.approx(kept_bytes, abs=2 << 20)
 
 
 def test_interleave_deals_pages_by_weight():

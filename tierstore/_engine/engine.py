@@ -116,6 +116,12 @@ class Engine:
         return bool(getattr(self.policy, "needs_foresight", False))
 
     @property
+    def policy_bytes(self) -> int:
+        """The memory that the policy says it keeps, or 0."""
+        size_bytes = getattr(self.policy, "state_bytes", 0)
+        return int(size_bytes) if isinstance(size_bytes, int | np.integer) else 0
+
+    @property
     def has_unfinished_moves(self) -> bool:
         """Whether `finish_moves` has anything to do."""
         return self._unfinished is not None

@@ -126,8 +126,8 @@ class Policy(Protocol):
 
     A policy may also have ``heat()``, which returns a number for each page: ``Store.save`` keeps
     it, and `Layout.heat` brings it back. ``forget(pages)``, if it has that, is told of the pages
-    whose keys were all deleted. One object serves one store, which calls `start` again after a
-    resize or a reload.
+    whose keys were all deleted. ``state_bytes``, the memory that it keeps, counts as metadata. One
+    object serves one store, which calls `start` again after a resize or a reload.
     """
 
     def start(self, layout: Layout) -> NDArray[np.uint8]:
