@@ -3,14 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, missing
+from tests.support import missing
 from tierstore._flash.queues import ENGINE_VARIABLE, ENGINES, why_engine_fails
 
 
 @pytest.fixture
 def folder():
-    """A folder on a disk. /tmp is often memory, which has no direct I/O."""
-    with tempfile.TemporaryDirectory(dir=ROOT, prefix=".flash-") as name:
+    """A folder on a disk. /tmp is often memory, which has no direct I/O, and /var/tmp is not."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp", prefix="tierstore-test-") as name:
         yield Path(name)
 
 

@@ -9,8 +9,9 @@ import pytest
 
 import tierstore as ts
 from tests.flash.models import ROWS, WEIGHTS, direct, flash_of, on_flash, open_store, resident_pages
-from tests.support import ROOT
-from tierstore._store import internal, snapshots
+from tests.stores import run_python
+from tests.support import ROOT, need
+from tierstore._store import filling, internal, snapshots
 
 
 def batch(seed, count=3000):
@@ -122,6 +123,27 @@ def test_a_restart_reads_the_hot_rows_in_large_requests(folder, monkeypatch, is_
             assert np.array_equal(store.gather(name, np.arange(ROWS)), weights)
 
 
+@pytest.mark.parametrize("dram", ["2%", "10%", "30%"])
+def test_a_restart_fills_any_tiers_in_many_batches(folder, monkeypatch, dram):
+    monkeypatch.setattr(snapshots, "_LEAST_COPIED_MODEL_BYTES", 0)
+    monkeypatch.setattr(filling, "_SEARCHED_BYTES", 1 << 20)
+    monkeypatch.setattr(filling, "_BATCH_BYTES", 1 << 15)
+    with open_store(folder, "save") as store:
+        store.lookup_batch(*batch(0))
+        store.save(folder / "warm")
+    tiers = [ts.Tier("dram", dram), ts.Tier("cxl", "3%", emulated=True), direct()[1]]
+    threads = threading.active_count()
+    with ts.Store.open(folder / "warm", tiers, interval_seconds=None) as store:
+        reads = flash_of(store).reads
+        for name, weights in WEIGHTS.items():
+            ids = np.flatnonzero(store.placement(name) < 2) * store.tables[name].page_rows
+            assert np.array_equal(store.gather(name, ids), weights[ids])
+        assert flash_of(store).reads == reads
+        for tier in list(store.stats().tiers.values())[:2]:
+            assert tier.resident_bytes > tier.capacity_bytes - 400
+    assert threading.active_count() == threads
+
+
 def test_a_prefetched_batch_needs_no_read_and_is_not_counted(folder, in_memory):
     with open_store(folder, "save") as store:
         ids, offsets = batch(0)
@@ -209,6 +231,83 @@ def test_an_attached_store_reads_the_file_and_teaches_the_owner(folder, kind):
         owner.save(folder / "save")
         owner.reload(folder / "save")
         assert np.array_equal(attached.gather("b", np.arange(ROWS)), WEIGHTS["b"])
+
+
+_ATTACHED = """
+    import sys
+    import numpy as np
+    from numba.core import event
+    import tierstore as ts
+    from tests.flash.models import WEIGHTS
+
+    ids = np.load(sys.argv[2])
+    with ts.Store.attach(sys.argv[1]) as store:
+        with event.install_recorder("numba:compiler_lock") as serving:
+            store.prefetch(ids, [0, len(ids)], tables=["a"])
+            rows = store.gather("a", np.tile(ids, 4))[: len(ids)]
+    print(np.array_equal(rows, WEIGHTS["a"][ids]), len(serving.buffer))
+"""
+
+
+@pytest.mark.slow
+def test_another_process_reads_the_owners_nameless_file_and_spares_it_the_reads(folder):
+    name = f"flash-{os.getpid()}"
+    with open_store(folder, "own", share=name) as owner:
+        np.save(folder / "ids.npy", ids := on_flash(owner)[::50])
+        assert run_python(_ATTACHED, name, folder / "ids.npy") == "True 0"
+        assert (reads := flash_of(owner).reads) >= len(ids)
+        owner.rebalance()
+        assert (owner.placement("a")[ids] == 0).all() and flash_of(owner).reads == reads
+
+
+@pytest.mark.slow
+def test_a_safetensors_file_is_read_past_the_page_cache(folder):
+    torch, path = need("torch"), folder / "model.safetensors"
+    from tierstore.torch import tier
+
+    # The header leaves the rows at an offset that is no multiple of any block.
+    need("safetensors.numpy").save_file({f"{n}.weight": w for n, w in WEIGHTS.items()}, path)
+    with torch.device("meta"):
+        model = torch.nn.ModuleDict({n: torch.nn.Embedding(*w.shape) for n, w in WEIGHTS.items()})
+    with tier(model.eval(), checkpoint=path, tiers=direct(), interval_seconds=None) as tiered:
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        cached, reads = resident_pages(path), flash_of(tiered).reads
+        for name, weights in WEIGHTS.items():
+            assert np.array_equal(model[name](torch.arange(ROWS)).numpy(), weights)
+        assert flash_of(tiered).reads > reads
+        assert resident_pages(path) == cached < os.path.getsize(path) / 4096 / 2
+
+
+def test_the_metrics_give_the_disks_counters_for_the_flash_tier_alone(folder):
+    registry = need("prometheus_client").CollectorRegistry()
+    with open_store(folder, "own") as store:
+        registry.register(ts.PrometheusCollector(store))
+        ids = on_flash(store)[::100]
+        store.gather("a", ids)
+        store.gather("a", ids)
+        flash = flash_of(store)
+        store.update("a", ids[:1], np.ones((1, 100)))
+
+        def value(name, tier="flash"):
+            labels = {"tier": tier, "emulated": "false"}
+            return registry.get_sample_value(f"tierstore_disk_{name}_total", labels)
+
+        assert flash.reads == value("reads_avoided") == len(ids) < value("reads")
+        flash = flash_of(store)
+        assert value("read_bytes") == flash.bytes_read >= 400 * len(ids)
+        assert value("written_bytes") == flash.bytes_written >= 400
+        assert value("wait_seconds") == pytest.approx(flash.wait_ns / 1e9) and flash.wait_ns
+        assert value("errors") == 0 and value("reads", "dram") is None
+
+
+def test_the_policys_memory_counts_as_metadata(folder):
+    def metadata_bytes(policy):
+        with open_store(folder, "npy", policy=policy) as store:
+            return store.stats().metadata_bytes
+
+    assert metadata_bytes("learned") - metadata_bytes("static") == 4 * (ROWS + ROWS // 4)
 
 
 def test_closing_lets_go_of_the_tiers_own_file(folder):

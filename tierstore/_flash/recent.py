@@ -20,9 +20,11 @@ from tierstore._base.raw import (
     record_reader,
     release_i64,
     store_i64,
+    store_word,
 )
 from tierstore._base.sizes import CACHE_LINE_BYTES
 from tierstore._flash.calls import load_word
+from tierstore._flash.records import want_at
 
 FOUND, COMING, ABSENT = range(3)
 LOG_BYTES_AN_ENTRY = 128
@@ -98,9 +100,22 @@ def find(recent: Any, want: Any, salt: int) -> int:
 
 
 @inline
-def announce(recent: Any, want: Any) -> int:
-    """Make a piece `COMING`, and return the position that `keep` takes."""
-    position = atomic_add(recent.head, 1 + words_of(want.size)) & _POSITION_MASK
+def announce_all(recent: Any, wants: int, count: int, positions: int) -> None:
+    """Make pieces `COMING`, and write at `positions` those that `keep` takes."""
+    words = 0
+    for index in range(count):
+        words += 1 + words_of(want_at(wants, index).size)
+    # One addition for all, since each would wait for the cache miss of the store before it.
+    position = atomic_add(recent.head, words)
+    for index in range(count):
+        want = want_at(wants, index)
+        store_word(positions + 8 * index, position & _POSITION_MASK)
+        _announce(recent, want, position & _POSITION_MASK)
+        position += 1 + words_of(want.size)
+
+
+@inline
+def _announce(recent: Any, want: Any, position: int) -> None:
     store_i64(_record(recent, position), 0)
     entries, tag = _set_and_tag(recent, want.place)
     oldest, greatest_age = entries, -1
@@ -112,7 +127,6 @@ def announce(recent: Any, want: Any) -> int:
         if age > greatest_age:
             oldest, greatest_age = cell, age
     release_i64(oldest, tag << _POSITION_BITS | position)
-    return position
 
 
 @inline

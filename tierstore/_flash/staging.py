@@ -32,7 +32,7 @@ from tierstore._flash.recent import (
     ABSENT,
     COMING,
     FOUND,
-    announce,
+    announce_all,
     expect,
     find,
     forget,
@@ -94,8 +94,7 @@ def compiled_staging() -> Staging:
 def _read_and_keep(stager: Any, wants: int, count: int, positions: int, salt: int) -> int:
     keeps = salt != KEEP_NOTHING
     reader, recent = reader_at(stager.reader, 0), recent_at(stager.recent, 0)
-    for index in range(count if keeps else 0):
-        store_word(positions + 8 * index, announce(recent, want_at(wants, index)))
+    announce_all(recent, wants, count if keeps else 0, positions)
     status = 0
     for first in range(0, count, _READS_A_STEP):
         step = min(_READS_A_STEP, count - first)

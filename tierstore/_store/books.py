@@ -11,6 +11,7 @@ from tierstore._memory.segment import Segment
 _OF_THE_ENGINE = (
     "epochs",
     "policy_errors",
+    "policy_bytes",
     "latency_ns",
     "bytes_moved_in",
     "bytes_moved_out",
@@ -26,7 +27,7 @@ class Books:
 
     def __init__(self, segment: Segment, tables: int, tiers: int) -> None:
         fields = {
-            "epochs policy_errors policy_hangs metadata_bytes": (),
+            "epochs policy_errors policy_hangs policy_bytes metadata_bytes": (),
             "capacity_bytes committed_bytes bytes_moved_in bytes_moved_out latency_ns": (tiers,),
             # The last two are from before the last reload.
             "rows_updated earlier_lookups earlier_skipped": (tables,),

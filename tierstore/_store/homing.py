@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Mapping
 from stat import S_ISREG
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from tierstore._flash import records
 from tierstore._flash.homes import Homes, Ints
 from tierstore._flash.ledger import NO_FILE, Span
 from tierstore._flash.own_file import OwnFile
-from tierstore._flash.reader import File
+from tierstore._flash.reader import File, make_wants
 from tierstore._flash.region import HomeLayout
 from tierstore._flash.stamps import stamp_of
 from tierstore._memory.spans import FileSpan, SpanFinder
@@ -25,6 +26,8 @@ from tierstore._store.saving.header import HOT_COPY, Section
 from tierstore._store.saving.reader import Origin, SaveMapping
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier
+
+_NO_PAGES = np.zeros(0, np.uint32)
 
 
 class HomeFiles:
@@ -80,20 +83,30 @@ class HomeFiles:
         for span, checksums in self._checksums.items():
             ledger.checksums[span][:] = checksums
 
-    def read_first_pages(self, homes: Homes, tables: Ints, pages: Ints) -> tuple[Ints, object]:
-        """Do as `Homes.read_pages` for one table, in large reads, and from a save's hot copy."""
-        wants, buffer = homes.page_wants(tables, pages)
-        is_hot = np.zeros(len(pages), bool)
-        if len(pages) and (table := int(tables[0])) in self._hot:
-            span, start, hot_pages, first_page = self._hot[table]
-            ranks = np.searchsorted(hot_pages, (pages + first_page).astype(hot_pages.dtype))
-            is_hot = hot_pages[np.minimum(ranks, len(hot_pages) - 1)] == pages + first_page
-            copies = wants[is_hot]
-            offsets = start + ranks[is_hot] * self.layout.shapes[table].page_bytes
-            copies["place"] = (span << records.SPAN_SHIFT) + offsets
-            homes.reader.fetch(copies, records.BULK)
-        homes.reader.fetch(wants[~is_hot], records.BULK)
-        return wants["address"], buffer
+    def first_wants(
+        self, homes: Homes, table: int, pages: Ints
+    ) -> tuple[list[NDArray[Any]], Ints, object]:
+        """Return lists of wants for a table's ascending pages, their addresses, and the buffer.
+
+        Pages that are in a save's hot copy are taken from there.
+        """
+        span, start, hot_pages, first_page = self._hot.get(table, (0, 0, _NO_PAGES, 0))
+        numbers = (pages + first_page).astype(hot_pages.dtype)
+        low, high = hot_pages.searchsorted(numbers[0]), hot_pages.searchsorted(numbers[-1], "right")
+        hot_pages, page_bytes = hot_pages[low:high], self.layout.shapes[table].page_bytes
+        start += int(low) * page_bytes
+        if np.array_equal(hot_pages, numbers):  # as when the tiers are those that saved
+            buffer = np.empty(len(pages) * page_bytes, np.uint8)
+            wants = make_wants(span, start, len(buffer), address_of(buffer))
+            return [wants], address_of(buffer) + page_bytes * np.arange(len(pages)), buffer
+        wants, buffer = homes.page_wants(np.full(len(pages), table), pages)
+        if not len(hot_pages):
+            return [wants], wants["address"], buffer
+        ranks = np.searchsorted(hot_pages, numbers)
+        is_hot = hot_pages.take(ranks, mode="clip") == numbers
+        copies = wants[is_hot]
+        copies["place"] = (span << records.SPAN_SHIFT) + start + ranks[is_hot] * page_bytes
+        return [copies, wants[~is_hot]], wants["address"], buffer
 
     def let_go(self) -> None:
         """Drop what only loading needs."""

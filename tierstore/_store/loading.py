@@ -1,7 +1,7 @@
 """Copies tables into a store's memory a chunk at a time, and shows how far a long load is."""
 
 import contextlib
-import functools
+import ctypes
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -14,13 +14,12 @@ from tierstore._base.sizes import MIB, format_size
 from tierstore._flash.homes import Homes
 from tierstore._flash.own_file import OwnFile
 from tierstore._memory.memory import TieredMemory
+from tierstore._store.filling import fill
 from tierstore._store.homing import HomeFiles
 from tierstore._store.table import RefusedRowError, Table
 
 # Of float32 values: small enough for the steps of quantising to stay in the CPU's cache.
 _CHUNK_BYTES = 2 * MIB
-# Of a file. Enough that the few hot pages in it fill the disk's queue many times over.
-_READ_BYTES = 128 * MIB
 _FIRST_SHOWN_SECONDS, _SHOWN_SECONDS = 1.0, 0.2
 
 
@@ -58,21 +57,40 @@ def load_over_homes(
     if files.own is not None:
         load_tables(memory, tables, placement, check_open, files.own)
     files.vouch(homes)
-    offsets, last = memory.page_tables.page_offsets, len(memory.arenas)
-    with _progress("loading", sum(table.shape.total_bytes for table in tables.values())) as advance:
-        for index, table in enumerate(tables.values() if files.own is None else ()):
-            shape, is_read = table.shape, homes.layout.direct or homes.layout.spans[index].blocks
-            read = functools.partial(files.read_first_pages, homes) if is_read else homes.read_pages
-            step = max((_READ_BYTES if is_read else _CHUNK_BYTES) // shape.page_bytes, 1)
-            for page in range(0, shape.pages, step):
-                check_open()
-                first, count = offsets[index] + page, min(step, shape.pages - page)
-                if len(found := np.flatnonzero(placement[first : first + count] != last)):
-                    memory.bring_in(first + found, placement[first + found], read)
-                    table._forget_rows(page * shape.page_rows, (page + count) * shape.page_rows)
-                advance(min(count * shape.page_bytes, shape.total_bytes))
+    if files.own is None:
+        _load_in_place(memory, list(tables.values()), placement, files, homes, check_open)
     files.let_go()
     homes.begin_serving()
+    _trim_heap()
+
+
+def _load_in_place(
+    memory: TieredMemory,
+    tables: list[Table],
+    placement: NDArray[np.uint8],
+    files: HomeFiles,
+    homes: Homes,
+    check_open: Callable[[], None],
+) -> None:
+    starts, passed_bytes = np.cumsum([0, *(table.shape.total_bytes for table in tables)]), 0
+    with (
+        _progress("loading", int(starts[-1])) as advance,
+        contextlib.closing(fill(memory, placement, files, homes)) as batches,
+    ):
+        for batch in batches:
+            check_open()
+            table = tables[batch.table]
+            start, stop = (batch.pages[[0, -1]] + [0, 1] << table.shape.page_shift).tolist()
+            table._forget_rows(start, stop)
+            reached_bytes = int(starts[batch.table]) + start * table.shape.row_bytes
+            advance(reached_bytes - passed_bytes)
+            passed_bytes = reached_bytes
+
+
+def _trim_heap() -> None:
+    """Have glibc give back the tens of MiB that it would keep of a start's temporaries."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def for_each_chunk(

@@ -43,7 +43,7 @@ _FAMILIES = (
     _Family("disk_errors_total", "tier", "io_errors", "Reads and writes that met a fault."),
     _Family("epochs_total", "store", "epochs", "Epochs that the policy has run."),
     _Family("policy_errors_total", "store", "policy_errors", "Epochs in which the policy failed."),
-    _Family("metadata_bytes", "store", "metadata_bytes", "Page tables and sample buffers."),
+    _Family("metadata_bytes", "store", "metadata_bytes", "Page tables, buffers and policy state."),
 )
 
 

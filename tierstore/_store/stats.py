@@ -81,7 +81,7 @@ class Stats:
     bytes_moved: int
     resident_bytes: int
     metadata_bytes: int
-    """Page tables, placement, frame owners, key indexes and buffers; not the policy's state."""
+    """Page tables, placement, frame owners, key indexes, buffers, and the policy's state."""
     overhead_bytes: int
     """`metadata_bytes` and every tier's ``spare_bytes``."""
     tiers: dict[str, TierStats]
@@ -127,6 +127,7 @@ def collect_stats(
     spare = np.maximum(books["committed_bytes"] - row_bytes.sum(axis=0), 0)
     usages = np.stack([lookups, row_bytes, moved_in, moved_out], axis=2).tolist()
     metadata_bytes = int(books["metadata_bytes"]) + view.buffers.size_bytes + view.keys.size_bytes
+    metadata_bytes += int(books["policy_bytes"])
     metadata_bytes += view.homes.region.used_bytes() if view.homes else 0
     tiers = view.manifest.tiers
     return Stats(

@@ -102,7 +102,9 @@ class View:
     def _open_homes(
         self, layout: HomeLayout, owned: HomeFiles | None, stack: contextlib.ExitStack
     ) -> Homes:
-        region = self.segment.region(layout.region_bytes, readers_write=True)
+        # The index and the log are read at random.
+        is_large = layout.region_bytes >= 16 * HUGE_PAGE_BYTES
+        region = self.segment.region(layout.region_bytes, readers_write=True, huge_pages=is_large)
         stack.callback(region.memory.close)
         self.large_regions.append(region)
         if owned is not None:

@@ -1,0 +1,104 @@
+"""Fills the faster tiers from a file in place. The disk reads ahead while pages are copied in."""
+
+import contextlib
+import functools
+import queue
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierstore._base.sizes import MIB
+from tierstore._flash.homes import Homes, Ints
+from tierstore._flash.records import BULK
+from tierstore._memory.memory import TieredMemory
+from tierstore._store.commands import CommandThread
+from tierstore._store.homing import HomeFiles
+
+# Of a file. Enough that the few hot pages in it fill the disk's queue many times over.
+_SEARCHED_BYTES = 256 * MIB
+# Of a mapped array, which is resident while it is copied.
+_MAPPED_BYTES = 2 * MIB
+_BATCH_BYTES, _BATCHES_AHEAD = 8 * MIB, 2
+
+
+class Batch(NamedTuple):
+    """Some ascending pages of one table."""
+
+    table: int
+    pages: Ints
+    """Numbered within the table."""
+    wants: list[NDArray[Any]]
+    addresses: Ints
+    """Where each page is, once `wants` are carried out."""
+    buffer: object
+
+
+def fill(
+    memory: TieredMemory, placement: NDArray[np.uint8], files: HomeFiles, homes: Homes
+) -> Generator[Batch, None, None]:
+    """Bring in the pages that are not in the last tier, and yield each batch when it is done."""
+    offsets = memory.page_tables.page_offsets
+    tiers = np.split(placement, offsets[1:-1])
+    batches = _batches(tiers, len(memory.arenas), files, homes)
+    with contextlib.closing(_read_ahead(batches, homes)) as read:
+        for batch in read:
+            pages, found = batch.pages + offsets[batch.table], functools.partial(_find, batch)
+            memory.bring_in(pages, placement[pages], found)
+            yield batch
+
+
+def _find(batch: Batch, _: Ints, pages: Ints) -> tuple[Ints, object]:
+    if len(pages) == len(batch.pages):
+        return batch.addresses, batch.buffer
+    return batch.addresses[np.searchsorted(batch.pages, pages)], batch.buffer
+
+
+def _batches(
+    tiers: list[NDArray[np.uint8]], last: int, files: HomeFiles, homes: Homes
+) -> Iterator[Batch]:
+    for table, shape in enumerate(homes.layout.shapes):
+        is_read = homes.layout.direct or homes.layout.spans[table].blocks
+        step = max((_SEARCHED_BYTES if is_read else _MAPPED_BYTES) // shape.page_bytes, 1)
+        most = max(_BATCH_BYTES // shape.page_bytes, 1)
+        for first in range(0, shape.pages, step):
+            found = first + np.flatnonzero(tiers[table][first : first + step] != last)
+            for pages in (found[start : start + most] for start in range(0, len(found), most)):
+                if is_read:
+                    yield Batch(table, pages, *files.first_wants(homes, table, pages))
+                else:
+                    tables = np.full(len(pages), table)
+                    yield Batch(table, pages, [], *homes.read_pages(tables, pages))
+
+
+def _read_ahead(batches: Iterator[Batch], homes: Homes) -> Generator[Batch, None, None]:
+    """Yield the batches with their wants carried out, on a thread that is a few ahead."""
+    thread, waiting = CommandThread("load"), 0
+    done: queue.SimpleQueue[Batch | BaseException] = queue.SimpleQueue()
+
+    def read(batch: Batch) -> None:
+        try:
+            for wants in batch.wants:
+                homes.reader.fetch(wants, BULK)
+            done.put(batch)
+        except BaseException as error:
+            done.put(error)
+
+    def take() -> Batch:
+        if isinstance(outcome := done.get(), BaseException):
+            raise outcome
+        return outcome
+
+    try:
+        for batch in batches:
+            thread.post(functools.partial(read, batch))
+            if waiting == _BATCHES_AHEAD:
+                yield take()
+            else:
+                waiting += 1
+        for _ in range(waiting):
+            yield take()
+    finally:
+        thread.stop()
+        thread.join()
