@@ -1,6 +1,10 @@
-"""Hypothesis strategies. Each shrinks toward two tiers, one small table and few reads."""
+"""Hypothesis strategies. Each shrinks toward two tiers, one small table and few reads.
 
-from typing import Any
+Some versions of Hypothesis parse a lambda's source each time that a strategy is made from it. So
+strategies are made once where they can be, and take no lambdas.
+"""
+
+import functools
 
 import numpy as np
 from hypothesis import strategies as st
@@ -16,6 +20,8 @@ _PAGE_ROWS = (1, 2, 8)
 _LATENCIES_NS = (100.0, 250.0, 400.0, 1000.0)
 _AMPLE_BUDGET_BYTES = 1 << 28
 _MOST_EPOCHS = 8
+
+_COUNTS, _HEATS = st.integers(1, 5) | st.integers(1, 1000), st.integers(1, 50)
 
 
 def layouts(*, max_pages: int = 24, tight: bool = False) -> st.SearchStrategy[Layout]:
@@ -36,22 +42,22 @@ def layouts(*, max_pages: int = 24, tight: bool = False) -> st.SearchStrategy[La
 
 def epochs(layout: Layout, placement: NDArray[np.uint8]) -> st.SearchStrategy[Epoch]:
     """Return a strategy for a first epoch of `layout`, with its pages at `placement`."""
-    return st.builds(_epoch, st.just(layout), st.just(placement), _reads(layout), _budgets(layout))
+    return _epochs(layout, placement)
 
 
 @st.composite
 def cases(draw: st.DrawFn, tight: bool) -> Case:
     """Draw a whole test case."""
     layout = draw(layouts(tight=tight))
-    reads = draw(st.lists(_reads(layout), min_size=1, max_size=_MOST_EPOCHS))
+    each = _reads(layout.page_count, layout.tier_count)
+    reads = draw(st.lists(each, min_size=1, max_size=_MOST_EPOCHS))
     return Case(layout, draw(_budgets(layout)), reads)
 
 
 @st.composite
 def _layouts(draw: st.DrawFn, max_pages: int, tight: bool) -> Layout:
     tier_count = draw(st.sampled_from([2, 2, 2, 3, 3, 1, 4]))
-    table = st.tuples(*map(st.sampled_from, (_ROW_BYTES, _PAGE_ROWS)), st.integers(0, max_pages))
-    tables = draw(st.lists(table, min_size=1, max_size=3).filter(lambda ts: any(t[2] for t in ts)))
+    tables = draw(_tables(max_pages))
     row_bytes, page_rows, pages = np.array(tables).T
     page_bytes = row_bytes * page_rows
     # Capacities come from dealing the pages out, so that they can always be met.
@@ -62,7 +68,7 @@ def _layouts(draw: st.DrawFn, max_pages: int, tight: bool) -> Layout:
         left = left - taken
     capacities.append(int((left if tight else pages) @ page_bytes))
     count = int(pages.sum())
-    heat = draw(st.none() | st.dictionaries(st.integers(0, count - 1), st.integers(1, 50)))
+    heat = draw(st.none() | _by_page(count, _HEATS))
     return Layout(
         table_names=tuple(f"table{index}" for index in range(len(tables))),
         page_offsets=np.cumsum([0, *pages]),
@@ -74,26 +80,43 @@ def _layouts(draw: st.DrawFn, max_pages: int, tight: bool) -> Layout:
     )
 
 
-def _reads(layout: Layout) -> st.SearchStrategy[Reads]:
-    tiers, page_count = layout.tier_count, layout.page_count
-    count = st.integers(1, 5) | st.integers(1, 1000)
-    # Dictionaries alone are nearly always sparse, and would seldom fill a tier.
-    sweep = count.map(lambda n: dict.fromkeys(range(page_count), n))
-    some: Any = st.dictionaries(st.integers(0, max(page_count - 1, 0)), count, max_size=page_count)
-    latencies = st.lists(st.sampled_from(_LATENCIES_NS), min_size=tiers, max_size=tiers)
-    return st.builds(
-        Reads,
-        counts=st.builds(lambda a, b: b | a, some, st.just({}) | st.just({}) | sweep),
-        sample_rate=st.sampled_from([1.0, 1.0, 0.125]),
-        latency_ns=latencies | st.just([0.0] * tiers),
-    )
+@functools.cache
+def _tables(max_pages: int) -> st.SearchStrategy[list[tuple[int, int, int]]]:
+    """Return a strategy for each table's row bytes, page rows and pages."""
+
+    def has_pages(tables: list[tuple[int, int, int]]) -> bool:
+        return any(pages for _, _, pages in tables)
+
+    sizes = st.sampled_from(_ROW_BYTES), st.sampled_from(_PAGE_ROWS)
+    table = st.tuples(*sizes, st.integers(0, max_pages))
+    return st.lists(table, min_size=1, max_size=3).filter(has_pages)
+
+
+@functools.cache
+def _by_page(page_count: int, values: st.SearchStrategy[int]) -> st.SearchStrategy[dict[int, int]]:
+    # Not `dictionaries`, which draws again and again to find a page that it has not had.
+    pairs = st.tuples(st.integers(0, max(page_count - 1, 0)), values)
+    return st.lists(pairs, max_size=page_count).map(dict)
+
+
+@st.composite
+def _reads(draw: st.DrawFn, page_count: int, tier_count: int) -> Reads:
+    counts = draw(_by_page(page_count, _COUNTS))
+    if draw(st.booleans()):  # those are nearly always sparse, and would seldom fill a tier
+        counts = dict.fromkeys(range(page_count), draw(_COUNTS)) | counts
+    sample_rate, latency_ns = draw(st.sampled_from([1.0, 1.0, 0.125])), [0.0] * tier_count
+    if draw(st.booleans()):
+        latency_ns = [draw(st.sampled_from(_LATENCIES_NS)) for _ in latency_ns]
+    return Reads(counts, sample_rate, latency_ns)
 
 
 def _budgets(layout: Layout) -> st.SearchStrategy[int]:
     return st.just(_AMPLE_BUDGET_BYTES) | st.integers(0, 4 * int(layout.page_bytes.max()))
 
 
-def _epoch(layout: Layout, placement: NDArray[np.uint8], reads: Reads, budget_bytes: int) -> Epoch:
+@st.composite
+def _epochs(draw: st.DrawFn, layout: Layout, placement: NDArray[np.uint8]) -> Epoch:
+    reads = draw(_reads(layout.page_count, layout.tier_count))
     counts, placement = reads.page_counts(), np.array(placement, np.uint8)
     placement.flags.writeable = False
     sizes = np.repeat(layout.page_bytes, np.diff(layout.page_offsets))
@@ -111,5 +134,5 @@ def _epoch(layout: Layout, placement: NDArray[np.uint8], reads: Reads, budget_by
         free_bytes=layout.capacity_bytes - used_bytes,
         traffic_bytes=traffic / counts.sample_rate,
         latency_ns=np.array(reads.latency_ns),
-        budget_bytes=budget_bytes,
+        budget_bytes=draw(_budgets(layout)),
     )
