@@ -197,7 +197,15 @@ def test_labels_let_one_policy_be_compared_with_itself():
     assert wary.rows_moved < eager.rows_moved
 
 
-def test_a_failing_policy_is_named_and_leaves_no_thread():
+def test_reading_ahead_changes_no_result(monkeypatch):
+    in_turn = dry(small_trace(), batch=512)
+    monkeypatch.setattr("tierstore._replay.passes._LEAST_LOOKUPS_READ_AHEAD", 0)
+    assert dry(small_trace(), batch=512).results == in_turn.results
+
+
+def test_a_failing_policy_is_named_and_leaves_no_thread(monkeypatch):
+    monkeypatch.setattr("tierstore._replay.passes._LEAST_LOOKUPS_READ_AHEAD", 0)
+
     class Faulty(Follower):
         def step(self, epoch):
             return 1 / 0

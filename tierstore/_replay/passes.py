@@ -26,6 +26,8 @@ from tierstore.policies import Policy, Static
 
 # Deep enough to hide the pause at each block of a file, and a fixed cost in memory.
 _READ_AHEAD = 8
+# A small epoch is nearly all Python, and two threads that pass the GIL to and fro take far longer.
+_LEAST_LOOKUPS_READ_AHEAD = 1 << 16
 
 
 class Stage(Protocol):
@@ -85,9 +87,11 @@ def run_pass(
         heat = None
         if scenario.warmup_samples and any(run.profiled for run in runs):
             heat = np.zeros(scenario.layout().page_count, np.float32)
-        unpriced = to_steps(epochs, scenario)
+        first = next(later := to_steps(epochs, scenario))
+        unpriced = itertools.chain([first], later)
         steps: Iterable[tuple[Step, float]] = map(priced, unpriced)
-        if open_stage is DryStage:  # beside a real store, a busy thread would spoil the timing
+        # Beside a real store, a busy thread would spoil the timing.
+        if open_stage is DryStage and first.counts.lookups >= _LEAST_LOOKUPS_READ_AHEAD:
             ahead = Pipeline(priced, lambda item: item, depth=_READ_AHEAD).map(unpriced)
             steps = stack.enter_context(contextlib.closing(ahead))
         for current, following in itertools.pairwise(itertools.chain(steps, [None])):
