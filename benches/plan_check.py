@@ -60,7 +60,7 @@ def main():
     random, lines = np.random.default_rng(0), []
     with tempfile.TemporaryDirectory(dir=args.folder) as name:
         folder = Path(name)
-        flags = f"--threads 1 --seconds {args.seconds / 16} --size {args.rows * DIM * 4}".split()
+        flags = f"--threads 1 --seconds {args.seconds / 8} --size {args.rows * DIM * 4}".split()
         with contextlib.redirect_stdout(io.StringIO()):
             run(["calibrate", "--tier", f"flash={folder}", "-o", f"{folder}/host.toml", *flags])
         profile = load_profile(folder / "host.toml")
@@ -93,10 +93,12 @@ def main():
                     f"{modelled.p50:.2f} / {p50:.2f}",
                     f"{p50 / modelled.p50 - 1:+.0%}",
                     f"{modelled.p99:.2f} / {p99:.2f}",
+                    f"{p99 / modelled.p99 - 1:+.0%}",
                 ]
             )
     print(hardware_line(), profile.tiers[-1], "Each pair is predicted / measured.", sep="\n")
-    print(format_table(["samples/s", "DRAM", "from DRAM", "p50 ms", "error", "p99 ms"], lines))
+    headers = ["samples/s", "DRAM", "from DRAM", "p50 ms", "error", "p99 ms", "error"]
+    print(format_table(headers, lines))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import threading
 import numpy as np
 import pytest
 
-from tierstore._calibration import curves, profiling, traffic
+from tierstore._calibration import curves, drives, profiling, traffic
 from tierstore._calibration.curves import MeasuredCurve, Point
 from tierstore._cli.app import run
 from tierstore._memory import linux
@@ -29,6 +29,13 @@ def test_a_measured_profile_loads_again(tmp_path, capsys):
     assert linux.allowed_cpus() == cpus
 
 
+def test_a_drives_figures_are_those_of_its_timed_calls(tmp_path, monkeypatch):
+    one_ns, many_ns = [100_000] * 1001, 1_370_000 + 1000 * np.arange(-500, 501)
+    monkeypatch.setattr(drives, "_times_ns", lambda *arguments: (one_ns, many_ns))
+    drive = drives.measure_drive(str(tmp_path), 1 << 20, 1, 0.01, lambda: None)
+    assert (drive.latency_us, drive.submit_us, drive.tail_us) == (100, 10, (400, 490, 499))
+
+
 def test_a_drive_is_measured_into_the_profile_and_leaves_no_file(tmp_path, capsys):
     path = tmp_path / "mine.toml"
     assert run(["calibrate", "--tier", f"ssd={tmp_path}", "--json", "-o", str(path), *QUICK]) == 0
@@ -38,6 +45,7 @@ def test_a_drive_is_measured_into_the_profile_and_leaves_no_file(tmp_path, capsy
     )
     assert (drive.name, drive.latency_us) == ("ssd", measured["latency_us"])
     assert drive.reads_per_second == measured["reads_per_second"]
+    assert list(drive.tail_us) == measured["tail_us"]
     assert measured["engine"] in drive.source
     assert list(tmp_path.iterdir()) == [path]
 

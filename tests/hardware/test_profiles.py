@@ -150,6 +150,8 @@ def test_a_version_2_file_opens_with_its_flash_tier_and_survives_saving(tmp_path
     assert profile.tiers[1] == drive
     assert (drive.latency_at(0), drive.peak_gb_per_s) == (50_000, 0.0512)
     assert drive.scaled_to(0.1024).reads_per_second == pytest.approx(2e5)
+    slow_at_times = dataclasses.replace(drive, tail_us=[10, 300])
+    profile = dataclasses.replace(profile, tiers=[profile.tiers[0], slow_at_times])
     save_profile(profile, tmp_path / "p.toml")
     assert load_profile(tmp_path / "p.toml") == profile
 
@@ -157,6 +159,7 @@ def test_a_version_2_file_opens_with_its_flash_tier_and_survives_saving(tmp_path
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
+        ('kind = "flash"', 'kind = "flash"\ntail_us = [-1]', "tail_us must be at least 0"),
         ('kind = "flash"', "", "\"memory\" has the key 'latency_us'"),
         ('kind = "flash"', 'kind = "tape"', "kind must be one of"),
         ("latency_us = 50", "", "lacks the key 'latency_us'"),

@@ -74,6 +74,28 @@ def test_a_request_reads_each_page_of_a_drive_once_and_all_at_a_time(tmp_path):
     assert found.request_latency_ms.p50 == pytest.approx((105.6 + 9 * 30) / 1000)
 
 
+@pytest.mark.parametrize("load", [None, 1])
+def test_a_drives_tail_lengthens_p99_and_only_of_requests_that_read_it(steady, load):
+    uneven = dataclasses.replace(DRIVE, tail_us=[200, 1000, 5000])
+    options = STEADY | {"samples_per_second": load}
+    even, found = (modelled(steady, d, **options).request_latency_ms for d in (DRIVE, uneven))
+    assert (found.p50, found.p99) == pytest.approx((even.p50, even.p99 + 1), rel=0.02)
+    assert modelled(steady, uneven, **options | {"dram": "100%"}).request_latency_ms.p99 < 0.01
+
+
+def test_requests_queue_behind_one_that_the_drive_is_slow_to_serve(steady):
+    random, count = np.random.default_rng(1), 100_000
+    # One request in 100 stalls for 1 ms or more, and one in 1000 for 5 ms.
+    stalls = np.interp(-np.log10(random.random(count)), [1, 2, 3], [0, 1, 5])
+    latencies, wait = [], 0.0
+    for service, gap in zip(0.1988 + stalls, random.exponential(0.5, count), strict=True):
+        latencies.append(wait + service)
+        wait = max(wait + service - gap, 0)
+    uneven = dataclasses.replace(DRIVE, tail_us=[0, 1000, 5000])
+    found = modelled(steady, uneven, samples_per_second=20_000, **STEADY).request_latency_ms
+    assert (found.p50, found.p99) == pytest.approx(np.percentile(latencies, [50, 99]), rel=0.12)
+
+
 def test_a_large_models_buffer_spares_the_drive_as_a_plain_queue_of_pages_does(tmp_path):
     rows, options = 1 << 17, {"dram": 0, "batch": 4096, "samples_per_second": 100}
     ids = np.random.default_rng(0).integers(rows // 2, size=1 << 17)

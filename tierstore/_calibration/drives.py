@@ -1,6 +1,5 @@
 """Measures a drive, and a core's own times, by timing the lookups of a real store."""
 
-import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +24,8 @@ _REQUEST_READS, _DEEP_READS = 128, 2048
 _CACHED_ROWS, _CACHED_LOOKUPS = 256, 2048
 # A server is idle between requests, and a core and a drive both take time to wake.
 _PAUSE_SECONDS = 0.002
+# The paced calls get as long as a tier of memory does in all, since a tail needs many.
+_PACED_STEPS, _TAIL_PERCENTILES = 8, (90, 99, 99.9)
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class MeasuredDrive:
     reads_per_second: float
     block_bytes: int
     submit_us: float
+    tail_us: tuple[float, ...]
 
 
 def measure_drive(
@@ -54,7 +56,9 @@ def measure_drive(
     paced, deep = ids[: len(ids) // 2], np.array_split(ids[len(ids) // 2 :], threads)
     with Store({"t": table}, tiers, "static", interval_seconds=None, threads=1) as store:
         on_step()
-        one_ns, many_ns = _medians_ns(store, paced, _REQUEST_READS, 4 * seconds, _PAUSE_SECONDS)
+        times_ns = _times_ns(store, paced, _REQUEST_READS, _PACED_STEPS * seconds, _PAUSE_SECONDS)
+        one_ns, many_ns = np.median(times_ns, axis=1).tolist()
+        tail_ns = np.percentile(times_ns[1], _TAIL_PERCENTILES) - many_ns
         submit_ns = max(many_ns - one_ns, 1) / (_REQUEST_READS - 1)
         on_step()
         start = time.perf_counter()
@@ -77,6 +81,7 @@ def measure_drive(
         reads_per_second=round(max(peak, 1e9 / submit_ns)),
         block_bytes=max(1 << (stats.bytes_read // stats.reads).bit_length() - 1, _BLOCK_BYTES),
         submit_us=round(submit_ns / 1000, 2),
+        tail_us=tuple(np.round(tail_ns / 1000).tolist()),
     )
 
 
@@ -86,13 +91,14 @@ def measure_core(seconds: float) -> tuple[float, float]:
     ids = np.random.default_rng(0).integers(_CACHED_ROWS, size=256 * _CACHED_LOOKUPS)
     rows = {"t": np.ones((_CACHED_ROWS, _DIM), np.float32)}
     with Store(rows, tiers, "static", interval_seconds=None, threads=1) as store:
-        call_ns, many_ns = _medians_ns(store, ids, _CACHED_LOOKUPS, seconds, 0)
+        times_ns = _times_ns(store, ids, _CACHED_LOOKUPS, seconds, 0)
+    call_ns, many_ns = np.median(times_ns, axis=1).tolist()
     return round(call_ns), round(max(many_ns - call_ns, 0) / _CACHED_LOOKUPS, 1)
 
 
-def _medians_ns(
+def _times_ns(
     store: Store, ids: NDArray[np.int64], many: int, seconds: float, pause_seconds: float
-) -> tuple[float, float]:
+) -> tuple[list[int], list[int]]:
     """Time calls of one id and of `many` in turns, until the time or the ids run out."""
     offsets = {1: np.arange(2), many: np.arange(0, many + 1, _BAG_IDS)}
     times: dict[int, list[int]] = {1: [], many: []}
@@ -107,4 +113,4 @@ def _medians_ns(
             times[len(some)].append(time.perf_counter_ns() - start)
         if time.perf_counter() > end:
             break
-    return statistics.median(times[1]), statistics.median(times[many])
+    return times[1], times[many]

@@ -109,7 +109,8 @@ def _print_calibration(result: Calibration) -> None:
         terminal.print_text(
             f"{name}, through {drive.engine}: {drive.latency_us:g} us for one read, "
             f"{drive.submit_us:g} us for each further one, and at most "
-            f"{drive.reads_per_second:,.0f} reads of {drive.block_bytes:,} bytes a second."
+            f"{drive.reads_per_second:,.0f} reads of {drive.block_bytes:,} bytes a second. "
+            f"One request in 100 waits {drive.tail_us[1]:,.0f} us longer than the median."
         )
     profile = result.profile
     terminal.print_text(

@@ -48,7 +48,6 @@ class Server:
         self._random = np.random.default_rng(seed)
         blocks = drive_bytes / [drive.block_bytes for drive in drives.values()]
         self._reads = np.ascontiguousarray(np.floor(blocks + self._random.random(blocks.shape)))
-        self._first_ns = np.array([drive.latency_us * 1e3 for drive in drives.values()])
         self._submit_ns = np.array([drive.submit_us * 1e3 for drive in drives.values()])
         # Moves come all through the epoch, and leave the requests the rest of the drive.
         moving = [demand.moved_bytes[k] / drive.block_bytes for k, drive in drives.items()]
@@ -56,10 +55,15 @@ class Server:
         free = rates - np.multiply(moving, load.samples_per_second or 0)
         self._read_ns = 1e9 / np.maximum(free, _LEAST_FREE_SHARE * rates)
         further_ns = (self._reads - 1) * np.maximum(1e9 / rates, self._submit_ns)
-        self._wait_ns = ((self._first_ns + further_ns) * (self._reads > 0)).max(axis=1, initial=0)
-        self._own_ns = (
-            profile.call_ns + float(self._wait_ns.mean())
-        ) / load.request_samples + profile.lookup_ns * demand.lookups
+        # The arrivals pass through the picked requests in order, and each has its own luck.
+        self._picks = np.arange(ARRIVALS) * len(self._core_ns) // ARRIVALS
+        self._first_ns = np.empty((ARRIVALS, len(drives)))
+        for column, drive in enumerate(drives.values()):
+            self._first_ns[:, column] = self._random.permutation(_first_reads_ns(drive))
+        waits_ns = (self._first_ns + further_ns[self._picks]) * (self._reads[self._picks] > 0)
+        self._wait_ns = waits_ns.max(axis=1, initial=0)
+        call_ns = profile.call_ns + float(self._wait_ns.mean())
+        self._own_ns = call_ns / load.request_samples + profile.lookup_ns * demand.lookups
 
     def utilisation(self, samples_per_second: float) -> tuple[list[float], float]:
         """Return the share of each tier's peak that a load takes, and the share of the cores."""
@@ -97,10 +101,9 @@ class Server:
     def latencies_ns(self) -> Floats:
         """Return how long requests take under the load or, if there is none, one at a time."""
         if self._load.gaps_seconds is None:
-            return self._core_ns + self._wait_ns
-        count = len(self._core_ns)
+            return self._core_ns[self._picks] + self._wait_ns
         nearby = self._random.integers(_NEIGHBOURS, size=ARRIVALS)
-        picks = (np.arange(ARRIVALS) * count // ARRIVALS + nearby) % count
+        picks = (self._picks + nearby) % len(self._core_ns)
         return _simulate(
             self._load.gaps_seconds * 1e9,
             self._core_ns[picks],
@@ -110,6 +113,13 @@ class Server:
             self._submit_ns,
             min(self._profile.cores, ARRIVALS),
         )
+
+
+def _first_reads_ns(drive: Flash) -> Floats:
+    """Return `ARRIVALS` evenly spaced quantiles of a request's wait for its first read."""
+    nines = -np.log10((np.arange(ARRIVALS) + 0.5) / ARRIVALS)  # 2 is the 99th percentile
+    known = [np.log10(2), *range(1, len(drive.tail_us) + 1)]
+    return 1e3 * (drive.latency_us + np.interp(nines, known, [0, *drive.tail_us]))
 
 
 @jit
@@ -122,20 +132,23 @@ def _simulate(
     submit_ns: Floats,
     workers: int,
 ) -> Floats:
-    """Return each request's time from its arrival to its end. `reads` is ``[requests, drives]``."""
-    workers_free, drives_free = [0.0] * workers, np.zeros(len(first_ns))
+    """Return each request's time from its arrival to its end.
+
+    `reads` and `first_ns` are ``[requests, drives]``.
+    """
+    workers_free, drives_free = [0.0] * workers, np.zeros(len(read_ns))
     latencies_ns, now = np.empty(len(gaps_ns)), 0.0
     for i in range(len(gaps_ns)):
         now += gaps_ns[i]
         queued = max(workers_free[0] - now, 0.0)
         ready = queued  # times are from the arrival, so that a long gap costs no precision
-        for d in range(len(first_ns)):
+        for d in range(len(read_ns)):
             if reads[i, d] > 0:
                 turn = max(drives_free[d] - now, queued)
                 drives_free[d] = now + turn + reads[i, d] * read_ns[d]
                 further = reads[i, d] - 1
                 last = max(turn + further * read_ns[d], queued + further * submit_ns[d])
-                ready = max(ready, last + first_ns[d])
+                ready = max(ready, last + first_ns[i, d])
         latencies_ns[i] = ready + core_ns[i]
         heapq.heapreplace(workers_free, now + latencies_ns[i])
     return latencies_ns

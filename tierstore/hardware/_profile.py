@@ -116,12 +116,15 @@ class Flash(Curve):
         The least that a read fetches.
     submit_us
         A core's own time for each further read that it has in flight.
+    tail_us
+        How much longer than the median one request in 10, in 100, and so on, waits for the drive.
     """
 
     latency_us: float
     reads_per_second: float
     block_bytes: int = 4096
     submit_us: float = 0.0
+    tail_us: Sequence[float] = (0.0,)
     bandwidth_gb_per_s: Sequence[float] = field(init=False, repr=False)
     latency_ns: Sequence[float] = field(init=False, repr=False)
 
@@ -131,6 +134,7 @@ class Flash(Curve):
             "reads_per_second": check_float("reads_per_second", self.reads_per_second, 1, 1e12),
             "block_bytes": check_int("block_bytes", self.block_bytes, 1, 16 * MIB),
             "submit_us": check_float("submit_us", self.submit_us, 0, 1e9),
+            "tail_us": tuple(sorted(_figures("tail_us", self.tail_us, 0))),
         }
         peak = self.reads_per_second * self.block_bytes / 1e9
         _set(self, **checked, bandwidth_gb_per_s=[peak], latency_ns=[self.latency_us * 1000])
