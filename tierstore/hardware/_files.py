@@ -2,18 +2,14 @@
 
 import dataclasses
 import os
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from tierstore._base.checks import check_choice
-from tierstore._base.errors import (
-    FileFormatError,
-    InvalidTypeError,
-    TierStoreError,
-    UnknownNameError,
-)
+from tierstore._base.errors import FileFormatError, InvalidTypeError, UnknownNameError
 from tierstore._base.files import check_path, explained, replacing
 from tierstore._base.sizes import parse_size
 from tierstore._base.text import read_toml
@@ -45,7 +41,7 @@ def load_profile(name_or_path: str | os.PathLike[str] = DEFAULT_PRESET) -> Profi
     document = read_toml(path)
     try:
         return _from_document(document, path.stem)
-    except (TierStoreError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError) as error:
         raise FileFormatError(f"{path} is not a usable hardware profile: {error}") from error
 
 
@@ -74,30 +70,25 @@ def _from_document(document: dict[str, Any], default_name: str) -> Profile:
         raise FileFormatError(
             f"it has version {version!r}; this tierstore reads the numbers 1 to {FORMAT_VERSION}"
         )
-    _check_keys("the file", document, {"version": True, "host": True, "tiers": True, "name": False})
-    host, tiers = document["host"], document["tiers"]
-    _check_keys("[host]", host, _keys(Profile, "name", "tiers"))
-    if not isinstance(tiers, list) or not all(isinstance(tier, dict) for tier in tiers):
-        raise FileFormatError("each tier must be written as [[tiers]]")
+    return _build(_join, "the file", {"name": default_name} | document)
+
+
+def _join(version: int, name: str, host: Any, tiers: Any) -> Profile:
+    if not isinstance(tiers, list) or not all(isinstance(part, dict) for part in (host, *tiers)):
+        raise FileFormatError("it needs one [host], and each tier written as [[tiers]]")
     curves = []
     for tier in tiers:
         kind = check_choice("kind", tier.pop("kind", "memory"), _KINDS)
-        _check_keys(f'[[tiers]] of kind = "{kind}"', tier, _keys(_KINDS[kind]))
-        curves.append(_KINDS[kind](**tier))
+        curves.append(_build(_KINDS[kind], f'[[tiers]] of kind = "{kind}"', tier))
     host["cpu_cache_bytes"] = parse_size("cpu_cache_bytes", host.get("cpu_cache_bytes", 0))
-    return Profile(name=document.get("name", default_name), tiers=curves, **host)
+    return _build(Profile, "[host]", host, name=name, tiers=curves)
 
 
-def _keys(kind: type[Curve | Profile], *elsewhere: str) -> dict[str, bool]:
-    """Return the keys of the table that describes `kind`, and whether each is required."""
-    keys = (key for key in dataclasses.fields(kind) if key.init and key.name not in elsewhere)
-    return {key.name: key.default is dataclasses.MISSING for key in keys}
-
-
-def _check_keys(what: str, table: object, keys: dict[str, bool]) -> None:
-    if not isinstance(table, dict):
-        raise FileFormatError(f"{what} must be a table, not {table!r}")
-    if unknown := [key for key in table if key not in keys]:
+def _build(make: Any, what: str, table: dict[str, Any], **given: Any) -> Any:
+    """Call `make` with a table, whose keys must be its other parameters."""
+    keys = {name: key for name, key in signature(make).parameters.items() if name not in given}
+    if unknown := [name for name in table if name not in keys]:
         raise FileFormatError(f"{what} has the key {unknown[0]!r}; it takes {', '.join(keys)}")
-    if absent := [key for key, required in keys.items() if required and key not in table]:
+    if absent := [n for n, key in keys.items() if key.default is key.empty and n not in table]:
         raise FileFormatError(f"{what} lacks the key {absent[0]!r}")
+    return make(**table, **given)

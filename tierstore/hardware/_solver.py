@@ -3,13 +3,10 @@
 A gigabyte a second is a byte a nanosecond, so no unit is ever converted.
 """
 
-import bisect
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tierstore._base.checks import check_float
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
@@ -49,7 +46,19 @@ def solve(profile: Profile, shares: Iterable[float]) -> Solution:
     shares
         One weight for each tier, such as ``[3, 1]`` or the bytes that each was asked for.
     """
-    return settle(profile, _normalised(profile, shares).tolist())
+    if not isinstance(profile, Profile):
+        raise InvalidTypeError(f"profile must be a Profile, from load_profile, not {profile!r}")
+    if not isinstance(shares, Iterable):
+        raise InvalidTypeError(f"shares must be a list of numbers, not {shares!r}")
+    weights = np.array([check_float("a share", share, 0) for share in shares])
+    if len(weights) != len(profile.tiers):
+        raise InvalidValueError(
+            f"profile {profile.name!r} has {len(profile.tiers)} tiers, not {len(weights)}"
+        )
+    if not weights.any():
+        raise InvalidValueError("at least one share must be above 0")
+    weights /= weights.max()
+    return settle(profile, (weights / weights.sum()).tolist())
 
 
 def settle(profile: Profile, split: list[float]) -> Solution:
@@ -64,17 +73,10 @@ def settle(profile: Profile, split: list[float]) -> Solution:
     ceiling = min(tier.peak_gb_per_s / f for f, tier in used)
     throughput, queueing_ns = ceiling, in_flight_bytes / ceiling - mean_ns(ceiling)
     if queueing_ns < 0:
-        # The mean latency is linear between these knots, so the root is a quadratic's.
-        points = (min(load / f, ceiling) for f, tier in used for load in tier.bandwidth_gb_per_s)
-        knots = sorted({0.0, *points})
-        above = bisect.bisect_left(
-            knots, in_flight_bytes, hi=len(knots) - 1, key=lambda x: x * mean_ns(x)
-        )
-        start, end = knots[above - 1 : above + 1]
-        start_ns = mean_ns(start)
-        slope = max(mean_ns(end) - start_ns, 0) / (end - start)
-        linear, missing = start_ns + slope * start, in_flight_bytes - start * start_ns
-        throughput = start + 2 * missing / (linear + math.sqrt(linear**2 + 4 * slope * missing))
+        low = 0.0  # the bytes in flight rise with the throughput, so halving finds it
+        while low < (middle := (low + throughput) / 2) < throughput:
+            too_few = middle * mean_ns(middle) < in_flight_bytes
+            low, throughput = (middle, throughput) if too_few else (low, middle)
     loads = [(f * throughput, tier) for f, tier in zip(split, profile.tiers, strict=True)]
     latency_ns = [tier.latency_at(load) for load, tier in loads]
     if queueing_ns > 0:
@@ -106,19 +108,3 @@ def best_split(profile: Profile) -> Solution:
 def bytes_in_flight(profile: Profile) -> float:
     """Return the bytes that all cores together have asked for and not yet received."""
     return profile.cores * profile.lines_in_flight * CACHE_LINE_BYTES
-
-
-def _normalised(profile: Profile, shares: Iterable[float]) -> NDArray[np.float64]:
-    if not isinstance(profile, Profile):
-        raise InvalidTypeError(f"profile must be a Profile, from load_profile, not {profile!r}")
-    if not isinstance(shares, Iterable):
-        raise InvalidTypeError(f"shares must be a list of numbers, not {shares!r}")
-    weights = np.array([check_float("a share", share, 0) for share in shares])
-    if len(weights) != len(profile.tiers):
-        raise InvalidValueError(
-            f"profile {profile.name!r} has {len(profile.tiers)} tiers, not {len(weights)}"
-        )
-    if not weights.any():
-        raise InvalidValueError("at least one share must be above 0")
-    weights /= weights.max()
-    return weights / weights.sum()
