@@ -8,93 +8,76 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from tierstore._base.errors import FileFormatError, UnknownNameError
 from tierstore.traces._core.blocks import Bags
-from tierstore.traces._core.ids import NEGATIVE, blaming, parse_integers, refuse_any, show
+from tierstore.traces._core.ids import NEGATIVE, blaming, parse_integers, refuse_any
 from tierstore.traces._core.names import find_columns, fold
 from tierstore.traces._parsing.sniffing import COMMENT, Dialect, sniff
 from tierstore.traces._parsing.source import Records, Selection, Source
-from tierstore.traces._parsing.text import Rows, read_head, read_rows
+from tierstore.traces._parsing.text import read_head, read_rows
 
 _COUNTS = 13
 _NAMES = [f"C{number}" for number in range(1, 27)]
 _HASH = re.compile(r"[0-9a-fA-F]{8}")
 
 
-class _Copy(NamedTuple):
-    dialect: Dialect
-    names: list[str]
-    """Of every column. Those that hold no ids go by their positions."""
-    stripped: bool
-    """Whether lines end at their last id, rather than keep their empty fields."""
-    hashed: bool
-    """Whether ids look as Criteo published them."""
-    base: int
-    """10 for a copy whose ids have been renumbered."""
-
-    def find(self, path: Path, selection: Selection) -> tuple[int, ...]:
-        positions = find_columns(path, selection.columns or _NAMES, self.names)
-        if others := [at for at in positions if self.names[at] not in _NAMES]:
-            first = self.names.index("C1")
-            raise UnknownNameError(f"column {others[0]} of {path} holds no ids; C1 is at {first}")
-        return positions
-
-
 def recognises(path: Path, selection: Selection) -> bool:
     """Tell whether a file is Criteo's, and nothing but its id columns is asked for."""
     try:
-        return bool((copy := _examine(path)) and copy.hashed and copy.find(path, selection))
-    except UnknownNameError:
+        return bool(read(path, selection, only_hashed=True))
+    except (FileFormatError, UnknownNameError):
         return False
 
 
-def read(path: Path, selection: Selection) -> Source:
-    if not (copy := _examine(path)):
+def read(path: Path, selection: Selection, *, only_hashed: bool = False) -> Source:
+    """If `only_hashed`, refuse a copy whose ids do not look as Criteo published them."""
+    dialect = sniff(path, among=[max("\t,;|", key=read_head(path).count)])
+    head, names = dialect.records, _column_names(dialect)
+    pairs = (pair for cells in head for pair in zip(names, cells, strict=False))
+    ids, width = [cell for name, cell in pairs if cell and name in _NAMES], len(names)
+    hashes, decimal = sum(bool(_HASH.fullmatch(cell)) for cell in ids), all(map(str.isdigit, ids))
+    fits = 2 * sum(width - 8 <= len(cells) <= width + 1 for cells in head) >= len(head)
+    hashed = fits and hashes > 0.9 * len(ids) and not decimal
+    if not names or (only_hashed and not hashed):
         raise FileFormatError(
             f"{path}, line 1: this is not Criteo's layout of a label, 13 counts and 26 "
             "hexadecimal ids; read other logs with --format delimited and --columns"
         )
-    positions, dialect, width = copy.find(path, selection), copy.dialect, len(copy.names)
+    positions, first_id = find_columns(path, selection.columns or _NAMES, names), names.index("C1")
+    if others := [at for at in positions if names[at] not in _NAMES]:
+        raise UnknownNameError(f"column {others[0]} of {path} holds no ids; C1 is at {first_id}")
+    # One short line among many whole ones is damage, not a habit of whatever wrote the file.
+    often_short = sum(len(cells) < width for cells in head) > len(head) / 50
+    stripped = dialect.delimiter == "\t" and all(cells[-1] for cells in head) and often_short
+    base = 10 if decimal and hashes < len(ids) else 16  # some copies are renumbered
 
     def records() -> Iterator[Records]:
         skipped = COMMENT if dialect.commented else None
         for rows in read_rows(path, dialect.delimiter, dialect.first_line, skipped):
-            least = np.full(len(rows), copy.names.index("C1") if copy.stripped else width)
+            least = np.full(len(rows), first_id if stripped else width)
             if rows.unterminated:  # then a short last line may as well be cut as stripped
                 least[-1] = width
             rows.check_widths(least, width)
+            last = width - 1 if hashed and rows.unterminated else None
             with blaming(rows.locate):
-                block = [_ids(rows, position, copy) for position in positions]
+                block = [_ids(rows.column(at), names[at], base, at == last) for at in positions]
             yield Records(block, rows.locate)
 
-    return Source(tuple(copy.names[at] for at in positions), records, positions)
+    return Source(tuple(names[at] for at in positions), records, positions)
 
 
-def _examine(path: Path) -> _Copy | None:
-    dialect = sniff(path, among=[max("\t,;|", key=read_head(path).count)])
+def _column_names(dialect: Dialect) -> list[str]:
+    """Return none for another layout. Columns that hold no ids go by their positions."""
     header, rows = [fold(name).upper() for name in dialect.header or ()], dialect.records
-    if not rows:
-        return None
-    if not set(header) >= set(_NAMES):
-        if "C1" in header or not _COUNTS <= (first_id := _find_first_id(rows)) <= _COUNTS + 2:
-            return None
-        header = [""] * first_id + _NAMES
+    if rows and "C1" not in header and _COUNTS <= (first := _find_first_id(rows)) <= _COUNTS + 2:
+        header = [""] * first + _NAMES
     names = [name if name in _NAMES else str(at) for at, name in enumerate(header)]
-    pairs = (pair for cells in rows for pair in zip(names, cells, strict=False))
-    ids, width = [cell for name, cell in pairs if cell and name[0] == "C"], len(names)
-    hashes, decimal = sum(bool(_HASH.fullmatch(cell)) for cell in ids), all(map(str.isdigit, ids))
-    fits = 2 * sum(width - 8 <= len(cells) <= width + 1 for cells in rows) >= len(rows)
-    hashed = fits and hashes > 0.9 * len(ids) and not decimal
-    # One short line among many whole ones is damage, not a habit of whatever wrote the file.
-    often_short = sum(len(cells) < width for cells in rows) > len(rows) / 50
-    stripped = dialect.delimiter == "\t" and all(cells[-1] for cells in rows) and often_short
-    base = 10 if decimal and hashes < len(ids) else 16
-    return _Copy(dialect, names, stripped, hashed, base)
+    return names if rows and set(names) >= set(_NAMES) else []
 
 
 def _find_first_id(rows: list[list[str]]) -> int:
@@ -109,13 +92,12 @@ def _find_first_id(rows: list[list[str]]) -> int:
     return min([by_width, *usual])
 
 
-def _ids(rows: Rows, position: int, copy: _Copy) -> Bags:
-    cells = rows.column(position)
+def _ids(cells: pa.Array, name: str, base: int, ends_file: bool) -> Bags:
     sizes = pc.binary_length(cells).to_numpy()
-    numbers, _, kinds = parse_integers(cells, copy.base)
+    numbers, _, kinds = parse_integers(cells, base)
     bad = (sizes > 0) & (kinds >= NEGATIVE)
-    if rows.unterminated and copy.hashed:
-        bad[-1] |= 0 < sizes[-1] < 8 and position == len(copy.names) - 1
-    name, kind = copy.names[position], "hexadecimal" if copy.base == 16 else "decimal"
-    refuse_any(bad, lambda at: f"{name} is {show(cells, at)}, which is not a whole {kind} id")
+    if ends_file:  # with no line break after it, a short hash was cut
+        bad[-1] |= 0 < sizes[-1] < 8
+    kind = "hexadecimal" if base == 16 else "decimal"
+    refuse_any(bad, cells, f"{name} is {{}}, which is not a whole {kind} id")
     return Bags.from_lengths(sizes > 0, numbers[sizes > 0])

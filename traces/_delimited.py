@@ -15,7 +15,7 @@ from tierstore.traces._core.blocks import Bags
 from tierstore.traces._core.ids import blaming
 from tierstore.traces._core.names import TYPE, is_position
 from tierstore.traces._parsing.cells import CellReader
-from tierstore.traces._parsing.sniffing import COMMENT, sniff
+from tierstore.traces._parsing.sniffing import COMMENT, ONE_NAME, sniff
 from tierstore.traces._parsing.source import Records, Selection, Source, choose_columns
 from tierstore.traces._parsing.text import Rows, read_rows
 
@@ -56,7 +56,7 @@ def read(path: Path, selection: Selection) -> Source:
                 block = [_ids(readers[at], names[at], rows.column(at)) for at in positions]
             ordering = (None if at is None else rows.column(at) for at in (bag, time))
             yield Records(block, rows.locate, *ordering)
-        if not header and len(names) == 1:
+        if len(names) == 1 and not (header and re.fullmatch(ONE_NAME, header[0])):
             spaced = sum(bool(re.match(r"[^\[({].*[\s,]", cells[0])) for cells in first)
             if readers[0].holds_lists or 2 * spaced > len(first):
                 warnings.append(

@@ -19,7 +19,7 @@ from tierstore.traces import (
 )
 from tierstore.traces._parsing import text
 from tierstore.traces._parsing.files import read_start
-from tierstore.traces._parsing.sniffing import sniff
+from tierstore.traces._parsing.sniffing import ONE_NAME, sniff
 from tierstore.traces._parsing.source import Selection, Source
 
 READERS: dict[str, Callable[[Path, Selection], Source]] = {
@@ -41,7 +41,7 @@ _WITH_COLUMNS = _parquet.read, _delimited.read, _jsonl.read
 
 def open_source(path: Path, format: str | None, selection: Selection) -> tuple[str, Source] | None:
     """Return a file's format and its source, or None if it is empty, as parts of a set can be."""
-    head = read_start(path, 4096)
+    head = read_start(path)
     if not head and format not in ("native", "parquet") and path.suffix != ".parquet":
         return None
     if format in _raw.RECORDS and head.startswith(_numpy.MAGIC):  # its header would pass for ids
@@ -52,7 +52,7 @@ def open_source(path: Path, format: str | None, selection: Selection) -> tuple[s
             f"--bag and --time need delimited text, JSON Lines or Parquet; {path} is read as {name}"
         )
     source = READERS[name](path, selection)
-    return "native" if source.stored.declarations else name, source
+    return "native" if source.declarations else name, source
 
 
 def _detect_binary(path: Path, head: bytes) -> str | None:
@@ -63,7 +63,7 @@ def _detect_binary(path: Path, head: bytes) -> str | None:
     if head.startswith(b"PK\x03\x04"):
         if b".npy" in head:
             return "npz"
-        if b"data.pkl" in head or b"/version" in head or b"/.format_version" in head:
+        if re.search(rb"data\.pkl|/version|/\.format_version", head):
             return "dlrm_datasets"
         raise FileFormatError(
             f"{path} is a zip archive or a workbook; unpack it, or save it as CSV or Parquet"
@@ -73,7 +73,7 @@ def _detect_binary(path: Path, head: bytes) -> str | None:
     if _raw.is_oracle_general(head):
         return "oracle-general"
     # Random bytes are 8% control characters. A stray one in text gets its line number later.
-    decoded = head.decode(encoding := text.find_encoding(path), "replace")
+    decoded = head.decode(encoding := text.find_encoding(head), "replace")
     is_binary = len(re.findall(r"[\x00\x02-\x08\x0e-\x19]", decoded)) > len(decoded) // 50
     unmarked = encoding.lower().endswith(("le", "be"))  # then keys can pass for Chinese in UTF-16
     if is_binary or (unmarked and sum(map(str.isascii, decoded)) < 0.8 * len(decoded)):
@@ -87,7 +87,7 @@ def _detect_binary(path: Path, head: bytes) -> str | None:
 
 def _detect_text(path: Path, selection: Selection) -> str:
     head = text.read_head(path)
-    if re.match(r'\s*+((#|//).*+\s*+)*+(\[\s*)?\{\s*("[^\n]*"\s*:|\}\s*\{\s*")', head):
+    if re.match(r"""\s*+((#|//).*+\s*+)*+(\[\s*)?\{\s*(["'].*["']\s*:|\}\s*\{\s*")""", head):
         return "jsonl"
     if selection.ordered:
         return "delimited"
@@ -97,7 +97,7 @@ def _detect_text(path: Path, selection: Selection) -> str:
         return "criteo"
     if not selection.columns and _sequences.is_likely(path):
         header = sniff(path, selection.names).header
-        if not header or not (selection.names or re.fullmatch(r"\S+", " ".join(header))):
+        if not header or not (selection.names or re.fullmatch(ONE_NAME, " ".join(header))):
             raise FileFormatError(
                 f"the lines of {path} differ in length, and their first field never repeats: if "
                 "it is an owner, such as a user, that the ids follow, pass --format sequences; "

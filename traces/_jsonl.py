@@ -69,4 +69,4 @@ def _column(objects: list[dict[str, Any]], name: str) -> pa.Array:
     except (pa.ArrowException, UnicodeError):
         sound = [_are_ids(value if type(value) is list else [value]) for value in values]
         problem = f"{name!r} is not a number, a string of Unicode or a list of them"
-        raise BadValue(sound.index(all(sound)), problem) from None
+        raise BadValue(problem, sound.index(all(sound))) from None

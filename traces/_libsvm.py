@@ -4,15 +4,16 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import pyarrow.compute as pc
 
 from tierstore._base.errors import FileFormatError
 from tierstore.traces._core.blocks import Bags
-from tierstore.traces._core.ids import BadValue, blaming, by_sample, show
+from tierstore.traces._core.ids import blaming, by_sample, refuse_any
 from tierstore.traces._core.names import find_columns
 from tierstore.traces._parsing.cells import matches
 from tierstore.traces._parsing.source import Records, Selection, Source
-from tierstore.traces._parsing.text import BLANKS, BLOCK_CHARACTERS, Rows, read_rows
+from tierstore.traces._parsing.text import BLANKS, BLOCK_CHARACTERS, Rows, read_head, read_rows
 
 MAX_FIELDS = 1024
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|nan|NaN|-?inf"
@@ -20,7 +21,9 @@ _ENTRIES = {
     "libsvm": rf"(?P<id>[^\s:]+):(?:{_NUMBER})",
     "libffm": rf"(?P<field>\d{{1,9}}):(?P<id>[^\s:]+):(?:{_NUMBER})",
 }
-_NOT_ENTRIES = re.compile(r"#.*|qid:\S*")
+# Comments, SVMlight's marks, and the spaces among the labels of "3, 7 12:1".
+_NOT_ENTRIES = re.compile(r"#.*|(qid|sid|cost):\S*|(?<=\d,) +(?=\d+(?![\d:]))")
+_HEADER = re.compile(r"(\d+ \d+ \d+|Data) *\n")  # of the XML Repository's files, and LSHTC's
 
 
 def recognise(head: str, selection: Selection) -> str | None:
@@ -37,12 +40,23 @@ def recognise(head: str, selection: Selection) -> str | None:
 
 def read_libsvm(path: Path, selection: Selection) -> Source:
     find_columns(path, selection.columns, ["keys"])
+    # XGBoost's label:weight looks like the first entry of a line that has no label. But labels
+    # are few, and ids ascend.
+    head = _NOT_ENTRIES.sub("", read_head(path))
+    pairs = re.findall(r"(?m)^([-+.\d]+):\S+(?:[ \t]+(\d+):)?", head)
+    labels = {"-1", "+1", "0", "1", *re.findall(r"(?m)^([^\s:]+)\s", head)}
+    weighted = bool(pairs) and (
+        labels >= {first for first, _ in pairs}
+        or any(not a.isdigit() or (b and int(a[:20]) >= int(b[:20])) for a, b in pairs)
+    )
+    meaning = "label:weight" if weighted else "an id, in a line with no label"
+    warning = f"In {path.name}, a first field with a colon is read as {meaning}."
 
     def records() -> Iterator[Records]:
-        for rows, entries in _entries(path, "libsvm"):
+        for rows, entries in _entries(path, "libsvm", weighted=weighted):
             yield Records([Bags(entries.offsets, entries.ids.field("id"))], rows.locate)
 
-    return Source(("keys",), records, (0,))
+    return Source(("keys",), records, (0,), [warning] if pairs else [])
 
 
 def read_libffm(path: Path, selection: Selection) -> Source:
@@ -67,12 +81,15 @@ def read_libffm(path: Path, selection: Selection) -> Source:
     return Source(tuple(map(str, chosen)), records, chosen)
 
 
-def _entries(path: Path, format: str, characters: int | None = None) -> Iterator[tuple[Rows, Bags]]:
+def _entries(
+    path: Path, format: str, characters: int | None = None, *, weighted: bool = False
+) -> Iterator[tuple[Rows, Bags]]:
     shape = "id:value" if format == "libsvm" else "field:id:value"
-    for rows in read_rows(path, BLANKS, 1, _NOT_ENTRIES, characters):
-        cells = rows.without_first(~matches(rows.column(0), ":"))  # a line may lack its label
+    first_line = 2 if _HEADER.match(read_head(path)) else 1
+    for rows in read_rows(path, BLANKS, first_line, _NOT_ENTRIES, characters):
+        unlabelled = matches(rows.column(0), ":" if format == "libsvm" else ":.*:")
+        cells = rows.without_first(weighted | ~unlabelled)
         entries = pc.extract_regex(cells.ids, f"^{_ENTRIES[format]}$")
         with blaming(rows.locate), by_sample(cells):
-            if (bad := pc.index(entries.is_null(), True).as_py()) >= 0:
-                raise BadValue(bad, f"{show(cells.ids, bad)} is not {shape}")
+            refuse_any(np.asarray(entries.is_null()), cells.ids, f"{{}} is not {shape}")
         yield rows, Bags(cells.offsets, entries)

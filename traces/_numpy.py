@@ -8,12 +8,12 @@ import numpy as np
 from numpy.lib import format as npy
 
 from tierstore._base.sizes import MIB
+from tierstore.traces._core.ids import BadValue
 from tierstore.traces._core.names import listing
 from tierstore.traces._parsing.arrays import (
     Archive,
     Array,
     Features,
-    NotATrace,
     dense,
     jagged,
     read_archive,
@@ -26,20 +26,16 @@ _CRITEO_TABLES = 26
 
 
 def read_npy(path: Path, selection: Selection) -> Source:
-    warnings = []
-
     def load(archive: Archive) -> Features:
         ids = _array(archive.content)
         if ids.ndim == 2 and ids.shape[1] not in (1, _CRITEO_TABLES) and not selection.columns:
-            warnings.append(
+            archive.warnings.append(
                 f"Each column of {path.name} is read as a table. If a row is one bag of one "
                 "table, save it with numpy.savez(file, indices=array)."
             )
         return dense(ids.T if ids.ndim == 2 else ids if ids.ndim == 3 else [ids])
 
-    source = read_archive(path, selection, load)
-    source.warnings += warnings
-    return source
+    return read_archive(path, selection, load)
 
 
 def read_npz(path: Path, selection: Selection) -> Source:
@@ -54,6 +50,8 @@ def _load_npz(archive: Archive) -> Features:
         return next((_array(archive.member(members[key])) for key in keys if key in members), None)
 
     if (indices := array("indices")) is not None:
+        if "format" in members and archive.member(members["format"])[-3:] in (b"csc", b"bsr"):
+            raise BadValue("a sparse matrix must be stored by rows: save its tocsr()")
         offsets, lengths = array("offsets", "indptr"), array("lengths")
         names = _names(archive.member(members["tables"])) if "tables" in members else []
         if offsets is None and lengths is None:
@@ -62,7 +60,7 @@ def _load_npz(archive: Archive) -> Features:
     if (ids := array("x_cat", "x_cat_t")) is not None:  # Criteo, as facebookresearch/dlrm saves it
         return dense(ids.T if "x_cat" in members else ids)
     if not (stored and all(map(str.isdecimal, stored))):  # else as MLPerf does, a table in each
-        raise NotATrace(
+        raise BadValue(
             "it needs an array named indices or X_cat, or arrays named 0, 1 and so on, and it has "
             + (listing(list(stored)) or "none")
         )
@@ -85,5 +83,5 @@ def _array(content: memoryview) -> Array:
 def _names(content: memoryview) -> list[str]:
     data, _, _, dtype = _header(content)
     if dtype.kind not in "US" or len(data) > 16 * MIB:
-        raise NotATrace("its array named tables must hold the tables' names as strings")
+        raise BadValue("its array named tables must hold the tables' names as strings")
     return np.frombuffer(data, dtype).astype(str).tolist()

@@ -32,15 +32,16 @@ def is_plain(path: Path) -> bool:
 def read(path: Path, selection: Selection) -> Source:
     with _open(path) as file:
         schema, stored = file.schema_arrow, read_metadata(path, file.metadata.metadata or {})
-        times = _read_times(path, file, stored.time_column) if stored.time_column else None
-    names = schema.names
-    lists = [column for table in stored.declarations for column in table.columns if column in names]
+    names, tables = schema.names, stored.get("declarations", ())
+    if time_column := stored.pop("time_column", None):
+        stored["times"] = _read_times(path, schema, time_column)
+    lists = [column for table in tables for column in table.columns if column in names]
     positions, bag, time, warnings = choose_columns(
         path,
         dataclasses.replace(selection, declared=()) if lists else selection,
         names,
         lists=lists or [field.name for field in schema if _holds_id_lists(field)],
-        ignored=[name for name in names if name == stored.time_column or name[:8] == "__index_"],
+        ignored=[name for name in names if name == time_column or name[:8] == "__index_"],
     )
     features = tuple(names[at] for at in positions)
     wanted = list(dict.fromkeys(names[at] for at in (*positions, bag, time) if at is not None))
@@ -48,32 +49,29 @@ def read(path: Path, selection: Selection) -> Source:
         raise FileFormatError(f"{path} has two columns named {twice[0]!r}")
 
     def records() -> Iterator[Records]:
-        before, readers = 0, {name: CellReader() for name in features}
-        for batch in _batches(path, wanted):
+        readers = {name: CellReader() for name in features}
+        for before, batch in _batches(path, wanted):
             locate, block = counting(path, "row", before), []
             for name, reader in readers.items():
                 with blaming(locate, name):
                     block.append(reader.typed(batch.column(name)))
             ordering = (None if at is None else batch.column(names[at]) for at in (bag, time))
             yield Records(block, locate, *ordering)
-            before += batch.num_rows
 
-    return Source(features, records, positions, warnings, stored, times)
+    return Source(features, records, positions, warnings, **stored)
 
 
-def _read_times(path: Path, file: pq.ParquetFile, name: str) -> RequestTimes:
-    schema = file.schema_arrow
+def _read_times(path: Path, schema: pa.Schema, name: str) -> RequestTimes:
     if schema.names.count(name) != 1 or schema.field(name).type != pa.int64():
         raise FileFormatError(f"{path} lacks its int64 column of times, {name!r}")
-    time_ns, starts, before = [np.empty(0, np.int64)], [], 0
-    for batch in file.iter_batches(columns=[name]):
-        column = batch.column(0)
+    time_ns, starts, samples = [np.empty(0, np.int64)], [], 0
+    for before, batch in _batches(path, [name]):
+        column, samples = batch.column(0), before + batch.num_rows
         if not before and not column[0].is_valid:
             raise FileFormatError(f"{path}, row 1: the first sample has no time")
         time_ns.append(column.drop_null().to_numpy())
         starts.append(before + np.flatnonzero(column.is_valid()))
-        before += len(column)
-    return RequestTimes(np.concatenate(time_ns), np.concatenate([*starts, [before]]))
+    return RequestTimes(np.concatenate(time_ns), np.concatenate([*starts, [samples]]))
 
 
 def _holds_id_lists(field: pa.Field) -> bool:
@@ -81,7 +79,8 @@ def _holds_id_lists(field: pa.Field) -> bool:
     return is_list(field.type) and not pa.types.is_floating(field.type.value_type)
 
 
-def _batches(path: Path, columns: list[str]) -> Iterator[pa.RecordBatch]:
+def _batches(path: Path, columns: list[str]) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """Yield batches, each with the number of rows before it."""
     rows = 0
     with _open(path) as file:
         # One row group at a time: asked for them all, Arrow keeps what it has read until the end.
@@ -90,8 +89,8 @@ def _batches(path: Path, columns: list[str]) -> Iterator[pa.RecordBatch]:
             values = sum(group.column(column).num_values for column in range(group.num_columns))
             size = block_samples(group.num_rows, values, len(columns))
             for batch in file.iter_batches(size, [index], columns, use_threads=is_plain(path)):
+                yield rows, batch
                 rows += batch.num_rows
-                yield batch
         if rows != file.metadata.num_rows:
             raise FileFormatError(f"{path} is corrupt: its rows stop after row {rows}")
 

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tierstore._base.files import PathLike
 from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import MIB
 from tierstore.traces._core.blocks import BLOCK_LOOKUPS, Bags, Block, RequestTimes
 from tierstore.traces._core.recording_file import RecordingFile
-from tierstore.traces._parsing.files import PathLike
 
 BUFFER_BYTES = 64 * MIB
 _CALL_BYTES = 512
@@ -50,10 +50,9 @@ class _Request(NamedTuple):
     @property
     def samples(self) -> int:
         """The size that most of its calls have. On a tie, the least that is not a broadcast 1."""
-        sizes = [call.samples for call in self.calls]
-        if len(sizes) == 1:
-            return sizes[0]
-        counts = collections.Counter(sizes)
+        if len(self.calls) == 1:
+            return self.calls[0].samples
+        counts = collections.Counter(call.samples for call in self.calls)
         return min(counts, key=lambda size: (-counts[size], size == 1, size))
 
 

@@ -10,15 +10,16 @@ import pyarrow.compute as pc
 
 from tierstore.traces._core.blocks import Bags
 from tierstore.traces._core.ids import blaming, by_sample
-from tierstore.traces._core.names import find_columns
-from tierstore.traces._parsing.cells import CellReader, matches
-from tierstore.traces._parsing.sniffing import COMMENT, SINGLE
+from tierstore.traces._core.names import find_columns, listing
+from tierstore.traces._parsing.cells import CellReader
+from tierstore.traces._parsing.sniffing import COMMENT, DIGIT, SINGLE, USUAL_NAME, VALUE, mostly
 from tierstore.traces._parsing.source import Records, Selection, Source
 from tierstore.traces._parsing.text import BLANKS, Rows, read_head, read_rows, split
 
 _FIRST_DELIMITER = re.compile(
     r'^ *(?:"[^"\n]*"|[^\s"\[({,;|:\x01]+)(?: *(::|[\t,;|:\x01])| +\S)', re.MULTILINE
 )
+_NUMBERED = re.compile(r"[-\[]?\b[^\W\d]*+\d\w*\]?")
 _LEAST_LINES = 10
 """In fewer lines, first fields that never repeat are no sign of anything."""
 
@@ -37,19 +38,25 @@ def is_likely(path: Path) -> bool:
 def read(owners: bool, path: Path, selection: Selection) -> Source:
     find_columns(path, selection.columns, ["keys"])
     delimiter, first = _examine(path, 200, owners)
+    table, warnings = first.to_lists(), []
+    if titles := _count_titles(table, owners):
+        skipped = listing([" ".join(cells) for cells in table[:titles]], 3)
+        warnings.append(f"In {path.name}, {skipped} is skipped as a title or a header.")
     # After the owner there may be one cell, with a delimiter of its own.
-    spaced = owners and first.cells.lengths.max(initial=0) <= 2
+    lists = "".join(cells[-1] for cells in table[titles:] if cells[1:])
+    nested = owners and all(len(cells) <= 2 for cells in table[titles:])
+    inner = next((mark for mark in "|;," if mark in lists), " ") if nested else None
 
     def records() -> Iterator[Records]:
         reader = CellReader(holds_lists=True)
-        for rows in read_rows(path, delimiter, first.lines[0] if len(first) else 1, COMMENT):
+        for rows in read_rows(path, delimiter, first.lines[titles] if titles else 1, COMMENT):
             cells = rows.without_first(owners)
-            text = pc.replace_substring(cells.ids, " ", "|") if spaced else cells.ids
+            text = pc.replace_substring(cells.ids, inner, "|") if inner else cells.ids
             with blaming(rows.locate), by_sample(cells):
                 ids = reader.text(text)
             yield Records([Bags(ids.offsets[cells.offsets], ids.ids)], rows.locate)
 
-    return Source(("keys",), records, (0,))
+    return Source(("keys",), records, (0,), warnings)
 
 
 def _examine(path: Path, lines: int, owners: bool = True) -> tuple[str, Rows]:
@@ -57,11 +64,31 @@ def _examine(path: Path, lines: int, owners: bool = True) -> tuple[str, Rows]:
     head = COMMENT.sub("", read_head(path, lines))
     counts = Counter(found or BLANKS for found in _FIRST_DELIMITER.findall(head))
     delimiter = max(counts, key=counts.__getitem__, default=SINGLE)
-    if delimiter == BLANKS and not owners:  # the space may be inside an id, as in "whole milk"
-        delimiter = next((d for d in "\t,;|" if 2 * head.count(d) > counts[BLANKS]), BLANKS)
-    rows = split(path, head, delimiter)
-    # Where first fields have digits, the lines above that have none there are a title or a header.
-    numbered = matches(rows.column(0), r"\d")
-    if 2 * numbered.sum() > len(rows) and numbered[numbered.argmax() :].all():
-        rows = rows.select(numbered)
-    return delimiter, rows
+    # The space may be inside a name, such as "User 1" or "whole milk".
+    others = ["\t", "\x01", "::", ",", ";", "|", *[":"] * owners] if delimiter == BLANKS else []
+    other = next((mark for mark in others if 2 * head.count(mark) > counts[BLANKS]), None)
+    doubtful = owners and other in (",", ";", "|", ":")
+    if other and not (doubtful and _space_ends_owner(split(path, head, other).to_lists())):
+        delimiter = other
+    return delimiter, split(path, head, delimiter)
+
+
+def _space_ends_owner(table: list[list[str]]) -> bool:
+    """Tell ``u1 5,6`` from ``User 1,6`` and from ``Ann Lee,6``."""
+    starts, rests = ([cells[0].partition(" ")[at] for cells in table] for at in (0, 2))
+    if len(set(starts)) < 0.7 * len(set(rests)) and not mostly(DIGIT.search, starts):
+        return False
+    ids = {_NUMBERED.sub("0", cell) for cells in table for cell in cells[1:]}
+    return mostly(lambda rest: _NUMBERED.sub("0", rest.strip()) in ids, rests, 0.25)
+
+
+def _count_titles(table: list[list[str]], owners: bool) -> int:
+    """Count the first lines that have usual names of columns, or words above ids that are not."""
+    below = [cell for cells in table[len(table) // 2 :] for cell in cells[owners:] if cell]
+    for count, (first, *rest) in enumerate(table):
+        names = [cell.rstrip("_ 0123456789") for cell in (first, *rest) if cell]
+        worded = mostly(VALUE.fullmatch, below) and (rest or DIGIT.search(table[-1][0]))
+        is_record = DIGIT.search(first) or mostly(VALUE.fullmatch, [c for c in rest if c])
+        if is_record or not (worded or mostly(USUAL_NAME.fullmatch, names, 0.49)):
+            return count
+    return 0

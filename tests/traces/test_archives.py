@@ -80,6 +80,7 @@ def test_npz_of_one_table(write, arrays):
         ({"indices": INDICES, "offsets": [0, 7]}, "span 0 to 7"),
         ({"indices": INDICES, "offsets": OFFSETS, "lengths": LENGTHS[::-1]}, "disagree"),
         ({"indices": INDICES, "offsets": [0, 6], "lengths": LENGTHS}, "do not fit"),
+        ({"indices": INDICES, "indptr": [0, 6], "format": b"csc"}, "tocsr"),
         ({"indices": [1.5]}, "not a whole number"),
         ({"indices": np.array([1, "a"], object)}, "array of object"),
     ],

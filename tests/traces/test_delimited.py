@@ -3,7 +3,6 @@ import csv
 import gzip
 import io
 import lzma
-import re
 import zlib
 
 import numpy as np
@@ -58,6 +57,7 @@ SAVED_AS = {
     "padded title": "Order report,,,\n,,,\n" + CLEAN,
     "comments": "# Exported: 2024-01-01\n# Source: shop\n" + CLEAN,
     "header after #": "# Source: shop\n# " + CLEAN + "# the end\n",
+    "header among comments": "#\n# " + CLEAN.replace("\n", "\n#\n", 1),
     "header after # alone": "#" + CLEAN,
     "line break in header": CLEAN.replace("Order", '"Order\nnumber"'),
     "spaces before quotes": quoted(CLEAN).replace('","', '", "'),
@@ -170,20 +170,23 @@ def test_a_cut_last_line_is_named(write):
 @pytest.mark.parametrize("way", COMPRESSORS)
 @pytest.mark.parametrize("lost_bytes", [1, 9, 500])
 def test_a_cut_compressed_file_gives_no_partial_answer(write, way, lost_bytes):
-    content = "".join(f"{n * n}\n" for n in range(20_000)).encode()
+    content = "".join(f"{n * n}\n" for n in range(2000)).encode()
     path = write(COMPRESSORS[way](content)[:-lost_bytes])
     assert f"{path} is truncated" in refusal(path)
 
 
-def test_a_cut_compressed_file_is_told_a_line_that_was_whole(write):
-    cut = gzip.compress("".join(f"{n * n}\n" for n in range(200_000)).encode(), 1)[:-500]
+@pytest.mark.parametrize("lines_before", [0, 15_000])
+def test_a_cut_compressed_file_is_told_its_last_whole_line(write, monkeypatch, lines_before):
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 20_000)
+    monkeypatch.setattr(text, "_MAX_BLANK_CHARACTERS", 20_000)
+    cut = gzip.compress("".join(f"{n * n}\n" for n in range(lines_before + 2000)).encode())[:-500]
     lines = zlib.decompressobj(wbits=31).decompress(cut).count(b"\n")
-    assert lines / 2 < int(re.search(r"after line (\d+):", refusal(write(cut)))[1]) <= lines
+    assert f"after line {lines}:" in refusal(write(cut))
 
 
-def test_a_cut_utf16_file_is_refused(write):
+def test_a_cut_utf16_file_is_told_its_last_whole_line(write):
     content = "".join(f"{n}\n" for n in range(1000)).encode("utf-16")
-    assert "truncated or corrupt" in refusal(write(content[:-1]))
+    assert "truncated or corrupt after line 999:" in refusal(write(content[:-1]))
 
 
 def test_a_header_below_a_title_may_have_numbers_for_names(write):
@@ -197,10 +200,22 @@ def test_reading_changes_nothing_in_the_process_and_takes_long_cells(write):
     assert csv.field_size_limit() == limit
 
 
-def test_names_and_late_bytes_outside_utf8_are_kept(write):
+def test_names_outside_utf8_are_found(write):
     assert open_trace(write("Größe;b\n1;2\n".encode("cp1252")), columns="größe").samples == 1
-    late = "id\n" + "a1\n" * 30_000 + "é1\nè1\né1\n"
-    assert open_trace(write(late.encode("latin-1"))).distinct_rows == 3
+
+
+@pytest.mark.parametrize("line", ["{}\n", '{{"id": "{}"}}\n'])
+@pytest.mark.parametrize("first", ["e1", "é1"])
+def test_latin_1_is_the_same_text_however_late_it_comes(write, line, first):
+    start = (line.format(first) + line.format("a1" * 50) * 1000).encode()
+    late = write(start + "".join(map(line.format, ["é1", "è1", "é1\xa0"])).encode("cp1252"))
+    other = write(line.format("é1") + line.format("è1"), "utf-8.csv")
+    assert open_trace([late, other]).distinct_rows == len({first, "é1", "è1", "a1"})
+
+
+@pytest.mark.parametrize("first", ["BZh", "BZh9x", "BZh91AY"])
+def test_an_id_may_start_as_bzip2_does(write, first):
+    assert totals(open_trace(write(f"{first},1\nab,2\n"), columns="0")) == (1, 2, 2, 2)
 
 
 @pytest.mark.parametrize("columns", ["1-3", "b-d", "b,2-3", "B - D"])
@@ -223,6 +238,11 @@ def test_what_savetxt_writes_is_read(tmp_path, delimiter):
         assert samples_of(trace) == [[[1004]], [[7]]]
 
 
+def test_the_comment_that_has_the_names_is_the_header(write):
+    path = write("# user item\n# made today\n1 5\n2 6\n")
+    assert samples_of(open_trace(path, columns="item", tables=sized("item"))) == [[[5]], [[6]]]
+
+
 @pytest.mark.parametrize("columns", ["user_id,tags", "user_id:token,tags:token_seq", "0-1"])
 def test_recboles_types_say_which_cells_are_lists(write, columns):
     path = write("user_id:token\ttags:token_seq\na,b\tblue soft\nc\t\na,b\tsoft\n")
@@ -231,6 +251,7 @@ def test_recboles_types_say_which_cells_are_lists(write, columns):
     assert pattern(samples_of(trace)) == [[[0], [1, 2]], [[3], []], [[0], [2]]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["", "id\n1\n"])
 def test_endless_blank_lines_are_refused(write, start):
     path = write(gzip.compress(start.encode() + b"\n" * (1 << 24), 1))
@@ -264,6 +285,7 @@ def test_an_endless_line_is_refused(write, monkeypatch):
         ("", {}, "empty"),
         ("\n\n", {}, "empty"),
         ('[{"id": 1}]\n', {}, "one whole object on each line"),
+        ("{'id': [1, 2]}\n", {}, "one whole object on each line"),
         (bytes(range(256)), {}, "--format"),
     ],
 )

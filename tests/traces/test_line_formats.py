@@ -18,11 +18,23 @@ EXPECTED = [[bag] for bag in BAGS]
         "1 3:1 12:0.5\n-1\n+1 3:-1e-3\n",
         "# made by hand\n2 qid:1 3:1 12:1 # doc 5:1\n0 qid:1\n1 qid:2 3:1 \n",
         "1,4\t3:1\t12:1\r\n0\r\n 3:1",
+        "1:0.5 3:1 12:1\n0:2\n1:1.0 3:1\n",
+        "2:0.5 qid:1 3:1 12:1\n2\n1 3:1\n",
+        "7:2 3:1 12:1\n2.5:1\n2:1 3:1\n",
+        "3:1 12:1\n5\n3:1\n",
+        "3 13 600\n545, 32 3:1 12:1\n7\n1, 2, 3 3:1\n",
     ],
 )
 def test_libsvm(write, content):
     trace = open_trace(write(content), tables=sized("feature"))
     assert (trace.format, samples_of(trace)) == ("libsvm", [[[3, 12]], [[]], [[3]]])
+
+
+def test_a_weight_is_no_id_and_the_reading_is_told(write):
+    assert "read as label:weight" in open_trace(write("1:2 3:1\n0:1 4:1\n")).warnings[0]
+    assert "read as an id" in open_trace(write("2:1 3:1\n3:1 4:1\n")).warnings[0]
+    trace = open_trace(write("1:0.5 0:3:1\n0:4:1 0:5:1\n"), tables=sized("0"))
+    assert (trace.format, samples_of(trace)) == ("libffm", [[[3]], [[4, 5]]])
 
 
 def test_libffm_has_a_table_for_each_field_however_late_it_comes(write):
@@ -58,9 +70,45 @@ def test_sequences_with_any_delimiter(write, header, first, rest):
         assert samples_of(open_trace(path, format="bags", tables=sized("item"))) == pooled
 
 
+@pytest.mark.parametrize(
+    "owner", ["User {}", "Store {} North", "2024-01-01 10.{}", '"u {}"', "{1}nn L{1}e"]
+)
+@pytest.mark.parametrize(
+    ("first", "rest"), [(",", ","), ("\t", "\t"), (",", " "), ("\t", ","), (": ", " ")]
+)
+def test_an_owner_may_have_spaces(write, owner, first, rest):
+    owners = (owner.format(user, chr(0x410 + user)) for user in range(len(BAGS)))
+    lines = (f"{next(owners)}{first}{rest.join(map(str, bag))}\n" for bag in BAGS)
+    trace = open_trace(write("".join(lines)), format="sequences", tables=sized("item"))
+    assert samples_of(trace) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("line", "rest", "samples"),
+    [
+        ("guest 5 6", "u1 5\nu2 6 7", 3),
+        ("guest tea", "u1 milk\nu2 tea soda", 3),
+        ("ann", "bob 5\ncid 6 7", 3),
+        ("user,item_1,item_2", "1,5\n2,6,7", 2),
+        ("Kunde Artikel", "ann 5\nbob 6 7", 2),
+        ("user,items", "ann,tea\nbob,tea,milk", 2),
+    ],
+)
+def test_a_first_line_is_skipped_only_as_a_header_and_never_in_silence(write, line, rest, samples):
+    trace = open_trace(write(f"{line}\n{rest}\n"), format="sequences")
+    assert (trace.samples, "is skipped" in trace.warnings[0]) == (samples, samples == 2)
+
+
+def test_a_header_does_not_make_owners_pass_for_ids(write):
+    lines = (",".join(map(str, [user, *bag])) for user, bag in enumerate(BAGS))
+    assert "--format sequences" in refusal(write("\n".join(["user,items", *lines])))
+
+
 def test_sequences_of_words_and_of_nothing(write):
     trace = open_trace(write("ann\ttea milk\nbob\ncid\ttea\n"), format="sequences")
     assert pattern(samples_of(trace)) == [[[0, 1]], [[]], [[0]]]
+    trace = open_trace(write("1\twhole milk,tea\n2\twhole milk\n"), format="sequences")
+    assert pattern(samples_of(trace)) == [[[0, 1]], [[0]]]
 
 
 def test_bags_whose_first_ids_repeat_need_no_option(write):

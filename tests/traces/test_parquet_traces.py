@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.traces.trace_support import pattern, refusal, samples_of, sized
-from tierstore.traces import TraceTable, _native, generate, open_trace, write_trace
+from tierstore.traces import TraceTable, generate, open_trace, write_trace
 from tierstore.traces._core import blocks
 from tierstore.traces._parsing import source
 
@@ -163,7 +163,6 @@ def test_a_failed_write_leaves_the_old_file(write, tmp_path):
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_trace(tmp_path, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_LOOKUPS", 20_000)
-    monkeypatch.setattr(_native, "BLOCK_LOOKUPS", 20_000)
     peaks = []
     for samples in 2_000, 20_000:
         write_trace(generate("zipf", samples=samples, rows=1000), path := tmp_path / "t.parquet")

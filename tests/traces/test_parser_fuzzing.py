@@ -19,8 +19,8 @@ from tests.traces.test_criteo import LINES
 from tests.traces.trace_support import pattern, samples_of
 from tierstore._base.errors import TierStoreError
 from tierstore.traces import open_trace
-from tierstore.traces._core.hashing import KeyIndex
 from tierstore.traces._core.ids import TEXT, parse_integers
+from tierstore.traces._core.numbering import KeyIndex
 
 pytestmark = pytest.mark.slow
 

@@ -67,6 +67,10 @@ def test_raw_keys_are_never_guessed(write, format, first):
     assert "name their type with --format" in refusal(write(keys.tobytes()))
 
 
+def test_a_key_may_start_as_gzip_does(write):
+    assert open_trace(write(b"\x1f\x8b\1\0" * 3), format="int32-le").samples == 3
+
+
 def test_a_name_does_not_make_a_file_compressed(write):
     assert open_trace(write("id\n1\n", "log.csv.gz")).samples == 1
 

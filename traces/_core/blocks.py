@@ -27,10 +27,6 @@ class Bags:
         np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
         return cls(offsets, ids)
 
-    @classmethod
-    def empty(cls, samples: int) -> "Bags":
-        return cls(np.zeros(samples + 1, np.int64), np.empty(0, np.int64))
-
     @property
     def samples(self) -> int:
         return len(self.offsets) - 1

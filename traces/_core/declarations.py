@@ -1,20 +1,14 @@
 """Table declarations: what ``--tables``, or a native file's metadata, says of each table."""
 
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tierstore._base.checks import check_bool, check_choice, check_int
-from tierstore._base.errors import (
-    FileFormatError,
-    InvalidTypeError,
-    InvalidValueError,
-    TierStoreError,
-    UnknownNameError,
-)
+from tierstore._base.errors import FileFormatError, InvalidValueError, UnknownNameError
+from tierstore._base.files import PathLike, check_path
 from tierstore._base.formats import FORMATS
 from tierstore._base.shapes import MAX_DIM, table_shape
 from tierstore._base.sizes import MIB
@@ -22,7 +16,8 @@ from tierstore._base.text import read_toml
 from tierstore.traces._core.names import find_name, listing
 
 MAX_ROWS = 1 << 48
-_KEYS = "rows", "dim", "dtype", "page_rows", "columns", "modulo"
+_SHAPE = "rows", "dim", "dtype", "page_rows"
+KEYS = *_SHAPE, "columns", "modulo"
 
 
 @dataclass(frozen=True)
@@ -40,22 +35,20 @@ class Declaration:
     """Ids are row numbers below `rows`, but the true table may be larger."""
 
 
-def read_declarations(tables: object) -> tuple[Declaration, ...]:
+def read_declarations(tables: PathLike | Mapping[str, Any] | None) -> tuple[Declaration, ...]:
     """Return the declarations in a TOML file, or in a mapping of the same shape."""
     if tables is None:
         return ()
     if isinstance(tables, Mapping):
         return _parse(tables)
-    if not isinstance(tables, str | os.PathLike):
-        raise InvalidTypeError(f"tables must be a TOML file's path or a mapping, not {tables!r}")
-    document = read_toml(Path(tables), 16 * MIB)
+    document = read_toml(path := Path(check_path(tables)), 16 * MIB)
     try:
         return _parse(document)
-    except TierStoreError as error:
-        raise FileFormatError(f"{tables}: {error}") from None
+    except (ValueError, TypeError) as error:
+        raise FileFormatError(f"{path}: {error}") from None
 
 
-def declare(name: object, settings: object) -> Declaration:
+def declare(name: object, settings: object, lower_bound: bool = False) -> Declaration:
     """Return one checked declaration."""
     if not isinstance(name, str) or not name:
         raise InvalidValueError(f"each table needs a name, not {name!r}")
@@ -66,8 +59,8 @@ def declare(name: object, settings: object) -> Declaration:
             f"not {settings!r}"
         )
     for key in settings:
-        check_choice(f"a setting {of}", key, _KEYS)
-    rows, dim, dtype, page_rows, columns, modulo = map(settings.get, _KEYS)
+        check_choice(f"a setting {of}", key, KEYS)
+    rows, dim, dtype, page_rows, columns, modulo = map(settings.get, KEYS)
     modulo = modulo is not None and check_bool(f"modulo {of}", modulo)
     if rows is not None:
         rows = check_int(f"rows {of}", rows, int(modulo), MAX_ROWS)
@@ -82,7 +75,8 @@ def declare(name: object, settings: object) -> Declaration:
     columns = [name] if columns is None else [columns] if type(columns) in (str, int) else columns
     if not (isinstance(columns, list | tuple) and {str, int} >= set(map(type, columns)) > set()):
         raise InvalidValueError(f"columns {of} must list names or positions, not {columns!r}")
-    return Declaration(name, tuple(map(str, columns)), rows, dim, dtype, page_rows, modulo)
+    columns = tuple(map(str, columns))
+    return Declaration(name, columns, rows, dim, dtype, page_rows, modulo, lower_bound)
 
 
 def assign_tables(
@@ -112,7 +106,9 @@ def assign_tables(
             unread += [name for name, named in found.items() if not named]
         if not indices:
             continue
-        merged = _override(tables[indices[0]], table)
+        old = tables[indices[0]]
+        kept = {key: getattr(old, key) for key in _SHAPE if getattr(table, key) is None}
+        merged = dataclasses.replace(table, **kept, lower_bound=old.lower_bound and "rows" in kept)
         for index in indices:
             if claimed.setdefault(index, table.name) != table.name:
                 raise InvalidValueError(
@@ -140,21 +136,10 @@ def _features_named(
     return shared or [index for index, at in enumerate(positions) if str(at) == column]
 
 
-def _override(stored: Declaration, given: Declaration) -> Declaration:
-    kept: dict[str, Any] = {
-        key: getattr(stored, key)
-        for key in ("rows", "dim", "dtype", "page_rows")
-        if getattr(given, key) is None
-    }
-    return dataclasses.replace(given, **kept, lower_bound=stored.lower_bound and "rows" in kept)
-
-
 def _parse(document: Mapping[str, Any]) -> tuple[Declaration, ...]:
     entries = document["tables"] if set(document) == {"tables"} else document
     if isinstance(entries, list) and all(isinstance(entry, Mapping) for entry in entries):
-        pairs = [(entry.get("name"), {**entry}) for entry in entries]
-        for _, settings in pairs:
-            settings.pop("name", None)
+        pairs = [(entry.pop("name", None), entry) for entry in map(dict, entries)]
     elif isinstance(entries, Mapping) and entries:
         pairs = list(entries.items())
     else:

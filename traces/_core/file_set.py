@@ -1,6 +1,5 @@
 """Several files as one trace. They must agree on their columns and on their tables."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -44,7 +43,7 @@ class FileSet:
         if next(self._unopened, None) is None:
             raise FileFormatError(f"{paths[0]}{more}: the trace is empty")
         first = self.files[0].source
-        features, positions, stored = first.features, first.positions, first.stored.declarations
+        features, positions, stored = first.features, first.positions, first.declarations
         chosen = bool(selection.columns)
         self.tables, unread = assign_tables(features, positions, stored, given, chosen=chosen)
         if unread:
@@ -83,7 +82,7 @@ class FileSet:
         return tuple(
             start + end
             for start, file in zip(starts, self.files, strict=False)
-            for end in file.source.stored.epochs
+            for end in file.source.epochs
             if end <= file.samples
         )
 
@@ -112,7 +111,7 @@ class FileSet:
 
 def _align(first: File, file: File) -> list[int]:
     wanted, names = first.source.features, file.source.features
-    tables, others = set(first.source.stored.declarations), set(file.source.stored.declarations)
+    tables, others = set(first.source.declarations), set(file.source.declarations)
     if any(table.lower_bound for table in tables | others) and not file.path.samefile(first.path):
         raise FileFormatError(
             f"{first.path} and {file.path} do not number their rows alike, because ids got their "
@@ -132,7 +131,4 @@ def _align(first: File, file: File) -> list[int]:
 
 
 def _stamp(path: Path) -> tuple[int, int]:
-    with contextlib.suppress(FileNotFoundError):
-        status = path.stat()
-        return status.st_size, status.st_mtime_ns
-    return -1, -1
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else (-1, -1)

@@ -2,16 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from tierstore._base.errors import FileFormatError
-from tierstore._base.jit import jit
+from tierstore._base.jit import inline, jit
 from tierstore.traces._core.blocks import Bags, Ints
-from tierstore.traces._core.hashing import mix
 
 _U = np.uint64
 
@@ -21,9 +20,9 @@ NUMBER, PADDED, NEGATIVE, TEXT = range(4)
 
 
 class BadValue(Exception):
-    """A value in a column cannot be used. Whoever knows the file and the line reports it."""
+    """A whole file holds a value that cannot be used. Whoever knows the place reports it."""
 
-    def __init__(self, position: int, problem: str) -> None:
+    def __init__(self, problem: str, position: int = 0) -> None:
         super().__init__(problem)
         self.position = position
 
@@ -48,11 +47,11 @@ def by_sample(bags: Bags) -> Iterator[None]:
         raise
 
 
-def refuse_any(bad: NDArray[np.bool_], problem: Callable[[int], str]) -> None:
-    """Raise `BadValue` for the first position that `bad` marks."""
+def refuse_any(bad: NDArray[np.bool_], values: Any, problem: str) -> None:
+    """Raise `BadValue` for the first of `values` that `bad` marks. It stands for ``{}``."""
     if bad.any():
         position = int(bad.argmax())
-        raise BadValue(position, problem(position))
+        raise BadValue(problem.replace("{}", show(values, position), 1), position)
 
 
 def show(values: Any, position: int) -> str:
@@ -60,15 +59,6 @@ def show(values: Any, position: int) -> str:
     value = values[position]
     text = repr(value.item() if isinstance(value, np.generic) else value.as_py())
     return text if len(text) <= 60 else f"{text[:57]}..."
-
-
-class Parsed(NamedTuple):
-    """Strings read as integers, with no float in between."""
-
-    numbers: NDArray[np.uint64]
-    """Two's complement if NEGATIVE; meaningless if TEXT."""
-    hashes: NDArray[np.uint64]
-    kinds: NDArray[np.uint8]
 
 
 def string_buffers(strings: pa.Array) -> tuple[NDArray[np.uint8], Ints]:
@@ -81,10 +71,10 @@ def string_buffers(strings: pa.Array) -> tuple[NDArray[np.uint8], Ints]:
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 
-def parse_integers(strings: pa.Array, base: int = 10) -> Parsed:
+def parse_integers(strings: pa.Array, base: int = 10) -> tuple[NDArray[Any], ...]:
+    """Return each string's number (two's complement, with no float in between), hash and kind."""
     data, offsets = string_buffers(strings)
-    count = len(strings)
-    parsed = Parsed(np.empty(count, _U), np.empty(count, _U), np.empty(count, np.uint8))
+    parsed = tuple(np.empty(len(strings), type_) for type_ in (_U, _U, np.uint8))
     _parse(np.require(data, requirements="W"), offsets, base, *parsed)
     return parsed
 
@@ -112,12 +102,20 @@ def to_rows(ids: Any, table: str, rows: int, modulo: bool) -> Ints:
         numbers[kinds == TEXT] = rows
     refuse_any(
         numbers.view(_U) >= rows,
-        lambda position: (
-            f"id {show(ids, position)} is not a row of table {table!r}, which has {rows:,} rows; "
-            "correct its rows in --tables, or set modulo = true there if ids are hashes or names"
-        ),
+        ids,
+        f"id {{}} is not a row of table {table!r}, which has {rows:,} rows; correct its rows in "
+        "--tables, or set modulo = true there if ids are hashes or names",
     )
     return numbers.view(np.int64)
+
+
+@inline
+def mix(state: Any, value: Any) -> Any:
+    """Return 64 well-mixed bits of both arguments, by SplitMix64's finaliser."""
+    bits = _U(state) + (_U(value) + _U(1)) * _U(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> _U(30))) * _U(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> _U(27))) * _U(0x94D049BB133111EB)
+    return bits ^ (bits >> _U(31))
 
 
 @jit

@@ -22,7 +22,7 @@ def is_position(name: str) -> bool:
     return re.fullmatch(r"[0-9]{1,9}(-[0-9]{1,9})?", name) is not None
 
 
-def find_name(name: str, names: Sequence[str]) -> int | None:
+def find_name(name: str, names: Sequence[str], path: object = "the trace") -> int | None:
     """Return the position of `name`, preferring the exact spelling."""
     found = [index for index, other in enumerate(names) if other == name] or [
         index
@@ -31,18 +31,15 @@ def find_name(name: str, names: Sequence[str]) -> int | None:
     ]
     if len(found) > 1:
         raise InvalidValueError(
-            f"columns {found[0]} and {found[1]} are both named {name!r}; choose one by its position"
+            f"columns {found[0]} and {found[1]} of {path} are both named {name!r}; "
+            "choose one by its position"
         )
     return found[0] if found else None
 
 
 def find_column(path: Path, name: str, names: Sequence[str]) -> int:
     """Return the position of the column that `name` names or numbers."""
-    try:
-        index = find_name(name, names)
-    except InvalidValueError as error:
-        raise InvalidValueError(f"{path}: {error}") from None
-    if index is not None:
+    if (index := find_name(name, names, path)) is not None:
         return index
     if re.fullmatch(r"[0-9]{1,9}", name) and int(name) < len(names):
         return int(name)

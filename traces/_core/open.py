@@ -9,17 +9,17 @@ import pyarrow as pa
 
 from tierstore._base.checks import check_choice, check_int
 from tierstore._base.errors import FileFormatError, InvalidTypeError, InvalidValueError
+from tierstore._base.files import PathLike
 from tierstore.traces._core.blocks import Block, Ints
 from tierstore.traces._core.declarations import read_declarations
 from tierstore.traces._core.file_set import FileSet
 from tierstore.traces._core.ids import blaming, refuse_any, to_keys
-from tierstore.traces._core.names import listing
 from tierstore.traces._core.numbering import Numbering
 from tierstore.traces._core.ordering import Merged, Sorter, Spool
-from tierstore.traces._core.trace import Trace, TraceTable
+from tierstore.traces._core.trace import Trace
 from tierstore.traces._formats import READERS
 from tierstore.traces._parsing.cells import CellReader
-from tierstore.traces._parsing.files import PathLike, list_files
+from tierstore.traces._parsing.files import list_files
 from tierstore.traces._parsing.source import Selection, Source
 from tierstore.traces._parsing.times import Clock
 
@@ -83,33 +83,25 @@ def _scan(files: FileSet, ordered: bool, clock: Clock, seed: int) -> Trace:
     reread = files.rereadable and not ordered
     if merged and merged.reorders:
         blocks, reread = merged.sort(blocks), False
-    numbering, spool, tickets = Numbering(files.tables), Spool(), []
+    numbering, spool = Numbering(files.tables), Spool()
     for block in map(numbering.add, blocks):
         if not reread:
-            tickets.append(spool.put(block))
+            spool.put(block)
     if not numbering.lookups:
         raise FileFormatError(f"{files.description} holds no lookups")
-    found = numbering.finish(seed)
-
-    def from_spool() -> Iterator[Block]:
-        return (numbering.to_rows(spool.get(ticket)) for ticket in tickets)
-
     sources = [file.source for file in files.files]
-    generators = [source.stored.generated for source in sources if source.stored.generated]
-    dropped_lookups = sum(source.stored.dropped_lookups for source in sources)
+    generators = [source.generated for source in sources if source.generated]
+    dropped_lookups = sum(source.dropped_lookups for source in sources)
     epochs = () if ordered else files.epochs()
-    return Trace(
-        tables=found,
-        features=numbering.features,
+    return numbering.finish(
+        seed,
         feature_names=sources[0].features,
-        samples=numbering.samples,
-        lookups=numbering.lookups,
         format=files.files[0].format,
         description=generators[0] if generators else files.description,
         generated=bool(generators),
         epochs=merged.epochs(epochs) if merged and merged.reorders else epochs,
-        warnings=tuple(_warnings(sources, found, dropped_lookups)),
-        _blocks=files.blocks if reread else from_spool,
+        warnings=_warnings(sources, dropped_lookups),
+        _blocks=files.blocks if reread else lambda: map(numbering.to_rows, spool),
         _dropped_lookups=dropped_lookups,
         _times=merged.times if merged else None,
     )
@@ -129,23 +121,16 @@ def _bag_keys(values: pa.Array) -> Ints:
     if pa.types.is_temporal(values.type):
         values = values.cast(pa.string())
     bags = CellReader(split=False).typed(values)
-    refuse_any(bags.lengths != 1, lambda _: "the bag column needs one value in every record")
+    refuse_any(bags.lengths != 1, bags.lengths, "the bag column needs one value in every record")
     return np.asarray(to_keys(bags.ids))
 
 
-def _warnings(
-    sources: Sequence[Source], tables: Sequence[TraceTable], dropped_lookups: int
-) -> Iterator[str]:
+def _warnings(sources: Sequence[Source], dropped_lookups: int) -> Iterator[str]:
     yield from dict.fromkeys(warning for source in sources for warning in source.warnings)
     if len({source.times is None for source in sources}) > 1:
         yield "Some of these recordings have no times, so all are read in the order given."
     if dropped_lookups:
         yield f"The recording had to drop {dropped_lookups:,} lookups, which this trace lacks."
-    if unsized := [table.name for table in tables if not table.declared]:
-        yield (
-            f"Sizes are lower bounds: a trace shows only the rows that it touched, and the true "
-            f"row count of {listing(unsized, 3)} is not declared (see --tables)."
-        )
 
 
 def _name(option: str, value: object) -> str:

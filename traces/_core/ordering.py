@@ -25,7 +25,7 @@ from tierstore.traces._core.blocks import (
     count_lookups,
     join_blocks,
 )
-from tierstore.traces._core.hashing import KeyIndex
+from tierstore.traces._core.numbering import KeyIndex
 
 _RANGE_LOOKUPS = 2 * BLOCK_LOOKUPS
 _FENCE_RECORDS = 256
@@ -37,7 +37,6 @@ class Sorter:
 
     def __init__(self) -> None:
         self._spool = Spool()
-        self._tickets: list[int] = []
         self._bags = KeyIndex()
         self._size = 0
 
@@ -47,15 +46,15 @@ class Sorter:
         bags = zeros if bag_keys is None else self._bags.add(bag_keys)
         columns = [bags, *np.broadcast_to(zeros if times is None else times, (2, len(zeros)))]
         self._size += count_lookups(block) + len(zeros) * len(block)
-        self._tickets.append(self._spool.put([*block, *map(_column, columns)]))
+        self._spool.put([*block, *map(_column, columns)])
 
     def samples(self, reading: int) -> Iterator[Block]:
         """Yield the samples, ordered by that reading of the times."""
-        ranks = self._rank_bags(reading) if len(self._bags) else None
+        ranks = self._rank_bags(reading) if self._bags.count else None
 
         def keyed() -> Iterator[tuple[Block, Ints]]:
-            for block, bags, times in self._records(reading):
-                yield block, times if ranks is None else ranks[bags]
+            for *block, bags, first, second in self._spool:
+                yield block, (first, second)[reading].ids if ranks is None else ranks[bags.ids]
 
         fences = [keys[::_FENCE_RECORDS].copy() for _, keys in keyed()]
         if not fences:
@@ -80,16 +79,11 @@ class Sorter:
                 *block, key_column = join_blocks([dealt.get(ticket) for ticket in tickets])
                 yield _sorted(block, key_column.ids, merge=ranks is not None)
 
-    def _records(self, reading: int) -> Iterator[tuple[Block, Ints, Ints]]:
-        for ticket in self._tickets:
-            *block, bags, first, second = self._spool.get(ticket)
-            yield block, bags.ids, (first, second)[reading].ids
-
     def _rank_bags(self, reading: int) -> Ints:
         """Order bags by their earliest record, and then as first seen."""
-        earliest = np.full(len(self._bags), np.iinfo(np.int64).max)
-        for _, bags, times in self._records(reading):
-            np.minimum.at(earliest, bags, times)
+        earliest = np.full(self._bags.count, np.iinfo(np.int64).max)
+        for *_, bags, first, second in self._spool:
+            np.minimum.at(earliest, bags.ids, (first, second)[reading].ids)
         ranks = np.empty_like(earliest)
         ranks[np.argsort(earliest, kind="stable")] = np.arange(len(ranks))
         return ranks
@@ -150,14 +144,18 @@ class Spool:
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115
         self._lock = threading.Lock()
+        self._tickets: list[int] = []
         weakref.finalize(self, self._file.close)
+
+    def __iter__(self) -> Iterator[Block]:
+        return (self.get(ticket) for ticket in self._tickets)
 
     def put(self, block: Block) -> int:
         """Store `block`, and return the ticket that gets it back."""
         lengths = np.stack([bags.lengths for bags in block])
         ids = np.concatenate([bags.ids for bags in block], dtype=np.int64)
         with self._lock:
-            ticket = self._file.seek(0, 2)
+            self._tickets.append(ticket := self._file.seek(0, 2))
             pickle.dump((_narrowed(lengths), _narrowed(ids)), self._file, pickle.HIGHEST_PROTOCOL)
         return ticket
 

@@ -5,20 +5,18 @@ import dataclasses
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from typing import IO
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tierstore._base.errors import InvalidValueError
-from tierstore._base.files import explained, replacing
+from tierstore._base.files import PathLike, check_path, explained, replacing
 from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import parse_size
 from tierstore.traces._core.blocks import Bags, Block, count_lookups
-from tierstore.traces._core.declarations import Declaration
 from tierstore.traces._native import NativeWriter
 from tierstore.traces._parsing.cells import CellReader
-from tierstore.traces._parsing.files import PathLike, as_path, check_target
 
 _COUNTS_BYTES = 256
 """Room kept in a size-limited file for the counts that close it."""
@@ -32,13 +30,12 @@ class RecordingFile(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self._limit_bytes = None if max_bytes is None else parse_size("max_bytes", max_bytes)
-        check_target(target := as_path(path))
         self.shapes, self.full = dict(shapes), False
         """Every table that the store has had, each at its largest."""
         self._offered_lookups = 0
         with contextlib.ExitStack() as draft:
-            draft.enter_context(explained(f"cannot write {target}"))
-            self._sink = draft.enter_context(replacing(str(target)))
+            draft.enter_context(explained(f"cannot write {check_path(path)}"))
+            self._sink = draft.enter_context(replacing(check_path(path)))
             self._begin()
             draft.callback(lambda: self._writer.close())
             if not self._fits(0):
@@ -60,23 +57,23 @@ class RecordingFile(contextlib.ExitStack):
             grown[name] = dataclasses.replace(grown[name], rows=max(grown[name].rows, old.rows))
         if grown == self.shapes or self.full:
             return
-        tables, added = _declare(grown), len(grown) - len(self.shapes)
-        more_bytes = _writer(pa.MockOutputStream(), grown).size_bytes() - self._writer.size_bytes()
+        added, more_bytes = len(grown) - len(self.shapes), _measure(grown) - _measure(self.shapes)
         self.full = not self._fits(more_bytes)
         if not self.full:
-            self.shapes, self._writer.tables = grown, tables
+            self.shapes = grown
             self._size_bytes += more_bytes
             if added:
                 self._add_columns(added)
 
     def finish(self, dropped_lookups: int) -> None:
         dropped_lookups += self._offered_lookups - self._lookups
-        counts = {"lookups": self._lookups, "dropped_lookups": dropped_lookups}
-        self._writer.finish(counts | {"size_limit_reached": self.full, "epochs": self._epochs})
+        counts: dict[str, Any] = {"lookups": self._lookups, "dropped_lookups": dropped_lookups}
+        tables = _describe(self.shapes)
+        self._writer.finish(tables, **counts, size_limit_reached=self.full, epochs=self._epochs)
 
     def _begin(self) -> None:
-        self._writer = _writer(self._sink, self.shapes)
-        self._size_bytes = self._writer.size_bytes() + _COUNTS_BYTES
+        self._writer = NativeWriter(self._sink, dict.fromkeys(self.shapes, 0), timed=True)
+        self._size_bytes = _measure(self.shapes) + _COUNTS_BYTES
         self._samples = self._lookups = 0
         self._epochs: list[int] = []
 
@@ -88,7 +85,10 @@ class RecordingFile(contextlib.ExitStack):
         ends = [self._samples + end for end in epoch_ends]
         while self._limit_bytes is not None:
             ends = [end for end in ends if end <= self._samples + samples]
-            size_bytes = len(str(ends)) + (self._writer.group_bytes(block) if samples else 0)
+            size_bytes = len(str(ends))
+            if samples:  # the footer's file positions take more digits in a longer file
+                size_bytes += _measure(self.shapes, block) - _measure(self.shapes)
+                size_bytes += 16 * (len(block) + 1)
             if self._fits(size_bytes):
                 self._size_bytes += size_bytes
                 break
@@ -98,7 +98,7 @@ class RecordingFile(contextlib.ExitStack):
                 return
             block = [bags.slice(0, samples) for bags in block]
         if samples:
-            self._writer.write(block)
+            self._writer.append(block)
         self._samples += samples
         self._lookups += count_lookups(block[:-1])
         self._epochs += ends
@@ -108,9 +108,8 @@ class RecordingFile(contextlib.ExitStack):
         self._writer.close()
         self._sink.flush()
         epochs = self._epochs
-        with tempfile.TemporaryFile() as copy:
-            with open(self._sink.name, "rb") as draft:
-                shutil.copyfileobj(draft, copy)
+        with tempfile.TemporaryFile() as copy, open(self._sink.name, "rb") as draft:
+            shutil.copyfileobj(draft, copy)
             self._sink.truncate(self._sink.seek(0))
             self._begin()
             file = pq.ParquetFile(copy)
@@ -119,16 +118,18 @@ class RecordingFile(contextlib.ExitStack):
                     group = file.read_row_group(index, use_threads=False)
                     *block, times = (CellReader().typed(c.combine_chunks()) for c in group.columns)
                     ends = [end - self._samples for end in epochs[len(self._epochs) :]]
-                    block += [*[Bags.empty(times.samples)] * count, times]
+                    block += [*[Bags(times.offsets * 0, times.ids[:0])] * count, times]
                     self._write(block, [end for end in ends if end <= times.samples])
 
 
-def _declare(shapes: Mapping[str, TableShape]) -> list[Declaration]:
-    return [
-        Declaration(name, (name,), shape.rows, shape.dim, shape.dtype, shape.page_rows)
-        for name, shape in shapes.items()
-    ]
+def _describe(shapes: Mapping[str, TableShape]) -> list[dict[str, Any]]:
+    return [vars(shapes[n]) | {"name": n, "columns": [n], "lower_bound": False} for n in shapes]
 
 
-def _writer(file: IO[bytes], shapes: Mapping[str, TableShape]) -> NativeWriter:
-    return NativeWriter(file, list(shapes), _declare(shapes), timed=True)
+def _measure(shapes: Mapping[str, TableShape], *blocks: Block) -> int:
+    """Return the size that a recording of just these blocks would have."""
+    writer = NativeWriter(sink := pa.MockOutputStream(), dict.fromkeys(shapes, 0), timed=True)
+    for block in blocks:
+        writer.append(block)
+    writer.finish(_describe(shapes))
+    return int(sink.size())

@@ -5,14 +5,14 @@ times, and so on. Rows get read counts that fill those bins, and the reads are t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tierstore._base.jit import jit
 from tierstore.traces._core.blocks import Bags, Ints
-from tierstore.traces._core.hashing import bit_width, mix, shuffled
+from tierstore.traces._core.ids import mix
+from tierstore.traces._generated.popularity import shuffled
 
 # From the locality statistics of fbgemm_t856_bs65536 in facebookresearch/dlrm_datasets (Meta, MIT
 # licence). Bin b holds the rows read more than 2^(b-1) times and at most 2^b; the last is open.
@@ -25,8 +25,7 @@ _STEPS = 8
 """Read counts used in each bin, so that popularity falls smoothly and not in 17 stairs."""
 
 
-@dataclass(frozen=True, eq=False)
-class Reuse:
+class Reuse(NamedTuple):
     """One table's rows, in classes of rows that are read equally often."""
 
     key: int
@@ -39,10 +38,7 @@ class Reuse:
         return int(self.class_rows.sum())
 
     def bags(self, start: int, stop: int) -> Bags:
-        ids = np.empty((stop - start) * self.bag_size, np.int64)
-        first_rows = Bags.from_lengths(self.class_rows, None).offsets
-        first_reads = Bags.from_lengths(self.class_rows * self.reads, None).offsets
-        _draw_ids(self.key, start * self.bag_size, self.reads, first_rows, first_reads, ids)
+        ids = _draw_ids(self, start * self.bag_size, stop * self.bag_size)
         return Bags(np.arange(stop - start + 1) * self.bag_size, ids)
 
 
@@ -100,15 +96,12 @@ def _classes(lookups: int) -> tuple[Ints, Any]:
 
 
 @jit
-def _draw_ids(
-    key: int, start: int, reads: Ints, first_rows: Ints, first_reads: Ints, ids: Ints
-) -> None:
-    rows, lookups = first_rows[-1], first_reads[-1]
-    row_width, lookup_width = bit_width(rows), bit_width(lookups)
+def _draw_ids(table: Reuse, start: int, stop: int) -> Ints:
+    row_ends, read_ends = np.cumsum(table.class_rows), np.cumsum(table.class_rows * table.reads)
+    ids = np.empty(stop - start, np.int64)
     for index in range(len(ids)):
-        read = shuffled(start + index, lookups, lookup_width, mix(key, 0))
-        class_ = 0
-        while first_reads[class_ + 1] <= read:
-            class_ += 1
-        rank = first_rows[class_] + (read - first_reads[class_]) // reads[class_]
-        ids[index] = shuffled(rank, rows, row_width, mix(key, 1))
+        read = shuffled(start + index, read_ends[-1], mix(table.key, 0))
+        class_ = np.searchsorted(read_ends, read, side="right")
+        rank = row_ends[class_] + (read - read_ends[class_]) // table.reads[class_]
+        ids[index] = shuffled(rank, row_ends[-1], mix(table.key, 1))
+    return ids

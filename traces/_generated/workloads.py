@@ -5,6 +5,7 @@ import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tierstore._base.checks import check_choice, check_float, check_int
 from tierstore._base.errors import InvalidValueError
@@ -19,6 +20,7 @@ MAX_TABLES = 4096
 MAX_BAG_SIZE = 1 << 16
 MAX_LOOKUPS = 1 << 40
 _MAX_MISFIT = 0.03
+_GREATEST = {"skew": 10, "drift": 1e6, "bursts": 1, "together": 1}
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class _Workload:
     names: tuple[str, ...] = ()
     dim: int | None = None
     vary_bags: bool = False
+    cap_rows: bool = False
     skew: float = 1.05
     drift: float = 0.0
     bursts: float = 0.0
@@ -61,6 +64,7 @@ WORKLOADS = {
         bag_sizes=_MLPERF_BAGS,
         names=tuple(f"cat_{index}" for index in range(len(_MLPERF_ROWS))),
         dim=128,
+        cap_rows=True,
     ),
     # Meta's batch has 65,536 samples, and about 16 ids to a bag.
     "meta": _Workload(samples=65_536, rows=(0,) * 8, bag_sizes=(2, 4, 6, 10, 14, 20, 30, 40)),
@@ -108,18 +112,17 @@ def generate(
     """
     preset = WORKLOADS[check_choice("workload", workload, WORKLOADS)]
     seed = check_int("seed", seed, 0)
-    limits = {"skew": (skew, 10), "drift": (drift, 1e6), "bursts": (bursts, 1)}
-    shape = {
-        name: check_float(name, value, 0, high)
-        for name, (value, high) in (limits | {"together": (together, 1)}).items()
-        if value is not None
-    }
+    given = {"skew": skew, "drift": drift, "bursts": bursts, "together": together}
+    shape = {n: check_float(n, v, 0, _GREATEST[n]) for n, v in given.items() if v is not None}
     if workload == "meta" and (fixed := [*shape, *(["rows"] if rows is not None else [])]):
         raise InvalidValueError(f"the meta workload follows a histogram, so it takes no {fixed[0]}")
-    spec = _resize(preset, samples, table_count, rows, bag_size, cap_rows=workload == "mlperf")
-    spec = dataclasses.replace(spec, **shape)  # type: ignore[arg-type]
+    spec = _resize(preset, table_count, rows, bag_size)
+    samples = preset.samples if samples is None else samples
+    samples = check_int("samples", samples, 1, MAX_LOOKUPS // sum(spec.bag_sizes))
+    spec = dataclasses.replace(spec, samples=samples, **shape)  # type: ignore[arg-type]
 
-    keys = [_key(seed, index) for index in range(len(spec.rows))]
+    hashes = (hashlib.sha256(f"{seed} {index}".encode()) for index in range(len(spec.rows)))
+    keys = [int.from_bytes(hashed.digest()[:7]) for hashed in hashes]
     tables: Sequence[Popularity | Reuse]
     warnings: tuple[str, ...] = ()
     if workload == "meta":
@@ -135,18 +138,12 @@ def generate(
             Popularity(key, size, bag, spec.vary_bags, *traffic)
             for key, size, bag in zip(keys, spec.rows, spec.bag_sizes, strict=True)
         ]
-    trace = _to_trace(spec, tables, f"generated {workload} workload, seed {seed}", seed)
-    return dataclasses.replace(trace, warnings=warnings)
+    description = f"generated {workload} workload, seed {seed}"
+    return _to_trace(spec, tables, description=description, warnings=warnings)
 
 
 def _resize(
-    preset: _Workload,
-    samples: int | None,
-    table_count: int | None,
-    rows: int | None,
-    bag_size: int | None,
-    *,
-    cap_rows: bool,
+    preset: _Workload, table_count: int | None, rows: int | None, bag_size: int | None
 ) -> _Workload:
     count = len(preset.rows)
     if table_count is not None:
@@ -157,46 +154,26 @@ def _resize(
     )
     if rows is not None:
         most, largest = check_int("rows", rows, 1, MAX_ROWS), max(sizes)
-        sizes = tuple(min(n, most) if cap_rows else max(1, n * most // largest) for n in sizes)
+        sizes = tuple(
+            min(n, most) if preset.cap_rows else max(1, n * most // largest) for n in sizes
+        )
     if bag_size is not None:
         bag_sizes = (check_int("bag_size", bag_size, 1, MAX_BAG_SIZE),) * count
-    samples = preset.samples if samples is None else samples
-    samples = check_int("samples", samples, 1, MAX_LOOKUPS // sum(bag_sizes))
     names = (*preset.names, *(f"table_{index}" for index in range(len(preset.names), count)))
-    return dataclasses.replace(
-        preset, samples=samples, rows=sizes, bag_sizes=bag_sizes, names=names[:count]
-    )
+    return dataclasses.replace(preset, rows=sizes, bag_sizes=bag_sizes, names=names[:count])
 
 
-def _key(seed: int, table: int) -> int:
-    return int.from_bytes(hashlib.sha256(f"{seed} {table}".encode()).digest()[:7])
-
-
-def _to_trace(
-    spec: _Workload, tables: Sequence[Popularity | Reuse], description: str, seed: int
-) -> Trace:
+def _to_trace(spec: _Workload, tables: Sequence[Popularity | Reuse], **fields: Any) -> Trace:
     step = block_samples(1, sum(spec.bag_sizes), len(tables))
 
     def blocks() -> Iterator[Block]:
         for start in range(0, spec.samples, step):
             yield [table.bags(start, min(start + step, spec.samples)) for table in tables]
 
-    numbering = Numbering(
-        [
-            Declaration(name, (name,), table.rows, spec.dim)
-            for name, table in zip(spec.names, tables, strict=True)
-        ]
-    )
+    named = zip(spec.names, tables, strict=True)
+    numbering = Numbering([Declaration(name, (name,), t.rows, spec.dim) for name, t in named])
     for block in blocks():
         numbering.add(block)
-    return Trace(
-        tables=numbering.finish(seed),
-        features=numbering.features,
-        feature_names=spec.names,
-        samples=numbering.samples,
-        lookups=numbering.lookups,
-        format="generated",
-        description=description,
-        generated=True,
-        _blocks=blocks,
+    return numbering.finish(
+        feature_names=spec.names, format="generated", generated=True, _blocks=blocks, **fields
     )

@@ -26,10 +26,6 @@ MAX_FEATURES = 1 << 16
 Array = NDArray[Any]
 
 
-class NotATrace(Exception):
-    """A file is whole, but holds something else."""
-
-
 class Features(NamedTuple):
     """What a file holds of a trace."""
 
@@ -45,6 +41,7 @@ class Archive:
 
     def __init__(self, path: Path, file: IO[bytes]) -> None:
         self.path = path
+        self.warnings: list[str] = []
         self.maps: list[mmap.mmap] = []
         self.content = self._map(file)
         self._zip = zipfile.ZipFile(file) if self.content[:2] == b"PK" else None
@@ -74,10 +71,10 @@ class Archive:
 def view(content: memoryview, dtype: np.dtype[Any], shape: Sequence[int], **layout: Any) -> Array:
     """Return an array of numbers that lies in `content`."""
     if dtype.kind not in "iuf":
-        raise NotATrace(f"it holds an array of {dtype}, where numbers are needed")
+        raise BadValue(f"it holds an array of {dtype}, where numbers are needed")
     # NumPy's own check of strides can overflow.
     last = sum((n - 1) * step for n, step in zip(shape, layout.get("strides", ()), strict=False))
-    if min(shape, default=0) < 0 or max(math.prod(shape) * dtype.itemsize, last) > len(content):
+    if min(shape, default=0) < 0 or max(math.prod(shape) * dtype.itemsize, last) > content.nbytes:
         raise ValueError(f"an array of shape {shape} passes the end of its data")
     return np.ndarray(shape, dtype, content, **layout)
 
@@ -88,14 +85,14 @@ def read_archive(path: Path, selection: Selection, load: Callable[[Archive], Fea
         archive = Archive(path, file)
         unread = [(load(archive), archive.maps)]
     names, samples, lookups, _ = unread[0][0]
-    warnings: list[str] = []
+    warnings = archive.warnings
     check_empty_bags(path, samples * len(names), lookups)
     positions = find_columns(path, selection.columns, names) or tuple(range(len(names)))
 
     def whole(bags: Bags) -> Bags:
         ids = np.array(bags.ids)
         if ids.dtype.kind == "f":
-            if np.abs(ids).max(initial=0) > 2 ** (np.finfo(ids.dtype).nmant + 1) and not warnings:
+            if np.abs(ids).max(initial=0) > 2 ** (np.finfo(ids.dtype).nmant + 1):
                 warnings.append(
                     f"{path.name} stores ids as floats too short for them, so rows that were "
                     "neighbours may have become one."
@@ -120,7 +117,7 @@ def read_archive(path: Path, selection: Selection, load: Callable[[Archive], Fea
 def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
-    except (NotATrace, BadValue) as error:
+    except BadValue as error:
         raise FileFormatError(f"{path} cannot be read as a trace: {error}") from None
     except Exception as error:  # zip, pickle and NumPy's headers raise many types between them
         if not (is_damage(error) or getattr(error, "errno", None) == errno.EINVAL):
@@ -132,7 +129,7 @@ def dense(tables: Sequence[Array] | Array, names: Sequence[str] = ()) -> Feature
     """Return the features of arrays that are each ``[samples]`` or ``[samples, ids]``."""
     names = _table_names(len(tables), names)
     if any(ids.ndim not in (1, 2) or len(ids) != len(tables[0]) for ids in tables):
-        raise NotATrace("each table must be [samples] or [samples, ids], for the same samples")
+        raise BadValue("each table must be [samples] or [samples, ids], for the same samples")
 
     def read(feature: int, start: int, stop: int) -> Bags:
         ids = tables[feature][start:stop]
@@ -146,7 +143,7 @@ def jagged(
 ) -> Features:
     """Return the features of bags that lie one feature after another, as in FBGEMM."""
     if indices.ndim != 1 or (offsets is not None and offsets.ndim != 1):
-        raise NotATrace("indices and offsets must both be one-dimensional")
+        raise BadValue("indices and offsets must both be one-dimensional")
     count = len(lengths) if lengths is not None and lengths.ndim == 2 else len(names) or 1
     names, lookups = _table_names(count, names), len(indices)
     bags = np.asarray(offsets if lengths is None else lengths).size
@@ -191,9 +188,9 @@ def jagged(
 
 def _table_names(count: int, names: Sequence[str]) -> Sequence[str]:
     if not 0 < count <= MAX_FEATURES:
-        raise NotATrace(f"it has {count} tables, and the limit is 1 to {MAX_FEATURES:,}")
+        raise BadValue(f"it has {count} tables, and the limit is 1 to {MAX_FEATURES:,}")
     if names and not len(set(names)) == len(names) == count:
-        raise NotATrace(f"it needs {count} different table names")
+        raise BadValue(f"it needs {count} different table names")
     return names or [f"table_{index}" for index in range(count)]
 
 

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tierstore.traces._core.blocks import Bags
-from tierstore.traces._core.ids import BadValue, by_sample, refuse_any, show, string_buffers
+from tierstore.traces._core.ids import BadValue, by_sample, refuse_any, string_buffers
 
 _TEXT = pa.string(), pa.large_string(), pa.string_view()
 _MISSING = pa.array(
@@ -21,6 +21,7 @@ _BARE_LIST = rf"\||^\S*[,;]\S*$|^{_NUMBERED}([,;\s]+{_NUMBERED})+$"
 _GROUPED = r"^-?[1-9]\d{0,2}([, ]\d{3})+([.,]0+)?$"
 _DECIMAL_COMMA = r"^-?\d+,0+$"
 _SCIENTIFIC = r"^-?\d([.,]\d{1,40})?[eE]\+\d{1,2}$"
+_LOST_DIGITS = "which may have lost its last digits; export ids as integers or text"
 
 
 @dataclass
@@ -67,14 +68,9 @@ class CellReader:
             if matches(cells, f"{_DECIMAL_COMMA}|{_SCIENTIFIC}")[bare].all():
                 return Bags(np.arange(len(cells) + 1), pc.replace_substring(cells, ",", "."))
             if matches(cells, _GROUPED)[bare].all() and not matches(cells, r"^\d{4}").any():
-                refuse_any(
-                    bare,
-                    lambda position: (
-                        f"{show(cells, position)} is ambiguous: it could be one id with a "
-                        "thousands separator or a list; write ids without separators, or lists "
-                        "as [1, 234] or 1|234"
-                    ),
-                )
+                advice = "write ids without separators, or lists as [1, 234] or 1|234"
+                choices = "one id with a thousands separator or a list"
+                refuse_any(bare, cells, f"{{}} is ambiguous: it could be {choices}; {advice}")
             self.holds_lists = True
         if not (bracketed | bare).any():
             return Bags(np.arange(len(cells) + 1), cells)
@@ -83,18 +79,11 @@ class CellReader:
 
 def whole_numbers(values: NDArray[np.floating], *, exact: bool = True) -> NDArray[np.int64]:
     """Return ids that were stored as floats. If `exact`, refuse any that may have lost digits."""
-    refuse_any(
-        ~(np.abs(values) < 2.0**63) | (values != np.floor(values)),
-        lambda position: f"the id {show(values, position)} is not a whole number of 64 bits",
-    )
+    whole = (np.abs(values) < 2.0**63) & (values == np.floor(values))
+    refuse_any(~whole, values, "the id {} is not a whole number of 64 bits")
     if exact:
-        refuse_any(
-            np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1),
-            lambda position: (
-                f"the id {show(values, position)} is stored as {values.dtype}, which has lost its "
-                "last digits; export ids as integers or text"
-            ),
-        )
+        large = np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)
+        refuse_any(large, values, f"the id {{}} is stored as {values.dtype}, {_LOST_DIGITS}")
     return values.astype(np.int64)
 
 
@@ -118,22 +107,15 @@ def _plain_ids(ids: pa.Array) -> object:
         return pc.replace_substring_regex(ids.cast(pa.string()), r"\.0+$", "")
     if type_ in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(type_):
         return ids
-    raise BadValue(0, f"values of type {type_} cannot be ids")
+    raise BadValue(f"values of type {type_} cannot be ids")
 
 
 def _bracketed(cells: pa.Array) -> NDArray[np.bool_]:
     bracketed = matches(cells, _BRACKETED)
     opened = matches(cells, r"^\[[^\]]*$") | matches(cells, r"^[^\[]*\d\]$")
-    refuse_any(
-        opened,
-        lambda position: (
-            f"the list {show(cells, position)} lacks a bracket: it is cut short, or needs quotes"
-        ),
-    )
-    refuse_any(
-        bracketed & matches(cells, r"[\s,]\.\.\.[\s,]"),
-        lambda position: f"the list {show(cells, position)} was shortened with ... when written",
-    )
+    refuse_any(opened, cells, "the list {} lacks a bracket: it is cut short, or needs quotes")
+    shortened = bracketed & matches(cells, r"[\s,]\.\.\.[\s,]")
+    refuse_any(shortened, cells, "the list {} was shortened with ... when written")
     return bracketed
 
 
@@ -173,13 +155,8 @@ def _spell_out(ids: pa.Array) -> pa.Array:
     """Return ``1.785e+04`` as digits, if it still has all of them."""
     numbers = pc.replace_substring(ids, ",", ".").cast(pa.float64()).to_numpy()
     digits = pc.binary_length(pc.replace_substring_regex(ids, r"[eE].*|\D", "")).to_numpy()
-    refuse_any(
-        (np.abs(numbers) >= np.minimum(10.0**digits, 2.0**53)) | (numbers % 1 != 0),
-        lambda position: (
-            f"the id {show(ids, position)} is in scientific notation, which may have lost its "
-            "last digits; export ids as integers or text"
-        ),
-    )
+    rounded = (np.abs(numbers) >= np.minimum(10.0**digits, 2.0**53)) | (numbers % 1 != 0)
+    refuse_any(rounded, ids, f"the id {{}} is in scientific notation, {_LOST_DIGITS}")
     return pa.array(numbers.astype(np.int64)).cast(ids.type)
 
 

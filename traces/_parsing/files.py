@@ -11,18 +11,13 @@ from typing import IO, Any
 
 from xopen import xopen
 
-from tierstore._base.errors import (
-    FileFormatError,
-    InvalidTypeError,
-    InvalidValueError,
-    MissingFileError,
-    TierStoreError,
-)
+from tierstore._base.errors import FileFormatError, InvalidValueError, MissingFileError
+from tierstore._base.files import PathLike, check_path
 from tierstore._base.sizes import MIB
 
-PathLike = str | os.PathLike[str]
-
 _UNPACKED_BYTES, _UNPACKED_RATIO = 256 * MIB, 1000
+# xopen goes by two or three bytes of these signatures, and an id can start with those.
+_ONLY_LOOKS_COMPRESSED = re.compile(rb"\x1f\x8b[^\x08]|BZh(?![1-9](1AY&SY|\x17rE8P))")
 # What sits beside the parts of a data set: Spark's _SUCCESS and .crc files, notes and settings.
 _NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e)\b.*|.*\.(md|toml|crc)", re.IGNORECASE)
 
@@ -34,7 +29,7 @@ def list_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     if not given:
         raise InvalidValueError("no trace file was given")
     files = []
-    for path in map(as_path, given):
+    for path in map(Path, map(check_path, given)):
         if path.is_dir():
             if not (found := list(_walk(path, set()))):
                 raise MissingFileError(f"the folder {path} holds no trace files")
@@ -48,19 +43,14 @@ def list_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     return files
 
 
-def as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise InvalidTypeError(f"a trace's path must be a string or a Path, not {path!r}")
-    return Path(path)
-
-
 @contextlib.contextmanager
 def open_stream(path: Path, where: Callable[[], str] = str) -> Iterator[IO[bytes]]:
     """Open a file, decompressing it if need be. The block only reads; `where` places damage."""
     # Opened by descriptor, the file has no name for xopen to go by, so its content decides.
     with open(os.open(path, os.O_RDONLY), "rb") as file:
         try:
-            with xopen(file, "rb", threads=0) as stream:
+            plain = _ONLY_LOOKS_COMPRESSED.match(file.peek())
+            with file if plain else xopen(file, "rb", threads=0) as stream:
                 yield stream
         except Exception as error:  # each decompressor has a type of its own
             if not is_damage(error):
@@ -68,14 +58,14 @@ def open_stream(path: Path, where: Callable[[], str] = str) -> Iterator[IO[bytes
             raise FileFormatError(f"{path} is truncated or corrupt{where()}: {error}") from None
 
 
-def read_start(path: Path, size_bytes: int) -> bytes:
+def read_start(path: Path) -> bytes:
     with open_stream(path) as stream:
-        return stream.read(size_bytes)
+        return stream.read(4096)
 
 
 def is_damage(error: Exception) -> bool:
     """Tell whether a decoder's error is the file's fault, and not the disk's or the memory's."""
-    return not (isinstance(error, TierStoreError | MemoryError) or getattr(error, "errno", None))
+    return not (isinstance(error, FileFormatError | MemoryError) or getattr(error, "errno", None))
 
 
 def open_seekable(path: Path) -> IO[bytes]:

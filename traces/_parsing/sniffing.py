@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,12 +13,14 @@ from tierstore.traces._parsing.text import BLANKS, read_head, split
 SINGLE = "\x1e"
 """The delimiter of a file with one column: a character that text does not hold."""
 
-COMMENT = re.compile(r"^#[ \t].*", re.MULTILINE)
+COMMENT = re.compile(r"^#(?:[ \t].*|$)", re.MULTILINE)
+ONE_NAME = r"[^\s,;|]+"
 
 # On a tie the first wins. Those that also part the ids within a cell come last.
 _DELIMITERS = "\t", "\x01", "::", ";", ",", "|", BLANKS
-_VALUE = re.compile(r"[\[({]?[-+]?[.,]?\d[\d\s.,:;|/+\-TZeE]*[\])}]?|\[(['\"].*)?\]")
-_USUAL_NAME = re.compile(r"(.*[\s_.-])?(id|key|item|user|sku|product|name|token|query|url)s?", re.I)
+VALUE = re.compile(r"[\[({]?[-+]?[.,]?\d[\d\s.,:;|/+\-TZeE]*[\])}]?|\[(['\"].*)?\]")
+USUAL_NAME = re.compile(r"(.*[\s_.-])?(id|key|item|user|sku|product|name|token|query|url)s?", re.I)
+DIGIT = re.compile(r"\d")
 
 _Table = list[tuple[int, list[str]]]
 """Records, each with the number of its line."""
@@ -45,7 +47,7 @@ def sniff(path: Path, wanted: Sequence[str] = (), among: Sequence[str] = ()) -> 
         delimiters, head = [hint[1], SINGLE], "\n" * hint[0].count("\n") + head[hint.end() :]
     commented = bool(COMMENT.match(head.lstrip("\n")))
     names = [name for name in wanted if not is_position(name)]
-    tables = {d: t for d in delimiters if (t := _split(path, head, d, commented, bool(names)))}
+    tables = {d: t for d in delimiters if (t := _split(path, head, d, commented, names))}
     if not tables:
         raise FileFormatError(f"{path} is empty, or starts with a quote that is never closed")
     ranked = sorted(tables, key=lambda delimiter: -_fitness(delimiter, tables[delimiter]))
@@ -71,16 +73,17 @@ def sniff(path: Path, wanted: Sequence[str] = (), among: Sequence[str] = ()) -> 
     return Dialect(delimiter, header, records, first_line, commented, headed is None)
 
 
-def _split(path: Path, head: str, delimiter: str, commented: bool, named: bool) -> _Table:
+def _split(path: Path, head: str, delimiter: str, commented: bool, names: list[str]) -> _Table:
     """Return the records, and the comment above them, as line 0, if it can be their header."""
     rows = split(path, COMMENT.sub("", head) if commented else head, delimiter)
     table = list(zip(rows.lines.tolist(), rows.to_lists(), strict=True))
     # Any remark splits at spaces, so that is a header only if columns are asked for by name.
-    possible = commented and table and (named or delimiter not in (BLANKS, SINGLE))
+    possible = commented and table and (names or delimiter not in (BLANKS, SINGLE))
     if possible and not _is_header(table[0][1], [cells for _, cells in table[1:]]):
-        last = COMMENT.findall("\n".join(head.split("\n")[: table[0][0]]))[-1]
+        above = COMMENT.findall("\n".join(head.split("\n")[: table[0][0]]))
+        last = max(above[::-1], key=lambda c: (all(fold(n) in fold(c) for n in names), c != "#"))
         for cells in split(path, f"{last[2:]}\n{last}", delimiter).to_lists():
-            if len(cells) == _usual_width(table) and not any(map(_VALUE.fullmatch, cells)):
+            if len(cells) == _usual_width(table) and not any(map(VALUE.fullmatch, cells)):
                 return [(0, cells), *table]
     return table
 
@@ -89,9 +92,9 @@ def _headers_with(names: Sequence[str], table: _Table) -> Iterator[int]:
     """Yield the lines that have all of `names`, unless they are records with those as values."""
     above: set[tuple[int, int]] = set()
     for index, (_, cells) in enumerate(table):
-        values = {(len(cells), at) for at, cell in enumerate(cells) if _VALUE.fullmatch(cell)}
+        values = {(len(cells), at) for at, cell in enumerate(cells) if VALUE.fullmatch(cell)}
         # Folded, "-1" would match the number 1.
-        words = {fold(cell) for cell in cells if not _VALUE.fullmatch(cell)}
+        words = {fold(cell) for cell in cells if not VALUE.fullmatch(cell)}
         if not values & above and all(name in cells or fold(name) in words for name in names):
             yield index
         above |= values
@@ -126,9 +129,9 @@ def _below_title(table: _Table) -> _Table:
     width = _usual_width(table)
     for index, (number, cells) in enumerate(table[:-1]):
         filled = [cell for cell in cells if cell]
-        prose = not _VALUE.fullmatch(filled[0]) and (" " in filled[0] or not _has_digit(filled[0]))
+        prose = not VALUE.fullmatch(filled[0]) and (" " in filled[0] or not DIGIT.search(filled[0]))
         # A title padded with delimiters, or a row of group names. A header may lack a name or two.
-        gaps = not all(cells) and not any(map(_VALUE.fullmatch, filled))
+        gaps = not all(cells) and not any(map(VALUE.fullmatch, filled))
         padded = gaps and _header_follows(table[index + 1 :])
         set_apart = filled == cells[:1] and table[index + 1][0] > number + 1
         comment = filled[0].startswith("#") and len(cells) != width
@@ -152,7 +155,7 @@ def _is_header(first: list[str], rest: list[list[str]]) -> bool | None:
         return True  # pandas' numbered columns, beside its index
     if all(map(TYPE.search, first)):
         return True
-    if any(map(_VALUE.fullmatch, first)):
+    if any(map(VALUE.fullmatch, first)):
         return False
     # The header comes again in joined files.
     rest = [row for row in rest if not (_is_decoration(row) or (row == first and first[1:]))]
@@ -161,16 +164,16 @@ def _is_header(first: list[str], rest: list[list[str]]) -> bool | None:
         for index, name in enumerate(first)
         if name
     ]
-    if any(name in values for name, values in columns if not _USUAL_NAME.fullmatch(name)):
+    if any(name in values for name, values in columns if not USUAL_NAME.fullmatch(name)):
         return False
     for name, values in columns:
-        numeric = sum(bool(_VALUE.fullmatch(value)) for value in values) > 0.9 * len(values)
-        coded = sum(map(_has_digit, values)) > 0.9 * len(values) and not _has_digit(name)
+        numeric = mostly(VALUE.fullmatch, values)
+        coded = mostly(DIGIT.search, values) and not DIGIT.search(name)
         same_length = {len(value) for value in values} == {len(name)}  # hexadecimal, say
-        if numeric or (coded and not same_length) or _USUAL_NAME.fullmatch(name):
+        if numeric or (coded and not same_length) or USUAL_NAME.fullmatch(name):
             return True
-    return False if all(_has_digit(name) for name, _ in columns) else None
+    return False if all(DIGIT.search(name) for name, _ in columns) else None
 
 
-def _has_digit(text: str) -> bool:
-    return any(character.isdigit() for character in text)
+def mostly(test: Callable[[str], object], values: Sequence[str], share: float = 0.9) -> bool:
+    return sum(bool(test(value)) for value in values) > share * len(values)

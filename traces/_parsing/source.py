@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tierstore._base.errors import FileFormatError, InvalidValueError
 from tierstore.traces._core.blocks import Block, RequestTimes
@@ -45,38 +45,21 @@ class Records:
     """With `bag`: an Arrow array with a value for each record, if the column was selected."""
 
 
-@dataclass(frozen=True)
-class Metadata:
-    """What a native file says of itself. Any other file has the defaults."""
-
-    declarations: tuple[Declaration, ...] = ()
-    generated: str | None = None
-    """What generated the trace, if anything did."""
-    epochs: tuple[int, ...] = ()
-    dropped_lookups: int = 0
-    time_column: str | None = None
-
-
 @dataclass
 class Source:
-    """One file, opened."""
+    """One file, opened. Only a native file has more than the defaults after `warnings`."""
 
     features: tuple[str, ...]
     records: Callable[[], Iterator[Records]]
     positions: tuple[int, ...]
     """For each feature, the position of its column in the file."""
     warnings: list[str] = field(default_factory=list)
-    stored: Metadata = field(default_factory=Metadata)
+    declarations: tuple[Declaration, ...] = ()
+    generated: str | None = None
+    """What generated the trace, if anything did."""
+    epochs: tuple[int, ...] = ()
+    dropped_lookups: int = 0
     times: RequestTimes | None = None
-
-
-class Columns(NamedTuple):
-    """The positions of the columns that a selection names."""
-
-    ids: tuple[int, ...]
-    bag: int | None
-    time: int | None
-    warnings: list[str]
 
 
 def choose_columns(
@@ -86,15 +69,18 @@ def choose_columns(
     *,
     lists: Sequence[str] = (),
     ignored: Sequence[str] = (),
-) -> Columns:
-    """Without ``--columns``, ids are in the declared columns and `lists`, or in the only column."""
+) -> tuple[tuple[int, ...], int | None, int | None, list[str]]:
+    """Return the positions of the ids, of ``--bag`` and of ``--time``, and any warnings.
+
+    Without ``--columns``, ids are in the declared columns and `lists`, or in the only column.
+    """
     bag, time = (
         None if name is None else find_column(path, name, names)
         for name in (selection.bag, selection.time)
     )
     ids = find_columns(path, selection.columns or selection.declared, names)
     if selection.columns or (ids and not lists):
-        return Columns(ids, bag, time, [])
+        return ids, bag, time, []
     others = [at for at, name in enumerate(names) if at not in (bag, time) and name not in ignored]
     defaults = others if len(others) == 1 else [at for at in others if names[at] in lists]
     if not (ids := tuple(sorted({*ids, *defaults}))):
@@ -103,7 +89,7 @@ def choose_columns(
         )
     unread = listing([names[at] for at in others if at not in ids], 5)
     warning = f"The columns {unread} are not read as ids (see --columns)."
-    return Columns(ids, bag, time, [warning] if unread else [])
+    return ids, bag, time, [warning] if unread else []
 
 
 def check_empty_bags(path: Path, bags: int, lookups: int) -> None:

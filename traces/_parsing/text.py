@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +26,9 @@ BLANKS = " "
 MAX_LINE_CHARACTERS = 16 * MIB
 BLOCK_CHARACTERS = MIB
 _MAX_BLANK_CHARACTERS = 2 * MIB
-_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "latin-1"
+_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
+# Bytes outside the encoding arrive as surrogates. No start of a file can rule out a later one.
+_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(128, 256)}
 # Arrow reads a stray quote as if nothing were wrong, and one left open swallows whole records.
 _CELL = r'(?:"(?:[^"]++|"")*+" *+|(?!")[^\r\0]*+)'
 _WELL_QUOTED = re.compile(rf"(?:{_CELL}(?:\r{_CELL})*+\0\r)*+")
@@ -63,13 +66,11 @@ class Rows:
 
     def check_widths(self, least: Any, most: int) -> None:
         """Refuse a record with too few cells, or with anything in those past `most`."""
-        offsets, widths = self.cells.offsets, self.cells.lengths
+        ends, widths = self.cells.offsets[1:] - 1, self.cells.lengths
         wrong = short = widths < least
-        if (widths > most).any():
+        if (extra := np.maximum(widths - most, 0)).any():
             filled = np.cumsum(pc.binary_length(self.cells.ids))
-            wrong = short | (
-                filled[offsets[1:] - 1] > filled[offsets[:-1] + widths.clip(0, most) - 1]
-            )
+            wrong = short | (filled[ends] > filled[ends - extra])
         if wrong.any():
             record = wrong.argmax()
             cut = self.unterminated and record == len(self) - 1 and short[record]
@@ -84,19 +85,25 @@ class Rows:
         return f"{self.path}, line {self.lines[record]}"
 
 
-def find_encoding(path: Path) -> str:
-    start = read_start(path, 1 << 16)
-    found = chardet.detect(start, include_encodings=_ENCODINGS, no_match_encoding="latin-1")
+def find_encoding(start: bytes) -> str:
+    found = chardet.detect(start, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
     return found["encoding"] or "utf-8-sig"  # it names none for text with ^A between fields
 
 
 def read_blocks(path: Path, characters: int, first_line: int = 1) -> Iterator[tuple[int, str]]:
     """Yield stretches of whole lines, each with the number of its first line."""
+
+    def where() -> str:
+        if characters:  # a read that fails loses all that it read, so fail again in small steps
+            deque(read_blocks(path, 0, line), maxlen=0)
+        return f" after line {line - 1}"
+
     line, blank = first_line, 0
-    with open_stream(path, lambda: f" after line {line - 1}") as stream:
-        file = io.TextIOWrapper(stream, find_encoding(path), "surrogateescape")
+    with open_stream(path, where) as stream:
+        file = io.TextIOWrapper(stream, find_encoding(read_start(path)), "surrogateescape")
         for _ in range(first_line - 1):
             file.readline()
+        file._CHUNK_SIZE = 8192 if characters else 1  # type: ignore[attr-defined]
         while text := file.read(characters) + (rest := file.readline(MAX_LINE_CHARACTERS)):
             blank = blank + len(text) if text.isspace() else 0
             if len(rest) == MAX_LINE_CHARACTERS:
@@ -106,6 +113,7 @@ def read_blocks(path: Path, characters: int, first_line: int = 1) -> Iterator[tu
                 raise _fault(path, line, text[: text.index("\0")], problem)
             if blank > _MAX_BLANK_CHARACTERS:
                 raise _fault(path, line, "", "blank lines run past the limit of 2 MiB")
+            text = text if text.isascii() else text.translate(_AS_LATIN_1)
             # Text that was pasted from Markdown keeps its fences.
             yield line, re.sub(r"(?m)^```\w*$", "", text) if "`" in text else text
             line += text.count("\n")
@@ -113,11 +121,7 @@ def read_blocks(path: Path, characters: int, first_line: int = 1) -> Iterator[tu
 
 def read_head(path: Path, lines: int = 200) -> str:
     """Return the start of a file, with this many lines that are not blank."""
-    head = ""
-    for _, text in read_blocks(path, MIB):
-        head += text
-        if not text.isspace():
-            break
+    _, head = next(read_blocks(path, _MAX_BLANK_CHARACTERS), (1, ""))
     return re.findall(rf"\A(?:\s*+.++\n?){{0,{lines}}}", head)[0]
 
 

@@ -54,8 +54,8 @@ class Clock:
                 return self._of_kind("date", values, _cast(values, pa.timestamp("ns")))
             strings = pc.utf8_trim_whitespace(values.cast(pa.string())).fill_null("")
         except pa.ArrowException as error:
-            raise BadValue(0, f"cannot read the times from here on: {error}") from None
-        refuse_any(np.asarray(pc.equal(strings, "")), lambda _: "the time is missing")
+            raise BadValue(f"cannot read the times from here on: {error}") from None
+        refuse_any(np.asarray(pc.equal(strings, "")), strings, "the time is missing")
         if "%" in self._spelling:
             return self._read_spelled(strings, locate)
         with contextlib.suppress(pa.ArrowInvalid):
@@ -66,7 +66,7 @@ class Clock:
         numeric = matches(strings, _NUMBER) & ~matches(strings, _GROUPED)
         if not numeric[0]:
             return self._of_kind("date", strings, self._read_spelled(strings, locate))
-        refuse_any(~numeric, lambda at: f"cannot read the time {show(strings, at)} as a number")
+        refuse_any(~numeric, strings, "cannot read the time {} as a number")
         numbers = pc.replace_substring(strings, ",", ".").cast(pa.float64()).to_numpy()
         return self._of_kind("number", strings, _number_keys(numbers))
 
@@ -95,7 +95,7 @@ class Clock:
             if pair == (_INVALID, _INVALID):
                 advice = "a number or a date; give its format, as in --time 'COLUMN=%d.%m.%y'"
                 problem = f"{show(strings, position)} as {self._spelling or advice}"
-                raise BadValue(position, f"cannot read the time {problem}")
+                raise BadValue(f"cannot read the time {problem}", position)
             self._days.add((pair[0] // _DAY_NS, pair[1] // _DAY_NS))
             if pair[0] != pair[1] and not self._ambiguous:
                 self._ambiguous = f"{text!r} ({locate(position)})"
@@ -105,7 +105,7 @@ class Clock:
 
     def _of_kind(self, kind: str, values: pa.Array, keys: Ints) -> Ints:
         if self._kind not in ("", kind):
-            raise BadValue(0, f"the time {show(values, 0)} is a {kind}, after {self._kind}s")
+            raise BadValue(f"the time {show(values, 0)} is a {kind}, after {self._kind}s")
         self._kind = kind
         return keys
 
@@ -123,7 +123,7 @@ def _number_keys(numbers: NDArray[Any]) -> Ints:
     """
     sizes, shift = np.abs(numbers), int(np.float64(1 << 53).view(np.int64)) - (1 << 53)
     too_large = (sizes >= (1 << 63) - shift) | (sizes < 0)
-    refuse_any(too_large, lambda position: f"the time {numbers[position]} is too large")
+    refuse_any(too_large, numbers, "the time {} is too large")
     small, large = sizes.astype(np.float64).view(np.int64), sizes.astype(np.int64) + shift
     return np.where(numbers < 0, -1, 1) * np.where(sizes < 1 << 53, small, large)
 
