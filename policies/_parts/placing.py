@@ -27,12 +27,13 @@ def chunks(layout: Layout, tables: Iterable[int] | None = None) -> Iterator[tupl
             yield table, slice(start, min(start + _CHUNK_PAGES, end))
 
 
-def given_heat(layout: Layout, pages: slice) -> NDArray[np.float32]:
-    """Return some of `Layout.heat`, finite and not negative."""
+def given_heat(layout: Layout, pages: slice, divisor: int = 1) -> NDArray[np.float32]:
+    """Return a copy of some of `Layout.heat`, finite and not negative, over `divisor`."""
     assert layout.heat is not None
     with np.errstate(over="ignore", under="ignore"):
-        heat = np.array(layout.heat[pages], np.float32)
-    _clean(heat)
+        given = np.require(np.asarray(layout.heat[pages]), np.float32, "CA").view()
+    given.flags.writeable = False  # so that one compilation serves every array
+    _clean(given, divisor, heat := np.empty(len(given), np.float32))
     return heat
 
 
@@ -143,22 +144,18 @@ def _keys(
     layout: Layout, placement: NDArray[np.uint8], table: int, pages: slice
 ) -> NDArray[np.int32]:
     """Return numbers in the order of heat for each byte. Those of placed pages are negative."""
-    heat = given_heat(layout, pages)
-    _to_keys(heat, placement[pages], layout.tier_count - 1, layout.page_bytes[table])
-    return heat.view(np.int32)  # floats that are not negative have the same order as their bits
+    # Floats that are not negative have the same order as their bits.
+    keys = given_heat(layout, pages, int(layout.page_bytes[table])).view(np.int32)
+    if placement[pages].min() < layout.tier_count - 1:
+        keys[placement[pages] < layout.tier_count - 1] = -1
+    return keys
 
 
 @borrowing
-def _clean(heat: NDArray[np.float32]) -> None:
+def _clean(given: NDArray[np.float32], divisor: int, heat: NDArray[np.float32]) -> None:
     for page in range(len(heat)):
-        heat[page] = min(heat[page], np.float32(_MOST_HEAT)) if heat[page] > 0 else np.float32(0)
-
-
-@borrowing
-def _to_keys(heat: NDArray[np.float32], tiers: NDArray[np.uint8], last: int, size: int) -> None:
-    for page in range(len(heat)):
-        for_each_byte = heat[page] / np.float32(size)
-        heat[page] = for_each_byte if tiers[page] == last else np.float32(-1)
+        value = min(given[page], np.float32(_MOST_HEAT)) if given[page] > 0 else np.float32(0)
+        heat[page] = value / np.float32(divisor)
 
 
 @borrowing

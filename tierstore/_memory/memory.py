@@ -98,11 +98,12 @@ class TieredMemory:
             raise AssertionError("an arena ran out of the slabs that were committed for it")
 
     def bring_in(
-        self, pages: NDArray[np.int64], tiers: NDArray[np.uint8], read_pages: ReadPages
+        self, pages: NDArray[np.int64], tiers: NDArray[np.uint8], sources: NDArray[np.int64]
     ) -> None:
-        """Give ascending pages that are in place their first frames."""
-        transfer = self._new_transfer(pages[np.argsort(tiers, kind="stable")], tiers, _NO_PATCHES)
-        self._transfer(transfer, Promotions(transfer, self.page_tables, read_pages))
+        """Give pages that are in place their first frames, and copy them from those addresses."""
+        order = np.argsort(tiers, kind="stable")
+        transfer = self._new_transfer(pages[order], tiers, _NO_PATCHES)
+        self._transfer(transfer._replace(sources=sources[order]))
 
     def move(
         self,

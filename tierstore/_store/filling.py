@@ -44,15 +44,9 @@ def fill(
     batches = _batches(tiers, len(memory.arenas), files, homes)
     with contextlib.closing(_read_ahead(batches, homes)) as read:
         for batch in read:
-            pages, found = batch.pages + offsets[batch.table], functools.partial(_find, batch)
-            memory.bring_in(pages, placement[pages], found)
+            pages = batch.pages + offsets[batch.table]
+            memory.bring_in(pages, placement[pages], batch.addresses)
             yield batch
-
-
-def _find(batch: Batch, _: Ints, pages: Ints) -> tuple[Ints, object]:
-    if len(pages) == len(batch.pages):
-        return batch.addresses, batch.buffer
-    return batch.addresses[np.searchsorted(batch.pages, pages)], batch.buffer
 
 
 def _batches(

@@ -99,6 +99,7 @@ class SavedStore:
     def close(self) -> None:
         """Close the file. A mapping of it lasts as long as any table's ``source`` is in use."""
         self._file.close()
+        self.tables = {}  # they refer to this, whose checksums would wait for the collector
 
     def __enter__(self) -> Self:
         return self
