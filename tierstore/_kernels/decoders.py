@@ -80,13 +80,13 @@ def _from_half(builder: Any, halves: Any) -> Any:
     return _as_floats(builder, builder.or_(builder.bitcast(value, bits.type), sign))
 
 
-def _dequantise(builder: Any, q: Any, parameters: Any) -> Any:
-    lanes = q.type.count
-    scale, bias = (
-        builder.shuffle_vector(parameters, parameters, constant(I32, lanes, index))
-        for index in range(2)
-    )
-    return multiply_add(builder, builder.sitofp(q, scale.type), scale, bias)
+def _dequantise(builder: Any, q: Any, scale: Any, bias: Any) -> Any:
+    scales, biases = (splat(builder, value, q.type.count) for value in (scale, bias))
+    return multiply_add(builder, builder.sitofp(q, scales.type), scales, biases)
+
+
+def _load_float(builder: Any, address: Any, index: int = 0) -> Any:
+    return builder.load(builder.gep(pointer(builder, address, F32), [I64(index)]), align=1)
 
 
 def _fp32(builder: Any, row: Any, dim: Any) -> Decoder:
@@ -106,40 +106,51 @@ def _bf16(builder: Any, row: Any, dim: Any) -> Decoder:
 
 
 def _int8(builder: Any, row: Any, dim: Any) -> Decoder:
-    parameters = _load(builder, builder.add(row, dim), I64(0), F32, 2)
+    scale, bias = (_load_float(builder, builder.add(row, dim), index) for index in range(2))
 
     def decode(column: Any, lanes: int) -> Any:
         q = _widen(builder, _load(builder, row, column, I8, lanes))
-        return _dequantise(builder, q, parameters)
+        return _dequantise(builder, q, scale, bias)
 
     return decode
 
 
-def _int4(builder: Any, row: Any, dim: Any) -> Decoder:
-    trailer = builder.add(row, builder.lshr(builder.add(dim, I64(1)), I64(1)))
-    parameters = _from_half(builder, _load(builder, trailer, I64(0), I16, 2))
-
-    def nibbles(column: Any, lanes: int) -> Any:
-        """Copy a word of up to 8 nibbles to every lane, and shift each lane's own one down."""
-        if lanes > 8:
-            low, high = nibbles(column, 8), nibbles(builder.add(column, I64(8)), 8)
-            return builder.shuffle_vector(low, high, ir.VectorType(I32, 16)(list(range(16))))
-        address = builder.add(row, builder.lshr(column, I64(1)))
-        # From an odd column, 8 nibbles lie in 5 bytes. The scale and the bias leave room to read 8.
-        word = builder.load(pointer(builder, address, I8 if lanes == 1 else I64), align=1)
-        odd_bits = builder.shl(builder.and_(column, I64(1)), I64(2))
+def _nibbles(builder: Any, row: Any, column: Any, lanes: int) -> Any:
+    """Emit words whose low 4 bits are the row's nibbles from `column` on."""
+    # From an odd column they lie in one more byte. The scale and the bias leave room to read it.
+    address = builder.add(row, builder.lshr(column, I64(1)))
+    odd_bits = builder.shl(builder.and_(column, I64(1)), I64(2))
+    word = builder.load(pointer(builder, address, I8 if lanes == 1 else I64), align=1)
+    if lanes <= 8:
         word = builder.trunc(builder.lshr(builder.zext(word, I64), odd_bits), I32)
         shifts = ir.VectorType(I32, lanes)([4 * lane for lane in range(lanes)])
-        shifted = builder.lshr(splat(builder, word, lanes), shifts)
-        return builder.and_(shifted, constant(I32, lanes, 15))
+        return builder.lshr(splat(builder, word, lanes), shifts)
+    ninth = builder.zext(builder.load(pointer(builder, builder.add(address, I64(8)), I8)), I64)
+    word = call_named(builder, "llvm.fshr.i64", I64, [ninth, word, odd_bits])
+    pairs = builder.zext(builder.bitcast(word, ir.VectorType(I8, 8)), ir.VectorType(I64, 8))
+    # A second copy of each byte, 28 bits up, puts its high nibble at the bottom of the next word.
+    spread = builder.mul(pairs, constant(I64, 8, 1 + (1 << 28)))
+    return builder.bitcast(spread, ir.VectorType(I32, 16))
 
-    return lambda column, lanes: _dequantise(builder, nibbles(column, lanes), parameters)
+
+def _int4(builder: Any, row: Any, dim: Any) -> Decoder:
+    trailer = builder.add(row, builder.lshr(builder.add(dim, I64(1)), I64(1)))
+    halves = _from_half(builder, _load(builder, trailer, I64(0), I16, 2))
+    scale, bias = (builder.extract_element(halves, I32(index)) for index in range(2))
+    levels = _dequantise(builder, ir.VectorType(I32, 16)(list(range(16))), scale, bias)
+
+    def decode(column: Any, lanes: int) -> Any:
+        q = _nibbles(builder, row, column, lanes)
+        if lanes == 16 and has_feature("avx512f"):  # one register holds all of the row's levels
+            return call_named(builder, "llvm.x86.avx512.permvar.sf.512", levels.type, [levels, q])
+        return _dequantise(builder, builder.and_(q, constant(I32, lanes, 15)), scale, bias)
+
+    return decode
 
 
 def _fp8(builder: Any, row: Any, dim: Any) -> Decoder:
     """Put the bits in their places in a half, which is then the value divided by 256."""
-    scale = builder.load(pointer(builder, builder.add(row, dim), F32), align=1)
-    scale = builder.fmul(scale, F32(256))
+    scale = builder.fmul(_load_float(builder, builder.add(row, dim)), F32(256))
 
     def decode(column: Any, lanes: int) -> Any:
         bits = builder.sext(_load(builder, row, column, I8, lanes), ir.VectorType(I16, lanes))
