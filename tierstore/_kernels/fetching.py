@@ -3,14 +3,14 @@
 Pooling is as fast as the cache and TLB misses that it keeps in flight, and the fewer instructions
 an id takes, the more of those there are. So the loop works on four ids at once:
 
-- 64 ids ahead, it asks for the page-table entry.
+- 80 ids ahead, it asks for the page-table entry.
 - 32 ahead, it puts the row's address in a *queue* on the stack, and asks for the row's first cache
   line, which starts the TLB miss.
 - 16 ahead, it asks for the row's other lines, one by one while it adds those of
 - the row at hand.
 
-The first two steps are taken for a block of ids at a time. All distances were measured. Every
-request is for the L2 cache, by which Zen 4 gains half and Skylake loses nothing.
+Addresses are worked out for a block of ids at a time, and asked for one by one. All distances were
+measured. Every request is for the L2 cache, by which Zen 4 gains half and Skylake loses nothing.
 """
 
 from typing import Any
@@ -21,7 +21,6 @@ from numba.core import types
 from tierstore._base.jit import inline
 from tierstore._base.raw import (
     I64,
-    load_i32,
     load_i64,
     pointer,
     prefetch,
@@ -31,21 +30,20 @@ from tierstore._base.raw import (
     store_word,
 )
 from tierstore._base.sizes import CACHE_LINE_BYTES, KIB
-from tierstore._kernels.locating import BLOCK_IDS, Locator, locate_block
-from tierstore._kernels.records import load_index
+from tierstore._kernels.locating import BLOCK_IDS, Locator, guess_entries, locate_block
 
-ENTRIES_AHEAD, ROWS_AHEAD, REST_AHEAD = 64, 32, 16
+ENTRIES_AHEAD, ROWS_AHEAD, REST_AHEAD = 80, 32, 16
 # The hardware prefetcher loses track of the ids among the rows.
 _IDS_AHEAD = 256
 # Wider rows are asked for later, or the L2 cache would not keep them until they are added.
 _MOST_BYTES_AHEAD = 32 * KIB
-# So small a page table is soon cached.
-_LEAST_PREFETCHED_ENTRIES = 4096
 # Of a first row, which nothing else overlaps, the hardware prefetcher fetches the rest.
 _MOST_REQUESTED_BYTES = 1024
 
-new_queue = stack_words(ROWS_AHEAD + BLOCK_IDS)
-"""Returns room on its caller's stack for the addresses of the block at hand and those ahead.
+_ROW_SLOTS = BLOCK_IDS + ROWS_AHEAD
+_new_block = stack_words(BLOCK_IDS)
+new_queue = stack_words(_ROW_SLOTS + BLOCK_IDS)
+"""Returns stack room for addresses: the block's rows, those ahead, and a block of entries.
 
 An id that has no row gets the queue's own address, which unlike 0 costs nothing to prefetch.
 """
@@ -85,38 +83,27 @@ def _keep_rolled(builder: Any) -> None:
 
 
 @inline
-def _request_first_entries(locator: Locator, first: int) -> None:
-    for position in range(
-        first, min(first + ENTRIES_AHEAD, locator.stop) if locator.entries else 0
-    ):
-        _keep_rolled()
-        page = load_index(locator.ids, locator.id_bytes, position) >> locator.page_shift
-        prefetch_to_l2(locator.entries + page * locator.entry_bytes)
+def request_ahead(slot: int) -> None:
+    """Prefetch the entry and the first line that are due when the row in a slot is added."""
+    prefetch_to_l2(load_i64(slot + 8 * _ROW_SLOTS))
+    prefetch_to_l2(load_i64(slot + 8 * ROWS_AHEAD))
 
 
 @inline
-def _request_entries(locator: Locator, position: int) -> None:
-    """Prefetch the entries of the block that lies `ENTRIES_AHEAD` after a position."""
-    ids, entries, shift = locator.ids, locator.entries, locator.page_shift
-    prefetch(ids + (position + _IDS_AHEAD) * locator.id_bytes)
-    first = position + ENTRIES_AHEAD
-    if first >= locator.stop or not entries or locator.rows >> shift < _LEAST_PREFETCHED_ENTRIES:
-        return
-    first = min(first, locator.stop - BLOCK_IDS)
-    if locator.entry_bytes == 4 and locator.id_bytes == 8:
-        for step in range(BLOCK_IDS):
-            prefetch_to_l2(entries + 4 * (load_i64(ids + 8 * (first + step)) >> shift))
-    else:
-        # The low half of an id will do, short of 2**31 rows.
-        for step in range(BLOCK_IDS):
-            page = load_i32(ids + locator.id_bytes * (first + step)) >> shift
-            prefetch_to_l2(entries + locator.entry_bytes * page)
+def _request_entries(locator: Locator, first: int, stop: int) -> None:
+    """Prefetch the entries of the blocks between two positions, all at once."""
+    addresses = _new_block()
+    for position in range(first, min(stop, locator.stop) if locator.entries else 0, BLOCK_IDS):
+        _keep_rolled()
+        guess_entries(locator, position, addresses)
+        for lane in range(BLOCK_IDS):
+            prefetch_to_l2(load_i64(addresses + 8 * lane))
 
 
 @inline
 def begin(locator: Locator, queue: int, first: int) -> int:
     """Make ready for `advance` at the first position, and return the ids found out of range."""
-    _request_first_entries(locator, first)
+    _request_entries(locator, first, first + ENTRIES_AHEAD)
     skipped, slots = 0, queue + 8 * BLOCK_IDS
     for ahead in range(ROWS_AHEAD):
         store_word(slots + 8 * ahead, queue)
@@ -133,7 +120,9 @@ def begin(locator: Locator, queue: int, first: int) -> int:
 @inline
 def advance(locator: Locator, queue: int, position: int) -> int:
     """Have the queue start at the next block's position, and return the ids found out of range."""
-    _request_entries(locator, position)
+    for line in range(0, 8 * BLOCK_IDS, CACHE_LINE_BYTES):
+        prefetch(locator.ids + (position + _IDS_AHEAD) * locator.id_bytes + line)
+    guess_entries(locator, position + ENTRIES_AHEAD, queue + 8 * _ROW_SLOTS)
     _drop_block(queue)
     slots = queue + 8 * ROWS_AHEAD
     if position + ROWS_AHEAD < locator.stop:
@@ -146,7 +135,7 @@ def advance(locator: Locator, queue: int, position: int) -> int:
 @inline
 def locate_all(locator: Locator, first: int, addresses: int) -> None:
     """Write out the address of each id from `first` on, in whole blocks, and fetch no row."""
-    _request_first_entries(locator, first)
+    _request_entries(locator, first, first + ENTRIES_AHEAD)
     for position in range(first, locator.stop, BLOCK_IDS):
-        _request_entries(locator, position)
+        _request_entries(locator, position + ENTRIES_AHEAD, position + ENTRIES_AHEAD + 1)
         locate_block(locator, position, addresses + 8 * (position - first))

@@ -16,7 +16,7 @@ from tierstore._base.raw import I32, I64, call_named, pointer, primitive
 from tierstore._kernels.decoders import constant, splat
 from tierstore._kernels.records import store_at
 
-BLOCK_IDS = 8
+BLOCK_IDS = 16
 _WORDS = ir.VectorType(I64, BLOCK_IDS)
 
 
@@ -87,6 +87,22 @@ def _load_words(builder: Any, array: Any, element: Any, position: Any, mask: Any
     return values if element is I64 else builder.sext(values, _WORDS)
 
 
+def _before(builder: Any, stop: Any, position: Any) -> Any:
+    """Emit which ids of the block at `position` lie before `stop`."""
+    left = splat(builder, builder.sub(stop, position), BLOCK_IDS)
+    return builder.icmp_signed("<", _WORDS(list(range(BLOCK_IDS))), left)
+
+
+def load_ids(builder: Any, ids: Any, id_bytes: Any, position: Any, mask: Any) -> Any:
+    """Emit a block of the caller's ids, as words."""
+    return _either(
+        builder,
+        builder.icmp_signed("==", id_bytes, I64(8)),
+        lambda: _load_words(builder, ids, I64, position, mask),
+        lambda: _load_words(builder, ids, I32, position, mask),
+    )
+
+
 def _load_entries(builder: Any, entries: Any, element: Any, pages: Any, room: Any) -> Any:
     """Load each entry as `load_entry` does. A gather instruction is very slow on some CPUs."""
     # Going through memory takes half the instructions of taking the vector apart.
@@ -134,6 +150,22 @@ def _through_pages(builder: Any, locator: Locator, ids: Any, room: Any) -> Any:
 _LOCATOR = types.NamedUniTuple(types.int64, len(Locator._fields), Locator)  # type: ignore[attr-defined]
 
 
+@primitive(types.void(_LOCATOR, types.int64, types.int64))
+def guess_entries(builder: Any, fields: Any, position: Any, target: Any) -> None:
+    """Write the address of each id's entry at `target`, unchecked and so only for a prefetch."""
+    locator = Locator(*cgutils.unpack_tuple(builder, fields))
+    # With no entries, each lane gets `no_row`: an unmapped address would cost a page walk.
+    has_entries = builder.icmp_signed("!=", locator.entries, I64(0))
+    is_id = _before(builder, builder.select(has_entries, locator.stop, I64(0)), position)
+    ids = load_ids(builder, locator.ids, locator.id_bytes, position, is_id)
+    entry_shift = builder.cttz(locator.entry_bytes, ir.IntType(1)(1))
+    pages = builder.lshr(ids, splat(builder, locator.page_shift, BLOCK_IDS))
+    offsets = builder.shl(pages, splat(builder, entry_shift, BLOCK_IDS))
+    entries = builder.select(has_entries, locator.entries, locator.no_row)
+    addresses = builder.add(splat(builder, entries, BLOCK_IDS), offsets)
+    builder.store(addresses, pointer(builder, target, _WORDS), align=8)
+
+
 @primitive(types.int64(_LOCATOR, types.int64, types.int64))
 def locate_block(builder: Any, fields: Any, position: Any, target: Any) -> Any:
     """Write an address at `target` for each of a block of ids, and count those out of range."""
@@ -142,14 +174,8 @@ def locate_block(builder: Any, fields: Any, position: Any, target: Any) -> Any:
     def each(value: Any) -> Any:
         return splat(builder, value, BLOCK_IDS)
 
-    left = each(builder.sub(locator.stop, position))
-    is_id = builder.icmp_signed("<", _WORDS(list(range(BLOCK_IDS))), left)
-    ids = _either(
-        builder,
-        builder.icmp_signed("==", locator.id_bytes, I64(8)),
-        lambda: _load_words(builder, locator.ids, I64, position, is_id),
-        lambda: _load_words(builder, locator.ids, I32, position, is_id),
-    )
+    is_id = _before(builder, locator.stop, position)
+    ids = load_ids(builder, locator.ids, locator.id_bytes, position, is_id)
     in_range = builder.icmp_unsigned("<", ids, each(locator.rows))
     rows = _either(
         builder,

@@ -15,15 +15,14 @@ from tierstore._base.raw import (
     fence,
     load_f32,
     load_i64,
-    prefetch_to_l2,
     rarely,
 )
 from tierstore._base.sizes import CACHE_LINE_BYTES
 from tierstore._kernels.fetching import (
-    ROWS_AHEAD,
     advance,
     begin,
     new_queue,
+    request_ahead,
     request_row,
     rest_ahead,
 )
@@ -126,14 +125,24 @@ def pooling_loop(variant: Variant) -> Callable[[int, int, int, int, int], int]:
                 if rarely(position == block_end):
                     skipped += advance(locator, queue, position)
                     block_end, slots = position + BLOCK_IDS, queue - 8 * position
-                slot = slots + 8 * position
-                prefetch_to_l2(load_i64(slot + 8 * ROWS_AHEAD))
+                slot, stop_slot = slots + 8 * position, slots + 8 * min(end, block_end)
+                # A plain sum has a loop of its own, with the fewest instructions.
+                while is_plain and slot < stop_slot:
+                    row = load_i64(slot)
+                    if rarely(row == queue):
+                        break
+                    request_ahead(slot)
+                    later = load_i64(slot + rest_slot)
+                    accumulator = add(accumulator, out, dim, row, later, np.float32(1))
+                    slot += 8
+                position = (slot - slots) >> 3
+                if slot == stop_slot:
+                    continue
+                request_ahead(slot)
                 row, later = load_i64(slot), load_i64(slot + rest_slot)
                 if rarely(row == queue):
                     request_row(later, row_bytes)
                     first += 1
-                elif not rarely(not is_plain):
-                    accumulator = add(accumulator, out, dim, row, later, np.float32(1))
                 elif mode != MAX:
                     weight = load_f32(weights + 4 * position)
                     accumulator = add(accumulator, out, dim, row, later, weight)

@@ -6,13 +6,18 @@ This runs after pooling, so the pooling loop pays nothing for it and a failed ca
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba.core import types
 from numpy.typing import NDArray
 
 from tierstore._base.entries import page_table_at
 from tierstore._base.jit import inline, jit
 from tierstore._base.raw import (
+    I32,
     acquire_u32,
     copy_bytes,
+    pointer,
+    primitive,
     release_i64,
     sleep_us,
     store_i32,
@@ -20,6 +25,8 @@ from tierstore._base.raw import (
     try_claim,
     yield_cpu,
 )
+from tierstore._kernels.decoders import constant, splat
+from tierstore._kernels.locating import BLOCK_IDS, load_ids
 from tierstore._kernels.records import (
     BUFFER,
     bag_start,
@@ -38,7 +45,7 @@ BUFFER_PAGES = 1 << 18
 _BUFFER_BYTES = BUFFER.itemsize
 # A large call's ids have left the CPU cache by now, and a run costs little more than its first id.
 # A fixed rate takes single ids, since it may take too few for runs to even out.
-_RUN_IDS = 16
+_RUN_IDS = BLOCK_IDS
 # Strides are counted in fractions of a run, so that they need not be whole.
 _FRACTION_BITS = 16
 _MOST_TRIES, _PAUSE_US = 200, 50
@@ -60,6 +67,23 @@ def _halve(buffer: Any, pages: int) -> None:
         store_i32(pages + 4 * index, acquire_u32(pages + 4 * (2 * index + (random < 0))))
     buffer.random = random
     buffer.rate /= 2
+
+
+@primitive(types.boolean(*[types.int64] * 8))
+def _note_block(
+    builder: Any, ids: Any, id_bytes: Any, position: Any, target: Any, *table: Any
+) -> Any:
+    """Write the pages of a block of ids at `target`, and return whether every id has a row."""
+    rows, padding, first_page, page_shift = (splat(builder, value, BLOCK_IDS) for value in table)
+    block = load_ids(builder, ids, id_bytes, position, constant(ir.IntType(1), BLOCK_IDS, 1))
+    pages = builder.add(first_page, builder.lshr(block, page_shift))
+    pages = builder.trunc(pages, ir.VectorType(I32, BLOCK_IDS))
+    builder.store(pages, pointer(builder, target, pages.type), align=4)
+    has_row = builder.and_(
+        builder.icmp_unsigned("<", block, rows), builder.icmp_signed("!=", block, padding)
+    )
+    lanes = builder.bitcast(has_row, ir.IntType(BLOCK_IDS))
+    return builder.icmp_signed("==", lanes, lanes.type(-1))
 
 
 @inline
@@ -84,7 +108,12 @@ def _sample(call: Any, buffer: Any, pages: int, count: int, room: int, run_ids: 
         end = (stop - first + run_ids - 1) // run_ids << _FRACTION_BITS
         while skip < end:
             start = first + (skip >> _FRACTION_BITS) * run_ids
-            for position in range(start, min(start + run_ids, stop)):
+            run_stop = min(start + run_ids, stop)
+            while min(run_stop - start, room - count) >= BLOCK_IDS and _note_block(
+                ids, id_bytes, start, pages + 4 * count, rows, padding, first_page, page_shift
+            ):
+                start, count = start + BLOCK_IDS, count + BLOCK_IDS
+            for position in range(start, run_stop):
                 row_id = load_index(ids, id_bytes, position)
                 if in_range(row_id, rows) and row_id != padding and count < room:
                     store_i32(pages + 4 * count, first_page + (row_id >> page_shift))
