@@ -38,8 +38,6 @@ from tierstore._kernels.records import (
     tally_at,
 )
 
-# Sampling and counting this many ids takes a few hundredths of a core for each epoch a second. With
-# a quarter as many, DRAM served 4 points less of drifting traffic on 4M pages.
 BUFFER_PAGES = 1 << 18
 
 _BUFFER_BYTES = BUFFER.itemsize
@@ -55,6 +53,12 @@ _MOST_TRIES, _PAUSE_US = 200, 50
 def _next_random(state: int) -> int:
     """Knuth's 64-bit linear congruential generator. Only its high bits are good."""
     return state * 6364136223846793005 + 1442695040888963407
+
+
+@inline
+def _has_room(buffer: Any, call: Any) -> Any:
+    # Well inside the buffer, since the number of ids that a stride will hit is random.
+    return buffer.count + call.id_count * buffer.rate <= 0.98 * BUFFER_PAGES
 
 
 @inline
@@ -109,7 +113,7 @@ def _sample(call: Any, buffer: Any, pages: int, count: int, room: int, run_ids: 
         while skip < end:
             start = first + (skip >> _FRACTION_BITS) * run_ids
             run_stop = min(start + run_ids, stop)
-            while min(run_stop - start, room - count) >= BLOCK_IDS and _note_block(
+            if min(run_stop - start, room - count) >= BLOCK_IDS and _note_block(
                 ids, id_bytes, start, pages + 4 * count, rows, padding, first_page, page_shift
             ):
                 start, count = start + BLOCK_IDS, count + BLOCK_IDS
@@ -127,9 +131,13 @@ def _sample(call: Any, buffer: Any, pages: int, count: int, room: int, run_ids: 
 
 @inline
 def observe(call: Any) -> None:
-    """Add a call to this thread's buffer, or to the next that is free."""
+    """Add a call to this thread's buffer, or to the next if that is full or in use."""
     store = store_at(call.store, 0)
     home = index = thread_hash() % store.buffer_count
+    # Only a hint, so it needs no lock. A call that keeps its own pages needs no room.
+    if not (call.kept or _has_room(buffer_at(store.buffers, home), call)):
+        following = (home + 1) % store.buffer_count
+        index = following if _has_room(buffer_at(store.buffers, following), call) else home
     while not try_claim(store.buffers + index * _BUFFER_BYTES):
         index = (index + 1) % store.buffer_count
         if index == home:
@@ -145,8 +153,7 @@ def observe(call: Any) -> None:
     if call.kept:
         call.kept_count = _sample(call, buffer, call.kept, 0, call.id_count, 1)
     elif buffer.pages and buffer.rate > 0:
-        # Well inside the buffer, since the number of ids that a stride will hit is random.
-        while buffer.count + call.id_count * buffer.rate > 0.98 * BUFFER_PAGES:
+        while not _has_room(buffer, call):
             _halve(buffer, pages)
         buffer.count = _sample(call, buffer, pages, buffer.count, BUFFER_PAGES, _RUN_IDS)
     release_i64(address, 0)
