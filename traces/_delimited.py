@@ -1,6 +1,5 @@
 """Delimited text: CSV, TSV, ``::`` and their kin, with one id or a list of them in each cell."""
 
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,7 +16,7 @@ from tierstore.traces._core.names import TYPE, is_position
 from tierstore.traces._parsing.cells import CellReader
 from tierstore.traces._parsing.sniffing import COMMENT, ONE_NAME, sniff
 from tierstore.traces._parsing.source import Records, Selection, Source, choose_columns
-from tierstore.traces._parsing.text import Rows, read_rows
+from tierstore.traces._parsing.text import Rows, read_rows, without_totals
 
 
 def read(path: Path, selection: Selection) -> Source:
@@ -44,11 +43,7 @@ def read(path: Path, selection: Selection) -> Source:
             at: CellReader(split=not names[at].lower().endswith(":token")) for at in positions
         }
         stretches = read_rows(path, delimiter, first_line, COMMENT if commented else None)
-        for rows, following in itertools.pairwise(itertools.chain(stretches, [None])):
-            assert rows is not None
-            if following is None and _ends_in_total(rows):
-                warnings.append(f"In {path.name}, the totals on line {rows.lines[-1]} are skipped.")
-                rows = rows.select(rows.lines < rows.lines[-1])
+        for rows in without_totals(stretches, warnings):
             if header:
                 rows = _without_headers(rows, header)
             rows.check_widths(least, len(names))
@@ -75,15 +70,6 @@ def _ids(reader: CellReader, name: str, cells: pa.Array) -> Bags:
     if re.search("(?i):token.seq$", name) and pc.any(pc.match_substring(cells, " ")).as_py():
         return reader.typed(pc.utf8_split_whitespace(cells))
     return reader.text(cells)
-
-
-def _ends_in_total(rows: Rows) -> bool:
-    """Tell whether the last record is a spreadsheet's row of sums."""
-    if len(rows) < 2:
-        return False
-    first, *rest = rows.cells.slice(len(rows) - 1, len(rows)).ids.to_pylist()
-    labelled = re.fullmatch(r"(Grand )?(Totals?|TOTALS?|Sum|SUM):?", first)
-    return bool(labelled and rest and all(re.fullmatch(r"[-\d., ]*", cell) for cell in rest))
 
 
 def _without_headers(rows: Rows, header: Sequence[str]) -> Rows:

@@ -14,7 +14,7 @@ from tierstore.traces._core.names import find_columns, listing
 from tierstore.traces._parsing.cells import CellReader
 from tierstore.traces._parsing.sniffing import COMMENT, DIGIT, SINGLE, USUAL_NAME, VALUE, mostly
 from tierstore.traces._parsing.source import Records, Selection, Source
-from tierstore.traces._parsing.text import BLANKS, Rows, read_head, read_rows, split
+from tierstore.traces._parsing.text import BLANKS, Rows, read_head, read_rows, split, without_totals
 
 _FIRST_DELIMITER = re.compile(
     r'^ *(?:"[^"\n]*"|[^\s"\[({,;|:\x01]+)(?: *(::|[\t,;|:\x01])| +\S)', re.MULTILINE
@@ -49,7 +49,8 @@ def read(owners: bool, path: Path, selection: Selection) -> Source:
 
     def records() -> Iterator[Records]:
         reader = CellReader(holds_lists=True)
-        for rows in read_rows(path, delimiter, first.lines[titles] if titles else 1, COMMENT):
+        stretches = read_rows(path, delimiter, first.lines[titles] if titles else 1, COMMENT)
+        for rows in without_totals(stretches, warnings):
             cells = rows.without_first(owners)
             text = pc.replace_substring(cells.ids, inner, "|") if inner else cells.ids
             with blaming(rows.locate), by_sample(cells):

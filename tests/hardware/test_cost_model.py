@@ -25,6 +25,7 @@ def test_published_mixed_results_follow_from_the_single_tier_ones(case):
     assert predicted(case) == pytest.approx(case.gb_per_s, rel=0.10)
 
 
+@pytest.mark.slow
 @given(profiles(3), st.lists(st.integers(0, 9), min_size=3, max_size=3).filter(any))
 def test_a_solution_obeys_littles_law_and_the_curves(profile, weights):
     solution = solve(profile, weights)

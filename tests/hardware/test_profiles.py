@@ -44,6 +44,7 @@ def test_the_default_preset_is_the_measured_pair_scaled():
         assert tier.latency_ns == scaled.latency_ns
 
 
+@pytest.mark.slow
 @given(st.text())
 def test_any_text_survives_saving(tmp_path, text):
     profile = dataclasses.replace(load_profile(), name=text, source=text)

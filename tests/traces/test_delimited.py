@@ -80,12 +80,18 @@ SAVED_AS = {
 }
 
 
+@pytest.fixture(scope="module")
+def clean_samples(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("clean") / "log.csv").write_bytes(CLEAN.encode())
+    return samples_of(open_trace(path, columns="1-3"))
+
+
 @pytest.mark.parametrize("columns", ["ItemId,City,Customer", "1-3"])
 @pytest.mark.parametrize("way", SAVED_AS)
-def test_a_file_reads_the_same_however_it_was_saved(write, way, columns):
+def test_a_file_reads_the_same_however_it_was_saved(write, clean_samples, way, columns):
     found = samples_of(open_trace(write(SAVED_AS[way]), columns=columns))
     assert pattern(found) == pattern(EXPECTED)
-    assert found == samples_of(open_trace(write(CLEAN), columns=columns))
+    assert found == clean_samples
 
 
 @pytest.mark.parametrize(
@@ -260,7 +266,8 @@ def test_endless_blank_lines_are_refused(write, start):
 
 def test_an_endless_line_is_refused(write, monkeypatch):
     monkeypatch.setattr(text, "MAX_LINE_CHARACTERS", 1000)
-    assert "line 2: the line is longer" in refusal(write("id\n" + "1" * (1 << 21)))
+    monkeypatch.setattr(text, "_MAX_BLANK_CHARACTERS", 1000)  # the size of a file's head
+    assert "line 2: the line is longer" in refusal(write("id\n" + "1" * 3000))
 
 
 @pytest.mark.parametrize(

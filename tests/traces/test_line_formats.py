@@ -99,6 +99,11 @@ def test_a_first_line_is_skipped_only_as_a_header_and_never_in_silence(write, li
     assert (trace.samples, "is skipped" in trace.warnings[0]) == (samples, samples == 2)
 
 
+def test_totals_are_no_sequence(write):
+    trace = open_trace(write("1,5,6\n2,7\nTotal,12,6\n"), format="sequences")
+    assert (trace.lookups, "totals on line 3" in trace.warnings[0]) == (3, True)
+
+
 def test_a_header_does_not_make_owners_pass_for_ids(write):
     lines = (",".join(map(str, [user, *bag])) for user, bag in enumerate(BAGS))
     assert "--format sequences" in refusal(write("\n".join(["user,items", *lines])))

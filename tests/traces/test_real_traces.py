@@ -1,5 +1,6 @@
 import csv
 import gzip
+import itertools
 
 import pytest
 
@@ -26,17 +27,21 @@ def test_online_retail_is_gathered_into_baskets():
     assert totals(trace) == (1, 25_900, 541_909, 4_070)
     baskets = {}
     with gzip.open(path, "rt") as file:
-        for invoice, product, *_ in list(csv.reader(file))[1:]:
-            baskets.setdefault(invoice, []).append(product)
-    assert pattern(samples_of(trace)) == pattern([basket] for basket in baskets.values())
+        for record in itertools.islice(csv.reader(file), 1, None):
+            baskets.setdefault(record[0], []).append(record[1])
+    (batch,) = trace.batches(trace.samples)
+    assert batch.lengths(0).tolist() == list(map(len, baskets.values()))
+    products = itertools.chain.from_iterable(baskets.values())
+    assert len(set(zip(batch.indices.tolist(), products, strict=True))) == 4_070  # one to one
 
 
-def test_a_folder_of_days_is_the_start_of_the_year():
+def test_a_folder_of_days_is_the_start_of_the_year(write):
     options = {"columns": "stockcode,customerid", "bag": "InvoiceNo", "time": "InvoiceDate"}
     days = samples_of(open_trace(data("online-retail/daily"), **options))
-    year = samples_of(open_trace(data("online-retail/baskets.csv.gz"), **options))
+    with gzip.open(data("online-retail/baskets.csv.gz")) as file:
+        weeks = write(b"".join(itertools.islice(file, 60_000)))
     assert len(days) == 418
-    assert pattern(days) == pattern(year[:418])
+    assert pattern(days) == pattern(samples_of(open_trace(weeks, **options))[:418])
 
 
 @pytest.mark.parametrize(

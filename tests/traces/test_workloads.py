@@ -24,11 +24,11 @@ def hottest(ids, count=100):
 
 @pytest.mark.parametrize("workload", ["drift", "zipf", "mlperf", "meta"])
 @pytest.mark.slow
-def test_a_seed_fixes_the_trace_however_it_is_cut(workload, monkeypatch, tmp_path):
-    trace = generate(workload, samples=700, seed=5)
-    assert samples_of(trace) != samples_of(generate(workload, samples=700, seed=6))
+def test_a_seed_fixes_the_trace_however_it_is_cut(workload, monkeypatch):
+    whole = samples_of(generate(workload, samples=700, seed=5))
+    assert whole != samples_of(generate(workload, samples=700, seed=6))
     monkeypatch.setattr(blocks, "BLOCK_LOOKUPS", 1)
-    assert samples_of(trace) == samples_of(generate(workload, samples=700, seed=5), 33)
+    assert whole == samples_of(generate(workload, samples=700, seed=5), 33)
 
 
 def test_a_generated_trace_stays_marked_through_files(tmp_path):

@@ -12,7 +12,8 @@ def samples_of(trace, batch_samples=1000):
     """Return the trace as nested lists: sample, feature, row numbers."""
     samples = []
     for batch in trace.batches(batch_samples):
-        bags = [batch.indices[a:b].tolist() for a, b in itertools.pairwise(batch.offsets)]
+        ids = batch.indices.tolist()
+        bags = [ids[a:b] for a, b in itertools.pairwise(batch.offsets.tolist())]
         samples += [bags[sample :: batch.samples] for sample in range(batch.samples)]
     return samples
 

@@ -1,6 +1,8 @@
 """From the bytes of a text file to rows of cells, each with its line number."""
 
+import functools
 import io
+import itertools
 import re
 from collections import deque
 from collections.abc import Iterator
@@ -32,6 +34,7 @@ _AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(128, 256)}
 # Arrow reads a stray quote as if nothing were wrong, and one left open swallows whole records.
 _CELL = r'(?:"(?:[^"]++|"")*+" *+|(?!")[^\r\0]*+)'
 _WELL_QUOTED = re.compile(rf"(?:{_CELL}(?:\r{_CELL})*+\0\r)*+")
+_TOTALS = re.compile(r"(Grand )?(Totals?|TOTALS?|Sum|SUM):?\n[-\d., \n]*")
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ class Rows:
         return f"{self.path}, line {self.lines[record]}"
 
 
+@functools.lru_cache(1)  # the start of a file is read several times
 def find_encoding(start: bytes) -> str:
     found = chardet.detect(start, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
     return found["encoding"] or "utf-8-sig"  # it names none for text with ^A between fields
@@ -150,6 +154,17 @@ def read_rows(
             break
     if marked:
         raise _fault(path, line, "", "a quote is misplaced or never closed")
+
+
+def without_totals(stretches: Iterator[Rows], warnings: list[str]) -> Iterator[Rows]:
+    """Leave out the last record if it is a spreadsheet's row of sums."""
+    for rows, following in itertools.pairwise(itertools.chain[Any](stretches, [None])):
+        if following is None and len(rows) > 1:
+            last, line = rows.cells.slice(len(rows) - 1, len(rows)).ids, rows.lines[-1]
+            if _TOTALS.fullmatch("\n".join(last.to_pylist())):
+                warnings.append(f"In {rows.path.name}, the totals on line {line} are skipped.")
+                rows = rows.select(rows.lines < line)
+        yield rows
 
 
 def _fault(path: Path, line: int, before: str, problem: str) -> FileFormatError:
