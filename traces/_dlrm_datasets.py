@@ -65,8 +65,8 @@ def _load_zip(archive: Archive) -> tuple[Any, dict[str, Array]]:
     folder = name.removesuffix("data.pkl")
     saved, types = _unpickle(io.BytesIO(archive.member(name)[:_MAX_PICKLE_BYTES]))
     big = f"{folder}byteorder" in archive.names and archive.member(f"{folder}byteorder") == b"big"
-    order, data = ">" if big else "<", {key: archive.member(f"{folder}data/{key}") for key in types}
-    return saved, {key: np.frombuffer(data[key], order + types[key]) for key in types}
+    data = {key: archive.member(f"{folder}data/{key}") for key in types}
+    return saved, {key: np.frombuffer(data[key], "<>"[big] + types[key]) for key in types}
 
 
 def _load_legacy(archive: Archive) -> tuple[Any, dict[str, Array]]:

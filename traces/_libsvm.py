@@ -23,7 +23,7 @@ _ENTRIES = {
 }
 # Comments, SVMlight's marks, and the spaces among the labels of "3, 7 12:1".
 _NOT_ENTRIES = re.compile(r"#.*|(qid|sid|cost):\S*|(?<=\d,) +(?=\d+(?![\d:]))")
-_HEADER = re.compile(r"(\d+ \d+ \d+|Data) *\n")  # of the XML Repository's files, and LSHTC's
+_HEADER = re.compile(r"(\d+ \d+ \d+|Data|sep=.) *\n")  # the XML Repository's, LSHTC's, Excel's
 
 
 def recognise(head: str, selection: Selection) -> str | None:

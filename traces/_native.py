@@ -124,7 +124,7 @@ def write_trace(
     """
     if not isinstance(trace, Trace):
         raise InvalidTypeError(f"trace must come from open_trace or generate, not be {trace!r}")
-    tables = [dict(vars(t), columns=[], lower_bound=not t.declared) for t in trace.tables]
+    tables: Any = [dict(vars(t), columns=[], lower_bound=not t.declared) for t in trace.tables]
     rows = {}
     for name, index in zip(trace.feature_names, trace.features, strict=True):
         tables[index]["columns"].append(name)

@@ -131,7 +131,8 @@ def _number(index: KeyIndex, features: list[Bags]) -> list[Ints]:
 @jit
 def _number_in_place(slots: Ints, count: int, keys: Ints) -> int:
     mask = len(slots) - 1
-    for position, key in enumerate(keys):
+    for position in range(len(keys)):
+        key = keys[position]
         slot = np.int64(mix(0, key)) & mask
         while slots[slot, 1] != 0 and slots[slot, 0] != key:
             slot = (slot + 1) & mask

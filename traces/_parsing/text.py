@@ -30,7 +30,7 @@ BLOCK_CHARACTERS = MIB
 _MAX_BLANK_CHARACTERS = 2 * MIB
 _ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 # Bytes outside the encoding arrive as surrogates. No start of a file can rule out a later one.
-_AS_LATIN_1 = {0xDC00 + byte: byte for byte in range(128, 256)}
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
 # Arrow reads a stray quote as if nothing were wrong, and one left open swallows whole records.
 _CELL = r'(?:"(?:[^"]++|"")*+" *+|(?!")[^\r\0]*+)'
 _WELL_QUOTED = re.compile(rf"(?:{_CELL}(?:\r{_CELL})*+\0\r)*+")
@@ -117,7 +117,8 @@ def read_blocks(path: Path, characters: int, first_line: int = 1) -> Iterator[tu
                 raise _fault(path, line, text[: text.index("\0")], problem)
             if blank > _MAX_BLANK_CHARACTERS:
                 raise _fault(path, line, "", "blank lines run past the limit of 2 MiB")
-            text = text if text.isascii() else text.translate(_AS_LATIN_1)
+            if not text.isascii():  # as Latin-1, each such byte is a character of its own
+                text = _STRAY_BYTE.sub(lambda byte: chr(ord(byte[0]) & 0xFF), text)
             # Text that was pasted from Markdown keeps its fences.
             yield line, re.sub(r"(?m)^```\w*$", "", text) if "`" in text else text
             line += text.count("\n")
