@@ -9,21 +9,26 @@ whose digest is still 0 is being read from the disk.
 
 from typing import Any
 
+import numba
+
 from tierstore._base.jit import inline
 from tierstore._base.raw import (
+    I64,
     acquire_i64,
     atomic_add,
     copy_bytes,
     int_record,
     load_i64,
+    pointer,
     prefetch,
+    prefetch_to_l2,
+    primitive,
     record_reader,
     release_i64,
     store_i64,
     store_word,
 )
 from tierstore._base.sizes import CACHE_LINE_BYTES
-from tierstore._flash.calls import load_word
 from tierstore._flash.records import want_at
 
 FOUND, COMING, ABSENT = range(3)
@@ -37,6 +42,7 @@ RECENT = int_record(
 )
 recent_at = record_reader(RECENT)
 
+_MOST_PREFETCHED_BYTES = 1024  # the hardware fetches the rest
 _POSITION_BITS = 44
 _POSITION_MASK = (1 << _POSITION_BITS) - 1
 
@@ -45,6 +51,11 @@ _POSITION_MASK = (1 << _POSITION_BITS) - 1
 def words_of(size: int) -> int:
     """Return the words that a piece takes. Its buffer must have room for whole ones."""
     return (size + 7) >> 3
+
+
+@primitive(numba.types.CPointer(numba.int64)(numba.int64))
+def _as_words(builder: Any, address: Any) -> Any:
+    return pointer(builder, address, I64)
 
 
 @inline
@@ -56,10 +67,10 @@ def _mix(value: int) -> int:
 
 @inline
 def _digest(want: Any, position: int, salt: int) -> int:
-    address = want.address
+    words = numba.carray(_as_words(want.address), words_of(want.size))  # vectorises
     seed = total = _mix(_mix(_mix(want.place) + position) + salt)
-    for word in range(words_of(want.size)):
-        total += _mix(load_word(address + 8 * word) ^ seed + word * 0x14057B7EF767814F)
+    for word in range(len(words)):
+        total += _mix(words[word] ^ seed + word * 0x14057B7EF767814F)
     return total or 1
 
 
@@ -78,6 +89,19 @@ def _record(recent: Any, position: int) -> int:
 def expect(recent: Any, place: int) -> None:
     """Prefetch the part of the index that a place is in."""
     prefetch(_set_and_tag(recent, place)[0])
+
+
+@inline
+def expect_record(recent: Any, want: Any) -> None:
+    """Prefetch the record of a piece, if it has one."""
+    entries, tag = _set_and_tag(recent, want.place)
+    for cell in range(entries, entries + CACHE_LINE_BYTES, 8):
+        entry = load_i64(cell)
+        if entry >> _POSITION_BITS == tag:
+            record = _record(recent, entry)
+            end = record + 8 + min(want.size, _MOST_PREFETCHED_BYTES)
+            for line in range(record & -CACHE_LINE_BYTES, end, CACHE_LINE_BYTES):
+                prefetch_to_l2(line)
 
 
 @inline

@@ -34,6 +34,7 @@ from tierstore._flash.recent import (
     FOUND,
     announce_all,
     expect,
+    expect_record,
     find,
     forget,
     keep,
@@ -60,7 +61,7 @@ STAGED_BYTES = 4 * MIB
 _READS_A_STEP = 4096
 # A piece that another is reading is awaited for this many times what reading it would take.
 _PATIENCE, _POLL_US = 4, 50
-_ENTRIES_AHEAD = 8
+_ENTRIES_AHEAD, _RECORDS_AHEAD = 16, 6
 KEEP_NOTHING = -1
 
 STAGER = int_record(
@@ -129,6 +130,7 @@ def obtain(address: int, wants: int, count: int, salt: int) -> int:
         absent_count = coming_count = 0
         for index in range(count):
             expect(recent, want_at(wants, min(index + _ENTRIES_AHEAD, count - 1)).place)
+            expect_record(recent, want_at(wants, min(index + _RECORDS_AHEAD, count - 1)))
             state = find(recent, want_at(wants, index), present_salt)
             while state == COMING and now_ns() < deadline:
                 sleep_us(_POLL_US)
