@@ -42,10 +42,14 @@ def fill(
     offsets = memory.page_tables.page_offsets
     tiers = np.split(placement, offsets[1:-1])
     batches = _batches(tiers, len(memory.arenas), files, homes)
+    resident_pages = np.zeros((len(tiers), len(memory.arenas) + 1), np.int64)
     with contextlib.closing(_read_ahead(batches, homes)) as read:
         for batch in read:
             pages = batch.pages + offsets[batch.table]
-            memory.bring_in(pages, placement[pages], batch.addresses)
+            targets = placement[pages]
+            resident_pages[batch.table] += np.bincount(targets, minlength=resident_pages.shape[1])
+            memory.make_room(resident_pages)  # page faults can take as long as the reads
+            memory.bring_in(pages, targets, batch.addresses)
             yield batch
 
 

@@ -147,8 +147,9 @@ class Generation:
         tables, self._tables = self._tables, {}
         needed_bytes = self.memory.needed_bytes(resident_pages)
         provisioning.check_total(self.tiers, needed_bytes, self.view.segment)
-        self.memory.make_room(resident_pages)
         files, homes = self._files, self.view.homes
+        if files is None or files.own is not None:  # in place, room is made while the disk reads
+            self.memory.make_room(resident_pages)
         if files is None or homes is None:
             load_tables(self.memory, tables, placement, self._setting.check_open)
         else:
