@@ -15,8 +15,8 @@ from benches.flash import limited, model, sections
 from tierstore._base.sizes import MIB, parse_size
 
 HEADERS = {
-    "limited": "ids, threads, batch, torch calls, median ms, p99 ms, "
-    "tierstore calls, median ms, p99 ms, speed-up",
+    "limited": "ids, threads, batch, torch calls, reads an id, median ms, p99 ms, "
+    "tierstore calls, reads an id, median ms, p99 ms, speed-up",
     "read_rate": "engine, source, bytes a read, fio reads/s, tierstore reads/s, share",
     "opening": "DRAM, direct, read s, open s, share, tier + metadata MiB, peak MiB, cached MiB",
     "cached": "batch, array over torch, save over torch",

@@ -5,11 +5,13 @@ are warmed from the same earlier ids: the store takes them as heat, and torch's 
 with their hottest pages. They then take turns on the ids that follow.
 """
 
+import collections
 import contextlib
 import itertools
 import mmap
 import multiprocessing
 import os
+import resource
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -27,8 +29,11 @@ from tierstore._store.saving import read_store
 BATCHES = (128, 1024)
 ADVICE = {"normal": mmap.MADV_NORMAL, "random": mmap.MADV_RANDOM}
 # What the store needs beside its rows: for each page, and for the flash buffers and an epoch.
-_BYTES_A_PAGE, _BUFFER_BYTES = 10, 130 * MIB
-Pool = Callable[[int, np.ndarray], np.ndarray]
+_BYTES_A_PAGE, _BUFFER_BYTES = 10, 128 * MIB
+# Pages on their way up are held twice, so an epoch may move only so much.
+_MIGRATION_BUDGET = "16MiB"
+# Pools a table's bags; and counts the reads of the disk so far.
+Contender = tuple[Callable[[int, np.ndarray], np.ndarray], Callable[[], int]]
 
 
 @contextlib.contextmanager
@@ -49,7 +54,7 @@ def memory_group(name: str, limit_bytes: int) -> Iterator[Path]:
 
 def _torch(
     path: Path, heat: np.ndarray, limit_bytes: int, threads: int, join: Callable[[], None]
-) -> Pool:
+) -> Contender:
     import torch
 
     mapping, rows = model.map_rows(path)
@@ -77,23 +82,26 @@ def _torch(
     for page in hottest[::-1].tolist():
         mapping.madvise(mmap.MADV_WILLNEED, model.HEADER_BYTES + page * mmap.PAGESIZE, 1)
     rows.reshape(len(page_heat), -1)[hottest[::-1], 0].sum()
-    return pool
+    return pool, lambda: resource.getrusage(resource.RUSAGE_SELF).ru_majflt
 
 
 def _tierstore(
     path: Path, heat: np.ndarray, limit_bytes: int, threads: int, join: Callable[[], None]
-) -> Pool:
+) -> Contender:
     own = [ts.Tier("dram", "50%"), ts.Tier("flash", path=path.parent)]
     with ts.Store({"t": np.zeros((8, model.DIM), np.float32)}, own) as compiled:
         compiled.gather("t", [7])
         compiled.rebalance()
     join()
     dram = max(limit_bytes - _BYTES_A_PAGE * heat.size - _BUFFER_BYTES, 0)
-    options = {"heat": heat.ravel(), "threads": threads}
+    options = {"heat": heat.ravel(), "threads": threads, "migration_budget": _MIGRATION_BUDGET}
     with read_store(path, in_place=True, direct=True) as saved:
         store = internal.assemble(saved.tables, model.tiers(dram), "cxl-aware", **options)
     print(f"tierstore's DRAM tier: {dram // MIB} MiB")
-    return lambda table, ids: store.lookup(model.NAMES[table], ids)
+    return (
+        lambda table, ids: store.lookup(model.NAMES[table], ids),
+        lambda: store.stats().tiers["flash"].reads,
+    )
 
 
 def _serve(
@@ -105,23 +113,24 @@ def _serve(
     def join() -> None:
         (group / "cgroup.procs").write_text(str(os.getpid()))
 
-    pool = {"torch": _torch, "tierstore": _tierstore}[name](path, heat, limit_bytes, threads, join)
+    build = {"torch": _torch, "tierstore": _tierstore}[name]
+    pool, reads = build(path, heat, limit_bytes, threads, join)
     pipe.send(pool(3, np.arange(4 * model.BAG_SIZE).reshape(4, -1) * 97))
     tables = itertools.cycle(range(model.TABLES))
     while turn := pipe.recv():
-        (batch, seconds), times = turn, []
+        (batch, seconds), times, before = turn, [], reads()
         while sum(times) < seconds:
             ids = workload.ids(table := next(tables), batch * model.BAG_SIZE).reshape(batch, -1)
             start = time.perf_counter()
             pool(table, ids)
             times.append(time.perf_counter() - start)
-        pipe.send(times)
+        pipe.send((times, reads() - before))
 
 
 def compare(
     path: Path, workload: model.Workload, limit_bytes: int, threads: int, seconds: float
 ) -> list[list[object]]:
-    """Return, for each batch size: each contender's calls, median and p99 in ms, and the ratio."""
+    """Return, for each batch size: each contender's figures, and the ratio of their mean times."""
     pipes = {}
     model.drop_cache(path)
     with contextlib.ExitStack() as stack:
@@ -136,13 +145,18 @@ def compare(
             stack.callback(process.kill)
             pipes[name].send(workload)
         np.testing.assert_allclose(*(pipe.recv() for pipe in pipes.values()), rtol=1e-5)
-        times: dict[tuple[int, str], list[float]] = {}
+        times, reads = collections.defaultdict(list), collections.Counter()
         for _, batch, name in itertools.product(range(3), BATCHES, pipes):
             pipes[name].send((batch, seconds * (2 if name == "torch" else 1) / 3))
-            times.setdefault((batch, name), []).extend(pipes[name].recv())
+            more_times, more_reads = pipes[name].recv()
+            times[batch, name] += more_times
+            reads[batch, name] += more_reads
     lines = []
     for batch in BATCHES:
-        theirs, ours = (1e3 * np.array(times[batch, name]) for name in pipes)
-        cells = [c for ms in (theirs, ours) for c in (len(ms), *np.percentile(ms, [50, 99]))]
-        lines.append([batch, *cells, theirs.mean() / ours.mean()])
+        cells: list[object] = [batch]
+        for name in pipes:
+            ms = 1e3 * np.array(times[batch, name])
+            ids = len(ms) * batch * model.BAG_SIZE
+            cells += [len(ms), reads[batch, name] / ids, *np.percentile(ms, [50, 99])]
+        lines.append([*cells, np.mean(times[batch, "torch"]) / np.mean(times[batch, "tierstore"])])
     return lines

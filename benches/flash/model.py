@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 import tierstore as ts
 from benches.common import skewed_ids
-from benches.real_traces import real_trace
 from tierstore._base.shapes import table_shape
 from tierstore._store.saving import read_store, write_store
 
@@ -78,6 +77,8 @@ class Workload:
     def __init__(self, name: str, rows: int, data: Path | None, seed: int = 1) -> None:
         self._rows, self._rng, self._keys = rows, np.random.default_rng(seed), None
         if name != "skewed":
+            from benches.real_traces import real_trace  # its imports take much memory
+
             assert data is not None
             keys = np.concatenate([batch.indices for batch in real_trace(data, name).batches()])
             distinct, self._keys = np.unique(keys, return_inverse=True)

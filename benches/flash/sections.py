@@ -1,5 +1,6 @@
 """The sections that need no memory limit. Each returns the lines of its table."""
 
+import itertools
 import json
 import mmap
 import multiprocessing
@@ -19,15 +20,17 @@ from benches.flash import model
 from tierstore._base.sizes import MIB
 from tierstore._flash.queues import DEPTH, ENGINE_VARIABLE
 from tierstore._memory.cgroups import read_counters
+from tierstore._store import internal
 
 Lines = list[list[object]]
 _FIO_ENGINES = {"io_uring": "io_uring", "aio": "libaio"}
 
 
-def _fio(path: Path, seconds: float, *options: str) -> dict[str, float]:
+def _fio(path: Path, seconds: float | None, *options: str) -> dict[str, float]:
+    """Read for some seconds, or else the whole file once."""
     fixed = "--name=read --readonly --direct=1 --invalidate=0 --norandommap --output-format=json"
     command = ["fio", *fixed.split(), f"--filename={path}", *options]
-    command += ["--time_based", f"--runtime={int(1000 * seconds)}ms"]
+    command += [] if seconds is None else ["--time_based", f"--runtime={int(1000 * seconds)}ms"]
     return json.loads(subprocess.check_output(command))["jobs"][0]["read"]
 
 
@@ -88,7 +91,7 @@ def _open_and_serve(path: Path, dram: str, direct: bool, seconds: float) -> list
 def opening(path: Path, seconds: float) -> Lines:
     """Open the save in a new process, and serve for a while. Reading it whole is fio's time."""
     large = "--rw=read", "--bs=1M", "--ioengine=libaio", "--iodepth=16"
-    read_seconds = path.stat().st_size / _fio(path, seconds, *large)["bw_bytes"]
+    read_seconds = _fio(path, None, *large)["runtime"] / 1000
     lines = []
     for dram, direct, serves in (("0%", True, 0), ("5%", True, 2), ("5%", False, 0)):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
@@ -145,34 +148,35 @@ def dlrm(path: Path, seconds: float) -> Lines:
     batch, lines = 512, []
     features = torch.rand(batch, 13)
 
-    def run(store: ts.Store, prefetches: bool, batches: list[np.ndarray]) -> None:
-        offsets = np.linspace(0, len(batches[0]), model.TABLES * batch + 1).astype(np.int64)
-        for ids, coming in zip(batches, [*batches[1:], None], strict=True):
+    def seconds_of(store: ts.Store, prefetches: bool, bag_size: int) -> float:
+        """Time a batch of a steady stream: the first is not timed, and the last only hinted."""
+        count, offsets = batch * bag_size, bag_size * np.arange(model.TABLES * batch + 1)
+        stream = [
+            np.hstack([workload.ids(table, count) for table in range(model.TABLES)])
+            for _ in range(2 + 24 // min(bag_size, 6))
+        ]
+        ends = []
+        for ids, coming in itertools.pairwise(stream):
             pooled = store.lookup_batch(ids, offsets)
-            if prefetches and coming is not None:
+            if prefetches:
                 store.prefetch(coming, offsets)
             net.dense(features, [torch.from_numpy(pooled)])
+            ends.append(time.perf_counter())
+        internal.finish_prefetches(store)
+        return float(np.diff(ends).mean())
 
     with (
         ts.Store.open(path, [ts.Tier("dram")], threads=1) as whole,
         ts.Store.open(path, model.tiers("10%"), threads=1) as tiered,
         torch.inference_mode(),
     ):
-        contenders = {
-            "dram": partial(run, whole, False),
-            "plain": partial(run, tiered, False),
-            "prefetch": partial(run, tiered, True),
-        }
+        contenders = (whole, False), (tiered, False), (tiered, True)
         workload = model.Workload("skewed", whole.tables["t0"].rows, None)
         for bag_size in (1, 3, 20):
-            calls = 24 // min(bag_size, 3)
-
-            def batches(_: str, count: int = batch * bag_size, calls: int = calls) -> object:
-                tables = range(model.TABLES)
-                return [np.hstack([workload.ids(t, count) for t in tables]) for _ in range(calls)]
-
-            rounds = max(int(seconds), 1)
-            times = take_turns(contenders, batches, rounds=rounds, warmup_rounds=0)
-            shares = (times["dram"] / times[name] for name in ("plain", "prefetch"))
-            lines.append([bag_size, batch * calls / times["dram"], *shares])
+            turns = [
+                [seconds_of(*contender, bag_size) for contender in contenders]
+                for _ in range(max(int(seconds), 1))
+            ]
+            dram, plain, prefetched = np.median(turns, axis=0)
+            lines.append([bag_size, batch / dram, dram / plain, dram / prefetched])
     return lines

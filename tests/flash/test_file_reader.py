@@ -99,6 +99,7 @@ def test_a_block_is_read_whole_only_until_it_has_been_checked(folder):
         assert counter(reader, "read_bytes") == (1 << 18) + reader.alignment
 
 
+@pytest.mark.slow
 def test_more_threads_than_queues(folder, engine):
     def work(seed):
         starts, sizes = random_ranges(np.random.default_rng(seed), SIZE, 200)
@@ -108,6 +109,7 @@ def test_more_threads_than_queues(folder, engine):
         assert all(pool.map(work, range(40)))
 
 
+@pytest.mark.slow
 def test_a_forked_child_and_its_parent_read_at_once(folder, engine):
     with reader_of(folder) as reader:
         child, is_right = os.fork(), False

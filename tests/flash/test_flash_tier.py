@@ -26,6 +26,7 @@ def in_memory():
         yield store
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["save", "npy", "own", "own buffered", "mapped save"])
 def test_results_have_the_bits_of_a_store_in_memory(folder, in_memory, kind):
     with open_store(folder, kind, threads=2, threading="batch") as store:
@@ -106,6 +107,7 @@ def test_a_direct_save_is_opened_by_reading_little_and_leaves_nothing_cached(fol
         assert resident_pages(folder / "save") == resident_pages(folder / "again") == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_direct", [True, False])
 def test_a_restart_reads_the_hot_rows_in_large_requests(folder, monkeypatch, is_direct):
     monkeypatch.setattr(snapshots, "_LEAST_COPIED_MODEL_BYTES", 0)
@@ -123,6 +125,7 @@ def test_a_restart_reads_the_hot_rows_in_large_requests(folder, monkeypatch, is_
             assert np.array_equal(store.gather(name, np.arange(ROWS)), weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dram", ["2%", "10%", "30%"])
 def test_a_restart_fills_any_tiers_in_many_batches(folder, monkeypatch, dram):
     monkeypatch.setattr(snapshots, "_LEAST_COPIED_MODEL_BYTES", 0)
@@ -155,6 +158,7 @@ def test_a_prefetched_batch_needs_no_read_and_is_not_counted(folder, in_memory):
         assert before.lookups == 0 and flash_of(store).reads == before.tiers["flash"].reads
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["own", "mapped save", "memory"])
 def test_hints_that_are_wrong_or_too_many_cost_only_time(folder, in_memory, kind, caplog):
     threads = threading.active_count()
@@ -172,6 +176,7 @@ def test_hints_that_are_wrong_or_too_many_cost_only_time(folder, in_memory, kind
         store.prefetch([0], [0, 1, 1])
 
 
+@pytest.mark.slow
 def test_updates_reach_rows_in_every_tier_and_outlast_moves_saves_and_reloads(folder):
     every, wanted = np.arange(ROWS), WEIGHTS["a"].copy()
     with open_store(folder, "own") as store:
@@ -190,6 +195,7 @@ def test_updates_reach_rows_in_every_tier_and_outlast_moves_saves_and_reloads(fo
         assert np.array_equal(store.gather("a", every), wanted) and flash_of(store).reads > reads
 
 
+@pytest.mark.slow
 def test_threads_see_whole_rows_that_never_go_back_while_updates_and_epochs_run(folder):
     tiers = [ts.Tier("dram", "10%"), ts.Tier("flash", path=folder)]
     done, stop = [0], threading.Event()
@@ -214,6 +220,7 @@ def test_threads_see_whole_rows_that_never_go_back_while_updates_and_epochs_run(
         assert [reader.result() for reader in readers] == [None] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["save", "own", "mapped save"])
 def test_an_attached_store_reads_the_file_and_teaches_the_owner(folder, kind):
     name = f"flash-{os.getpid()}"
