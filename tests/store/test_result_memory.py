@@ -1,5 +1,8 @@
 """Large results reuse memory, but never memory that the caller can still see."""
 
+import tempfile
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -38,3 +41,16 @@ def test_a_result_too_large_for_the_cache_is_right_at_any_alignment(store, first
     out = np.zeros((len(ids), 65), np.float32)[:, first_column : first_column + 64]
     np.testing.assert_array_equal(store.lookup("t", ids), ROWS[ids].sum(axis=1))
     np.testing.assert_array_equal(store.lookup("t", ids, out=out), ROWS[ids].sum(axis=1))
+
+
+def test_a_store_over_a_direct_tier_keeps_no_result_that_is_large_beside_the_model():
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        tiers = [ts.Tier("dram", "50%"), ts.Tier("flash", path=folder)]
+        with ts.Store({"t": ROWS}, tiers) as store:
+            tracemalloc.start()
+            try:
+                size_bytes = store.gather("t", np.full(1 << 15, 1)).nbytes
+                kept_bytes, peak_bytes = tracemalloc.get_traced_memory()
+            finally:
+                tracemalloc.stop()
+    assert kept_bytes < size_bytes / 4 < size_bytes <= peak_bytes

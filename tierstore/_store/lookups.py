@@ -46,7 +46,10 @@ class Lookups:
         thread_pool: ThreadPool,
         options: Options,
     ) -> None:
-        self.thread_pool, self.results = thread_pool, Results()
+        # Over a direct tier, three large results could take more memory than the rows do.
+        is_frugal = memory.homes is not None and memory.homes.layout.direct
+        model_bytes = sum(shape.total_bytes for shape in memory.shapes.values())
+        self.thread_pool, self.results = thread_pool, Results(model_bytes if is_frugal else None)
         self.before: Sequence[Hook] = ()
         """Called ahead of pooling, with ids and offsets that are not yet checked."""
         self.after: Sequence[Hook] = ()

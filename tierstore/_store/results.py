@@ -20,7 +20,9 @@ _KEPT_BLOCKS = 3
 class Results:
     """Hands out uninitialised float32 matrices, each its holder's alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, model_bytes: int | None = None) -> None:
+        """With `model_bytes`, keep only blocks that are small beside the model."""
+        self._most_bytes = min(_MOST_BYTES, model_bytes // 512) if model_bytes else _MOST_BYTES
         # The last blocks, each with a weak reference to its result. A callback would be simpler,
         # but Python drops a Ctrl-C that comes during one.
         self._blocks: collections.deque[tuple[weakref.ref[NDArray[np.float32]], memoryview]]
@@ -29,7 +31,7 @@ class Results:
     def new(self, rows: int, width: int) -> NDArray[np.float32]:
         """Return an array of shape ``[rows, width]``."""
         size_bytes = 4 * rows * width
-        if not LEAST_REUSED_BYTES <= size_bytes <= _MOST_BYTES:
+        if not LEAST_REUSED_BYTES <= size_bytes <= self._most_bytes:
             return np.empty((rows, width), np.float32)
         block = self._take(size_bytes) or _new_block(size_bytes)
         # Every view that the caller makes keeps `owner` alive.
