@@ -23,6 +23,9 @@ _LEAST_LEAD, _PRICED_LEAD = 0.1, 0.1
 # The reads by which a page must lead, for each of its rows, at full price. A swap costs about four,
 # but it runs beside the lookups and delays none while the tiers have bandwidth to spare.
 _PRICED_READS = 0.1
+# The further lead at full price where few of the ids are sampled, since chance then orders the
+# pages near the border. On drifting traffic it halved the moves for 0.1 points of DRAM's share.
+_SAMPLED_LEAD = 0.8
 
 
 class Learned:
@@ -88,7 +91,8 @@ class Learned:
         """Return the lead that a move needs, if it costs so many reads for each of its rows."""
         layout, one_count = self._layout, 1 / self._layout.page_bytes
         cost = reads_to_repay * epoch.sample_rate / layout.row_bytes
-        ratio = 1 + _LEAST_LEAD + _PRICED_LEAD * _price(epoch)
+        lead = _PRICED_LEAD + _SAMPLED_LEAD * (1 - epoch.sample_rate)
+        ratio = 1 + _LEAST_LEAD + lead * _price(epoch)
         return Terms(np.maximum(self._margin * one_count, cost), one_count, 0 * one_count, ratio)
 
 

@@ -101,7 +101,8 @@ class Forecast:
         `plain` is the say, out of 1, that the slow and the fast count have beside the prediction.
         """
         # In a loop of its own, the gather overlaps more cache misses.
-        words, bounds = self._history.words[pages], pages.searchsorted(self._history.page_offsets)
+        words = self._history.words.take(pages)
+        bounds = pages.searchsorted(self._history.page_offsets)
         scores = np.empty(len(words), np.float32)
         _predict(self._fitted(), words, bounds, self.total_count, *map(float, plain), False, scores)
         return scores
@@ -125,8 +126,8 @@ class Forecast:
             evidence *= 0.5 ** (epochs / memory)
             evidence += _TINY
         _expect(model, self._history.sums, sampled)
-        words, bounds = self._history.words[pages], pages.searchsorted(self._history.page_offsets)
-        self.novelty = _credit(model, words, bounds, counts) / max(sampled, 1)
+        words, bounds = self._history.words, pages.searchsorted(self._history.page_offsets)
+        self.novelty = _credit(model, words, pages, bounds, counts) / max(sampled, 1)
         history.add_epoch(self._history, pages, counts, kept)
 
     def _fitted(self) -> _Model:
@@ -197,7 +198,11 @@ def _expect(model: _Model, sums: Floats, sampled: float) -> None:
 
 @borrowing
 def _credit(
-    model: _Model, words: NDArray[np.uint32], bounds: NDArray[np.intp], counts: Floats
+    model: _Model,
+    words: NDArray[np.uint32],
+    pages: NDArray[np.int64],
+    bounds: NDArray[np.intp],
+    counts: Floats,
 ) -> float:
     """Add up the reads that pages really got. Return those of pages with no history."""
     ages, shares, weights, _, by_weight, by_class = model
@@ -205,7 +210,7 @@ def _credit(
     for table in range(len(bounds) - 1):
         group = np.uint64(table % len(by_class))
         for index in range(np.uint64(bounds[table]), np.uint64(bounds[table + 1])):
-            stamp, kind, slow, fast = unpack(np.int64(words[index]))
+            stamp, kind, slow, fast = unpack(history.word_of(words, pages, index))
             age = ages[stamp]
             slow *= shares[stamp, SLOW] * weights[age, SLOW]
             fast *= shares[stamp, FAST] * weights[age, FAST]

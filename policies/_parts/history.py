@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.jit import inline
+from tierstore._base.raw import prefetch
 from tierstore._engine.protocol import Layout
 from tierstore.policies._parts.exchanges import borrowing
 from tierstore.policies._parts.placing import chunks, given_heat, greatest_heat
@@ -42,6 +43,7 @@ _NEWEST, _EPOCHS = 0, 1
 
 # Tables take turns in this many groups, each of which is learnt about on its own.
 _MOST_GROUPS = 16
+_PAGES_AHEAD = 16
 
 
 class History(NamedTuple):
@@ -100,6 +102,14 @@ def unpack(word: int) -> tuple[int, int, float, float]:
 
 
 @inline
+def word_of(words: NDArray[np.uint32], pages: NDArray[np.int64], index: int) -> int:
+    """Return the word of ``pages[index]``, and prefetch a later one: most miss the cache."""
+    later = np.uint64(min(np.int64(index) + _PAGES_AHEAD, len(pages) - 1))
+    prefetch(np.int64(words.ctypes.data) + 4 * pages[later])
+    return np.int64(words[np.uint64(pages[np.uint64(index)])])  # type: ignore[return-value]
+
+
+@inline
 def rounded(count: float) -> float:
     """Return the nearest count that a word can hold."""
     return _decode(_encode(count, _NEAREST))
@@ -129,7 +139,7 @@ def _add(
     for index, page in enumerate(pages):
         while page >= offsets[table + 1]:
             table, group = table + 1, (table + 1) % sums.shape[1]
-        old = np.int64(words[page])
+        old = word_of(words, pages, index)
         stamp, _, slow, fast = unpack(old)
         slow_code = _encode(slow * decay[stamp, SLOW] + counts[index], rounding)
         fast_code = _encode(fast * decay[stamp, FAST] + counts[index], rounding)
@@ -152,8 +162,8 @@ def forget(history: History, pages: NDArray[np.int64], tables: NDArray[np.intp])
 def _count(sums: Floats, group: int, word: int, sign: float) -> None:
     # Stamp 0 collects rubbish, which its decay of 0 hides.
     stamp, kind, slow, fast = unpack(word)
-    sums[stamp, group, kind, SLOW] += sign * slow
-    sums[stamp, group, kind, FAST] += sign * fast
+    sums[stamp, np.uint64(group), kind, SLOW] += sign * slow
+    sums[stamp, np.uint64(group), kind, FAST] += sign * fast
 
 
 @inline

@@ -17,9 +17,9 @@ from tierstore.policies._parts.ranking import read_only
 
 _BLOCK_PAGES = 64  # one bit of a word for each
 
-# The sample aims at this many pages for each page read, and at no fewer than cost about as much as
-# an epoch's Python does. To find each, it passes over at most so many others.
-_FOR_EACH_READ, _LEAST_PAGES, _MOST_PASSED = 1, 1 << 14, 128
+# The sample aims at one page for so many pages read, and at no fewer than cost about as much as an
+# epoch's Python does. To find each, it passes over at most so many others.
+_READS_FOR_EACH, _LEAST_PAGES, _MOST_PASSED = 2, 1 << 14, 128
 
 
 class Shortlist:
@@ -39,7 +39,7 @@ class Shortlist:
         tiers = layout.tier_count - (not every_tier)
         used_bytes = (layout.capacity_bytes - epoch.free_bytes).tolist()
         held = layout.page_count * sum(used_bytes[:tiers]) // max(sum(used_bytes), 1)
-        wanted = max(_FOR_EACH_READ * len(read), _LEAST_PAGES)
+        wanted = max(len(read) // _READS_FOR_EACH, _LEAST_PAGES)
         stride = max(held // wanted, layout.page_count // (wanted * _MOST_PASSED), 1)
         self._layout, self.stride = layout, stride
         self.pages, self.tiers, self.read = _choose(

@@ -28,6 +28,19 @@ def test_on_steady_traffic_it_comes_near_the_best_placement_and_moves_little():
     assert moved[30:].mean() < 0.1 * 1000
 
 
+def test_a_thin_sample_moves_far_fewer_pages_and_serves_nearly_as_much():
+    shares, rigs = (
+        zipf(20_000, 1.0),
+        [Rig("learned", layout_of(20_000, [1000, 20_000])) for _ in "ab"],
+    )
+    whole, thin = (
+        rig.run(shares, 30, ids=2000, sample_rate=rate)[0][10:].sum()
+        for rig, rate in zip(rigs, (1, 0.02), strict=True)
+    )
+    assert thin < 0.6 * whole
+    assert shares[rigs[1].placement == 0].sum() > shares[rigs[0].placement == 0].sum() - 0.01
+
+
 def test_it_learns_that_a_burst_is_not_read_again():
     random, epochs = np.random.default_rng(0), np.zeros((40, 4100), int)
     for index, counts in enumerate(epochs):

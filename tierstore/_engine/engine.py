@@ -196,7 +196,10 @@ class Engine:
 
     def traffic(self, counts: PageCounts) -> Traffic:
         """Return what the tiers carry if these pages are read where they are now."""
-        tables, tiers = tables_of_sorted(self.layout, counts.pages), self._placement[counts.pages]
+        tables, tiers = (
+            tables_of_sorted(self.layout, counts.pages),
+            self._placement.take(counts.pages),
+        )
         sampled = count_by_table_and_tier(self.layout, tables, tiers, counts.counts)
         lookups = sampled / (counts.sample_rate or 1.0)
         read_bytes = self.layout.row_bytes @ lookups
