@@ -27,6 +27,7 @@ import numpy as np
 
 import tierstore as ts
 from benches.common import format_table, hardware_line
+from tierstore._store.sampler import SAMPLED_IDS
 
 TABLES, ROWS, DIM, BAG_SIZE = 4, 1 << 20, 64, 20
 TURN_SECONDS = 1.0
@@ -36,7 +37,7 @@ SETTINGS = {
     "frequency": {"policy": "frequency"},
     "full sampling": {"interval_seconds": None, "sample_rate": 1, "migration_budget": "1TiB"},
 }
-WARM_UP_IDS = 200_000  # just what one thread's buffer takes whole
+WARM_UP_IDS = SAMPLED_IDS // 400 * 200  # in each of two calls, which the buffers take whole
 
 
 @numba.njit(nogil=True)
@@ -72,18 +73,19 @@ class Traffic:
         self._callers, self._batch, self._lifetime_seconds = callers, batch, lifetime_seconds
 
     def warm_up(self, contender: Contender) -> None:
-        """Run the epochs of the last two minutes, on as many ids as one caller would sample."""
+        """Run the epochs of the last two minutes, on as many ids as the default would sample."""
         ids = np.empty(WARM_UP_IDS, np.int64)
         for second in range(120):
-            ranks = self._ranks[self._rng.integers(len(self._ranks) - len(ids)) :]
-            drifting_ids(ranks, second / self._lifetime_seconds, ids)
-            contender.store.lookup_batch(ids, np.arange(0, len(ids) + 1, 50))
+            for moment in (second, second + 0.5):
+                ranks = self._ranks[self._rng.integers(len(self._ranks) - len(ids)) :]
+                drifting_ids(ranks, moment / self._lifetime_seconds, ids)
+                contender.store.lookup_batch(ids, np.arange(0, len(ids) + 1, 50))
             contender.store.rebalance()
         contender.served_seconds, contender.warm = 120.0, contender.store.stats()
 
     def take_turn(self, contender: Contender) -> None:
         """Serve for a turn. A contender's traffic drifts only in its own turns."""
-        store, before = contender.store, lookups_by_tier(contender.store)
+        store = contender.store
         with ThreadPoolExecutor(self._callers) as pool:
             start = time.perf_counter()
             callers = [
@@ -96,7 +98,6 @@ class Traffic:
         contender.served_seconds += TURN_SECONDS
         contender.calls_per_second.append(len(seconds) / TURN_SECONDS)
         contender.call_seconds.append(seconds)
-        contender.tier_lookups.append(lookups_by_tier(store) - before)
 
     def _call(self, contender: Contender, start: float, rng: np.random.Generator) -> list[float]:
         offsets = np.arange(TABLES * self._batch + 1) * BAG_SIZE
@@ -132,7 +133,7 @@ def run_turns(contenders: list[Contender], traffic: Traffic, rounds: int) -> Non
     """Have the contenders take turns, each in a new order."""
     order = np.random.default_rng(0)
     # Pausing a store keeps its epochs out of the others' turns. Its own turn then begins with an
-    # epoch that is due, so each turn pays for one.
+    # epoch that is due, so each turn pays for one. Stats take long, and are read during the pause.
     with contextlib.ExitStack() as stack:
         pauses = [stack.enter_context(contextlib.ExitStack()) for _ in contenders]
         for contender, pause in zip(contenders, pauses, strict=True):
@@ -140,9 +141,12 @@ def run_turns(contenders: list[Contender], traffic: Traffic, rounds: int) -> Non
             pause.enter_context(paused(contender.store))
         for _ in range(rounds):
             for index in order.permutation(len(contenders)):
-                pauses[index].close()
-                traffic.take_turn(contenders[index])
-                pauses[index].enter_context(paused(contenders[index].store))
+                contender, pause = contenders[index], pauses[index]
+                before = lookups_by_tier(contender.store)
+                pause.close()
+                traffic.take_turn(contender)
+                pause.enter_context(paused(contender.store))
+                contender.tier_lookups.append(lookups_by_tier(contender.store) - before)
 
 
 def summarise(contender: Contender, baseline: Contender, warmup: int) -> list[object]:

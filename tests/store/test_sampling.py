@@ -5,7 +5,7 @@ import pytest
 
 import tierstore as ts
 from tests.stores import Scripted, make_store
-from tierstore._kernels.sampling import BUFFER_PAGES
+from tierstore._store.sampler import SAMPLED_IDS
 
 ROWS = 64
 
@@ -23,7 +23,7 @@ def last_epoch(bag_sizes, samples, calls):
     return policy.epochs[-1]
 
 
-@pytest.mark.parametrize(("samples", "calls"), [(1, 12_000), (4001, 3)])
+@pytest.mark.parametrize(("samples", "calls"), [(1, 20_000), (4001, 5)])
 def test_every_position_of_every_feature_is_as_likely_to_be_sampled(samples, calls):
     bag_sizes = [1, 64, 3, 17, 32]
     epoch = last_epoch(bag_sizes, samples, calls)
@@ -35,5 +35,7 @@ def test_every_position_of_every_feature_is_as_likely_to_be_sampled(samples, cal
 
 
 @pytest.mark.parametrize("calls", [2, 20, 32])
-def test_steady_heavy_traffic_fills_most_of_a_buffer(calls):
-    assert 0.8 * BUFFER_PAGES < last_epoch([64], 4096, calls).counts.sum() <= BUFFER_PAGES
+def test_steady_heavy_traffic_from_one_thread_gives_a_full_sample(calls):
+    epoch = last_epoch([64], 4096, calls)
+    assert epoch.counts.sum() == pytest.approx(SAMPLED_IDS, rel=0.02)
+    assert epoch.counts.sum() / epoch.sample_rate == pytest.approx(epoch.lookups, rel=0.02)

@@ -24,7 +24,7 @@ from tierstore._store.keyed import unknown_key
 from tierstore._store.options import Options
 from tierstore._store.requests import Request, TableInfo, check_out, find_fault, gather_request
 from tierstore._store.results import LEAST_REUSED_BYTES, Results
-from tierstore._store.sampler import Sampler
+from tierstore._store.sampler import FixedRateSampler, Sampler
 from tierstore._store.splitting import Splitter
 from tierstore._store.threads import Job, ThreadPool
 from tierstore._store.view import View
@@ -55,7 +55,8 @@ class Lookups:
         self.after: Sequence[Hook] = ()
         """Called when a lookup has succeeded, with rows in place of keys."""
         self._stage_error: Callable[[int], Exception] | None = None
-        self._tables, self._memory, self._sampler = tables, memory, sampler
+        self._tables, self._memory = tables, memory
+        self._keeper = sampler if isinstance(sampler, FixedRateSampler) else None
         self._skips = options.out_of_range == "skip"
         self._always_splits = options.pin and options.threading == "table"
         self._splitter = Splitter(options.threading, len(tables))
@@ -98,7 +99,8 @@ class Lookups:
                 split := self._splitter.split(features, request, work_bytes, most_threads)
             ):
                 threads, parts, owners = split
-        kept = np.empty(count, np.uint32) if self._sampler.fixed_rate else None
+        keeper = self._keeper
+        kept = np.empty(count, np.uint32) if keeper and keeper.fixed_rate else None
         scratch = _NO_SCRATCH
         if threads or kept is not None or features.count > STACK_FEATURES:
             scratch = np.zeros(scratch_words(features.count, parts), _INT64)
@@ -133,8 +135,8 @@ class Lookups:
             status = self._driver.finish(scratch)
         if status:
             raise self._error(status, features, request)
-        if kept is not None:
-            self._sampler.keep(kept[: scratch[KEPT_COUNT_WORD]])
+        if keeper and kept is not None:
+            keeper.keep(kept[: scratch[KEPT_COUNT_WORD]])
         for hook in self.after:
             hook(features, request if rows is None else request._replace(ids=rows))
         return result
@@ -147,7 +149,7 @@ class Lookups:
             not is_small
             or self.before
             or self.after
-            or self._sampler.fixed_rate
+            or (self._keeper and self._keeper.fixed_rate)
             or features.has_keys
         ):
             return self.pool(features, gather_request(ids, given)).reshape(*ids.shape, dim)

@@ -14,25 +14,20 @@ from tierstore._kernels.sampling import BUFFER_PAGES, drain_buffer
 from tierstore._store.buffers import Buffers, has_pages
 from tierstore._store.manifest import Manifest
 
-# Aiming below a buffer's size lets traffic vary a little without the buffer being halved.
-_TARGET_FILL = 0.85
+# An epoch on this many ids takes about 50 ms. With half as many, DRAM served 1.3 points less of
+# drifting traffic on 4M pages. A thread can fill two buffers, so traffic may vary a little.
+SAMPLED_IDS = 7 * BUFFER_PAGES // 4
 _FOLD_BYTES = 16 << 20
 _BYTES_A_CALL = 128
 _NO_PAGES = np.zeros(0, np.uint32)
 
 
 class BufferedSampler:
-    """Samples as many ids as the buffers of all processes hold, evenly over the epoch."""
-
-    fixed_rate = 0.0
-    """No call hands over pages of its own."""
+    """Samples up to about `SAMPLED_IDS` ids of all processes, evenly over the epoch."""
 
     def __init__(self, buffers: Buffers, most_rate: float, rng: np.random.Generator) -> None:
         self.buffers = buffers.own
         self._all, self._most_rate, self._rng = buffers, most_rate, rng
-
-    def keep(self, pages: NDArray[np.uint32]) -> None:
-        """Never called, since `fixed_rate` is 0."""
 
     def drain(self) -> PageCounts:
         """Return what was sampled since the last call. One caller at a time."""
@@ -144,5 +139,5 @@ def with_exact_counts(
 
 
 def _rate_for(lookups: int) -> float:
-    """Return the highest rate at which so many lookups would not have a buffer halved."""
-    return 1 / max(lookups / (_TARGET_FILL * BUFFER_PAGES), 1)
+    """Return the highest rate that samples at most `SAMPLED_IDS` of so many lookups."""
+    return 1 / max(lookups / SAMPLED_IDS, 1)
