@@ -1,3 +1,4 @@
+import functools
 import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -14,6 +15,11 @@ from tierstore.traces import open_trace
 pytestmark = pytest.mark.slow
 
 QUICK = {"batch": 512, "policies": "frequency", "page_rows": 1}
+
+
+@functools.cache
+def quick_plan():
+    return ts.plan(small_trace(), **QUICK)
 
 
 def replayed(trace, trial, dram_bytes, **options):
@@ -50,7 +56,7 @@ def test_so_it_is_on_real_traces(name, reading):
 
 def test_a_load_must_be_held_and_replaces_the_default_target():
     trace, options = small_trace(), {"max_request_ms": 1e6, **QUICK}
-    most = ts.plan(trace, **options).choices[0].setting.modelled.highest_samples_per_second
+    most = quick_plan().choices[0].setting.modelled.highest_samples_per_second
     plan = ts.plan(trace, samples_per_second=0.8 * most, **options)
     assert plan.target.relative_to_all_dram is None
     less, enough = (trial.modelled for trial in (plan.fifth_less, plan.recommendation))
@@ -59,7 +65,7 @@ def test_a_load_must_be_held_and_replaces_the_default_target():
 
 def test_a_latency_limit_costs_dram():
     trace = small_trace()
-    free = ts.plan(trace, **QUICK).recommendation
+    free = quick_plan().recommendation
     limited = ts.plan(trace, max_latency_ns=500, **QUICK).recommendation
     assert limited.modelled.latency_ns["cxl"] <= 500 < free.modelled.latency_ns["cxl"]
     assert limited.dram_bytes > free.dram_bytes
@@ -97,7 +103,7 @@ def test_cheap_dram_is_used_for_everything_and_equal_prices_keep_the_least():
     cheap, equal = (ts.plan(trace, prices={"dram": p, "cxl": 3}, **QUICK) for p in (1, 3))
     assert cheap.recommendation.dram_bytes == cheap.settings["size_bytes"]
     assert any("cheaper than a slower tier" in warning for warning in cheap.warnings)
-    assert equal.recommendation.dram_bytes == ts.plan(trace, **QUICK).recommendation.dram_bytes
+    assert equal.recommendation.dram_bytes == quick_plan().recommendation.dram_bytes
 
 
 def test_dram_takes_what_a_small_slower_tier_cannot():
@@ -146,7 +152,7 @@ def test_other_processes_give_the_same_plan():
 
 
 def test_a_trace_too_large_to_keep_is_read_again_and_not_sent(monkeypatch):
-    kept = ts.plan(small_trace(), **QUICK)
+    kept = quick_plan()
     monkeypatch.setattr("tierstore._planning.trials.MAX_KEPT_BYTES", 1000)
     assert ts.plan(small_trace(), **QUICK) == kept
     with ThreadPoolExecutor(1) as executor, pytest.raises(MemoryError, match="sent to workers"):

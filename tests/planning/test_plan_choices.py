@@ -15,6 +15,12 @@ QUICK = {"batch": 512, "policies": "frequency", "page_rows": 1, "request_samples
 LOADED = {"samples_per_second": 20_000, **QUICK}
 
 
+def built(plan, trace):
+    names = {"weights": {t.name: np.ones((t.rows, 128), np.float32) for t in trace.tables}}
+    exec(plan.store_call, names)
+    return names["store"]
+
+
 def test_a_limit_on_p99_is_met_by_the_answer_and_every_larger_size_and_not_by_a_fifth_less():
     trace, options = small_trace(), {"tiers": {"flash": None}, **LOADED}
     plan = ts.plan(trace, max_request_ms=0.5, **options)
@@ -44,7 +50,7 @@ def test_a_load_alone_bounds_p99_by_that_of_dram_whatever_the_cores():
 
 
 def test_the_cheapest_machine_with_prices_is_recommended():
-    options = {"max_request_ms": 5, **LOADED}
+    options = {"max_request_ms": 5, **LOADED, "dim": 1024}
     prices = {"dram": 8, "cxl": 3}
     unpriced, priced = (
         ts.plan(small_trace(), prices=each, **options) for each in (prices, prices | {"flash": 0.1})
@@ -73,7 +79,8 @@ def test_one_workers_recording_agrees_with_all_three_or_says_that_it_cannot_answ
             ts.plan(open_trace(some), samples_per_second=480, max_request_ms=limit_ms, **options)
             for some in (paths[:1], paths)
         )
-        ratio = one.recommendation.total_dram_bytes / three.recommendation.total_dram_bytes
+        # Of the rows alone: the buffer and the metadata are the same, and would hide a difference.
+        ratio = one.recommendation.dram_bytes / three.recommendation.dram_bytes
         assert one.too_short or 1 / 1.5 < ratio < 1.5
         assert describe(one).conclusion.startswith("This trace is too short") == one.too_short
         verdicts.append(one.too_short)
@@ -81,14 +88,35 @@ def test_one_workers_recording_agrees_with_all_three_or_says_that_it_cannot_answ
 
 
 def test_the_printed_call_builds_a_flash_tier_as_it_stands(tmp_path, monkeypatch):
-    trace = small_trace(table_count=1)
+    trace = small_trace(table_count=1, rows=40_000)
     plan = ts.plan(trace, tiers={"nvme": None}, **LOADED)
-    names = {"weights": {t.name: np.ones((t.rows, 128), np.float32) for t in trace.tables}}
     monkeypatch.chdir(tmp_path)
-    exec(plan.store_call, names)
-    with names["store"] as store:
+    with built(plan, trace) as store:
         tiers = store.stats().tiers
     assert tiers["nvme"].direct and tiers["dram"].capacity_bytes == plan.recommendation.dram_bytes
+    assert plan.recommendation.metadata_bytes - 13 * 40_000 >= 4 << 20  # the tier's buffer
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tiers": {"flash": None}, **LOADED},  # the buffer is larger than the model
+        {"tiers": {"flash": None}, "target": 1.0, "dim": 1024, **QUICK},
+        {"prices": {"dram": 3, "cxl": 4}, **QUICK},
+    ],
+)
+def test_where_a_slower_tier_saves_nothing_the_words_and_the_code_have_none(options):
+    trace = small_trace(table_count=1)
+    plan = ts.plan(trace, **options)
+    assert plan.dram_alone and "se DRAM alone" in describe(plan).conclusion
+    assert plan.torch_call.count("Tier(") == 1
+    with built(plan, trace) as store:
+        assert list(store.stats().tiers) == ["dram"]
+
+
+def test_few_epochs_are_enough_only_if_no_row_needs_dram():
+    none, some = (ts.plan(small_trace(), target=target, **QUICK) for target in (0.1, 0.9))
+    assert (none.recommendation.dram_bytes, none.too_short, some.too_short) == (0, False, True)
 
 
 def test_the_printed_torch_call_tiers_a_model(tmp_path):

@@ -18,6 +18,8 @@ _RANKED_SHARE, _NEW_SHARE, _LEAST_MISS_SHARE = 1 / 3, 0.8, 0.01
 def reasons_it_is_short(trace: Trace, scenario: Scenario, choice: Choice) -> list[str]:
     """Return why a longer trace of the same traffic may well give another answer."""
     reasons, setting = [], choice.setting
+    if choice.reached and setting.dram_bytes == 0:  # there is no placement to learn
+        return reasons
     if scenario.batch is None:
         epochs = len(
             {end for end in (*trace.epochs, trace.samples) if end > scenario.warmup_samples}
@@ -26,7 +28,7 @@ def reasons_it_is_short(trace: Trace, scenario: Scenario, choice: Choice) -> lis
         epochs = len(range(scenario.warmup_samples, trace.samples, scenario.batch))
     if epochs < _LEAST_EPOCHS:
         reasons.append(f"the epochs after the warm-up number {epochs}, fewer than {_LEAST_EPOCHS}")
-    if not choice.reached or setting.dram_bytes == 0:
+    if not choice.reached:
         return reasons
     if (reads_per_row := trace.lookups / trace.distinct_rows) < _LEAST_READS_PER_ROW:
         reasons.append(f"it reads each of its rows only {reads_per_row:.1f} times on average")

@@ -53,7 +53,7 @@ def machines(own: Scenarios, profile: Profile) -> list[Scenarios]:
     others = [*memories, load_profile("ddr5-cxl").tiers[-1]][0], [*drives, drive_of(profile)][0]
     taken = base_of(own).tier_names
     return [own] + [
-        {size: _with_slower(scenario, tier) for size, scenario in own.items()}
+        {size: with_slower(scenario, tier) for size, scenario in own.items()}
         for tier in others
         # A name stands for one tier throughout a plan.
         if (len(slower) > 1 if tier in slower else tier.name not in taken)
@@ -67,7 +67,7 @@ def base_of(machine: Scenarios) -> Scenario:
 
 def _dram_alone(runner: Runner, base: Scenario) -> Trial:
     """Return the trial of a machine with no slower tier. Its rows need no metadata."""
-    alone = _with_slower(base)
+    alone = with_slower(base)
     everything = Candidate(Family("static", None), base.total_bytes)
     (trial,) = runner.run({None: alone}, [Contender("static", "static", {})], [everything])
     return dataclasses.replace(trial, metadata_bytes=0, total_dram_bytes=trial.dram_bytes)
@@ -147,7 +147,8 @@ class Sizer:
         )
 
 
-def _with_slower(scenario: Scenario, *slower: Curve) -> Scenario:
+def with_slower(scenario: Scenario, *slower: Curve) -> Scenario:
+    """Return the scenario with these tiers after its first, each as large as is needed."""
     profile = dataclasses.replace(scenario.profile, tiers=[scenario.profile.tiers[0], *slower])
     return dataclasses.replace(
         scenario, profile=profile, capacities_bytes=(None,) * (1 + len(slower))

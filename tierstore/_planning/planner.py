@@ -8,7 +8,7 @@ from typing import Any
 
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
 from tierstore._planning.cautions import cautions, reasons_it_is_short
-from tierstore._planning.choices import Choice, Sizer, base_of, machines
+from tierstore._planning.choices import Choice, Sizer, base_of, machines, with_slower
 from tierstore._planning.prices import Prices
 from tierstore._planning.search import four_fifths
 from tierstore._planning.store_call import store_call, torch_call
@@ -45,6 +45,9 @@ class Plan(Printable):
     recommendation
         The cheapest setting that reached the target, as did every larger size of it that was
         tried. None if there is no such setting.
+    dram_alone
+        Whether DRAM alone reaches the target and costs no more than `recommendation`, which is
+        always a setting with a slower tier. The code then builds a store of one tier.
     too_short
         Whether the trace is too short to support the recommendation. `warnings` says why.
     total_dram_range_bytes
@@ -66,6 +69,7 @@ class Plan(Printable):
     all_dram_lookups_per_second: float
     all_dram_cost: float | None
     recommendation: Trial | None
+    dram_alone: bool
     too_short: bool
     total_dram_range_bytes: tuple[int, int] | None
     choices: tuple[Choice, ...]
@@ -141,7 +145,10 @@ def plan(
 
     chosen, scenario = choice.setting, offered[winner][choice.setting.page_rows]
     fitted = {contender.name: contender.fitted_to(scenario.profile) for contender in contenders}
-    source = scenario, fitted[chosen.policy], chosen.dram_bytes
+    is_dearer = chosen.total_dram_bytes >= scenario.total_bytes or (choice.relative_cost or 0) >= 1
+    dram_alone = choice.reached and alone.reached and is_dearer
+    built = with_slower(base_of(own)) if dram_alone else scenario
+    source = built, fitted[chosen.policy], chosen.dram_bytes
     short = reasons_it_is_short(trace, scenario, choice)
     needs = choice.halves_dram_bytes and (*choice.halves_dram_bytes, chosen.total_dram_bytes)
     return Plan(
@@ -161,6 +168,7 @@ def plan(
         all_dram_lookups_per_second=alone.setting.modelled.lookups_per_second,
         all_dram_cost=alone.cost,
         recommendation=chosen if choice.reached else None,
+        dram_alone=dram_alone,
         too_short=bool(short),
         total_dram_range_bytes=(min(needs), max(needs)) if needs else None,
         choices=(alone, choice, *sized),

@@ -57,6 +57,8 @@ def _options(scenario: Scenario, contender: Contender, dram_bytes: int) -> list[
     None is guessed, since a wrong one would quietly be DRAM under another name.
     """
     first, *slower = scenario.profile.tiers
+    if not slower:
+        return [f"tiers=[tierstore.Tier({_text(first.name)})],"]
     tiers = [f"tierstore.Tier({_text(first.name)}, {_size(dram_bytes)}),"]
     for tier, capacity in zip(slower, scenario.capacities_bytes[1:], strict=True):
         name = _text(tier.name)

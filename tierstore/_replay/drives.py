@@ -21,14 +21,12 @@ _LEAST_BUFFERED_MODEL_BYTES = 64 * MIB
 class Buffer(NamedTuple):
     """Where a direct tier keeps the pages that it read last: its room for them, and its DRAM."""
 
-    log_bytes: int = 0
-    dram_bytes: int = 0
+    log_bytes: int
+    dram_bytes: int
 
     @classmethod
     def of(cls, shapes: Mapping[str, TableShape], faster_bytes: int) -> Self:
-        """Return the buffer that a store of these tables has, or none for a small model."""
-        if sum(shape.total_bytes for shape in shapes.values()) < _LEAST_BUFFERED_MODEL_BYTES:
-            return cls()
+        """Return the buffer that a store of these tables has. A small model's keeps no page."""
         layout = HomeLayout(
             shapes=list(shapes.values()),
             spans=[],
@@ -37,7 +35,8 @@ class Buffer(NamedTuple):
             is_own=True,
             faster_bytes=faster_bytes,
         )
-        return cls(HomeRegion(layout, Carver()).log_bytes, layout.region_bytes)
+        is_small = sum(shape.total_bytes for shape in shapes.values()) < _LEAST_BUFFERED_MODEL_BYTES
+        return cls(0 if is_small else HomeRegion(layout, Carver()).log_bytes, layout.region_bytes)
 
 
 class DriveReads:

@@ -57,19 +57,19 @@ def _conclusion(plan: Plan, choice: Choice) -> str:
     size_bytes, outcome = plan.settings["size_bytes"], _outcome(choice)
     if not choice.reached:
         return f"No setting tried reaches the target. The nearest has {_parts(choice)}. {outcome}"
-    if choice.setting.dram_bytes >= size_bytes and plan.choices[0].reached:
+    if plan.dram_alone:
         decision = (
-            f"se DRAM alone, {format_size(size_bytes)} of it: with less, {_slower(choice)} misses "
-            "the target."
+            f"se DRAM alone, {format_size(size_bytes)} of it: adding {_slower(choice)} would save "
+            f"nothing. {_outcome(plan.choices[0])}"
         )
     else:
         price = f", which costs {_cost(choice)} as much as DRAM alone" * bool(choice.relative_cost)
         decision = f"se {_parts(choice)}{price}. {outcome}"
-    if choice.setting.dram_bytes == 0:
-        decision += " That DRAM is all metadata: the target is met with no rows in it."
-    if plan.total_dram_range_bytes is not None:
-        low, high = map(format_size, plan.total_dram_range_bytes)
-        decision += f" The halves of the trace disagree: the DRAM needed is {low} to {high}."
+        if choice.setting.dram_bytes == 0:
+            decision += " That DRAM is for metadata and buffers: no row needs to be in it."
+        if plan.total_dram_range_bytes is not None:
+            low, high = map(format_size, plan.total_dram_range_bytes)
+            decision += f" The halves of the trace disagree: the DRAM needed is {low} to {high}."
     if plan.too_short:
         return f"This trace is too short to answer. As a first guess, u{decision}"
     return f"U{decision}"
@@ -103,6 +103,13 @@ def _slower(choice: Choice) -> str:
 
 def _name(choice: Choice) -> str:
     return f"with {_slower(choice)}" if len(choice.tier_bytes) > 1 else "DRAM alone"
+
+
+def _role(plan: Plan) -> str:
+    """Return what the shown setting of the machine with a slower tier is."""
+    if plan.recommendation is None:
+        return "nearest"
+    return "cheapest" if plan.dram_alone else "recommended"
 
 
 def _p99(choice: Choice) -> str:
@@ -167,7 +174,10 @@ def _side_by_side(plan: Plan) -> Section:
         )
     notes = ["Total DRAM includes metadata and buffers, for one store that workers share."]
     if limited:
-        notes.append("p99 counts queues, not pauses of the process or the machine: leave a margin.")
+        notes.append(
+            "p99 counts queues, and a drive's slow reads if tierstore calibrate measured them. It "
+            "leaves out long pauses of the process or the machine, so keep a margin."
+        )
     if assumed := plan.settings["assumed_price_shares"]:
         shares = ", ".join(f"{tier} {share:.0%}" for tier, share in assumed.items())
         notes.append(f"Assumed prices, as shares of DRAM's: {shares}. --price sets them.")
@@ -194,11 +204,12 @@ def _to_paste(plan: Plan, choice: Choice) -> list[Section]:
             " nodes maps each tier to its NUMA node, which tierstore doctor lists; to try the code "
             "on a machine that lacks one, write emulated=True."
         )
-    notes.append(
-        f"To check it, run tierstore replay with {flags} and the same flags for the trace, the "
-        "load, the machine and this policy."
-    )
-    if batch := plan.settings["batch"]:
+    if not plan.dram_alone:
+        notes.append(
+            f"To check it, run tierstore replay with {flags} and the same flags for the trace, the "
+            "load, the machine and this policy."
+        )
+    if not plan.dram_alone and (batch := plan.settings["batch"]):
         notes.append(
             f"The replays moved pages every {counted(batch, 'sample')}. If a store serves many "
             "more in one interval_seconds, plan again with a larger --batch."
@@ -211,7 +222,7 @@ def _to_paste(plan: Plan, choice: Choice) -> list[Section]:
 
 def _evidence(plan: Plan, choice: Choice) -> Section:
     shown, first = choice.setting, next(iter(choice.tier_bytes))
-    labelled = [("recommended" if choice.reached else "nearest", shown)]
+    labelled = [(_role(plan), shown)]
     if plan.fifth_less is not None:
         labelled.append(("a fifth less", plan.fifth_less))
     labelled += [("rival", trial) for trial in _rivals(choice)]
@@ -260,7 +271,7 @@ def _rivals(choice: Choice) -> list[Trial]:
 def _charts(plan: Plan, choice: Choice) -> list[Chart]:
     shown, share = choice.setting, choice.target.relative_to_all_dram
     level = ("target" if share else "all DRAM"), (share or 1) * plan.all_dram_lookups_per_second
-    point = ("recommended", shown) if choice.reached else None
+    point = (_role(plan), shown) if choice.reached else None
     return [
         throughput_chart(plan.trials, plan.settings, plan.trace, level, point),
         *timeline_charts(
@@ -291,5 +302,5 @@ def _latency_chart(plan: Plan, choice: Choice, limit_ms: float) -> Chart:
         log_x=True,
         markers=True,
         level=(f"limit {_name(choice)}", limit_ms),
-        point=("recommended", *place(choice.setting)) if choice.reached else None,
+        point=(_role(plan), *place(choice.setting)) if choice.reached else None,
     )
