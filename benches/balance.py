@@ -1,7 +1,7 @@
 """``cxl-aware`` beside the other policies: ``python -m benches.balance DATA``.
 
 Every figure is modelled, on ``epyc9005-leo`` with migrations charged, and with no CPU cache unless
-it says so.
+it says so. The built-in trace is generated.
 """
 
 import dataclasses
@@ -10,12 +10,16 @@ import numpy as np
 
 import tierstore
 from benches.common import format_table
-from benches.real_traces import data_folder, real_trace
+from benches.real_traces import GENERATED, TRACES, chosen_traces
+from tierstore._replay.contenders import Contender
+from tierstore._replay.passes import run_pass
+from tierstore._replay.scenario import Scenario
+from tierstore._replay.settings import Settings
+from tierstore._replay.steps import read_epochs
 from tierstore.hardware import best_split, load_profile, solve
-from tierstore.traces import Trace, generate
+from tierstore.traces import Trace
 
 POLICIES = ("static", "frequency", "lru", "interleave", "cxl-aware")
-NAMES = ("MovieTweetings", "Online Retail", "Online Retail, by basket", "web07", "orm-night")
 PERCENTS = (1, 5, 20, 50, 75, 100)
 
 
@@ -34,16 +38,21 @@ def best_speed(cores: int = 128) -> float:
     return best_split(profile).gb_per_s / solve(profile, [1, 0]).gb_per_s
 
 
-def growth(trace: Trace, percents=PERCENTS, **machine) -> tuple[float, float]:
+def growth(trace: Trace, percents=PERCENTS, cpu_cache: int | None = 0, cores: int = 128):
     """Return ``cxl-aware``'s worst fall as DRAM grows, and its least ratio to ``frequency``."""
-    runs = [speeds(trace, percent, ["cxl-aware", "frequency"], **machine) for percent in percents]
-    ours, plain = np.array([[run["cxl-aware"], run["frequency"]] for run in runs]).T
+    scenario = Scenario.of(trace, Settings(cores=cores, cpu_cache=cpu_cache))
+    contenders = [
+        Contender(policy, policy, {}, dram_bytes=scenario.total_bytes * percent // 100)
+        for policy in ("cxl-aware", "frequency")
+        for percent in percents
+    ]
+    results = run_pass(scenario, read_epochs(trace, scenario), contenders)  # one pass for all
+    ours, plain = np.reshape([r.modelled.relative_to_all_dram for r in results], (2, -1))
     return float((1 - ours / np.maximum.accumulate(ours)).max()), float((ours / plain).min())
 
 
 def main() -> None:
-    folder = data_folder(__doc__)
-    traces = {"built-in (generated)": generate()} | {n: real_trace(folder, n) for n in NAMES}
+    traces = chosen_traces(__doc__, [GENERATED, *TRACES])
     print("Modelled throughput over all rows in DRAM, with 20% DRAM and 128 cores")
     print(f"The last column has 100% DRAM, where the best split gives {best_speed():.2f}")
     rows = [

@@ -6,6 +6,7 @@ are counted in two ways: every row that it admits, which is what a cache copies,
 that are still there when the batch ends, which is the least that it could be made to copy.
 """
 
+import itertools
 from typing import NamedTuple
 
 import libcachesim
@@ -13,7 +14,7 @@ import numpy as np
 
 import tierstore
 from benches.common import format_table
-from benches.real_traces import data_folder, real_trace
+from benches.real_traces import chosen_traces
 from tierstore.traces import Trace
 
 BATCH = 1024
@@ -43,40 +44,41 @@ def cache_score(trace: Trace, percent: int, algorithm: str) -> Score:
     rows = trace.tables[0].rows
     size = rows * percent // 100
     cache = getattr(libcachesim, ALGORITHMS[algorithm])(cache_size=size, hashpower=16)
-    requests = [libcachesim.Request(obj_size=1, obj_id=row + 1) for row in range(rows)]
+    requests = np.array([libcachesim.Request(obj_size=1, obj_id=row + 1) for row in range(rows)])
 
     def held(ids: np.ndarray) -> np.ndarray:
-        return np.array(
-            [cache.find(requests[row], False) is not None for row in ids.tolist()], bool
-        )
+        found = [cache.find(request, False) is not None for request in requests[ids]]
+        return np.array(found, bool)
 
     batches = [batch.indices for batch in trace.batches(BATCH)]
     warmup = -(-len(batches) // 4)
     lookups = hits = promoted = kept = 0
-    for index, ids in enumerate(batches):
+    for ids in batches[:warmup]:
+        sum(map(cache.get, requests[ids]))
+    for ids in batches[warmup:]:
         distinct, counts = np.unique(ids, return_counts=True)
         before = held(distinct)
-        misses = sum(not cache.get(requests[row]) for row in ids.tolist())
-        if index >= warmup:
-            lookups += len(ids)
-            hits += counts[before].sum()
-            promoted += misses
-            kept += held(distinct[~before]).sum()
+        lookups += len(ids)
+        hits += counts[before].sum()
+        promoted += len(ids) - sum(map(cache.get, requests[ids]))
+        kept += held(distinct[~before]).sum()
     assert held(np.arange(rows)).sum() <= size, "ghost entries were counted as held"
     return Score(100 * hits / lookups, 100 * promoted / lookups, 100 * kept / lookups)
 
 
 def main() -> None:
-    folder = data_folder(__doc__)
-    rows = []
-    for name in ("MovieTweetings", "Online Retail", "web07", "orm-night"):
-        trace = real_trace(folder, name)
-        for percent in (1, 5, 20):
-            caches = [cache_score(trace, percent, algorithm) for algorithm in ALGORITHMS]
-            ours = [policy_score(trace, percent, policy) for policy in POLICIES]
-            rows.append([name, f"{percent}%", *ours, *caches])
+    traces = chosen_traces(__doc__, ("MovieTweetings", "Online Retail", "web07", "orm-night"))
+    rows, leads = [], []
+    for (name, trace), percent in itertools.product(traces.items(), (1, 5, 20)):
+        caches = {algorithm: cache_score(trace, percent, algorithm) for algorithm in ALGORITHMS}
+        ours = [policy_score(trace, percent, policy) for policy in POLICIES]
+        best = max(caches, key=caches.get)
+        leads.append(ours[0].dram_lookups - caches[best].dram_lookups)
+        cells = [f"{score.dram_lookups:.1f} ({score.rows_promoted:.1f})" for score in ours]
+        rows.append([name, f"{percent}%", *cells, f"{best} {caches[best]}"])
     print("For each 100 lookups: served from DRAM (rows promoted, rows kept to the batch's end)")
-    print(format_table(["trace", "DRAM", *POLICIES, *ALGORITHMS], rows))
+    print(format_table(["trace", "DRAM", *POLICIES, "best cache"], rows))
+    print(f"learned leads by {np.mean(leads):.2f} points on average, and at least {min(leads):.2f}")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ from tests.policies.rig import ROW_BYTES, Rig, layout_of, machine, zipf
 from tierstore.hardware import best_split, solve
 from tierstore.policies import Layout
 
+pytestmark = pytest.mark.slow
+
 PAGES = 10_000
 SHARES = zipf(PAGES)
 DRAM, CXL = machine().tiers

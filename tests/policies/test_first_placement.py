@@ -29,6 +29,7 @@ def test_without_heat_the_tiers_fill_in_order():
     assert Static().start(layout_of(6, [2, 0, 3, 6])).tolist() == [0, 0, 2, 2, 2, 3]
 
 
+@pytest.mark.slow
 @given(layouts(max_pages=60))
 def test_heat_places_pages_as_a_plain_greedy_loop_does(layout):
     sizes = np.repeat(layout.page_bytes, np.diff(layout.page_offsets))

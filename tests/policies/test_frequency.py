@@ -36,6 +36,7 @@ def test_pages_are_ranked_by_count_for_each_byte():
     assert rig.placement.tolist() == [1, 0, 1, 1, 1, 1]
 
 
+@pytest.mark.slow
 @given(st.integers(0, 1000), st.sampled_from([[30, 700], [10, 90, 700], [50, 650], [0, 9, 691]]))
 def test_with_no_margin_it_ends_where_a_full_sort_would(seed, capacities):
     random = np.random.default_rng(seed)

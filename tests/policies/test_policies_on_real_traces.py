@@ -18,12 +18,15 @@ def trace(name):
     return real_trace(DATA, name)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_both_policies_serve_as_much_as_the_best_cache_with_far_fewer_promotions(name):
+# Each cache is the best of those that benches.hit_share tries on its trace.
+@pytest.mark.parametrize(
+    ("name", "cache"), list(zip(NAMES, ["SIEVE", "SIEVE", "S3-FIFO"], strict=True))
+)
+def test_both_policies_serve_as_much_as_the_best_cache_with_far_fewer_promotions(name, cache):
     need("libcachesim")
-    from benches.hit_share import ALGORITHMS, cache_score, policy_score
+    from benches.hit_share import cache_score, policy_score
 
-    best = max(cache_score(trace(name), 5, algorithm) for algorithm in ALGORITHMS)
+    best = cache_score(trace(name), 5, cache)
     for policy, fewer in ("frequency", 10), ("learned", 3):
         ours = policy_score(trace(name), 5, policy)
         assert ours.dram_lookups >= best.dram_lookups
@@ -39,7 +42,7 @@ def test_learned_beats_the_cache_that_frequency_loses_to():
     assert learned.dram_lookups > arc.dram_lookups > plain.dram_lookups
 
 
-@pytest.mark.parametrize("name", ["MovieTweetings", "web07"])
+@pytest.mark.parametrize("name", ["MovieTweetings", "web07", "Online Retail, by basket"])
 def test_cxl_aware_never_does_much_worse_with_more_dram_or_than_frequency(name):
     fall, of_frequency = growth(trace(name), (5, 50, 75, 100), cpu_cache=None)
     assert fall < 0.03

@@ -96,6 +96,7 @@ def test_requests_queue_behind_one_that_the_drive_is_slow_to_serve(steady):
     assert (found.p50, found.p99) == pytest.approx(np.percentile(latencies, [50, 99]), rel=0.12)
 
 
+@pytest.mark.slow
 def test_a_large_models_buffer_spares_the_drive_as_a_plain_queue_of_pages_does(tmp_path):
     rows, options = 1 << 17, {"dram": 0, "batch": 4096, "samples_per_second": 100}
     ids = np.random.default_rng(0).integers(rows // 2, size=1 << 17)
@@ -134,6 +135,7 @@ def test_a_load_that_the_machine_cannot_hold_is_warned_of(steady):
     assert too_much.results[0].modelled.utilisation["ssd"] == pytest.approx(2)
 
 
+@pytest.mark.slow
 def test_a_recording_gives_its_own_load_sizes_and_bursts(tmp_path):
     requests = [np.zeros((8, 4), int)] * 400
     even = np.arange(400) * 1e-3
@@ -150,6 +152,7 @@ def test_a_recording_gives_its_own_load_sizes_and_bursts(tmp_path):
     assert doubled.core_utilisation == pytest.approx(2 * alone_ms)
 
 
+@pytest.mark.slow
 def test_the_99th_percentile_follows_the_largest_requests(tmp_path):
     requests = [np.zeros((100 if n % 20 == 0 else 1, 1), int) for n in range(400)]
     trace = recording(tmp_path / "mixed.parquet", 4, requests, np.arange(400.0))

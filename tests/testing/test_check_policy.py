@@ -12,10 +12,11 @@ from tierstore.policies import Frequency, Moves, Static
 from tierstore.policies._parts.registry import BUILT_IN
 from tierstore.testing import check_policy, epochs, layouts
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = 2000 if os.environ.get("HYPOTHESIS_PROFILE") == "thorough" else 60
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("tight", [False, True])
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_built_in_policy_passes(name, tight):
