@@ -9,7 +9,7 @@ import pytest
 
 import tierstore as ts
 from tests.stores import Scripted, make_store, new_name, two_tiers
-from tierstore._store import loading
+from tierstore._store import loading, provisioning
 from tierstore.policies import Frequency
 
 ROWS = np.random.default_rng(0).random((4000, 16), np.float32)
@@ -201,3 +201,15 @@ def test_shares_that_make_a_whole_hold_the_model():
         with make_store(tables, tiers) as store:
             stats = store.stats()
             assert stats.tiers["dram"].resident_bytes <= stats.resident_bytes / 4
+
+
+def test_a_tier_of_no_set_capacity_takes_over_the_old_models_memory(monkeypatch):
+    rows = np.broadcast_to(np.float32(1), (8192, 1024))  # 32 MiB
+    with make_store({"t": rows}, two_tiers(None), "frequency") as store:
+        assert not store.placement("t").any()
+        # Beside the old model, DRAM has room for only half of the new one.
+        monkeypatch.setattr(provisioning, "tier_capacities", lambda *_: [16 << 20, None])
+        store.reload({"t": 2 * rows})
+        assert store.stats().tiers["dram"].capacity_bytes == rows.size * 4
+        assert not store.placement("t").any()
+        assert (store.gather("t", ALL) == 2).all()

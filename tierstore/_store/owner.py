@@ -16,10 +16,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from tierstore._base.errors import TierStoreError
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import format_size
 from tierstore._engine.engine import LatencySource
-from tierstore._engine.protocol import Policy
+from tierstore._engine.protocol import Layout, Policy
 from tierstore._memory.slots import OWNER_SLOT, State
 from tierstore._store import provisioning, reloading
 from tierstore._store.commands import CommandThread
@@ -105,10 +106,7 @@ class Owner:
             tiers, layout = provisioning.resized(
                 generation.tiers, generation.shapes, generation.engine.layout, name, capacity
             )
-            with self.epochs.restarting(generation, layout):
-                generation.tiers = tiers
-            resident_pages = generation.engine.resident_pages
-            generation.change(lambda memory: memory.trim(resident_pages))
+            self._lay_out(tiers, layout)
 
         self.epochs.check_caller("resize")
         # Behind any reload, which would otherwise build on the old capacity.
@@ -148,6 +146,7 @@ class Owner:
     def _replace(self, tables: Mapping[str, Table], saved_heat: NDArray[Any] | None) -> None:
         earlier = self.generation
         heat = reloading.carried_heat(earlier, self.epochs.heat(or_tiers=True), tables, saved_heat)
+        freed_bytes = earlier.engine.layout.page_bytes @ earlier.engine.resident_pages
         # The policy goes on with the old tables during the load, and is left alone if that fails.
         with reloading.advising_to_stream():
             later = Generation(self._setting, tables, earlier.tiers, Static(), heat, earlier)
@@ -159,7 +158,21 @@ class Owner:
         try:
             self.epochs.call(switch)
         finally:
-            self._retire(earlier if self.generation is later else later)
+            is_freed = self._retire(earlier if self.generation is later else later)
+        if is_freed and (
+            grown := provisioning.grown(later.tiers, later.engine.layout, freed_bytes)
+        ):
+            try:
+                self.epochs.call(lambda: self._lay_out(later.tiers, grown))
+            except TierStoreError as error:  # the reload itself has succeeded
+                logger.warning("the new model could not take over the old one's memory: %s", error)
+
+    def _lay_out(self, tiers: tuple[Tier, ...], layout: Layout) -> None:
+        generation = self.generation
+        with self.epochs.restarting(generation, layout):
+            generation.tiers = tiers
+        resident_pages = generation.engine.resident_pages
+        generation.change(lambda memory: memory.trim(resident_pages))
 
     def _switch(self, earlier: Generation, later: Generation) -> None:
         self._setting.check_open()
@@ -176,8 +189,11 @@ class Owner:
             name.publish(generation.view.segment.file)
         self._setting.reading.switch(generation.reader)
 
-    def _retire(self, generation: Generation) -> None:
-        """Free a generation that is not served, even if an idle process still has it mapped."""
+    def _retire(self, generation: Generation) -> bool:
+        """Free a generation that is not served, even if an idle process still has it mapped.
+
+        Returns whether its memory is free now, which it is not while a reader is stuck in it.
+        """
         view, slots = generation.view, generation.view.readers
         slots.close_gate()
         deadline = time.monotonic() + _LEAVING_SECONDS
@@ -186,11 +202,13 @@ class Owner:
             time.sleep(0.01)
         if generation is not self.generation and slots.state is State.REPLACED:
             reloading.carry_lookups(view, self.generation.view)  # with the calls that were running
-        if view.manifest.is_shared and slots.are_idle():
+        is_free = not view.manifest.is_shared or slots.are_idle()
+        if view.manifest.is_shared and is_free:
             slots.announce(State.FREED)
             for region in view.large_regions:
                 region.release()
         generation.close()
+        return is_free
 
     def _release(self) -> None:
         generation = self.generation

@@ -5,6 +5,9 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tierstore._base.errors import (
     CapacityError,
     InvalidTypeError,
@@ -147,6 +150,19 @@ def resized(
             capacities[other] = present
     named = dict(zip(layout.table_names, shapes, strict=True))
     return tiers, replace(layout, capacity_bytes=build_layout(named, capacities).capacity_bytes)
+
+
+def grown(tiers: Sequence[Tier], layout: Layout, freed_bytes: NDArray[np.int64]) -> Layout | None:
+    """Return the layout in which tiers of no set capacity have what an older model held in them.
+
+    They were sized while both models were in memory. None if that changes nothing.
+    """
+    grows = [tier.capacity is None and tier.device is None for tier in tiers]
+    total_bytes = int(np.diff(layout.page_offsets) @ layout.page_bytes)
+    capacity_bytes = np.minimum(layout.capacity_bytes + freed_bytes * grows, total_bytes)
+    if np.array_equal(capacity_bytes, layout.capacity_bytes):
+        return None
+    return replace(layout, capacity_bytes=capacity_bytes)
 
 
 def _asked_capacities(tiers: Sequence[Tier], shapes: Sequence[TableShape]) -> list[int | None]:
