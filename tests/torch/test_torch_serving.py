@@ -19,26 +19,10 @@ from tierstore._store import internal
 
 torch = need("torch")
 tier = need("tierstore.torch").tier
+Model = need("tests.torch.models").Model
 nn, same = torch.nn, torch.testing.assert_close
 IDS = torch.tensor([[3, 1, 4], [1, 5, 9]])
 pytestmark = pytest.mark.slow
-
-
-class Doubled(nn.Embedding):
-    def forward(self, ids):
-        return 2 * super().forward(ids).to(self.weight.dtype)
-
-
-class Model(nn.Module):
-    def __init__(self, device="cpu"):
-        super().__init__()
-        with torch.device(device):
-            self.bag, self.rows = nn.EmbeddingBag(50, 8), Doubled(40, 8)
-            self.head = nn.Linear(8, 1)
-        self.eval()
-
-    def forward(self, ids):
-        return self.head(self.bag(ids) + self.rows(ids).sum(1))
 
 
 @pytest.fixture
@@ -81,7 +65,12 @@ def test_another_process_runs_an_exported_program_by_attaching(shared, tmp_path)
     for path, strict in zip(paths, (False, True), strict=True):
         batch = ({0: torch.export.Dim("batch")},)
         program = torch.export.export(model, (IDS,), dynamic_shapes=batch, strict=strict)
-        assert list(program.state_dict) == ["head.weight", "head.bias"]
+        assert list(program.state_dict) == [
+            "first.weight",
+            "first.bias",
+            "last.weight",
+            "last.bias",
+        ]
         torch.export.save(program, path)
     run = subprocess.run([sys.executable, "-c", RUN, *paths], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

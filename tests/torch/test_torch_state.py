@@ -10,27 +10,10 @@ from tests.support import need
 
 torch = need("torch")
 tier = need("tierstore.torch").tier
+Model = need("tests.torch.models").Model
 nn, same = torch.nn, torch.testing.assert_close
 IDS = torch.tensor([[3, 1, 4], [1, 5, 9]])
 pytestmark = pytest.mark.slow
-
-
-class Doubled(nn.Embedding):
-    def forward(self, ids):
-        return 2 * super().forward(ids)
-
-
-class Model(nn.Module):
-    def __init__(self, device="cpu"):
-        super().__init__()
-        with torch.device(device):
-            self.first = nn.Linear(8, 8)
-            self.bag, self.rows = nn.EmbeddingBag(50, 8), Doubled(40, 8)
-            self.last = nn.Linear(8, 1)
-        self.eval()
-
-    def forward(self, ids):
-        return self.last(self.first(self.bag(ids)) + self.rows(ids).sum(1))
 
 
 @pytest.mark.parametrize("assign", [False, True])
