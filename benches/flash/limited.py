@@ -29,7 +29,7 @@ from tierstore._store.saving import read_store
 BATCHES = (128, 1024)
 ADVICE = {"normal": mmap.MADV_NORMAL, "random": mmap.MADV_RANDOM}
 # What the store needs beside its rows: for each page, and for the flash buffers and an epoch.
-_BYTES_A_PAGE, _BUFFER_BYTES = 10, 128 * MIB
+_BYTES_A_PAGE, _BUFFER_BYTES = 10, 160 * MIB
 # Pages on their way up are held twice, so an epoch may move only so much.
 _MIGRATION_BUDGET = "16MiB"
 # Pools a table's bags; and counts the reads of the disk so far.
