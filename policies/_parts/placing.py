@@ -31,7 +31,7 @@ def given_heat(layout: Layout, pages: slice, divisor: int = 1) -> NDArray[np.flo
     """Return a copy of some of `Layout.heat`, finite and not negative, over `divisor`."""
     assert layout.heat is not None
     with np.errstate(over="ignore", under="ignore"):
-        given = np.require(np.asarray(layout.heat[pages]), np.float32, "CA").view()
+        given = np.require(np.asarray(layout.heat[pages]), np.float32, ["C", "A"]).view()
     given.flags.writeable = False  # so that one compilation serves every array
     _clean(given, divisor, heat := np.empty(len(given), np.float32))
     return heat
@@ -169,6 +169,6 @@ def _add_digits(
     count = 0
     for key in keys:  # with no branch, since which keys count cannot be predicted
         keys[np.uint64(count)] = digit = key - least >> shift
-        count += np.uint64(digit - 1) < np.uint64(len(histogram) - 1)
-    for digit in keys[:count]:
-        histogram[np.uint64(digit)] += size
+        count += int(np.uint64(digit - 1) < np.uint64(len(histogram) - 1))
+    for kept in keys[:count]:
+        histogram[np.uint64(kept)] += size

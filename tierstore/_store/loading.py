@@ -80,7 +80,8 @@ def _load_in_place(
         for batch in batches:
             check_open()
             table = tables[batch.table]
-            start, stop = (batch.pages[[0, -1]] + [0, 1] << table.shape.page_shift).tolist()
+            start = int(batch.pages[0]) << table.shape.page_shift
+            stop = int(batch.pages[-1] + 1) << table.shape.page_shift
             table._forget_rows(start, stop)
             reached_bytes = int(starts[batch.table]) + start * table.shape.row_bytes
             advance(reached_bytes - passed_bytes)
