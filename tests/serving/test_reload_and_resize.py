@@ -3,6 +3,7 @@
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import tierstore as ts
 from tests.stores import Scripted, make_store, new_name, two_tiers
 from tierstore._store import loading, provisioning
+from tierstore._store.owner import Owner
 from tierstore.policies import Frequency
 
 ROWS = np.random.default_rng(0).random((4000, 16), np.float32)
@@ -213,3 +215,12 @@ def test_a_tier_of_no_set_capacity_takes_over_the_old_models_memory(monkeypatch)
         assert store.stats().tiers["dram"].capacity_bytes == rows.size * 4
         assert not store.placement("t").any()
         assert (store.gather("t", ALL) == 2).all()
+
+
+def test_a_reload_succeeds_even_if_it_cannot_then_grow(monkeypatch, caplog):
+    with make_store({"t": ROWS}, two_tiers(None), "frequency") as store:
+        monkeypatch.setattr(provisioning, "tier_capacities", lambda *_: [ROWS.nbytes // 2, None])
+        monkeypatch.setattr(Owner, "_lay_out", Mock(side_effect=MemoryError("none is left")))
+        store.reload({"t": 2 * ROWS})
+        assert "old one's memory: none is left" in caplog.text
+        np.testing.assert_array_equal(store.gather("t", ALL), 2 * ROWS)

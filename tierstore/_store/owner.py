@@ -14,9 +14,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.errors import TierStoreError
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import format_size
 from tierstore._engine.engine import LatencySource
@@ -146,26 +146,32 @@ class Owner:
     def _replace(self, tables: Mapping[str, Table], saved_heat: NDArray[Any] | None) -> None:
         earlier = self.generation
         heat = reloading.carried_heat(earlier, self.epochs.heat(or_tiers=True), tables, saved_heat)
-        freed_bytes = earlier.engine.layout.page_bytes @ earlier.engine.resident_pages
         # The policy goes on with the old tables during the load, and is left alone if that fails.
         with reloading.advising_to_stream():
             later = Generation(self._setting, tables, earlier.tiers, Static(), heat, earlier)
 
-        def switch() -> None:
+        def switch() -> NDArray[np.int64]:
             with self.epochs.restarting(later, replace(later.engine.layout, heat=heat)):
                 self._changes.call(lambda: self._switch(earlier, later))
+            return earlier.engine.layout.page_bytes @ earlier.engine.resident_pages
 
         try:
-            self.epochs.call(switch)
+            held_bytes = self.epochs.call(switch)
         finally:
             is_freed = self._retire(earlier if self.generation is later else later)
-        if is_freed and (
-            grown := provisioning.grown(later.tiers, later.engine.layout, freed_bytes)
-        ):
+        if grown := provisioning.grown(later.tiers, later.engine.layout, held_bytes):
+            self._take_over(grown, is_freed)
+
+    def _take_over(self, layout: Layout, is_freed: bool) -> None:
+        """Grow into a replaced model's memory. The reload has succeeded, even if this fails."""
+        obstacle: object = "a stopped reader still holds it"
+        if is_freed:
             try:
-                self.epochs.call(lambda: self._lay_out(later.tiers, grown))
-            except TierStoreError as error:  # the reload itself has succeeded
-                logger.warning("the new model could not take over the old one's memory: %s", error)
+                return self.epochs.call(lambda: self._lay_out(self.generation.tiers, layout))
+            except Exception as error:
+                obstacle = error
+        if not self._setting.is_closing:
+            logger.warning("the new model could not take over the old one's memory: %s", obstacle)
 
     def _lay_out(self, tiers: tuple[Tier, ...], layout: Layout) -> None:
         generation = self.generation
