@@ -33,7 +33,7 @@ def test_a_drives_figures_are_those_of_its_timed_calls(tmp_path, monkeypatch):
     one_ns, many_ns = [100_000] * 1001, 1_370_000 + 1000 * np.arange(-500, 501)
     monkeypatch.setattr(drives, "_times_ns", lambda *arguments: (one_ns, many_ns))
     drive = drives.measure_drive(str(tmp_path), 1 << 20, 1, 0.01, lambda: None)
-    assert (drive.latency_us, drive.submit_us, drive.tail_us) == (100, 10, (400, 490, 499))
+    assert (drive.latency_us, drive.submit_us, drive.tail_us) == (100, 10, (400, 490))
 
 
 def test_a_drive_is_measured_into_the_profile_and_leaves_no_file(tmp_path, capsys):

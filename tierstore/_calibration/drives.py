@@ -24,8 +24,9 @@ _REQUEST_READS, _DEEP_READS = 128, 2048
 _CACHED_ROWS, _CACHED_LOOKUPS = 256, 2048
 # A server is idle between requests, and a core and a drive both take time to wake.
 _PAUSE_SECONDS = 0.002
-# The paced calls get as long as a tier of memory does in all, since a tail needs many.
-_PACED_STEPS, _TAIL_PERCENTILES = 8, (90, 99, 99.9)
+# The paced calls get as long as a tier of memory does in all, since a tail needs many. They are
+# still too few for a 99.9th percentile: one pause of the machine would set it.
+_PACED_STEPS, _TAIL_PERCENTILES = 8, (90, 99)
 
 
 @dataclass(frozen=True)
