@@ -59,6 +59,8 @@ def read(path: Path, selection: Selection, *, only_hashed: bool = False) -> Sour
     def records() -> Iterator[Records]:
         skipped = COMMENT if dialect.commented else None
         for rows in read_rows(path, dialect.delimiter, dialect.first_line, skipped):
+            # pandas numbers the columns of a frame that has no names.
+            rows = rows.without_header(dialect.header or [str(at) for at in range(width)])
             least = np.full(len(rows), first_id if stripped else width)
             if rows.unterminated:  # then a short last line may as well be cut as stripped
                 least[-1] = width

@@ -1,11 +1,10 @@
 """Delimited text: CSV, TSV, ``::`` and their kin, with one id or a list of them in each cell."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import multimode
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -16,7 +15,7 @@ from tierstore.traces._core.names import TYPE, is_position
 from tierstore.traces._parsing.cells import CellReader
 from tierstore.traces._parsing.sniffing import COMMENT, ONE_NAME, sniff
 from tierstore.traces._parsing.source import Records, Selection, Source, choose_columns
-from tierstore.traces._parsing.text import Rows, read_rows, without_totals
+from tierstore.traces._parsing.text import read_rows, without_totals
 
 
 def read(path: Path, selection: Selection) -> Source:
@@ -44,8 +43,7 @@ def read(path: Path, selection: Selection) -> Source:
         }
         stretches = read_rows(path, delimiter, first_line, COMMENT if commented else None)
         for rows in without_totals(stretches, warnings):
-            if header:
-                rows = _without_headers(rows, header)
+            rows = rows.without_header(header or ())
             rows.check_widths(least, len(names))
             with blaming(rows.locate):
                 block = [_ids(readers[at], names[at], rows.column(at)) for at in positions]
@@ -70,14 +68,3 @@ def _ids(reader: CellReader, name: str, cells: pa.Array) -> Bags:
     if re.search("(?i):token.seq$", name) and pc.any(pc.match_substring(cells, " ")).as_py():
         return reader.typed(pc.utf8_split_whitespace(cells))
     return reader.text(cells)
-
-
-def _without_headers(rows: Rows, header: Sequence[str]) -> Rows:
-    """Drop the header where it comes again, as it does in files joined with ``cat``."""
-    if len(header) == 1 and not re.search(r"\d", str(rows.column(0)[:10].to_pylist())):
-        return rows  # in a lone column of words, its name may be one of them
-    repeated = np.ones(len(rows), np.bool_)
-    for position, name in enumerate(header):
-        if repeated.any():
-            repeated &= np.asarray(pc.equal(rows.column(position), name))
-    return rows.select(~repeated)

@@ -68,13 +68,15 @@ def _detect_binary(path: Path, head: bytes) -> str | None:
         raise FileFormatError(
             f"{path} is a zip archive or a workbook; unpack it, or save it as CSV or Parquet"
         )
+    if head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:100]:
+        raise FileFormatError(f"{path} is a tar archive; unpack it")
     if _dlrm_datasets.LEGACY_MAGIC in head[:32]:
         return "dlrm_datasets"
     if _raw.is_oracle_general(head):
         return "oracle-general"
     # Random bytes are 8% control characters. A stray one in text gets its line number later.
     decoded = head.decode(encoding := text.find_encoding(head), "replace")
-    is_binary = len(re.findall(r"[\x00\x02-\x08\x0e-\x19]", decoded)) > len(decoded) // 50
+    is_binary = len(re.findall(r"[\x00\x03-\x08\x0e-\x19]", decoded)) > len(decoded) // 50
     unmarked = encoding.lower().endswith(("le", "be"))  # then keys can pass for Chinese in UTF-16
     if is_binary or (unmarked and sum(map(str.isascii, decoded)) < 0.8 * len(decoded)):
         raise FileFormatError(

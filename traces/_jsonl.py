@@ -19,12 +19,15 @@ _AS_TEXT = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 
 def read(path: Path, selection: Selection) -> Source:
     blocks = (objects for objects, _ in _objects(path, json.JSONDecoder()) if objects)
-    items = [item for record in next(blocks, []) for item in record.items()]
+    first = next(blocks, [])
+    items = [item for record in first for item in record.items()]
     names = list(dict.fromkeys(name for name, _ in items))
     lists = {name for name, value in items if type(value) is list}
     lists -= {name for name, value in items if type(value) is list and not _are_ids(value)}
     positions, bag, time, warnings = choose_columns(path, selection, names, lists=list(lists))
     features = tuple(names[at] for at in positions)
+    if len(first) == 1 < len(features) and not (selection.columns or next(blocks, None)):
+        warnings.append(f"{path.name} is one object, read as one sample with a table for each key.")
 
     def records() -> Iterator[Records]:
         readers = {name: CellReader() for name in features}

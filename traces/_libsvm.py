@@ -18,12 +18,12 @@ from tierstore.traces._parsing.text import BLANKS, BLOCK_CHARACTERS, Rows, read_
 MAX_FIELDS = 1024
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|nan|NaN|-?inf"
 _ENTRIES = {
-    "libsvm": rf"(?P<id>[^\s:]+):(?:{_NUMBER})",
+    "libsvm": rf"(?P<id>[^\s:,]+|[A-Za-z][^\s:]*):(?:{_NUMBER})",
     "libffm": rf"(?P<field>\d{{1,9}}):(?P<id>[^\s:]+):(?:{_NUMBER})",
 }
 # Comments, SVMlight's marks, and the spaces among the labels of "3, 7 12:1".
 _NOT_ENTRIES = re.compile(r"#.*|(qid|sid|cost):\S*|(?<=\d,) +(?=\d+(?![\d:]))")
-_HEADER = re.compile(r"(\d+ \d+ \d+|Data|sep=.) *\n")  # the XML Repository's, LSHTC's, Excel's
+_HEADER = re.compile(r"(\d+ \d+( \d+)?|Data|sep=.) *\n")  # the XML Repository's, LSHTC's, Excel's
 
 
 def recognise(head: str, selection: Selection) -> str | None:
@@ -41,13 +41,15 @@ def recognise(head: str, selection: Selection) -> str | None:
 def read_libsvm(path: Path, selection: Selection) -> Source:
     find_columns(path, selection.columns, ["keys"])
     # XGBoost's label:weight looks like the first entry of a line that has no label. But labels
-    # are few, and ids ascend.
+    # are few, and ids usually ascend. The same "1:1" on every line is a model's bias.
     head = _NOT_ENTRIES.sub("", read_head(path))
     pairs = re.findall(r"(?m)^([-+.\d]+):\S+(?:[ \t]+(\d+):)?", head)
     labels = {"-1", "+1", "0", "1", *re.findall(r"(?m)^([^\s:]+)\s", head)}
-    weighted = bool(pairs) and (
-        labels >= {first for first, _ in pairs}
-        or any(not a.isdigit() or (b and int(a[:20]) >= int(b[:20])) for a, b in pairs)
+    later = re.findall(r"[ \t](\d{1,20}):(?=\S+[ \t]+(\d{1,20}):)", head)
+    ascend, firsts = all(int(a) < int(b) for a, b in later), {first for first, _ in pairs}
+    bias = re.fullmatch(r"([01]:1(\.0*)?)( \1)+", " ".join(re.findall(r"(?m)^\S+", head)[1:]))
+    weighted = (bool(pairs) and labels >= firsts and not bias) or any(
+        not a.isdigit() or (b and ascend and int(a[:20]) >= int(b[:20])) for a, b in pairs
     )
     meaning = "label:weight" if weighted else "an id, in a line with no label"
     warning = f"In {path.name}, a first field with a colon is read as {meaning}."

@@ -28,6 +28,8 @@ _CRITEO_TABLES = 26
 def read_npy(path: Path, selection: Selection) -> Source:
     def load(archive: Archive) -> Features:
         ids = _array(archive.content)
+        if _header(archive.content)[0][ids.nbytes :][: len(MAGIC)] == MAGIC:
+            raise BadValue("it holds several arrays, one after another; save each in its own file")
         if ids.ndim == 2 and ids.shape[1] not in (1, _CRITEO_TABLES) and not selection.columns:
             archive.warnings.append(
                 f"Each column of {path.name} is read as a table. If a row is one bag of one "

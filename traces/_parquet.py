@@ -76,7 +76,8 @@ def _read_times(path: Path, schema: pa.Schema, name: str) -> RequestTimes:
 
 def _holds_id_lists(field: pa.Field) -> bool:
     """Lists of floats are dense features or weights, unless they are asked for by name."""
-    return is_list(field.type) and not pa.types.is_floating(field.type.value_type)
+    others = pa.types.is_floating, pa.types.is_nested, pa.types.is_temporal
+    return is_list(field.type) and not any(test(field.type.value_type) for test in others)
 
 
 def _batches(path: Path, columns: list[str]) -> Iterator[tuple[int, pa.RecordBatch]]:

@@ -17,7 +17,7 @@ from tierstore.traces._parsing.source import Records, Selection, Source
 from tierstore.traces._parsing.text import BLANKS, Rows, read_head, read_rows, split, without_totals
 
 _FIRST_DELIMITER = re.compile(
-    r'^ *(?:"[^"\n]*"|[^\s"\[({,;|:\x01]+)(?: *(::|[\t,;|:\x01])| +\S)', re.MULTILINE
+    r'^ *(?:"[^"\n]*"|[^\s"\[({,;|:^\x01]+)(?: *(::|->|[\t,;|:^\x01])| +\S)', re.MULTILINE
 )
 _NUMBERED = re.compile(r"[-\[]?\b[^\W\d]*+\d\w*\]?")
 _LEAST_LINES = 10
@@ -42,6 +42,7 @@ def read(owners: bool, path: Path, selection: Selection) -> Source:
     if titles := _count_titles(table, owners):
         skipped = listing([" ".join(cells) for cells in table[:titles]], 3)
         warnings.append(f"In {path.name}, {skipped} is skipped as a title or a header.")
+    header = table[titles - 1] if titles and table[0][0] != "0" else ()  # 0,1,2 is a bag, too
     # After the owner there may be one cell, with a delimiter of its own.
     lists = "".join(cells[-1] for cells in table[titles:] if cells[1:])
     nested = owners and all(len(cells) <= 2 for cells in table[titles:])
@@ -51,6 +52,7 @@ def read(owners: bool, path: Path, selection: Selection) -> Source:
         reader = CellReader(holds_lists=True)
         stretches = read_rows(path, delimiter, first.lines[titles] if titles else 1, COMMENT)
         for rows in without_totals(stretches, warnings):
+            rows = rows.without_header(header)
             cells = rows.without_first(owners)
             text = pc.replace_substring(cells.ids, inner, "|") if inner else cells.ids
             with blaming(rows.locate), by_sample(cells):
@@ -63,11 +65,15 @@ def read(owners: bool, path: Path, selection: Selection) -> Source:
 def _examine(path: Path, lines: int, owners: bool = True) -> tuple[str, Rows]:
     """Return the delimiter that follows the first field, and the first records."""
     head = COMMENT.sub("", read_head(path, lines))
-    counts = Counter(found or BLANKS for found in _FIRST_DELIMITER.findall(head))
+    # A colon is no delimiter in a time, or after a usual prefix such as "item:" or "http:".
+    plain = re.sub(r"(?<=\dT\d\d)(:\d+)+", "", head)
+    for prefix, count in Counter(re.findall(r"\b[A-Za-z_]+:(?=[^\s:])", head)).most_common(4):
+        plain = plain.replace(prefix, "_") if 2 * count > head.count("\n") + 2 else plain
+    counts = Counter(found or BLANKS for found in _FIRST_DELIMITER.findall(plain))
     delimiter = max(counts, key=counts.__getitem__, default=SINGLE)
     # The space may be inside a name, such as "User 1" or "whole milk".
     others = ["\t", "\x01", "::", ",", ";", "|", *[":"] * owners] if delimiter == BLANKS else []
-    other = next((mark for mark in others if 2 * head.count(mark) > counts[BLANKS]), None)
+    other = next((mark for mark in others if 2 * plain.count(mark) > counts[BLANKS]), None)
     doubtful = owners and other in (",", ";", "|", ":")
     if other and not (doubtful and _space_ends_owner(split(path, head, other).to_lists())):
         delimiter = other
@@ -85,11 +91,17 @@ def _space_ends_owner(table: list[list[str]]) -> bool:
 
 def _count_titles(table: list[list[str]], owners: bool) -> int:
     """Count the first lines that have usual names of columns, or words above ids that are not."""
+    if table and (numbers := table[0][owners:])[1:] and numbers == [*map(str, range(len(numbers)))]:
+        padded = len(set(map(len, table))) == 1 and not all(cells[-1] for cells in table)
+        if padded or not table[0][0]:
+            return 1  # pandas' numbered columns
     below = [cell for cells in table[len(table) // 2 :] for cell in cells[owners:] if cell]
     for count, (first, *rest) in enumerate(table):
         names = [cell.rstrip("_ 0123456789") for cell in (first, *rest) if cell]
         worded = mostly(VALUE.fullmatch, below) and (rest or DIGIT.search(table[-1][0]))
         is_record = DIGIT.search(first) or mostly(VALUE.fullmatch, [c for c in rest if c])
+        if first.startswith("#") and "#" not in "".join([*below, table[-1][0]]):
+            continue
         if is_record or not (worded or mostly(USUAL_NAME.fullmatch, names, 0.49)):
             return count
     return 0

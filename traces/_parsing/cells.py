@@ -36,7 +36,9 @@ class CellReader:
         """Return the ids in trimmed cells of text."""
         cells = cells.fill_null("")
         bags = Bags(np.arange(len(cells) + 1), cells)
-        if self.split and _holds(cells, b"[]{(|,; \t\n"):
+        if self.split and _holds(cells, b"[]{(|,; \t\n^\x02"):
+            if _holds(cells, b"^\x02"):  # FuxiCTR's lists, and Hive's
+                cells = pc.replace_substring_regex(cells, r"(\d)\^|\x02", r"\1|")
             bags = self._split_lists(cells)
         return _clean(bags)
 

@@ -13,7 +13,7 @@ from tierstore.traces._parsing.text import BLANKS, read_head, split
 SINGLE = "\x1e"
 """The delimiter of a file with one column: a character that text does not hold."""
 
-COMMENT = re.compile(r"^#(?:[ \t].*|$)", re.MULTILINE)
+COMMENT = re.compile(r"^(?:#+(?:[ \t].*|$)|% [^,;|\t\n]*$)", re.MULTILINE)
 ONE_NAME = r"[^\s,;|]+"
 
 # On a tie the first wins. Those that also part the ids within a cell come last.
@@ -134,7 +134,10 @@ def _below_title(table: _Table) -> _Table:
         gaps = not all(cells) and not any(map(VALUE.fullmatch, filled))
         padded = gaps and _header_follows(table[index + 1 :])
         set_apart = filled == cells[:1] and table[index + 1][0] > number + 1
-        comment = filled[0].startswith("#") and len(cells) != width
+        # "#version 2" is a remark above numbers. "#user item" is a header, and "#N/A 2" a record.
+        remark = re.match(r"#[A-Z]?[a-z]", cells[0]) and VALUE.fullmatch(table[-1][1][0])
+        remark = remark and any(map(VALUE.fullmatch, cells))
+        comment = filled[0].startswith("#") and (len(cells) != width or remark)
         alone = width == 1 and " " in filled[0] and _header_follows(table[index + 1 :])
         title = len(cells) < width or padded or alone or (set_apart and " " in cells[0])
         if not (comment or (prose and title)):

@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,9 @@ _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 # Arrow reads a stray quote as if nothing were wrong, and one left open swallows whole records.
 _CELL = r'(?:"(?:[^"]++|"")*+" *+|(?!")[^\r\0]*+)'
 _WELL_QUOTED = re.compile(rf"(?:{_CELL}(?:\r{_CELL})*+\0\r)*+")
-_TOTALS = re.compile(r"(Grand )?(Totals?|TOTALS?|Sum|SUM):?\n[-\d., \n]*")
+# Most TSV is written without quoting, so a title there may start with a quotation.
+_QUOTATION = re.compile(r'"(?<![^\r]")[^"\r\0](?:[^"\r\0]|"")*+" *+[^\r\0]++')
+_TOTALS = re.compile(r"(Grand )?(Totals?|TOTALS?|Sum|SUM):?\n[-\d., \n]*|\(\d+ rows?( affected)?\)")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,16 @@ class Rows:
             return self
         cells = self.cells.take(np.flatnonzero(keep))
         return Rows(self.path, cells, self.lines[keep], self.unterminated and keep[-1])
+
+    def without_header(self, header: Sequence[str]) -> "Rows":
+        """Drop the header where it comes again, as it does in files joined with ``cat``."""
+        if len(header) <= 1 and not re.search(r"\d", str(self.column(0)[:10].to_pylist())):
+            return self  # in a lone column of words, its name may be one of them
+        repeated = np.full(len(self), bool(header))
+        for position, name in enumerate(header):
+            if repeated.any():
+                repeated &= np.asarray(pc.equal(self.column(position), name))
+        return self.select(~repeated)
 
     def without_first(self, dropped: Any) -> Bags:
         """Return the cells, without the first of each record that `dropped` marks."""
@@ -158,12 +170,15 @@ def read_rows(
 
 
 def without_totals(stretches: Iterator[Rows], warnings: list[str]) -> Iterator[Rows]:
-    """Leave out the last record if it is a spreadsheet's row of sums."""
+    """Leave out the last record if it is a spreadsheet's sums, a database's count or a remark."""
     for rows, following in itertools.pairwise(itertools.chain[Any](stretches, [None])):
         if following is None and len(rows) > 1:
             last, line = rows.cells.slice(len(rows) - 1, len(rows)).ids, rows.lines[-1]
-            if _TOTALS.fullmatch("\n".join(last.to_pylist())):
-                warnings.append(f"In {rows.path.name}, the totals on line {line} are skipped.")
+            text = "\n".join(last.to_pylist())
+            remark = re.match("# [A-Za-z]", text) and rows.column(0)[-2].as_py().isdigit()
+            if remark or _TOTALS.fullmatch(text):
+                what = "remarks" if remark else "totals"
+                warnings.append(f"In {rows.path.name}, the {what} on line {line} are skipped.")
                 rows = rows.select(rows.lines < line)
         yield rows
 
@@ -182,6 +197,8 @@ def _mark(text: str, delimiter: str) -> str:
     if delimiter == BLANKS:
         text = text.replace("\t", " ")
     marked = (text.removesuffix("\n") + "\n").replace(delimiter, "\r").replace("\n", "\0\r")
+    if delimiter == "\t" and '"' in marked:
+        marked = _QUOTATION.sub(lambda cell: '"' + cell[0].replace('"', '""') + '"', marked)
     return re.sub(r'\r +"', '\r"', marked).lstrip(" ") if ' "' in marked else marked
 
 
