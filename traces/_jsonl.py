@@ -26,7 +26,7 @@ def read(path: Path, selection: Selection) -> Source:
     lists -= {name for name, value in items if type(value) is list and not _are_ids(value)}
     positions, bag, time, warnings = choose_columns(path, selection, names, lists=list(lists))
     features = tuple(names[at] for at in positions)
-    if len(first) == 1 < len(features) and not (selection.columns or next(blocks, None)):
+    if len(first) == 1 < len(features) and not selection.columns and not any(blocks):
         warnings.append(f"{path.name} is one object, read as one sample with a table for each key.")
 
     def records() -> Iterator[Records]:

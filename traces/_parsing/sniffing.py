@@ -135,8 +135,8 @@ def _below_title(table: _Table) -> _Table:
         padded = gaps and _header_follows(table[index + 1 :])
         set_apart = filled == cells[:1] and table[index + 1][0] > number + 1
         # "#version 2" is a remark above numbers. "#user item" is a header, and "#N/A 2" a record.
-        remark = re.match(r"#[A-Z]?[a-z]", cells[0]) and VALUE.fullmatch(table[-1][1][0])
-        remark = remark and any(map(VALUE.fullmatch, cells))
+        worded = re.match(r"#[A-Z]?[a-z]", cells[0]) and VALUE.fullmatch(table[-1][1][0])
+        remark = worded and any(map(VALUE.fullmatch, cells))
         comment = filled[0].startswith("#") and (len(cells) != width or remark)
         alone = width == 1 and " " in filled[0] and _header_follows(table[index + 1 :])
         title = len(cells) < width or padded or alone or (set_apart and " " in cells[0])
