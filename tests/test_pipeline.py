@@ -139,6 +139,7 @@ def test_a_forked_child_starts_its_own_stream_and_cannot_hang_on_the_parents():
     assert next(inherited) == 1
 
 
+@pytest.mark.slow
 def test_it_needs_no_torch_and_an_open_stream_lets_the_process_end():
     program = (
         "import itertools, sys, time, tierstore\n"
@@ -149,6 +150,7 @@ def test_it_needs_no_torch_and_an_open_stream_lets_the_process_end():
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_the_process_does_not_end_in_the_middle_of_a_lookup():
     program = (
         "import itertools, threading, time, tierstore\n"

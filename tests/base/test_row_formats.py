@@ -10,6 +10,7 @@ from tierstore._base.formats import FORMATS
 QUANTISED = pytest.mark.parametrize(("dtype", "steps"), [("int8", 255), ("int4", 15)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", EVERY_DTYPE)
 @given(rng=rngs, dim=st.integers(1, 1100))
 def test_rows_decode_as_the_reference_packed_them(dtype, rng, dim):

@@ -151,6 +151,7 @@ def test_a_hangup_during_the_first_load_is_a_reload_after_it(save, name, tmp_pat
     run_beside(client, save, name, *signalling_policy(tmp_path, signal.SIGHUP))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "flags", "generation"),
     [

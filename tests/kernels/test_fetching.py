@@ -39,6 +39,7 @@ def plainly_pooled(values, ids, starts, mode, kept, weights=None):
     return pooled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["usual", "padded", "in place", "8-byte entries", "one tier"])
 @pytest.mark.parametrize(("dtype", "dim"), [(np.float32, 16), (np.float16, 3)])
 def test_working_ahead_loses_and_repeats_no_row(monkeypatch, kind, dtype, dim):

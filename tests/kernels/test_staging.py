@@ -63,6 +63,7 @@ def staged_store(made, stager, dram="30%", **options):
     assert not stager.buffers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("modes", [MODES, MODES[::-1], MODES[1:] + MODES[:1], ["sum"] * 3])
 @pytest.mark.parametrize(
     ("most", "threads", "threading"), [(1, 1, "auto"), (7, 2, "batch"), (1000, 2, "table")]
@@ -83,6 +84,7 @@ def test_bags_that_are_staged_in_pieces_keep_their_bits(modes, most, threads, th
         assert stager.staged_rows > 0
 
 
+@pytest.mark.slow
 def test_a_bag_may_be_longer_than_a_window():
     made, stager = tables(MODES), Stager(100)
     batch = random_batch(np.random.default_rng(2), [ROWS] * 3, 2, longest=2 * WINDOW_IDS)

@@ -23,6 +23,7 @@ def reaches(memory):
     return memory[64:].view(np.uint32)[15::16]
 
 
+@pytest.mark.slow
 @given(
     max_rows=st.integers(0, 40),
     seed=st.integers(0, 2**64 - 1),

@@ -66,6 +66,7 @@ def change(code, rng, present, rows):
         code._insert(0, key, present[key])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_a_reader_finds_each_lasting_key_and_never_another_keys_row(seed):
     rng, present, rows = random.Random(seed), {}, iter(range(10**6))

@@ -34,6 +34,7 @@ def groups_of(bags, max_sums):
     return sorted(sorted(group[group >= 0].tolist()) for group in groups)
 
 
+@pytest.mark.slow
 def test_the_joins_that_save_most_for_each_sum_come_first():
     bags = [[1, 2, 3]] * 9 + [[1, 2]] + [[7, 8]] * 4 + [[10, 11]] + [[12]] * 50
     assert groups_of(bags, 0) == []
@@ -51,6 +52,7 @@ def test_groups_are_disjoint_and_keep_to_their_budget(bags, max_sums):
     assert cache.count == sum(2 ** len(group) - len(group) - 1 for group in groups) <= max_sums
 
 
+@pytest.mark.slow
 def test_every_subset_of_a_group_is_one_read_of_the_right_sum():
     group = [9, 2, 5, 0, 7, 3][:MAX_GROUP_ROWS]
     cache = CachedSums(20, np.array([[11, 12] + [-1] * (MAX_GROUP_ROWS - 2), group]))
@@ -66,6 +68,7 @@ def test_a_giant_bag_does_not_make_learning_quadratic():
     assert learn_groups(rows, np.array([10**6, 10**6, 2, 2]), 10)[:, :2].tolist() == [[1, 2]]
 
 
+@pytest.mark.slow
 def test_each_bank_holds_one_slice_of_its_rows_and_pools_from_that_alone():
     weights, partition = np.arange(24, dtype=np.float32).reshape(4, 6), modulo(4, 2)
     banks = Banks([weights], partition, slices=2)
@@ -124,6 +127,7 @@ def store_and_tables():
         yield store, tables
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [*MODES, "weighted"])
 @pytest.mark.parametrize("partitioning", ["uniform", "balanced", "cache-aware"])
 @given(data=st.data(), parts=st.integers(1, 5), slices=st.integers(1, 6))

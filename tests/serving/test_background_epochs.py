@@ -143,6 +143,7 @@ def test_tiers_and_epochs_are_logged_and_emulated_memory_says_so(caplog):
     assert "5 lookups" in epoch
 
 
+@pytest.mark.slow
 def test_importing_sets_up_no_logging():
     code = "import logging, tierstore; assert not logging.root.handlers"
     subprocess.run([sys.executable, "-c", code], check=True)

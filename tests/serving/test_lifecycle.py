@@ -51,6 +51,7 @@ def busy(code):
     return textwrap.dedent(BUSY_STORE) + textwrap.dedent(code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_call_that_races_with_close_is_right_or_says_closed(threads, tmp_path):
     expected = rows_of("wide", IDS, 0)
@@ -84,6 +85,7 @@ def test_a_call_that_races_with_close_is_right_or_says_closed(threads, tmp_path)
             future.result()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("closed", [True, False], ids=["closed", "forgotten"])
 def test_a_store_leaves_no_thread_behind(closed):
     before = set(threading.enumerate())
@@ -102,6 +104,7 @@ def test_a_store_leaves_no_thread_behind(closed):
     wait_until(no_thread_is_left, 30)
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_moment_leaves_a_store_that_works(tmp_path):
     code = """
         rng = np.random.default_rng(0)
@@ -126,6 +129,7 @@ def test_ctrl_c_at_any_moment_leaves_a_store_that_works(tmp_path):
     assert output_of(busy(code), tmp_path / "save", timeout_seconds=200) == "save"
 
 
+@pytest.mark.slow
 def test_a_signal_handler_may_close_the_store_at_any_line(tmp_path):
     code = """
         import sys
@@ -172,6 +176,7 @@ def test_a_signal_handler_may_close_the_store_at_any_line(tmp_path):
     assert int(output_of(code, tmp_path / "save", timeout_seconds=120)) > 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "status"),
     [("pass", 0), ("os.kill(os.getpid(), signal.SIGINT); time.sleep(60)", -signal.SIGINT)],
@@ -188,6 +193,7 @@ def test_an_exit_handler_can_still_look_up():
     assert output_of(code) == "None"
 
 
+@pytest.mark.slow
 def test_a_forked_worker_serves_what_it_inherited_and_changes_nothing(tmp_path):
     code = """
         def worker():
@@ -222,6 +228,7 @@ def test_a_forked_worker_serves_what_it_inherited_and_changes_nothing(tmp_path):
     assert all("placement is frozen" in line and "share=" in line for line in lines)
 
 
+@pytest.mark.slow
 def test_a_forked_child_keeps_its_rows_when_the_parent_updates_and_closes():
     code = """
         look_up()

@@ -27,6 +27,7 @@ def heated(policy="frequency", tiers=None, **options):
     return store
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 def test_each_call_sees_one_model_whatever_its_threads(shared):
     def model(version):
@@ -56,6 +57,7 @@ def test_each_call_sees_one_model_whatever_its_threads(shared):
         reader.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["frequency", "cxl-aware", "lru"])
 @pytest.mark.parametrize("page_rows", [1, 4, 16])
 def test_tables_grow_come_and_go_and_keep_their_heat(policy, page_rows):
@@ -144,6 +146,7 @@ def test_a_long_load_shows_progress_only_on_a_terminal(monkeypatch, is_terminal)
     assert not stream.getvalue().rpartition("\r")[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["frequency", "cxl-aware", "lru"])
 def test_a_tier_shrinks_to_its_hottest_pages_and_grows_again(policy):
     with heated(policy, two_tiers("50%")) as store:
@@ -194,6 +197,7 @@ def test_a_resize_that_cannot_be_changes_nothing():
         assert store.stats().tables == before.tables
 
 
+@pytest.mark.slow
 def test_shares_that_make_a_whole_hold_the_model():
     rng = np.random.default_rng(0)
     tiers = [ts.Tier("dram", "25%"), ts.Tier("slow", "75%", emulated=True)]

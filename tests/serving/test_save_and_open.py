@@ -43,6 +43,7 @@ def test_a_save_opens_on_any_tiers_with_the_same_answers(tmp_path, opened_on):
             store.rebalance()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["frequency", "cxl-aware", "static"])
 @pytest.mark.parametrize("opened_on", ["emulated", "in place"])
 def test_a_restart_begins_warm_and_so_does_the_next(tmp_path, policy, opened_on):

@@ -67,6 +67,7 @@ KILL_AT_EVERY_LINE = """
 """
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_line_of_a_save_leaves_a_whole_file(tmp_path):
     report = output_of(KILL_AT_EVERY_LINE, tmp_path)
     values, drafts = np.array([line.split() for line in report.splitlines()], int).T
@@ -94,6 +95,7 @@ FILL_THE_DISK = """
 """
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_previous_save_and_no_draft(tmp_path):
     own_mounts = ["unshare", "--map-root-user", "--mount"]
     if not shutil.which("unshare") or subprocess.run([*own_mounts, "true"]).returncode:

@@ -116,6 +116,7 @@ def test_a_range_is_refused_only_if_its_own_blocks_are_damaged(large, tmp_path):
         read_store(tmp_path / "save", in_place=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("in_place", "step"), [(False, 1), (True, 13)])
 def test_a_flipped_bit_in_any_byte_is_refused(small, in_place, step):
     content = small.read_bytes()

@@ -21,6 +21,7 @@ def stored(values, dtype):
     return FORMATS[dtype].decode(FORMATS[dtype].encode(values)[0], DIM)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FORMATS)
 @given(
     st.sampled_from([1, 8, 512]),
@@ -40,6 +41,7 @@ def test_updates_between_migrations_match_an_array(dtype, page_rows, updates):
         np.testing.assert_allclose(store.gather("t", ALL), stored(expected, dtype), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_every_row_of_a_large_table_can_change_while_the_tiers_are_full():
     tiers = [ts.Tier("dram", "50%"), ts.Tier("cxl", "50%", emulated=True)]
     rows = 1 << 20

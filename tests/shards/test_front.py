@@ -84,6 +84,7 @@ def draw_bags(data, names, samples):
     return np.array([*itertools.chain(*bags)], np.int64), np.cumsum([0, *map(len, bags)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [*MODES, "weighted"])
 @pytest.mark.parametrize("cut", CUTS, ids=str)
 @given(data=st.data())
@@ -102,6 +103,7 @@ def test_every_partitioning_and_mode_equals_a_single_store(single, sharded, cut,
     assert mode != "max" or np.array_equal(found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut", CUTS, ids=str)
 @given(data=st.data())
 def test_a_batch_of_features_in_any_order_equals_a_single_store(single, sharded, cut, data):

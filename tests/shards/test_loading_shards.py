@@ -76,6 +76,7 @@ def test_a_restarted_shard_streams_its_rows_alone(large, reads):
     assert max(sizes) < 5 << 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["load", "state", "deal", "accept", "end_dealing"])
 def test_a_shard_may_die_at_any_step_of_a_load(large, step):
     path, weights, _ = large
@@ -126,6 +127,7 @@ def test_a_call_gives_up_on_a_shard_that_is_silent_or_keeps_dying(tmp_path):
             store.gather("t", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("atomic", [True, False])
 def test_each_call_during_reloads_sees_one_model(tmp_path, atomic):
     paths = [save(tmp_path / str(v), t=np.full((6 * v, 8), v)) for v in (1, 2)]

@@ -33,6 +33,7 @@ def expected():
         return store.lookup_batch(*BATCH)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pin", [False, True])
 @pytest.mark.parametrize("threading", ["batch", "table", "auto"])
 @pytest.mark.parametrize("threads", [1, 2, 3, 13])

@@ -15,6 +15,7 @@ from tierstore._store import internal
 from tierstore.policies import Moves
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_full_tiers_trade_and_update_any_pages_and_give_unused_slabs_back(monkeypatch, seed):
     monkeypatch.setattr(backings.OrdinaryBacking, "alignment_bytes", linux.PAGE_BYTES)
@@ -47,6 +48,7 @@ def test_full_tiers_trade_and_update_any_pages_and_give_unused_slabs_back(monkey
             assert memory._frames.slab_used.sum() == layout.page_count
 
 
+@pytest.mark.slow
 def test_moves_do_not_scatter_large_tables_among_each_other(monkeypatch):
     monkeypatch.setattr(backings.OrdinaryBacking, "alignment_bytes", linux.PAGE_BYTES)
     rng, policy = np.random.default_rng(0), Scripted()

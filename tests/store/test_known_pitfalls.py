@@ -116,6 +116,7 @@ def test_strided_tables_ids_offsets_and_weights_are_read_correctly(view):
         assert_close(store.gather("t", view(square)), ROWS[square])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_place", [False, True])
 def test_addresses_past_four_gibibytes_are_not_narrowed(in_place):
     rows, dim = 2**21 + 3, 1024  # over 2^31 elements and 2^32 bytes
@@ -247,6 +248,7 @@ def test_a_caller_that_changes_its_arrays_during_a_lookup_gets_an_answer_or_an_e
         assert_same_bits(store.lookup("t", ids, starts), expected)
 
 
+@pytest.mark.slow
 def test_a_forked_child_serves_with_threads_of_its_own():
     script = """
         import os, signal

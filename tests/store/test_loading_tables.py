@@ -28,6 +28,7 @@ def test_the_format_defaults_to_that_of_the_weights(element, dtype):
     assert (table.rows, table.dim, table.dtype, table.mode) == (7, 5, dtype, "sum")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 @given(rng=rngs, dim=dims)
 def test_weights_are_rounded_to_the_nearest_that_the_format_holds(dtype, rng, dim):
@@ -43,6 +44,7 @@ def test_weights_are_rounded_to_the_nearest_that_the_format_holds(dtype, rng, di
         ).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["torch", "fbgemm"])
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
 @given(rng=rngs, dim=dims, padded=st.booleans())

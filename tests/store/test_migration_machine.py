@@ -114,10 +114,11 @@ class Migrations(RuleBasedStateMachine):
         assert all(tier.resident_bytes <= tier.capacity_bytes for tier in tiers)
 
 
-TestMigrations = Migrations.TestCase
+TestMigrations = pytest.mark.slow(Migrations.TestCase)
 TestMigrations.settings = settings(stateful_step_count=20)
 
 
+@pytest.mark.slow
 def test_full_tiers_of_many_slabs_trade_all_their_pages_between_page_sizes():
     rng = np.random.default_rng(0)
     shapes = {"a": (60_000, 100, 1), "b": (24_000, 250, 4), "c": (6_000, 1000, 2)}  # 24 MB each
