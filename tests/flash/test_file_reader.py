@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests.stores import run_python
 from tierstore._base.errors import FileFormatError, TierStoreError
 from tierstore._base.raw import address_of
 from tierstore._flash import records
@@ -61,11 +63,20 @@ def overwrite(folder, at):
         os.pwrite(file.fileno(), bytes([DATA[at] ^ 1]), at)
 
 
-@pytest.mark.parametrize("size", [0, 1, 15, 16, 63, 64, 127, 128, 4096, 10_001])
-def test_checksums_are_zlibs(size):
-    data = DATA[3 : 3 + size]
-    wanted = [zlib.crc32(data[at : at + 4096]) for at in range(0, size, 4096)]
-    assert block_checksums(data, 4096).tolist() == wanted
+def test_checksums_are_zlibs_at_every_length_and_alignment():
+    for start, size in itertools.product(range(16), [*range(260), 4095, 4096, 10_001]):
+        data = DATA[start : start + size]
+        wanted = [zlib.crc32(data[at : at + 4096]) for at in range(0, size, 4096)]
+        assert block_checksums(data, 4096).tolist() == wanted
+
+
+@pytest.mark.slow
+def test_checksums_are_zlibs_on_a_cpu_without_carry_less_multiplication():
+    script = """
+        from tests.flash import test_file_reader
+        test_file_reader.test_checksums_are_zlibs_at_every_length_and_alignment()
+    """
+    run_python(script, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,16 @@
 
 import contextlib
 import errno
+import gc
 import mmap
 import os
 import re
 import resource
+import signal
 import subprocess
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -15,7 +19,10 @@ import pytest
 import tierstore as ts
 from tests.flash.models import ROWS, WEIGHTS, direct, flash_of, on_flash, open_store
 from tests.support import ROOT
+from tierstore._flash.reader import FileReader
+from tierstore._store import filling, snapshots
 from tierstore._store.saving import reader as save_reader
+from tierstore._store.saving.header import HOT_COPY, read_header
 from tierstore.policies import Moves
 
 FILES = {"save": "save", "mapped save": "save", "npy": "a.npy", "mapped npy": "a.npy"}
@@ -98,6 +105,92 @@ def test_a_block_damaged_before_opening_is_found_at_first_use(folder, monkeypatc
             assert serves(store, np.arange(LAST - 20))
     with pytest.raises(ts.TierStoreError, match="save is corrupted"):
         ts.Store.open(folder / "save", [ts.Tier("dram", "100%"), tiers[1]])
+
+
+@pytest.fixture
+def warm(folder, monkeypatch):
+    """A save with a copy of its hot pages, which is loaded in about 35 batches."""
+    monkeypatch.setattr(snapshots, "_LEAST_COPIED_MODEL_BYTES", 0)
+    monkeypatch.setattr(filling, "_BATCH_BYTES", 1 << 14)
+    with open_store(folder, "save") as store:
+        store.gather("a", np.arange(0, ROWS, 20))
+        store.rebalance()
+        store.save(folder / "warm")
+    return folder / "warm"
+
+
+@contextlib.contextmanager
+def leaving_nothing_open():
+    """Threads and files must go at once, since an idle server may never run the collector."""
+    threads, files = set(threading.enumerate()), set(os.listdir("/proc/self/fd"))
+    gc.disable()
+    try:
+        yield
+        assert set(threading.enumerate()) <= threads
+        assert set(os.listdir("/proc/self/fd")) <= files
+    finally:
+        gc.enable()
+
+
+def before_reads(monkeypatch, action):
+    """Call `action` on the thread that reads ahead, with each fetch's number. Returns those."""
+    fetch, numbers = FileReader.fetch, []
+
+    def fetching(*arguments):
+        numbers.append(len(numbers))
+        action(numbers[-1])
+        fetch(*arguments)
+
+    monkeypatch.setattr(FileReader, "fetch", fetching)
+    return numbers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("share", "size"), [(0, 6), (0.5, 100_000), (1, 6)])
+def test_damage_anywhere_in_the_hot_copy_fails_a_load_in_place(warm, share, size):
+    with ts.Store.open(warm, direct(), interval_seconds=None) as store, open(warm, "r+b") as file:
+        copy = read_header(file.read, warm)[1].section(HOT_COPY)
+        os.pwrite(file.fileno(), b"x" * size, copy.offset + int(share * (copy.data_bytes - size)))
+        for load in (
+            lambda: ts.Store.open(warm, direct()),  # from the copy alone
+            lambda: ts.Store.open(warm, direct("20%")),
+            lambda: store.reload(warm),
+        ):
+            with leaving_nothing_open(), pytest.raises(ts.TierStoreError, match="warm is corrupt"):
+                load()
+        assert serves(store, np.arange(ROWS))
+    with ts.Store.open(warm, [ts.Tier("dram")]) as store:
+        assert serves(store, np.arange(ROWS))
+
+
+@pytest.mark.slow
+def test_ctrl_c_ends_a_load_and_its_reads(warm, monkeypatch):
+    def interrupt(number):
+        if number == 5:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    numbers = before_reads(monkeypatch, interrupt)
+    with leaving_nothing_open(), pytest.raises(KeyboardInterrupt):
+        ts.Store.open(warm, direct())
+    assert len(numbers) < 15
+
+
+@pytest.mark.slow
+def test_closing_ends_a_reload_and_its_reads(warm, monkeypatch):
+    def close(number):
+        if number == 5:
+            closer.start()
+            while not setting.is_closing:
+                time.sleep(0.001)
+
+    with leaving_nothing_open():
+        store = ts.Store.open(warm, direct())
+        closer, setting = threading.Thread(target=store.close), store._handle.owner("")._setting
+        numbers = before_reads(monkeypatch, close)
+        with pytest.raises(ts.TierStoreError, match="closed"):
+            store.reload(warm)
+        closer.join()
+    assert len(numbers) < 15
 
 
 def test_an_epoch_that_meets_a_bad_block_does_not_hold_up_the_next(folder):

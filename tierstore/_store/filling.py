@@ -84,9 +84,12 @@ def _read_ahead(batches: Iterator[Batch], homes: Homes) -> Generator[Batch, None
             done.put(error)
 
     def take() -> Batch:
-        if isinstance(outcome := done.get(), BaseException):
+        if isinstance(outcome := done.get(), Batch):
+            return outcome
+        try:
             raise outcome
-        return outcome
+        finally:
+            del outcome  # its traceback has this frame, and would keep the whole load alive
 
     try:
         for batch in batches:
@@ -100,3 +103,5 @@ def _read_ahead(batches: Iterator[Batch], homes: Homes) -> Generator[Batch, None
     finally:
         thread.stop()
         thread.join()
+        while not done.empty():  # a later error's traceback has the queue, likewise
+            done.get()

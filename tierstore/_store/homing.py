@@ -142,8 +142,8 @@ class HomeFiles:
                 why = "is direct" if tier.direct else "is in place and the store is shared"
                 raise InvalidValueError(
                     f"tier {tier.name!r} {why}, so table {name!r} must be an unchanged mapping of "
-                    "a file, as from Store.open or np.load(mmap_mode='r'); a tier with a path "
-                    "takes any table"
+                    "a file, as from Store.open, np.load(mmap_mode='r') or "
+                    "safetensors.torch.load_file; a tier with a path takes any table"
                 )
             else:
                 self._spans.append(Span(label=label, file=NO_FILE, offset=0, size=source.size))
