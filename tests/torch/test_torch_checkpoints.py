@@ -344,6 +344,16 @@ def test_a_non_persistent_buffer_is_recomputed_or_read_or_named():
         tier(lost, checkpoint=original.state_dict())
 
 
+@pytest.mark.parametrize("argument", ["store", "checkpoint"])
+def test_a_non_persistent_buffer_is_recomputed_for_stored_tables_too(argument, tmp_path):
+    expected = (original := Scaling().eval())(IDS)
+    (store := tier(original)).save(tmp_path / "tables")
+    with torch.device("meta"):
+        model = ResetScaling().eval()
+    tier(model, **{argument: store if argument == "store" else tmp_path / "tables"})
+    same(model(IDS), expected)
+
+
 STREAM = """
 import pathlib, re, sys, torch
 from tierstore.torch import tier

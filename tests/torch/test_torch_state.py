@@ -116,6 +116,28 @@ def test_a_save_is_a_checkpoint_of_the_tables(options, expected, saved):
         tier(Model("meta"), checkpoint=tables)
 
 
+def test_a_bound_model_pools_with_its_own_padding_and_not_the_stores():
+    model = Model()
+    scores, rows = model(IDS), {name: getattr(model, name).weight for name in ("bag", "rows")}
+    tier(model, store=ts.Store({name: ts.Table(rows[name], padding_idx=1) for name in rows}))
+    same(model(IDS), scores)
+
+
+@pytest.mark.parametrize(
+    ("shape", "cause"), [((39, 8), r"\[39, 8\]"), ((40, 16), r"\[40, 16\]"), (None, "no such")]
+)
+def test_a_state_dict_names_a_table_that_a_reload_has_reshaped(shape, cause):
+    model, state = Model(), Model().state_dict()
+    store = tier(model)
+    store.reload({"bag": zeros(50)} | ({"rows": zeros(*shape)} if shape else {}))
+    cause = rf"'rows' is \[40, 8\] in the model.*reload.*{cause}"
+    with pytest.raises(ts.TierStoreError, match=cause):
+        model.state_dict()
+    with pytest.raises(RuntimeError, match=cause):
+        model.load_state_dict(state)
+    assert not store.gather("bag", [0]).any()
+
+
 def zeros(rows, dim=8):
     return np.zeros((rows, dim), np.float32)
 
@@ -125,7 +147,6 @@ def zeros(rows, dim=8):
     [
         ({"bag": zeros(50)}, {}, r"no table 'rows', only \['bag'\]"),
         ({"bag": zeros(50), "rows": zeros(41)}, {}, r"'rows' is \[41, 8\].*\[40, 8\]"),
-        ({"bag": ts.Table(zeros(50), padding_idx=0), "rows": zeros(40)}, {}, "'bag'.*padding"),
         ({"bag": zeros(50), "rows": zeros(40)}, {"dtype": "int8"}, "dtype is for a new store"),
         ({"bag": zeros(50), "rows": zeros(40)}, {"threads": 1}, "threads is for a new store"),
     ],

@@ -264,6 +264,31 @@ def test_collections_compile_to_one_graph(build, backend):
         assert_same_output(found, original(features))
 
 
+def test_a_module_is_not_taken_for_one_of_torchrecs_by_its_name():
+    class ShardedEmbedding(nn.Embedding):
+        pass
+
+    assert list(tier(ShardedEmbedding(4, 8)).tables) == ["weight"]
+
+
+def test_a_collection_pools_every_id_of_a_store_that_has_padding():
+    module, features = bags(), batch()
+    expected, padding = module(features), int(features.values()[0])
+    tables = {
+        f"embedding_bags.{name}": ts.Table(bag.weight, padding_idx=padding)
+        for name, bag in module.embedding_bags.items()
+    }
+    tier(module, store=ts.Store(tables))
+    assert_same_output(module(features), expected)
+
+
+def sharded():
+    """Return one that has not been built, since that takes a process group."""
+    kind = need("torchrec.distributed.embeddingbag").ShardedEmbeddingBagCollection
+    nn.Module.__init__(module := kind.__new__(kind))
+    return module
+
+
 def fused():
     kind = need("torchrec.modules.fused_embedding_modules").FusedEmbeddingBagCollection
     tables = bags().embedding_bag_configs()
@@ -274,6 +299,7 @@ def fused():
     ("build", "options", "cause"),
     [
         (fused, {}, "FusedEmbeddingBagCollection"),
+        (sharded, {}, "ShardedEmbeddingBagCollection"),
         (lambda: quantised(bags(), torch.qint8)._emb_modules[0], {}, "IntNBitTableBatched"),
         (lambda: quantised(bags(), torch.quint2x4), {}, "INT2"),
         (lambda: quantised(bags(), torch.qint8), {"dtype": "int4"}, "int8 already"),

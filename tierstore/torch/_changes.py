@@ -29,7 +29,7 @@ def find_change(table: BoundTable, arrays: Arrays) -> Change:
     """Compare a table's entries in a state dict with the store, and refuse what cannot load."""
     name, form, store = table.name, table.form, table.handle.store
     form.check(name, arrays)
-    stored, ids = store.tables[name].dtype, []
+    stored, ids = table.stored_dtype(), []
     for start, stop in form.chunks():
         new = form.pack(name, arrays, start, stop, stored)
         old = internal.packed_rows(store, name, start, stop)
@@ -67,7 +67,5 @@ def apply_changes(changes: Sequence[Change]) -> None:
 
 
 def _put_back(table: BoundTable, ids: NDArray[Any], rows: Packed) -> None:
-    store = table.handle.store
-    store.update(
-        table.name, ids, FORMATS[store.tables[table.name].dtype].decode(rows, table.form.dim)
-    )
+    values = FORMATS[table.stored_dtype()].decode(rows, table.form.dim)
+    table.handle.store.update(table.name, ids, values)

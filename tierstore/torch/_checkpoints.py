@@ -131,7 +131,7 @@ def _refuse_value(key: str, value: object) -> NDArray[Any]:
 
 def _open_file(path: Path) -> dict[str, Opener]:
     if not path.is_file():
-        raise MissingFileError(f"there is no checkpoint file {path}")
+        raise MissingFileError(f"there is no checkpoint file or folder {path} on this machine")
     if path.suffix == ".json":
         return _open_index(path)
     if path.suffix == ".distcp" or path.name == ".metadata":

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -33,6 +33,8 @@ class Form(ABC):
 
     rows: int
     dim: int
+    OTHER_KEYS: ClassVar[tuple[str, ...]] = ()
+    """The state dict's keys that hold no rows."""
 
     @property
     @abstractmethod
@@ -74,6 +76,10 @@ class Form(ABC):
             )
         return packed
 
+    def converted(self, element: torch.dtype) -> "Form | None":
+        """Return the form after ``model.to(element)``, or None if that passes such rows over."""
+        return None
+
     def chunks(self) -> Iterator[tuple[int, int]]:
         """Yield ranges of rows that are small enough to convert at once."""
         step = max(1, _CHUNK_BYTES // (4 * self.dim))
@@ -101,6 +107,9 @@ class FloatForm(Form):
     @property
     def dtype(self) -> str:
         return FLOAT_DTYPES[self.element]
+
+    def converted(self, element: torch.dtype) -> Form:
+        return replace(self, element=element)
 
     def check(self, table: str, arrays: Arrays) -> None:
         self._expect(table, "weight", arrays["weight"], "float", self.dim)
@@ -134,7 +143,7 @@ class QuantisedTensorForm(Form):
 
     element: torch.dtype
     KEY = "_packed_params._packed_weight"
-    DTYPE_KEY = "_packed_params.dtype"
+    OTHER_KEYS = ("_packed_params.dtype",)
 
     @property
     def dtype(self) -> str:
@@ -153,7 +162,7 @@ class QuantisedTensorForm(Form):
 
     def export(self, read: Callable[[int, int], Packed], stored: str) -> dict[str, Any]:
         weight = as_quantised(read(0, self.rows), self.dim, self.element)
-        return {self.DTYPE_KEY: self.element, self.KEY: weight}
+        return {self.OTHER_KEYS[0]: self.element, self.KEY: weight}
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from tierstore._base.sizes import MIB
 from tierstore._store.table import Table
 from tierstore.torch._buffers import recomputed
 from tierstore.torch._checkpoints import Opener, open_checkpoint
-from tierstore.torch._forms import Arrays, FloatForm, Form
+from tierstore.torch._forms import Arrays, Form
 from tierstore.torch._members import Member, own_tensors
 from tierstore.torch._naming import Names
 from tierstore.torch._survey import Survey
@@ -43,7 +43,7 @@ class Sources:
     def __init__(self, checkpoint: object, survey: Survey) -> None:
         self._survey, self._given = survey, checkpoint is not None
         # Only a mapping may leave tables out. In a file, that is far more likely a wrong name.
-        self._partial = isinstance(checkpoint, Mapping)
+        self._partial = isinstance(checkpoint, Mapping | None)
         if self._given and survey.packed:
             raise UnsupportedError(
                 f"the quantised table {survey.packed[0]!r} stays in the model, where a checkpoint "
@@ -79,9 +79,10 @@ class Sources:
     def assignments(self, *, required: bool) -> list[Assignment]:
         """Return new values for the rest of the model. Call it after `table`.
 
-        A file holds all of the parameters or, unless they are `required`, none.
+        A file holds all of the parameters or, unless they are `required`, none. Nothing is left on
+        the meta device, where torch may run a layer on real input and return garbage.
         """
-        if not self._given:
+        if not (self._given or required):
             return []
         others = self._survey.others
         owners: dict[Tensor, list[str]] = {}
@@ -117,6 +118,11 @@ class Sources:
             if scale := self._scale([key], array):
                 array = array.astype(np.float32) * scale()
             return _like(key, tensor, array)
+        if tensor.is_meta and not self._given:
+            raise InvalidValueError(
+                f"{key!r} is on the meta device, and a store or a save holds only tables; use "
+                "tier(model, store=opened_or_attached, checkpoint=the_other_weights)"
+            )
         if tensor.is_meta or (required and isinstance(tensor, nn.Parameter)):
             raise self._names.absent(key)
         return tensor
@@ -125,13 +131,13 @@ class Sources:
         form = members[0].behaviour.form
         openers = {k: opener for k in form.keys if (opener := self._names.take(_keys(members, k)))}
         if len(openers) == len(form.keys):
-            if isinstance(form, FloatForm) and (
+            if not form.quantised and (
                 scale := self._scale(members[0].keys("weight"), openers["weight"]())
             ):
                 openers["weight_scale"] = scale
             return openers
         absent = members[0].keys(next(key for key in form.keys if key not in openers))[0]
-        if openers or (self._given and not self._partial):
+        if openers or not self._partial:
             raise self._names.absent(absent)
         tensors = members[0].tensors()
         if any(tensor.is_meta for tensor in tensors.values()):
@@ -199,7 +205,7 @@ class _Reader:
     def in_place(self) -> Packed | None:
         """Return the table's own bytes, if they are in the stored format as they lie."""
         stored = FORMATS[self.stored]
-        if isinstance(self._form, FloatForm) and isinstance(stored, FloatFormat):
+        if isinstance(stored, FloatFormat):
             array = self._open()["weight"]
             lies_whole = isinstance(array, np.ndarray) and array.flags.c_contiguous
             if lies_whole and array.dtype == stored.element:

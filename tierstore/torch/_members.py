@@ -170,11 +170,8 @@ def _is_plain(module: nn.Module, base: type) -> bool:
 def _obstacle(module: nn.Module, attribute: str, weight: Tensor) -> str | None:
     if isinstance(module, torch.jit.ScriptModule):
         return UNKNOWN
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        if "weight" not in own_tensors(module):
-            return f"its weight is computed from the whole of {attribute}"
-        if module.max_norm is not None:
-            return "max_norm rewrites rows at each lookup"
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+        return "max_norm rewrites rows at each lookup"
     if not (weight.is_cpu or weight.is_meta):
         return f"its {attribute} is on {weight.device}; call tier first, and then move the model"
     if weight.dtype not in FLOAT_DTYPES:

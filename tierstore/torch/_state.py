@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,6 @@ from torch import Tensor, nn
 from tierstore._base.errors import TierStoreError, UnsupportedError
 from tierstore._store import internal
 from tierstore.torch._changes import Change, apply_changes, find_change
-from tierstore.torch._forms import FloatForm, QuantisedTensorForm
 from tierstore.torch._tensors import as_array
 from tierstore.torch._weight import TieredWeight
 
@@ -81,7 +79,7 @@ def _apply(module: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool = Tr
     # model.to(), .half() and .cuda() arrive here, as what they would do to each tensor.
     for name, weight in tiered_weights(module).items():
         moved = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
-        dtype = moved.dtype if isinstance(weight.table.form, FloatForm) else weight.dtype
+        dtype = moved.dtype if weight.table.form.converted(moved.dtype) else weight.dtype
         vars(module)[name] = TieredWeight(weight.table, dtype, moved.device)
     return type(module)._apply(module, fn, recurse)
 
@@ -90,13 +88,12 @@ def _save_to_state_dict(
     module: nn.Module, destination: dict[str, Any], prefix: str, keep_vars: bool
 ) -> None:
     for name, weight in tiered_weights(module).items():
-        table, form = weight.table, weight.table.form
         if _PENDING.get() is not None or torch.compiler.is_exporting():  # no rows are wanted
             continue
-        if isinstance(form, FloatForm):
-            form = replace(form, element=weight.dtype)
+        table = weight.table
+        form = table.form.converted(weight.dtype) or table.form
         read = partial(internal.packed_rows, table.handle.store, table.name)
-        for key, value in form.export(read, table.handle.store.tables[table.name].dtype).items():
+        for key, value in form.export(read, table.stored_dtype()).items():
             destination[prefix + state_key(name, key)] = value
     type(module)._save_to_state_dict(module, destination, prefix, keep_vars)
 
@@ -117,7 +114,7 @@ def _load_from_state_dict(
     for name, weight in tiered_weights(module).items():
         table = weight.table
         keys = {prefix + state_key(name, key): key for key in table.form.keys}
-        known = {*keys, prefix + QuantisedTensorForm.DTYPE_KEY}
+        known = {*keys, *(prefix + key for key in table.form.OTHER_KEYS)}
         unexpected[:] = [key for key in unexpected if key not in known]
         if absent := [key for key in keys if key not in state_dict]:
             missing += absent

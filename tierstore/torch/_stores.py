@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tierstore._base.errors import InvalidValueError, UnknownNameError, UnsupportedError
+from tierstore._base.errors import InvalidValueError, UnknownNameError
 from tierstore._base.formats import FORMATS, Packed
 from tierstore._base.shapes import TableShape, table_shape
 from tierstore._store.requests import TableInfo
@@ -15,8 +15,7 @@ from tierstore._store.saving import read_store
 from tierstore._store.saving.header import MAGIC
 from tierstore._store.store import Store
 from tierstore._store.table import Table, encode_rows
-from tierstore.torch._members import Member, own_tensors
-from tierstore.torch._modules import TieredEmbeddingBag
+from tierstore.torch._members import Member
 from tierstore.torch._survey import Survey
 
 
@@ -52,19 +51,7 @@ def match_tables(
             raise InvalidValueError(
                 f"table {found!r} is {info.dtype} in {where}, and {form.dtype} in the model"
             )
-        # The store would pool this table otherwise than the model does.
-        if info.padding_idx is not None and any(map(_pools_every_id, members)):
-            raise InvalidValueError(
-                f"table {found!r} has padding_idx={info.padding_idx} in {where}, "
-                "and none in the model"
-            )
     return names
-
-
-def _pools_every_id(member: Member) -> bool:
-    if member.kind is None:
-        return getattr(member.module, "padding_idx", None) is None
-    return issubclass(member.kind, TieredEmbeddingBag) and member.behaviour.padding_idx is None
 
 
 def open_save(
@@ -76,12 +63,6 @@ def open_save(
 ) -> Store:
     """Return a store of the model's tables. If they are all kept as saved, so is their heat."""
     path = Path(checkpoint).expanduser()
-    for key, (module, name) in survey.others.items():
-        if own_tensors(module)[name].is_meta:
-            raise UnsupportedError(
-                f"{key!r} is on the meta device, and a save holds only tables; use "
-                "tier(model, store=Store.open(save), checkpoint=the_other_weights)"
-            )
     with closing(read_store(path)) as saved:
         infos = {name: _info(table) for name, table in saved.tables.items()}
         tables = {}

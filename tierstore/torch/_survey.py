@@ -153,6 +153,9 @@ def _obstacle(module: nn.Module) -> str | None:
         return "it is tiered already"
     if any("TableBatched" in kind.__name__ for kind in type(module).__mro__):
         return UNKNOWN
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and hasattr(module, "parametrizations"):
-        return "its weight is computed from the whole of another matrix"
+    # A parametrisation makes it a property, and the older hooks a plain attribute.
+    is_computed = "weight" in vars(module) or hasattr(type(module), "weight")
+    if is_computed and isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        sources = ", ".join(name for name, _ in module.named_parameters())
+        return f"its weight is computed from the whole of {sources or 'another matrix'}"
     return None

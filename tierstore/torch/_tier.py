@@ -82,14 +82,12 @@ def tier(
     dtypes = by_table("dtype", dtype, survey.tables)
     pages = by_table("page_rows", page_rows, survey.tables)
     with contextlib.ExitStack() as on_failure:
-        assignments = []
         if store is not None:
             weights = _weights(survey, store)
-            if checkpoint is None:
-                _check_values(survey)
             assignments = Sources(checkpoint, survey).assignments(required=True)
         else:
             if is_save(checkpoint):
+                assignments = Sources(None, survey).assignments(required=True)
                 store = open_save(checkpoint, survey, dtypes, pages, store_options)
             else:
                 sources = Sources(checkpoint, survey)
@@ -125,16 +123,6 @@ def _check_binding(store: object, checkpoint: object, options: Mapping[str, Any]
         raise InvalidValueError(f"{given[0]} is for a new store, and cannot be given with store")
     if is_save(checkpoint):
         raise InvalidValueError("store and checkpoint would both give the tables: pass only one")
-
-
-def _check_values(survey: Survey) -> None:
-    """Refuse layers on the meta device: torch may run them on real input, and return garbage."""
-    for key, (module, name) in survey.others.items():
-        if getattr(module, name).is_meta:
-            raise InvalidValueError(
-                f"{key!r} is on the meta device, and a store holds only tables; "
-                "pass the other weights as checkpoint"
-            )
 
 
 def _weights(survey: Survey, store: Store) -> dict[Member, TieredWeight]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torchrec.distributed.embedding_types import ShardedEmbeddingModule
 from torchrec.modules import embedding_modules as floats
 from torchrec.modules.embedding_configs import pooling_type_to_str
 from torchrec.quant import embedding_modules as quantised
@@ -26,6 +27,11 @@ _KNOWN = (
     quantised.EmbeddingBagCollection,
     quantised.EmbeddingCollection,
 )
+_ANY = (
+    floats.EmbeddingBagCollectionInterface,
+    floats.EmbeddingCollectionInterface,
+    ShardedEmbeddingModule,
+)
 _FORMATS = {"FP32": "fp32", "FP16": "fp16", "INT8": "int8", "INT4": "int4"}
 
 
@@ -36,13 +42,10 @@ def describe_collection(module: Any) -> Collection | str | None:
     """
     if isinstance(module, TieredEmbeddingBagCollection | TieredEmbeddingCollection):
         return "it is tiered already"
-    pools = isinstance(module, floats.EmbeddingBagCollectionInterface)
     base = next((kind for kind in _KNOWN if isinstance(module, kind)), None)
     if base is None:
-        name = type(module).__name__
-        sharded = name.startswith("Sharded") and "Embedding" in name
-        unknown = pools or sharded or isinstance(module, floats.EmbeddingCollectionInterface)
-        return UNKNOWN if unknown else None
+        return UNKNOWN if isinstance(module, _ANY) else None
+    pools = isinstance(module, floats.EmbeddingBagCollectionInterface)
     container = "embedding_bags" if pools else "embeddings"
     configs = module.embedding_bag_configs() if pools else module.embedding_configs()
     if not configs:

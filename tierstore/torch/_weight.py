@@ -23,6 +23,17 @@ class BoundTable:
     name: str
     form: Form
 
+    def stored_dtype(self) -> str:
+        """Return the store's row format, having checked that a reload has left it all the rows."""
+        info, form = self.handle.store.tables.get(self.name), self.form
+        if info is None or info.rows < form.rows or info.dim != form.dim:
+            held = f"it as {[info.rows, info.dim]}" if info else "no such table"
+            raise InvalidValueError(
+                f"table {self.name!r} is {[form.rows, form.dim]} in the model, "
+                f"and since a reload the store has {held}"
+            )
+        return info.dtype
+
 
 def _conversion(target: object) -> Callable[[Any], Any]:
     return lambda weight: weight.to(target)
