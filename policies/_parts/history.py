@@ -104,7 +104,7 @@ def unpack(word: int) -> tuple[int, int, float, float]:
 @inline
 def word_of(words: NDArray[np.uint32], pages: NDArray[np.int64], index: int) -> int:
     """Return the word of ``pages[index]``, and prefetch a later one: most miss the cache."""
-    later = np.uint64(min(np.int64(index) + _PAGES_AHEAD, len(pages) - 1))
+    later = np.uint64(min(np.int64(index) + _PAGES_AHEAD, np.int64(len(pages) - 1)))
     prefetch(np.int64(words.ctypes.data) + 4 * pages[later])
     return np.int64(words[np.uint64(pages[np.uint64(index)])])  # type: ignore[return-value]
 

@@ -17,7 +17,8 @@ _RANKED_SHARE, _NEW_SHARE, _LEAST_MISS_SHARE = 1 / 3, 0.8, 0.01
 
 def reasons_it_is_short(trace: Trace, scenario: Scenario, choice: Choice) -> list[str]:
     """Return why a longer trace of the same traffic may well give another answer."""
-    reasons, setting = [], choice.setting
+    reasons: list[str] = []
+    setting = choice.setting
     if choice.reached and setting.dram_bytes == 0:  # there is no placement to learn
         return reasons
     if scenario.batch is None:
