@@ -1,4 +1,5 @@
 import dataclasses
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from tierstore.hardware import (
 
 VERSION_1 = Path(__file__).with_name("profile-v1.toml")
 VERSION_2 = Path(__file__).with_name("profile-v2.toml")
+VERSION_3 = Path(__file__).with_name("profile-v3.toml")
 MLC = "Delay\t(ns)\tMB/sec\n=====\n 00000\t200.0\t 9000.0\n 00100\t100\t 50\n"
 
 
@@ -64,7 +66,7 @@ def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("version = 1", "version = 3\nnovel = 1", "version 3"),
+        ("version = 1", "version = 4\nnovel = 1", "version 4"),
         ("version = 1", "", "lacks the key 'version'"),
         ("cores = 4", "core = 4", "has the key 'core'"),
         ("cores = 4", "cores = 0", "cores must be at least 1"),
@@ -144,17 +146,26 @@ def test_damaged_mlc_output_is_refused(tmp_path, text, message):
         read_mlc(tmp_path / "mlc.txt")
 
 
-def test_a_version_2_file_opens_with_its_flash_tier_and_survives_saving(tmp_path):
+def test_a_version_2_file_opens_with_its_flash_tier():
     profile = load_profile(VERSION_2)
     assert (profile.call_ns, profile.lookup_ns) == (2000, 7)
     drive = Flash(name="disk", latency_us=50, reads_per_second=1e5, block_bytes=512, submit_us=1)
     assert profile.tiers[1] == drive
     assert (drive.latency_at(0), drive.peak_gb_per_s) == (50_000, 0.0512)
     assert drive.scaled_to(0.1024).reads_per_second == pytest.approx(2e5)
-    slow_at_times = dataclasses.replace(drive, tail_us=[10, 300])
-    profile = dataclasses.replace(profile, tiers=[profile.tiers[0], slow_at_times])
-    save_profile(profile, tmp_path / "p.toml")
-    assert load_profile(tmp_path / "p.toml") == profile
+
+
+def test_a_version_3_file_opens_with_its_tail():
+    drive = Flash(name="disk", latency_us=50, reads_per_second=1e5, tail_us=[10, 300])
+    assert load_profile(VERSION_3).tiers[1] == drive
+
+
+@pytest.mark.parametrize(("file", "version"), [(VERSION_1, 2), (VERSION_2, 2), (VERSION_3, 3)])
+def test_a_saved_profile_is_of_version_3_only_if_it_has_a_tail(tmp_path, file, version):
+    save_profile(profile := load_profile(file), path := tmp_path / "p.toml")
+    assert load_profile(path) == profile
+    saved = tomllib.loads(path.read_text())
+    assert (saved["version"], "tail_us" in saved["tiers"][1]) == (version, version == 3)
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ from tierstore._base.text import read_toml
 from tierstore.hardware._profile import Curve, Flash, Profile
 
 DEFAULT_PRESET = "epyc9005-leo"
-FORMAT_VERSION = 2
-"""Version 2 added flash tiers, and the host's ``call_ns`` and ``lookup_ns``."""
+FORMAT_VERSION = 3
+"""Version 2 added flash tiers, ``call_ns`` and ``lookup_ns``. Version 3 added ``tail_us``."""
 
 _PRESETS = Path(__file__).parent / "_presets"
 _KINDS = {"memory": Curve, "flash": Flash}
@@ -54,7 +54,12 @@ def save_profile(profile: Profile, path: str | os.PathLike[str]) -> None:
         {"kind": "flash" if isinstance(tier, Flash) else "memory", **_values(tier)}
         for tier in host.pop("tiers")
     ]
-    document = {"version": FORMAT_VERSION, "name": host.pop("name"), "host": host, "tiers": tiers}
+    # Readers refuse a key that they do not know, so only a file that has a tail is of version 3.
+    for tier in tiers:
+        if tier.get("tail_us") == Flash.tail_us:
+            del tier["tail_us"]
+    version = 3 if any("tail_us" in tier for tier in tiers) else 2
+    document = {"version": version, "name": host.pop("name"), "host": host, "tiers": tiers}
     with explained(f"cannot write {path}"), replacing(check_path(path)) as file:
         file.write(tomli_w.dumps(document).encode(errors="replace"))
 
