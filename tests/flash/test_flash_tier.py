@@ -267,6 +267,36 @@ def test_another_process_reads_the_owners_nameless_file_and_spares_it_the_reads(
         assert (owner.placement("a")[ids] == 0).all() and flash_of(owner).reads == reads
 
 
+_CHANGED = """
+    import sys
+    import numpy as np
+    import tierstore as ts
+    from tierstore._base import jit
+    from tierstore._store import snapshots
+
+    snapshots._LEAST_COPIED_MODEL_BYTES = 0
+    folder, rows, ids = sys.argv[1], np.ones((999, 16), np.float32), np.arange(999)
+    place = {"path": folder} if sys.argv[2] == "flash" else {"emulated": True}
+    tiers = [ts.Tier("dram", "10%"), ts.Tier("slow", **place)]
+    with ts.Store({"a": ts.Table(rows, keys=ids)}, tiers, interval_seconds=None) as store:
+        load = jit._Cache.load_overload  # which comes before any compiling
+        jit._Cache.load_overload = lambda *given: print(given[0]._function) or load(*given)
+        store.gather("a", ids)
+        store.delete("a", ids[:500])
+        store.upsert("a", [-1], rows[:1])
+        store.rebalance()
+        store.save(f"{folder}/save")
+        store.resize("dram", "30%")
+        store.reload(f"{folder}/save")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slow_tier", ["flash", "memory"])
+def test_no_first_change_to_a_store_compiles(folder, slow_tier):
+    assert run_python(_CHANGED, folder, slow_tier) == ""
+
+
 @pytest.mark.slow
 def test_a_safetensors_file_is_read_past_the_page_cache(folder):
     torch, path = need("torch"), folder / "model.safetensors"

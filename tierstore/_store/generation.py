@@ -26,6 +26,7 @@ from tierstore._memory.memory import TieredMemory
 from tierstore._memory.segment import Segment, too_little_shared_memory
 from tierstore._store import provisioning
 from tierstore._store.commands import CommandThread
+from tierstore._store.compiling import compile_changes
 from tierstore._store.homing import HomeFiles
 from tierstore._store.latencies import LiveLatencies
 from tierstore._store.loading import load_over_homes, load_tables
@@ -139,6 +140,7 @@ class Generation:
                 layout, policy, self, setting.latencies or self, options.budget_bytes
             )
             self.reader.sampler.drain()  # compiles
+            compile_changes(policy, self.view.page_tables.address, has_keys=bool(self.indexes))
             self.view.books.copy_from(self.engine)
             self._resources = stack.pop_all()
 
