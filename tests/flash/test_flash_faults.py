@@ -20,6 +20,7 @@ import tierstore as ts
 from tests.flash.models import ROWS, WEIGHTS, direct, flash_of, on_flash, open_store
 from tests.support import ROOT
 from tierstore._flash.reader import FileReader
+from tierstore._memory import promotions
 from tierstore._store import filling, snapshots
 from tierstore._store.saving import reader as save_reader
 from tierstore._store.saving.header import HOT_COPY, read_header
@@ -207,6 +208,29 @@ def test_an_epoch_that_meets_a_bad_block_does_not_hold_up_the_next(folder):
             store.rebalance()
         store.rebalance()
         assert np.flatnonzero(store.placement("a") == 0).tolist() == [5000]
+
+
+@pytest.mark.parametrize(("change", "policy"), [("resize", "frequency"), ("epoch", "cxl-aware")])
+def test_moves_that_meet_a_fault_part_way_hold_up_nothing(folder, monkeypatch, change, policy):
+    monkeypatch.setattr(promotions, "_BATCH_PAGES", 100)
+    open_store(folder, "save").close()
+    tiers = [ts.Tier("dram", "5%"), ts.Tier("cxl", "5%", emulated=True), direct()[1]]
+    with ts.Store.open(folder / "save", tiers, policy, interval_seconds=None) as store:
+        store.gather("a", np.tile(np.arange(ROWS - 900, ROWS), 8 * (change == "epoch")))
+        spoil_last_row(folder, "save")
+        with pytest.raises(ts.TierStoreError, match="save is corrupted"):
+            store.rebalance() if change == "epoch" else store.resize("dram", "95%")
+        for index, tier in enumerate(store.stats().tiers.values()):
+            row_bytes = (
+                w[0].nbytes * (store.placement(n) == index).sum() for n, w in WEIGHTS.items()
+            )
+            assert tier.resident_bytes == sum(row_bytes) <= tier.capacity_bytes
+        assert serves(store, np.tile(hot := np.arange(6000, 6100), 50))
+        store.rebalance()
+        assert (store.placement("a")[hot] < 2).all() and serves(store, np.arange(LAST - 20))
+        open_store(folder, "save").close()
+        store.reload(folder / "save")
+        assert serves(store, np.arange(ROWS))
 
 
 def test_a_disk_error(engine, folder):

@@ -158,9 +158,17 @@ class Engine:
             self._record(moves)
         return self._unfinished is None
 
-    def drop_moves(self) -> None:
-        """Forget the moves that were begun. The mover must have made none of them."""
-        self._unfinished = None
+    def part_of(self, moves: CheckedMoves, is_kept: NDArray[np.bool_]) -> CheckedMoves:
+        """Return some of the moves that were begun."""
+        whole = moves.pages, moves.tables, moves.sources, moves.targets
+        pages, tables, sources, targets = (array[is_kept] for array in whole)
+        resident = self.resident_pages + count_by_table_and_tier(self.layout, tables, targets)
+        resident -= count_by_table_and_tier(self.layout, tables, sources)
+        return CheckedMoves(pages, tables, sources, targets, resident)
+
+    def drop_moves(self, made: CheckedMoves) -> None:
+        """Forget the moves that were begun, of which the mover has `made` only a part."""
+        self._record(made)
 
     def restart(self, layout: Layout, policy: Policy) -> None:
         """Start a policy anew on the same pages, and begin to move them to where it puts them."""

@@ -165,8 +165,9 @@ class Generation:
                 lambda memory: memory.move(moves.pages, moves.targets, moves.resident_pages)
             )
         except (FileFormatError, FileAccessError):
-            if not self.memory.is_part_way:  # or one bad block would hold up all later epochs
-                self.engine.drop_moves()
+            # Or one bad block would hold up every later epoch, resize and reload.
+            if (made := self.change(lambda _: self._take_back(moves))) is not None:
+                self.engine.drop_moves(made)
             raise
 
     def latency_ns(self, traffic: Traffic) -> NDArray[np.float64]:
@@ -216,6 +217,18 @@ class Generation:
         """Wait for this process's lookups, and let go of everything."""
         self._resources.close()
         vars(self).pop("engine", None)  # it has this as its mover, and the policy's memory
+
+    def _take_back(self, moves: CheckedMoves) -> CheckedMoves | None:
+        """Undo the moves that were made, but for those to the file, and return these.
+
+        That needs no read, and leaves each tier of memory with no more than it had before.
+        None if a stopped reader is in the way.
+        """
+        last, tiers = len(self.tiers) - 1, self.view.page_tables.locate(moves.pages)[1]
+        made = self.engine.part_of(moves, (tiers == last) & (moves.targets == last))
+        is_undone = (tiers != last) & (tiers != moves.sources)
+        undone = moves.pages[is_undone], moves.sources[is_undone], made.resident_pages
+        return made if self.memory.move(*undone) else None
 
     def _open_backings(
         self, stack: contextlib.ExitStack, earlier: "Generation | None"
