@@ -291,21 +291,29 @@ def test_a_forked_child_reads_flash_until_its_parent_writes_there(folder):
             os.close(descriptor)
 
 
+def advice_flags(path):
+    """Return the advice on each of this process's mappings of a file."""
+    with open("/proc/self/smaps") as file:
+        found = re.findall(rf"{re.escape(str(path))}\n(?:.*\n)+?VmFlags:(.*)", file.read())
+    return ["".join({"rr", "sr"} & set(line.split())) for line in found]
+
+
+def test_an_attached_store_advises_its_own_mapping(folder):
+    name = f"flash-{os.getpid()}"
+    with open_store(folder, "mapped npy", share=name), ts.Store.attach(name):
+        assert advice_flags(folder / "a.npy") == ["rr", "rr"]
+
+
 @pytest.mark.parametrize(("advice", "flag"), [(mmap.MADV_NORMAL, ""), (mmap.MADV_SEQUENTIAL, "sr")])
 def test_closing_the_last_store_gives_a_mapping_its_advice_back(folder, advice, flag):
-    def flags():
-        with open("/proc/self/smaps") as file:
-            found = re.findall(r"a\.npy\n(?:.*\n)+?VmFlags:(.*)", file.read())
-        return {"".join({"rr", "sr"} & set(line.split())) for line in found}
-
     np.save(folder / "a.npy", WEIGHTS["a"])
     tables, tiers = {"a": np.load(folder / "a.npy", mmap_mode="r")}, [ts.Tier("f", in_place=True)]
     tables["a"].base.madvise(advice)
     first = ts.Store(tables, tiers)
     with ts.Store(tables, tiers):
         first.close()
-        assert flags() == {"rr"}
-    assert flags() == {flag}
+        assert advice_flags(folder / "a.npy") == ["rr"]
+    assert advice_flags(folder / "a.npy") == [flag]
 
 
 FORBIDDING = """

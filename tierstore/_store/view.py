@@ -125,4 +125,6 @@ class View:
             else:
                 homes = Homes(layout, files, memory, writable=owned is not None and layout.is_own)
         stack.callback(homes.close)
+        if owned is None:  # the owner does so once it has loaded the faster tiers
+            homes.begin_serving()
         return homes
