@@ -160,8 +160,8 @@ class Engine:
 
     def part_of(self, moves: CheckedMoves, is_kept: NDArray[np.bool_]) -> CheckedMoves:
         """Return some of the moves that were begun."""
-        whole = moves.pages, moves.tables, moves.sources, moves.targets
-        pages, tables, sources, targets = (array[is_kept] for array in whole)
+        pages, tables = moves.pages[is_kept], moves.tables[is_kept]
+        sources, targets = moves.sources[is_kept], moves.targets[is_kept]
         resident = self.resident_pages + count_by_table_and_tier(self.layout, tables, targets)
         resident -= count_by_table_and_tier(self.layout, tables, sources)
         return CheckedMoves(pages, tables, sources, targets, resident)
