@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tierstore._base.checks import check_bool, check_int
+from tierstore._base.checks import check_bool, check_float, check_int
 from tierstore._base.errors import FileFormatError, InvalidTypeError
 from tierstore._base.files import PathLike, check_path, explained, replacing
 from tierstore.traces._core.blocks import Bags, Block, block_samples, recut
@@ -33,11 +33,13 @@ def read_metadata(path: Path, entries: Mapping[bytes, bytes]) -> dict[str, Any]:
         if version <= VERSION:
             recording = json.loads(entries.get(_RECORDING_KEY, b"{}"))
             ends, dropped = recording.get("epochs", ()), recording.get("dropped_lookups", 0)
+            calls = recording.get("request_calls", 1)
             texts = [key for key in ("generated", "time_column") if header.get(key)]
             return {key: str(header[key]) for key in texts} | {
                 "declarations": tuple(map(_read_table, header["tables"])),
                 "epochs": tuple(check_int("an epoch's end", end, 0) for end in ends),
                 "dropped_lookups": check_int("dropped_lookups", dropped, 0),
+                "request_calls": check_float("request_calls", calls, 1, 1e9),
             }
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         problem = f"{error} is missing" if type(error) is KeyError else error
@@ -143,5 +145,7 @@ def write_trace(
             if progress is not None:
                 progress(written, trace.samples)
         recording = {"epochs": trace.epochs, "dropped_lookups": trace._dropped_lookups}
+        if trace._request_calls > 1:
+            recording["request_calls"] = trace._request_calls
         generated = trace.description if trace.generated else None
         writer.finish(tables, generated, **recording if any(recording.values()) else {})

@@ -82,6 +82,7 @@ class Recorder:
         self._queue: collections.deque[_Request | None] = collections.deque()  # None ends an epoch
         self._running: weakref.WeakKeyDictionary[Any, _Request] = weakref.WeakKeyDictionary()
         self._queued_bytes = self._latest_ns = self.dropped_lookups = 0
+        self._requests = self._calls = 0
         self._closed = self._full = False
         self._failure: Exception | None = None
         self._wake = threading.Event()
@@ -157,7 +158,9 @@ class Recorder:
             if self._failure is not None:
                 raise self._failure
             self._file.reshape(self._shapes)
-            self._file.finish(self.dropped_lookups)
+            self._file.finish(
+                self.dropped_lookups, self._calls / self._requests if self._calls else 1
+            )
 
     def _has_room(self, size_bytes: int) -> bool:
         # A call larger than the buffer is let in alone, or it could never be recorded.
@@ -213,6 +216,8 @@ class Recorder:
         lost = sum(len(call.indices) for call in calls)
         if not self._file.full:
             lost -= sum(len(call.indices) for request in requests for call in request.calls)
+            self._requests += len(requests)
+            self._calls += sum(len(request.calls) for request in requests)
             block = _to_block(requests, times, list(self._file.shapes)) if requests else []
             self._file.append(block, times.bounds[ends].tolist())
         with self._lock:

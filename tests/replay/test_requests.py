@@ -75,6 +75,21 @@ def test_a_request_reads_each_page_of_a_drive_once_and_all_at_a_time(tmp_path):
 
 
 @pytest.mark.parametrize("load", [None, 1])
+@pytest.mark.parametrize(("dram", "waits"), [(0, 4), (2 * 64 * 512, 2), ("100%", 0)])
+def test_each_call_of_a_request_that_reads_a_drive_waits_for_it(tmp_path, load, dram, waits):
+    tables = dict.fromkeys("abcd", np.arange(1024) % 64)
+    trace = trace_of(tmp_path, dict.fromkeys(tables, 64), **tables)
+    options = STEADY | {"dram": dram, "samples_per_second": load, "warmup": 0}
+    one, four = (
+        modelled(dataclasses.replace(trace, _request_calls=calls), DRIVE, **options)
+        for calls in (1, 4)
+    )
+    more_us = 3 * 5 + max(waits - 1, 0) * (100 - 10)
+    assert four.request_latency_ms.p50 == pytest.approx(one.request_latency_ms.p50 + more_us / 1e3)
+    assert four.highest_samples_per_second < one.highest_samples_per_second
+
+
+@pytest.mark.parametrize("load", [None, 1])
 def test_a_drives_tail_lengthens_p99_and_only_of_requests_that_read_it(steady, load):
     uneven = dataclasses.replace(DRIVE, tail_us=[200, 1000, 5000])
     options = STEADY | {"samples_per_second": load}

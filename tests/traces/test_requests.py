@@ -9,6 +9,7 @@ import pytest
 import tierstore as ts
 from tests.traces.trace_support import samples_of
 from tierstore._base.shapes import table_shape
+from tierstore._store.recording import _ForwardPass
 from tierstore.traces import generate, open_trace, write_trace
 from tierstore.traces._recorder import Recorder
 
@@ -125,3 +126,15 @@ def test_a_forward_pass_is_one_set_of_samples(tmp_path, how):
     trace = open_trace(tmp_path / "live.parquet")
     assert samples_of(trace) == [[[1], [3, 4, 7]], [[2], [5, 6, 8]]] * 3
     assert trace.requests().samples.tolist() == [2, 2, 2]
+    assert trace._request_calls == 3
+
+
+def test_the_calls_of_a_request_survive_merging_and_conversion(tmp_path):
+    recorder, forward_pass = Recorder(tmp_path / "a.parquet", SHAPES), _ForwardPass()
+    for _ in range(5):
+        recorder.add(("item",), np.array([1]), np.arange(2), 1, forward_pass)
+    recorder.close()
+    idle, plain = record(tmp_path / "b.parquet", []), record(tmp_path / "c.parquet", [(2, [3])])
+    write_trace(open_trace([tmp_path / "a.parquet", idle, plain]), tmp_path / "all.parquet")
+    assert open_trace(tmp_path / "all.parquet")._request_calls == 3
+    assert open_trace(FILES / "version-2.parquet")._request_calls == 1

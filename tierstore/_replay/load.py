@@ -31,6 +31,8 @@ class Load:
         None if it was neither given nor recorded.
     request_samples
         The mean size of a request.
+    request_calls
+        How many calls of the store it makes on average, one after another.
     gaps_seconds
         `ARRIVALS` times between one request and the next, or None if there is no load.
     picked_starts, picked_samples
@@ -40,6 +42,7 @@ class Load:
 
     samples_per_second: float | None
     request_samples: float
+    request_calls: float
     gaps_seconds: NDArray[np.float64] | None
     picked_starts: NDArray[np.int64]
     picked_samples: NDArray[np.int64]
@@ -67,7 +70,7 @@ class Load:
         if rate and gaps is None:
             gaps = random.exponential(size=ARRIVALS)
             gaps *= mean / rate / gaps.mean()
-        return cls(rate and float(rate), mean, gaps, starts, sizes)
+        return cls(rate and float(rate), mean, trace._request_calls, gaps, starts, sizes)
 
 
 class Clock:

@@ -10,15 +10,17 @@ from tierstore._engine.engine import Traffic
 from tierstore._replay.cost_model import CostModel, EpochCost, Floats, by_table_and_tier
 from tierstore._replay.drives import DriveReads
 from tierstore._replay.scenario import Scenario
-from tierstore._replay.steps import Picks, Step
+from tierstore._replay.steps import Ints, Picks, Step
 
 
 @dataclass(frozen=True, eq=False)
 class Work:
-    """For each of some requests, a core's time and, for each tier, the bytes read from a drive."""
+    """For each of some requests, a core's time, and what it asks of each tier that is a drive."""
 
     core_ns: Floats
     drive_bytes: Floats
+    drive_calls: Floats
+    """How many of its calls wait for the drive, if any does."""
 
 
 class Pricing:
@@ -29,7 +31,7 @@ class Pricing:
 
     def __init__(self, scenario: Scenario, dram_bytes: int | None = None) -> None:
         self._profile, layout = scenario.profile, scenario.layout(dram_bytes)
-        self._drives = None
+        self._drives, self._calls = None, scenario.load.request_calls
         if scenario.has_flash:
             faster_bytes = int(layout.capacity_bytes[:-1].sum())
             self._drives = DriveReads(scenario.shapes, faster_bytes, scenario.seed)
@@ -67,7 +69,7 @@ class Pricing:
         self.work = None
         if step.picks is not None:
             core_ns = self._core_ns(step.picks, traffic, fetches, met_ns)
-            self.work = Work(core_ns, self._drive_bytes(step.picks, traffic, fetched))
+            self.work = Work(core_ns, *self._drive_work(step.picks, traffic, fetched))
         return cost.latency_ns
 
     def end_epoch(self, moves: CheckedMoves) -> None:
@@ -92,10 +94,10 @@ class Pricing:
         stall_ns = np.where(model.on_flash, 0, lines * met_ns / profile.lines_in_flight)
         tables, tiers = traffic.tables[picks.positions], traffic.tiers[picks.positions]
         each_ns = (profile.lookup_ns + stall_ns)[tables, tiers] * picks.counts
-        return profile.call_ns + _by_request(picks, each_ns)
+        return self._calls * profile.call_ns + _by_request(picks, each_ns)
 
-    def _drive_bytes(self, picks: Picks, traffic: Traffic, fetched: Floats) -> Floats:
-        sizes = np.zeros((len(picks.scales), len(self._profile.tiers)))
+    def _drive_work(self, picks: Picks, traffic: Traffic, fetched: Floats) -> tuple[Floats, Floats]:
+        sizes, calls = np.zeros((2, len(picks.scales), len(self._profile.tiers)))
         if self._drives is not None:
             at = picks.positions
             tables, tiers = traffic.tables[at], traffic.tiers[at]
@@ -104,7 +106,20 @@ class Pricing:
             each = reads * self._model.fetch_bytes[tables, tiers]
             for tier in np.flatnonzero(self._model.on_flash):
                 sizes[:, tier] = _by_request(picks, each * (tiers == tier))
-        return sizes
+                if self._calls > 1:  # they are taken to be spread evenly over its tables
+                    calls[:, tier] = self._calls * _tables_share(
+                        picks, tables, reads * (tiers == tier)
+                    )
+        return sizes, calls
+
+
+def _tables_share(picks: Picks, tables: Ints, reads: Floats) -> Floats:
+    """Return the share of each request's tables for which it makes a read."""
+    # A request's pages are in order, and so its tables are.
+    starts = np.flatnonzero(np.diff(tables, prepend=-1) | np.diff(picks.requests, prepend=-1))
+    requests, count = picks.requests[starts], len(picks.scales)
+    reading = np.bincount(requests, np.minimum(np.add.reduceat(reads, starts), 1), count)
+    return reading / np.maximum(np.bincount(requests, minlength=count), 1)
 
 
 def _by_request(picks: Picks, amounts: Floats) -> Floats:

@@ -1,7 +1,8 @@
 """The machine as a server: how busy a load keeps it, and how long requests take.
 
 Each core runs one worker, which takes the next request in line and keeps it to the end. The
-worker first asks each drive for all the blocks that the request needs, and then pools.
+worker first asks each drive for all the blocks that the request needs, and then pools. A request
+of several calls waits for the drive again in each call that reads it.
 """
 
 import heapq
@@ -54,7 +55,12 @@ class Server:
         rates = np.array([drive.reads_per_second for drive in drives.values()])
         free = rates - np.multiply(moving, load.samples_per_second or 0)
         self._read_ns = 1e9 / np.maximum(free, _LEAST_FREE_SHARE * rates)
-        further_ns = (self._reads - 1) * np.maximum(1e9 / rates, self._submit_ns)
+        each_ns = np.maximum(1e9 / rates, self._submit_ns)
+        # In each later call, one read takes the drive's whole latency and not just its turn.
+        calls = np.concatenate([work.drive_calls for work in works])[:, list(drives)]
+        whole_ns = np.maximum([drive.latency_us * 1e3 for drive in drives.values()], each_ns)
+        self._again_ns = np.maximum(np.minimum(calls, self._reads) - 1, 0) * (whole_ns - each_ns)
+        further_ns = (self._reads - 1) * each_ns + self._again_ns
         # The arrivals pass through the picked requests in order, and each has its own luck.
         self._picks = np.arange(ARRIVALS) * len(self._core_ns) // ARRIVALS
         self._first_ns = np.empty((ARRIVALS, len(drives)))
@@ -62,7 +68,7 @@ class Server:
             self._first_ns[:, column] = self._random.permutation(_first_reads_ns(drive))
         waits_ns = (self._first_ns + further_ns[self._picks]) * (self._reads[self._picks] > 0)
         self._wait_ns = waits_ns.max(axis=1, initial=0)
-        call_ns = profile.call_ns + float(self._wait_ns.mean())
+        call_ns = load.request_calls * profile.call_ns + float(self._wait_ns.mean())
         self._own_ns = call_ns / load.request_samples + profile.lookup_ns * demand.lookups
 
     def utilisation(self, samples_per_second: float) -> tuple[list[float], float]:
@@ -108,7 +114,7 @@ class Server:
             self._load.gaps_seconds * 1e9,
             self._core_ns[picks],
             self._reads[picks],
-            self._first_ns,
+            self._first_ns + self._again_ns[picks],
             self._read_ns,
             self._submit_ns,
             min(self._profile.cores, ARRIVALS),

@@ -75,6 +75,7 @@ class Scenario:
             "page_rows": settings.page_rows and int(settings.page_rows),
             "samples_per_second": load.samples_per_second,
             "request_samples": load.request_samples,
+            "request_calls": load.request_calls,
             "batch": batch,
             "warmup": float(settings.warmup),
             "warmup_samples": warmup_samples,

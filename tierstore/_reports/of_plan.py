@@ -89,7 +89,11 @@ def _outcome(choice: Choice) -> str:
         parts.append(f"it serves {compact(load)} samples a second")
     if load or target.max_request_ms:
         parts.append(f"99% of requests take at most {_p99(choice)} ms")
-    return f"As modelled, {', and '.join(parts)}."
+    return f"As modelled, {_listed(parts)}."
+
+
+def _listed(parts: list[str]) -> str:
+    return ", and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
 
 def _parts(choice: Choice) -> str:
@@ -142,7 +146,7 @@ def _target_line(plan: Plan) -> str:
         parts.append(f"99% of requests within {target.max_request_ms:g} ms")
     if target.max_latency_ns is not None:
         parts.append(f"at most {target.max_latency_ns:g} ns on any tier in use")
-    line = f"Target: {', and '.join(parts)}."
+    line = f"Target: {_listed(parts)}."
     if plan.settings["default_target"] and target.max_request_ms is not None:
         line += " That is 1.5 times DRAM alone, plus 1 ms with flash; --max-request-ms sets it."
     return line
@@ -172,7 +176,10 @@ def _side_by_side(plan: Plan) -> Section:
                 "yes" if choice.reached else "no",
             ]
         )
-    notes = ["Total DRAM includes metadata and buffers, for one store that workers share."]
+    notes = [
+        "Total DRAM is rows, their metadata and a drive's buffer, for one store that workers "
+        "share. Add the memory of the processes themselves."
+    ]
     if limited:
         notes.append(
             "p99 counts queues, and a drive's slow reads if tierstore calibrate measured them. It "
@@ -198,7 +205,7 @@ def _to_paste(plan: Plan, choice: Choice) -> list[Section]:
         flags += f" --page-rows {chosen.page_rows}"
     if list(choice.tier_bytes)[1:] in ([name] for name in FLASH_NAMES):
         flags += f" --tier {list(choice.tier_bytes)[1]}=100%"
-    notes = ["weights maps each table to its array."]
+    notes = ["weights maps each table to its array. Add any mode, padding_idx or keys that it has."]
     if "nodes[" in (plan.store_call or ""):
         notes[0] += (
             " nodes maps each tier to its NUMA node, which tierstore doctor lists; to try the code "

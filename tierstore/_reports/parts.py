@@ -33,6 +33,8 @@ def load_line(settings: Mapping[str, Any]) -> str:
     """Return the load that modelled figures are for."""
     samples = settings["request_samples"]
     size = f"requests of {samples:,.{0 if samples >= 10 or samples % 1 == 0 else 1}f} samples"
+    if (calls := settings["request_calls"]) > 1:
+        size += f" and {calls:.3g} calls"
     if (load := settings["samples_per_second"]) is None:
         return (
             f"No load is given (--samples-per-second): throughput is at saturation, and {size} are "

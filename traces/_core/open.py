@@ -92,6 +92,7 @@ def _scan(files: FileSet, ordered: bool, clock: Clock, seed: int) -> Trace:
     sources = [file.source for file in files.files]
     generators = [source.generated for source in sources if source.generated]
     dropped_lookups = sum(source.dropped_lookups for source in sources)
+    calls = sum(file.source.request_calls * file.samples for file in files.files)
     epochs = () if ordered else files.epochs()
     return numbering.finish(
         seed,
@@ -103,6 +104,7 @@ def _scan(files: FileSet, ordered: bool, clock: Clock, seed: int) -> Trace:
         warnings=_warnings(sources, dropped_lookups),
         _blocks=files.blocks if reread else lambda: map(numbering.to_rows, spool),
         _dropped_lookups=dropped_lookups,
+        _request_calls=calls / sum(file.samples for file in files.files),
         _times=merged.times if merged else None,
     )
 

@@ -65,10 +65,10 @@ class RecordingFile(contextlib.ExitStack):
             if added:
                 self._add_columns(added)
 
-    def finish(self, dropped_lookups: int) -> None:
+    def finish(self, dropped_lookups: int, request_calls: float) -> None:
         dropped_lookups += self._offered_lookups - self._lookups
         counts: dict[str, Any] = {"lookups": self._lookups, "dropped_lookups": dropped_lookups}
-        tables = _describe(self.shapes)
+        counts["request_calls"], tables = round(request_calls, 3), _describe(self.shapes)
         self._writer.finish(tables, **counts, size_limit_reached=self.full, epochs=self._epochs)
 
     def _begin(self) -> None:

@@ -121,6 +121,7 @@ class Trace:
     warnings: tuple[str, ...] = ()
     _blocks: Callable[[], Iterator[Block]] = field(repr=False)
     _dropped_lookups: int = field(default=0, repr=False)
+    _request_calls: float = field(default=1.0, repr=False)
     _times: RequestTimes | None = field(default=None, repr=False)
 
     @property

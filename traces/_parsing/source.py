@@ -59,6 +59,7 @@ class Source:
     """What generated the trace, if anything did."""
     epochs: tuple[int, ...] = ()
     dropped_lookups: int = 0
+    request_calls: float = 1.0
     times: RequestTimes | None = None
 
 
