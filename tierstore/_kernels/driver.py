@@ -68,7 +68,7 @@ class Driver(NamedTuple):
     """Compiled entry points. They skip Numba's dispatch, so array ranks must be as declared."""
 
     start: Any
-    gather: Any
+    run_small: Any
     work: Any
     spin: Any
     finish: Any
@@ -85,7 +85,7 @@ def compiled_driver() -> Driver:
     word, flag, scratch = types.int64, types.boolean, types.int64[::1]
     return Driver(
         _start.compile((word,) * _start.py_func.__code__.co_argcount),
-        _gather.compile((word,) * _gather.py_func.__code__.co_argcount),
+        _run_small.compile((word,) * _run_small.py_func.__code__.co_argcount),
         _work.compile((scratch, word, flag)),
         _spin.compile((scratch,)),
         _finish.compile((scratch,)),
@@ -267,14 +267,26 @@ def _start(
 
 
 @jit
-def _gather(
-    store: int, feature: int, ids: int, count: int, id_bytes: int, out: int, dim: int
+def _run_small(
+    store: int,
+    feature: int,
+    ids: int,
+    count: int,
+    id_bytes: int,
+    offsets: int,
+    offset_count: int,
+    bags: int,
+    out: int,
+    dim: int,
 ) -> int:
-    """Run `_start` on one thread for bags of one id each. Fewer arguments are passed sooner."""
+    """Run `_start` on one thread for one feature. Fewer arguments are passed sooner.
+
+    Offsets are of the ids' type. With none, each id is a bag.
+    """
     no, one = np.int64(0), np.int64(1)  # or Numba would compile `_start` again, for the constants
     # fmt: off
     return _start(
-        no, store, feature, one, ids, count, id_bytes, no, no, no, count, one,
+        no, store, feature, one, ids, count, id_bytes, offsets, offset_count, id_bytes, bags, one,
         no, out, 4 * dim, no, no, one, no, no, no,
     )
     # fmt: on

@@ -61,6 +61,12 @@ class Generation:
                 self._calls -= 1
                 self._left.notify()
 
+    def pool_bags(
+        self, features: Features, ids: object, offsets: object, has_last: object
+    ) -> NDArray[np.float32]:
+        """Return the pooled rows of a ``lookup`` with no weights."""
+        return self.pool(features, requests.bag_request(ids, offsets, None, has_last))
+
     def gather(self, features: Features, ids: NDArray[Any], given: object) -> NDArray[np.float32]:
         """Return the row of each id, in the shape of the ids."""
         rows = self.pool(features, requests.gather_request(ids, given))

@@ -8,17 +8,14 @@ from numpy.typing import NDArray
 
 from tierstore._base.errors import TierStoreError
 from tierstore._keys.given import read_keys
-from tierstore._store.requests import (
-    bag_request,
-    batch_request,
-)
+from tierstore._store.requests import bag_request, batch_request
 
 
 class Calls:
     """Hands each call whole to one reader, and to the next if a reload came in between."""
 
     _reading: Any
-    """Its ``reader`` has ``features``, and ``pool`` and ``gather`` as `Lookups`."""
+    """Its ``reader`` has ``features``, and ``pool``, ``pool_bags`` and ``gather`` as `Lookups`."""
 
     def lookup(
         self,
@@ -60,6 +57,8 @@ class Calls:
             reader = self._reading.reader
             try:
                 features = reader.features.for_bags(table, mode, padding_idx)
+                if per_sample_weights is None and out is None:
+                    return reader.pool_bags(features, indices, offsets, include_last_offset)
                 if per_sample_weights is not None:
                     features.check_weighted()
                 request = bag_request(indices, offsets, per_sample_weights, include_last_offset)

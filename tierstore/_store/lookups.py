@@ -22,14 +22,21 @@ from tierstore._keys.probe import compiled_probe
 from tierstore._store.features import Features
 from tierstore._store.keyed import unknown_key
 from tierstore._store.options import Options
-from tierstore._store.requests import Request, TableInfo, check_out, find_fault, gather_request
+from tierstore._store.requests import (
+    Request,
+    TableInfo,
+    bag_request,
+    check_out,
+    find_fault,
+    gather_request,
+)
 from tierstore._store.results import LEAST_REUSED_BYTES, Results
 from tierstore._store.sampler import FixedRateSampler, Sampler
 from tierstore._store.splitting import Splitter
 from tierstore._store.threads import Job, ThreadPool
 from tierstore._store.view import View
 
-_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+_INT32, _INT64, _FLOAT32 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.float32)
 _NO_SCRATCH = np.zeros(0, _INT64)
 
 Hook = Callable[[Features, Request], None]
@@ -141,22 +148,50 @@ class Lookups:
             hook(features, request if rows is None else request._replace(ids=rows))
         return result
 
+    def pool_bags(
+        self, features: Features, ids: Any, offsets: Any, has_last: Any
+    ) -> NDArray[np.float32]:
+        """Return the pooled rows of a ``lookup`` with no weights, from its unchecked arguments."""
+        if (
+            type(ids) is type(offsets) is np.ndarray
+            and ((dtype := ids.dtype) is _INT64 or dtype is _INT32)
+            and offsets.dtype is dtype
+            and ids.ndim == offsets.ndim == 1
+            and ids.flags.carray
+            and offsets.flags.carray
+            and type(has_last) is bool
+            and (bags := (starts := len(offsets)) - has_last) > 0
+            and self._is_small(features, count := len(ids), bags)
+        ):
+            pooled = np.empty((bags, dim := features.width), _FLOAT32)
+            # fmt: off
+            status = self._driver.run_small(
+                self._address, features.address, id(ids), count, dtype.itemsize,
+                id(offsets), starts, bags, id(pooled), dim,
+            )
+            # fmt: on
+            if status:
+                raise self._error(status, features, bag_request(ids, offsets, None, has_last))
+            return pooled
+        return self.pool(features, bag_request(ids, offsets, None, has_last))
+
     def gather(self, features: Features, ids: NDArray[Any], given: object) -> NDArray[np.float32]:
         """Return the row of each of some contiguous ids: ``[*ids.shape, features.width]``."""
         count, dim = ids.size, features.width
-        is_small = count * (features.mean_cost_bytes + 4 * dim) < self._small_bytes
-        if (
-            not is_small
-            or self.before
-            or self.after
-            or (self._keeper and self._keeper.fixed_rate)
-            or features.has_keys
-        ):
+        if not self._is_small(features, count, count):
             return self.pool(features, gather_request(ids, given)).reshape(*ids.shape, dim)
-        # Most of a small call's time is Python's, so this one skips all that it can.
         rows = np.empty((*ids.shape, dim), _FLOAT32)
-        status = self._driver.gather(
-            self._address, features.address, id(ids), count, ids.itemsize, id(rows), dim
+        status = self._driver.run_small(
+            self._address,
+            features.address,
+            id(ids),
+            count,
+            ids.itemsize,
+            0,
+            0,
+            count,
+            id(rows),
+            dim,
         )
         if status:
             raise self._error(status, features, gather_request(ids, given))
@@ -184,6 +219,16 @@ class Lookups:
             status := self._driver.start(*call, *arrays, bags, bag_size, *no_result, *one_part)
         ):
             raise self._error(status, features, request)
+
+    def _is_small(self, features: Features, ids: int, bags: int) -> bool:
+        """Return whether a call may skip `pool`, whose Python would take most of its time."""
+        return not (
+            ids * features.mean_cost_bytes + 4 * bags * features.width >= self._small_bytes
+            or self.before
+            or self.after
+            or (self._keeper and self._keeper.fixed_rate)
+            or features.has_keys
+        )
 
     def _error(self, status: int, features: Features, request: Request) -> Exception:
         if status < 0 and self._stage_error:

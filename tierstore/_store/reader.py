@@ -36,7 +36,8 @@ class Reader:
         seed = [options.seed, slot] if slot else options.seed
         self.sampler = new_sampler(view.buffers, view.manifest, seed)
         self.lookups = Lookups(self.tables, view, self.sampler, thread_pool, options)
-        self.pool, self.gather = self.lookups.pool, self.lookups.gather
+        self.pool, self.pool_bags = self.lookups.pool, self.lookups.pool_bags
+        self.gather = self.lookups.gather
         self.hints: Lookups | None = None
         """Stages the rows of a prefetch, if any can be on flash."""
         if (homes := view.homes) is not None:
