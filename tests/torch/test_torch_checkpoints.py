@@ -145,6 +145,40 @@ def test_tied_tensors_load_under_any_of_their_names_and_stay_tied():
     same([model[0](IDS), model[2].weight.data], [state["1.weight"][IDS], state["3.weight"]])
 
 
+def headed(device="cpu", *, tied):
+    with torch.device(device):
+        model = nn.Sequential(nn.Embedding(10, 4), nn.Linear(4, 10), nn.Linear(10, 10))
+        model.extend([nn.Linear(10, 10), nn.Linear(10, 10)])
+    model[4].weight = model[3].weight
+    if tied:
+        model[1].weight = model[0].weight
+        model[2].weight = model[3].weight = model[4].weight
+    return model.eval()
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+@pytest.mark.parametrize("form", ["pt", "prefixed", "distributed", "mapping", "store"])
+def test_tied_tensors_are_parted_if_they_were_saved_apart(form, device, tmp_path, caplog):
+    original, model = headed(tied=False), headed(device, tied=True)
+    state, options = original.state_dict(), {}
+    if form == "store":
+        options["store"] = ts.Store({"0": state.pop("0.weight")})
+    assert list(tier(model, checkpoint=write(form, state, tmp_path), **options).tables) == ["0"]
+    same(model(IDS), original(IDS))
+    assert model[2].weight is not model[3].weight is model[4].weight
+    assert "'1.weight' is no longer tied to '0.weight'" in caplog.text
+
+
+def test_a_tie_holds_if_the_saved_values_agree_or_the_load_fails():
+    model, apart = headed("meta", tied=True), headed(tied=False).state_dict()
+    with pytest.raises(ts.TierStoreError, match="tied to"):
+        tier(model, checkpoint=copy.deepcopy(headed(tied=True).state_dict()))
+    with pytest.raises(ts.TierStoreError, match="bias"):
+        tier(model, checkpoint=apart | {"1.bias": torch.zeros(3)})
+    assert model[0].weight is model[1].weight
+    assert model[2].weight is model[3].weight
+
+
 @pytest.mark.parametrize("form", ["safetensors", "npy", "pt"])
 def test_an_in_place_tier_serves_from_the_file(form, tmp_path):
     original, model = Model(), Model("meta")

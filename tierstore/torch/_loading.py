@@ -17,7 +17,7 @@ from tierstore._base.shapes import table_shape
 from tierstore._base.sizes import MIB
 from tierstore._store.table import Table
 from tierstore.torch._buffers import recomputed
-from tierstore.torch._checkpoints import Opener, open_checkpoint
+from tierstore.torch._checkpoints import Opener
 from tierstore.torch._forms import Arrays, Form
 from tierstore.torch._members import Member, own_tensors
 from tierstore.torch._naming import Names
@@ -40,7 +40,7 @@ class Assignment:
 class Sources:
     """The rows of each table: from the checkpoint if there is one, else from the model."""
 
-    def __init__(self, checkpoint: object, survey: Survey) -> None:
+    def __init__(self, checkpoint: object, found: Mapping[str, Opener], survey: Survey) -> None:
         self._survey, self._given = survey, checkpoint is not None
         # Only a mapping may leave tables out. In a file, that is far more likely a wrong name.
         self._partial = isinstance(checkpoint, Mapping | None)
@@ -49,7 +49,6 @@ class Sources:
                 f"the quantised table {survey.packed[0]!r} stays in the model, where a checkpoint "
                 "cannot load it; tier it too, or load the model first"
             )
-        found = open_checkpoint(checkpoint) if self._given else {}
         if len(found) == len(survey.tables) == 1 and _is_nameless(checkpoint):
             found = dict(zip(survey.tables, found.values(), strict=True))
         keys = [

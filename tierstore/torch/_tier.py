@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
 from tierstore._store.store import Store
 from tierstore.torch import _state
+from tierstore.torch._checkpoints import open_checkpoint
 from tierstore.torch._handle import Handle
 from tierstore.torch._loading import Sources
 from tierstore.torch._members import Member
@@ -17,6 +18,7 @@ from tierstore.torch._modules import refuse_training
 from tierstore.torch._patterns import by_table
 from tierstore.torch._stores import is_save, match_tables, open_save
 from tierstore.torch._survey import Survey
+from tierstore.torch._ties import untie
 from tierstore.torch._weight import BoundTable, TieredWeight
 
 _HOOKS = (
@@ -78,19 +80,22 @@ def tier(
         raise InvalidTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if store is not None:
         _check_binding(store, checkpoint, {"dtype": dtype, "page_rows": page_rows, **store_options})
-    survey = Survey(model, include, exclude)
-    dtypes = by_table("dtype", dtype, survey.tables)
-    pages = by_table("page_rows", page_rows, survey.tables)
+    save, checkpoint = (checkpoint, None) if is_save(checkpoint) else (None, checkpoint)
+    arrays = {} if checkpoint is None else open_checkpoint(checkpoint)
     with contextlib.ExitStack() as on_failure:
+        untie(model, arrays, store, on_failure)
+        survey = Survey(model, include, exclude)
+        dtypes = by_table("dtype", dtype, survey.tables)
+        pages = by_table("page_rows", page_rows, survey.tables)
+        sources = Sources(checkpoint, arrays, survey)
         if store is not None:
             weights = _weights(survey, store)
-            assignments = Sources(checkpoint, survey).assignments(required=True)
+            assignments = sources.assignments(required=True)
         else:
-            if is_save(checkpoint):
-                assignments = Sources(None, survey).assignments(required=True)
-                store = open_save(checkpoint, survey, dtypes, pages, store_options)
+            if save is not None:
+                assignments = sources.assignments(required=True)
+                store = open_save(save, survey, dtypes, pages, store_options)
             else:
-                sources = Sources(checkpoint, survey)
                 tables = {n: sources.table(n, dtypes.get(n), pages.get(n)) for n in survey.tables}
                 assignments = sources.assignments(required=False)
                 store = Store(tables, **store_options)
@@ -99,7 +104,7 @@ def tier(
         replacements = _replacements(survey, weights)
         on_failure.pop_all()
 
-    # The model changes only from here on, where nothing can fail.
+    # Nothing can fail from here on, so these changes to the model need no undoing.
     for assignment in assignments:
         held = assignment.module._parameters, assignment.module._buffers
         held[assignment.name not in held[0]][assignment.name] = assignment.value
