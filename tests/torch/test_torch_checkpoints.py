@@ -388,6 +388,39 @@ def test_a_non_persistent_buffer_is_recomputed_for_stored_tables_too(argument, t
     same(model(IDS), expected)
 
 
+class Noting(nn.Module):
+    def get_extra_state(self):
+        return torch.ones(1)
+
+    def set_extra_state(self, state):
+        pass
+
+
+def tiered_before():
+    tier(module := nn.Embedding(4, 4))
+    return module
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("prefix", ["", "module.net."])
+@pytest.mark.parametrize(
+    "build", [Noting, tiered_before, lambda: torch.ao.nn.quantized.dynamic.Linear(4, 4)]
+)
+def test_state_that_only_its_module_can_load_is_named(build, prefix, tmp_path, caplog):
+    model = nn.ModuleDict({"rows": nn.Embedding(4, 4), "odd": build(), "norm": nn.BatchNorm1d(4)})
+    state = model.state_dict(prefix=prefix) | {f"{prefix}head.weight": torch.ones(1)}
+    tier(model, checkpoint=write("pt", state, tmp_path), include="rows")
+    assert caplog.messages
+    assert all(f"'{prefix}odd." in message for message in caplog.messages)
+
+
+def test_a_plain_tensor_that_stays_on_the_meta_device_is_named(caplog):
+    model = Model("meta")
+    model.head.mask = torch.ones(8, device="meta")
+    tier(model, checkpoint=Model().state_dict())
+    assert [message.split()[0] for message in caplog.messages] == ["'head.mask'"]
+
+
 STREAM = """
 import pathlib, re, sys, torch
 from tierstore.torch import tier

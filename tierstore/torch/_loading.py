@@ -1,5 +1,6 @@
 """Decide where each table's rows, and each other tensor, come from. Changes nothing."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -19,11 +20,12 @@ from tierstore._store.table import Table
 from tierstore.torch._buffers import recomputed
 from tierstore.torch._checkpoints import Opener
 from tierstore.torch._forms import Arrays, Form
-from tierstore.torch._members import Member, own_tensors
+from tierstore.torch._members import Member, join, own_tensors
 from tierstore.torch._naming import Names
 from tierstore.torch._survey import Survey
 from tierstore.torch._tensors import as_array, as_tensor
 
+logger = logging.getLogger("tierstore")
 _REMAP_BYTES = 32 * MIB
 """How much of a mapped file may be resident before it is mapped afresh."""
 
@@ -51,13 +53,13 @@ class Sources:
             )
         if len(found) == len(survey.tables) == 1 and _is_nameless(checkpoint):
             found = dict(zip(survey.tables, found.values(), strict=True))
-        keys = [
+        self._table_keys = [
             key
             for members in survey.tables.values()
             for part in members[0].behaviour.form.keys
             for key in _keys(members, part)
         ]
-        self._names = Names(found, keys, list(survey.others))
+        self._names = Names(found, self._table_keys, list(survey.others))
         self._kept: list[str] = []
 
     def table(self, name: str, dtype: str | None, page_rows: int | None) -> Table:
@@ -98,7 +100,27 @@ class Sources:
                 f"the checkpoint has {min(self._names.unused)!r}, which the model lacks, "
                 f"and nothing for table {self._kept[0]!r}"
             )
+        self._warn_of_the_rest()
         return assignments
+
+    def _warn_of_the_rest(self) -> None:
+        """Name state that is no parameter or buffer. It may be right already, or never be used."""
+        self._names.take(self._table_keys)  # a store may have given the tables
+        for path, module in self._survey.model.named_modules():
+            if _loads_itself(module) and (keys := self._names.unused_within(path)):
+                logger.warning(
+                    "the checkpoint's %r was not loaded, since it is no parameter or buffer; "
+                    "load its module with load_state_dict",
+                    keys[0],
+                )
+            # A hook may compute it before each call, as that of weight_norm does.
+            for name, value in () if module._forward_pre_hooks else vars(module).items():
+                if type(value) is Tensor and value.is_meta:
+                    logger.warning(
+                        "%r is still on the meta device, since it is no parameter or buffer, and "
+                        "may give wrong results; create it with device='cpu'",
+                        join(path, name),
+                    )
 
     def _value(self, key: str, tensor: Tensor, opener: Opener | None, required: bool) -> Tensor:
         module, name = self._survey.others[key]
@@ -164,6 +186,14 @@ class Sources:
                 "only one for each row, or one for all, can be loaded"
             )
         return lambda: np.broadcast_to(opener()[...].reshape(-1, 1), (rows, 1))
+
+
+def _loads_itself(module: nn.Module) -> bool:
+    """Whether ``load_state_dict`` runs code of the module's own, as for a quantised layer."""
+    return bool(module._load_state_dict_pre_hooks) or any(
+        getattr(getattr(module, method), "__func__", None) is not getattr(nn.Module, method)
+        for method in ("_load_from_state_dict", "set_extra_state")
+    )
 
 
 def _keys(members: list[Member], key: str) -> list[str]:

@@ -33,6 +33,15 @@ class Names:
         self.unused.difference_update(names)
         return self._arrays[names[0]] if names else None
 
+    def unused_within(self, path: str) -> list[str]:
+        """Return the keys that nothing has taken, of the model's module at `path`."""
+        start = _plain(f"{path}." if path else "")
+        return sorted(
+            key
+            for key in self.unused
+            if (self._ours + _plain(key).removeprefix(self._theirs)).startswith(start)
+        )
+
     def absent(self, key: str) -> UnknownNameError:
         """Return the error for a key that `take` did not find."""
         unused, plain = sorted(self.unused), _plain(key)
