@@ -338,3 +338,15 @@ for number in (calls.IO_URING_SETUP, calls.IO_SETUP):
 def test_where_an_engine_is_forbidden_the_next_is_used():
     found = subprocess.run([sys.executable, "-c", FORBIDDING], capture_output=True, cwd=ROOT)
     assert found.stdout.split() == [b"aio", b"pread"], found.stderr
+
+
+@pytest.mark.parametrize("kind", ["save", "mapped save"])
+def test_a_reload_refuses_damage_in_rows_that_would_stay_in_the_file(folder, kind, monkeypatch):
+    monkeypatch.setattr(save_reader, "_CHECKED_AT_ONCE_BYTES", 0)
+    (later := folder / "later").mkdir()
+    with open_store(folder, kind) as store:
+        (later / "save").write_bytes((folder / "save").read_bytes())
+        spoil_last_row(later, kind)
+        with pytest.raises(ts.TierStoreError, match="corrupted"):
+            store.reload(later / "save")
+        assert serves(store, np.arange(ROWS))

@@ -116,14 +116,15 @@ class Owner:
         """Serve other tables from now on."""
 
         def command() -> None:
-            self._setting.check_open()
-            with reloading.opened(source, self.generation.tiers) as (tables, saved_heat):
-                if atomic:
-                    self._replace(tables, saved_heat)
-                else:
-                    reloading.stream(
-                        self.generation, tables, self.updates, self._setting.check_open
-                    )
+            check_open, tiers = self._setting.check_open, self.generation.tiers
+            check_open()
+            with reloading.opened(source, tiers) as (tables, saved_heat):
+                if not atomic:
+                    return reloading.stream(self.generation, tables, self.updates, check_open)
+                # Or a lookup would be the first to meet a bad block. Arrays have no checksums.
+                if tiers[-1].in_place and not isinstance(source, Mapping):
+                    reloading.read_whole(tables, check_open)
+                self._replace(tables, saved_heat)
 
         self.epochs.check_caller("reload")
         self._files.call(command)

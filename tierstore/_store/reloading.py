@@ -96,6 +96,16 @@ def carry_lookups(earlier: View, later: View) -> None:
         later.books[name][ours] = (earlier.books[name] + totals)[theirs]
 
 
+def read_whole(tables: Mapping[str, Table], check_open: Callable[[], None]) -> None:
+    """Find the damage in a source while the old model can still go on serving."""
+
+    def read(_: int, table: Table, start: int, stop: int) -> None:
+        check_open()
+        table.packed_rows(start, stop)
+
+    for_each_chunk("checking", tables, read)
+
+
 def stream(
     generation: Generation,
     tables: Mapping[str, Table],
@@ -120,12 +130,9 @@ def stream(
                 )
     names = list(tables)
 
-    def read(_: int, table: Table, start: int, stop: int) -> Any:
-        check_open()
-        return table.packed_rows(start, stop)
-
     def write(index: int, table: Table, start: int, stop: int) -> None:
-        name, packed = names[index], read(index, table, start, stop)
+        check_open()
+        name, packed = names[index], table.packed_rows(start, stop)
         if (keys := table._keys) is None:
             return updates.write(name, np.arange(start, stop), packed)
         # Each key keeps the row that it has here, whichever it has in the source.
@@ -135,7 +142,7 @@ def stream(
             updates.write(name, np.array([keys.max_rows]), packed[-1:])
 
     keys = {name: table._keys.read_all()[0] for name, table in tables.items() if table._keys}
-    for_each_chunk("checking", tables, read)
+    read_whole(tables, check_open)
     while keys:
         name, kept = keys.popitem()
         updates.delete(name, np.setdiff1d(updates.keys_of(name).read_all()[0], kept, True))
