@@ -32,13 +32,16 @@ MAX_BODY_BYTES = 1 << 20
 store = ts.Store.attach(os.environ.get("STORE_NAME", "recs"), timeout_seconds=25, threads=1)
 
 
-def pool(features: Any) -> list[list[float]]:
-    """Pool every feature in one call, so that all the rows are of one model."""
+def parse(body: bytes) -> tuple[list[int], list[int], list[str]]:
+    """Return a request's ids, offsets and tables."""
+    features = json.loads(body)
     if not isinstance(features, dict) or len({len(bags) for bags in features.values()}) != 1:
         raise ValueError("the body must map table names to equally long lists of bags")
     bags = [bag for feature in features.values() for bag in feature]
-    ids, offsets = [id_ for bag in bags for id_ in bag], [0, *accumulate(map(len, bags))]
-    return store.lookup_batch(ids, offsets, tables=list(features)).tolist()
+    ids = [id_ for bag in bags for id_ in bag]
+    if not all(type(id_) is int and -(1 << 63) <= id_ < 1 << 64 for id_ in ids):
+        raise ValueError("ids must be integers of 64 bits")
+    return ids, [0, *accumulate(map(len, bags))], list(features)
 
 
 def respond(method: str, path: str, body: bytes) -> tuple[HTTPStatus, bytes]:
@@ -54,9 +57,16 @@ def respond(method: str, path: str, body: bytes) -> tuple[HTTPStatus, bytes]:
     if len(body) > MAX_BODY_BYTES:
         return reply(HTTPStatus(413), error=f"a body may have {MAX_BODY_BYTES} bytes")
     try:
-        return reply(HTTPStatus.OK, pooled=pool(json.loads(body)))
-    except (ValueError, TypeError, LookupError) as error:
+        ids, offsets, tables = parse(body)
+    except (ValueError, TypeError, RecursionError) as error:
         return reply(HTTPStatus.BAD_REQUEST, error=str(error))
+    try:
+        # One call for every feature, so that all the rows are of one model.
+        return reply(HTTPStatus.OK, pooled=store.lookup_batch(ids, offsets, tables=tables).tolist())
+    except LookupError as error:  # no such table or id
+        return reply(HTTPStatus.BAD_REQUEST, error=str(error))
+    except ts.TierStoreError as error:  # such as a failed disk, so another machine may do better
+        return reply(HTTPStatus.SERVICE_UNAVAILABLE, error=str(error))
 
 
 def wsgi(environ: dict[str, Any], start_response: Callable[..., object]) -> list[bytes]:

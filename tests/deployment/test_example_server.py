@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ import pytest
 from tests.deployment.services import Service, files_of, request, share
 from tests.serving.processes import wait_until
 from tests.stores import make_store
-from tests.support import need
+from tests.support import ROOT, need
 
 pytestmark = pytest.mark.slow
 
@@ -144,3 +145,13 @@ def reload_under_traffic(owner, clients, save, count):
         with turn:
             pass
     assert {model for _, model in clients.wait_for_every_worker()} == {count % 2}
+
+
+def test_a_fault_of_the_store_is_not_blamed_on_the_request(name, monkeypatch):
+    monkeypatch.setenv("STORE_NAME", name)
+    with make_store({"user": MODELS[0, 0]}, share=name):
+        server = runpy.run_path(str(ROOT / "examples/server.py"))
+        with server["store"]:
+            for bad in ('{"user": [[1.5]]}', f'{{"user": [[{1 << 64}]]}}', "[" * 100_000):
+                assert server["respond"]("POST", "/pool", bad.encode())[0] == 400
+        assert server["respond"]("POST", "/pool", b'{"user": [[1]]}')[0] == 503
