@@ -5,7 +5,7 @@ import re
 import signal
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -216,3 +216,18 @@ def test_the_life_of_an_owner(save, name):
             assert np.array_equal(store.gather("t", ALL), NEW)
             assert store.stats().owner_pid is None
     assert files_of(name) == []
+
+
+@pytest.mark.slow
+def test_a_new_worker_waits_for_an_owner_if_a_killed_one_took_its_file_along(save, name):
+    with share(save, name, "--tier", "dram=10%", "--tier", "f=path:/var/tmp") as owner:
+        owner.wait_for("ready")
+        with ts.Store.attach(name) as old, ThreadPoolExecutor(1) as pool:
+            owner.end(signal.SIGKILL)
+            with pytest.raises(ts.TierStoreError, match="cannot be reached"):
+                ts.Store.attach(name)
+            waiting = pool.submit(ts.Store.attach, name, timeout_seconds=60)
+            assert not wait([waiting], 0.2).done
+            assert np.array_equal(old.gather("t", ALL), OLD)
+            with make_store({"t": NEW}, share=name), waiting.result() as new:
+                assert np.array_equal(new.gather("t", ALL), NEW)

@@ -10,6 +10,7 @@ from tierstore._base.errors import (
     MissingFileError,
     StoreClosedError,
     TierStoreError,
+    TierUnavailableError,
     UnsupportedError,
 )
 from tierstore._memory.segment import Segment
@@ -58,12 +59,18 @@ class Follower:
         """Wait for the name to have a store, and read it."""
         deadline = time.monotonic() + timeout_seconds
         while True:
+            named = self._name.inode()
             try:
                 return self.catch_up()
             except NoOwnerError:
                 if time.monotonic() >= deadline:
                     raise
-                time.sleep(_WATCH_SECONDS / 4)
+            except TierUnavailableError:  # as when only a killed owner could reach a tier's file
+                if time.monotonic() >= deadline or (
+                    self._name.has_owner() and self._name.inode() == named
+                ):
+                    raise
+            time.sleep(_WATCH_SECONDS / 4)
 
     def catch_up(self) -> None:
         """Leave the process with a reader whose gate is open, or raise."""
@@ -110,6 +117,8 @@ class Follower:
                     self._read(file)
                     return False
             except (TierStoreError, OSError) as error:
+                if self._name.inode() != named:  # and a reload has closed the files of that one
+                    return False
                 if not is_usable:
                     raise
                 logger.error("cannot follow the new owner of %r: %s", self._name.name, error)

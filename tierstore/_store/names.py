@@ -79,7 +79,7 @@ class SharedName:
         """Stop being the owner. If a file was published, its readers keep it, without a name."""
         if (lock := self._lock) is not None:
             self._lock = None
-            if self._has_holder(OWNER_SLOT, 1):
+            if self.has_owner():
                 _remove(self.path)
             _remove(f"{self.path}@lock")
             lock.close()
@@ -95,6 +95,10 @@ class SharedName:
                     stack.pop_all()
                     return file
         return None
+
+    def has_owner(self) -> bool:
+        """Return whether the process that published the file still serves it."""
+        return self._has_holder(OWNER_SLOT, 1)
 
     def inode(self) -> int | None:
         """Return which file has the name now."""
