@@ -1,4 +1,5 @@
 import os
+import signal
 
 from hypothesis import HealthCheck, settings
 
@@ -7,6 +8,9 @@ _PATIENT = {"deadline": None, "suppress_health_check": list(HealthCheck), "datab
 settings.register_profile("quick", max_examples=50, derandomize=True, **_PATIENT)
 settings.register_profile("thorough", max_examples=2000, **_PATIENT)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+# A shell has its background jobs ignore Ctrl-C, and tests send it to themselves and their children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
