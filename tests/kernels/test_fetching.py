@@ -1,26 +1,48 @@
 """Calls of every length around the distances at which the loop works ahead."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import tierstore as ts
+from tests.kernels.test_guard_pages import guarded
 from tests.reference import MODES
 from tests.stores import assert_same_bits, make_store, two_tiers
+from tierstore._base.jit import c_function
+from tierstore._kernels import bursts, fetching, pooling, steady
 from tierstore._kernels.driver import STACK_FEATURES
-from tierstore._kernels.fetching import ENTRIES_AHEAD, REST_AHEAD, ROWS_AHEAD
 from tierstore._kernels.locating import BLOCK_IDS
 from tierstore._memory import page_table
+from tierstore._store import lookups
 
 ROWS = 20_000
-COUNTS = [
+DISTANCES = {
+    BLOCK_IDS,
+    fetching.ENTRIES_AHEAD,
+    fetching.ENTRIES_AHEAD + BLOCK_IDS,
+    steady.ROWS_AHEAD,
+    bursts.ENTRIES_AHEAD + BLOCK_IDS,
     *(
-        ahead + more
-        for ahead in (BLOCK_IDS, REST_AHEAD, ROWS_AHEAD, ENTRIES_AHEAD, ENTRIES_AHEAD + BLOCK_IDS)
-        for more in (-1, 0, 1)
+        bursts.WINDOW_IDS * windows + more
+        for windows in (1, 2)
+        for more in (0, bursts.BURST_IDS, bursts.BURST_IDS + bursts.ENTRIES_AHEAD)
     ),
-    5000,
-]
+}
+COUNTS = [*(ahead + more for ahead in sorted(DISTANCES) for more in (-1, 0, 1)), 5000]
 PADDING = 7
+
+
+@functools.cache
+def loop_with(fetcher, variant):
+    return c_function(pooling.pooling_loop(variant, fetcher), cache=False)
+
+
+@pytest.fixture(params=[steady.STEADY, bursts.IN_BURSTS], ids=["steady", "in bursts"])
+def either_fetcher(request, monkeypatch):
+    """Each runs on any CPU, whichever this one would be given."""
+    if request.param is not pooling.FETCHER:
+        monkeypatch.setattr(lookups, "compiled_loop", functools.partial(loop_with, request.param))
 
 
 def whole_number_rows(dtype, dim):
@@ -42,7 +64,7 @@ def plainly_pooled(values, ids, starts, mode, kept, weights=None):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["usual", "padded", "in place", "8-byte entries", "one tier"])
 @pytest.mark.parametrize(("dtype", "dim"), [(np.float32, 16), (np.float16, 3)])
-def test_working_ahead_loses_and_repeats_no_row(monkeypatch, kind, dtype, dim):
+def test_working_ahead_loses_and_repeats_no_row(either_fetcher, monkeypatch, kind, dtype, dim):
     if kind == "8-byte entries":
         monkeypatch.setattr(page_table, "_NARROW_ENTRIES", 1)
     rng, values = np.random.default_rng(1), whole_number_rows(dtype, dim)
@@ -70,6 +92,16 @@ def test_working_ahead_loses_and_repeats_no_row(monkeypatch, kind, dtype, dim):
         assert store.stats().skipped_ids == skipped
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("id_type", [np.int32, np.int64])
+def test_working_ahead_reads_no_id_past_the_last(either_fetcher, id_type):
+    values = whole_number_rows(np.float32, 16)
+    with make_store({"t": values}, threads=1) as store:
+        for count in COUNTS:
+            ids = guarded(np.arange(count, dtype=id_type), "end")
+            assert_same_bits(store.lookup("t", ids, [0]), values[:count].sum(0, keepdims=True) + 0)
+
+
 @pytest.mark.parametrize("count", COUNTS)
 def test_a_bad_id_at_the_end_is_named(count):
     ids = np.zeros(count, np.int64)
@@ -93,6 +125,29 @@ def test_small_and_large_gathers_give_the_same_rows_counts_and_errors(shape, id_
             with pytest.raises(IndexError, match=f"position {ids.size - 1} is -3"):
                 store.gather("t", ids)
         assert store.stats().lookups == ids.size
+
+
+@pytest.mark.parametrize("has_last", [False, True])
+@pytest.mark.parametrize("id_type", [np.int32, np.int64])
+def test_a_small_lookup_is_the_same_from_arrays_as_from_lists(id_type, has_last):
+    """Only arrays take the short way into the kernel."""
+    values, last = whole_number_rows(np.float32, 16), [5] * has_last
+    with make_store({"t": ts.Table(values, padding_idx=PADDING)}) as store:
+
+        def outcome(ids, offsets):
+            try:
+                return store.lookup("t", ids, offsets, include_last_offset=has_last).tolist()
+            except ts.TierStoreError as error:
+                return type(error), str(error)
+
+        good = [1, 2, PADDING, 4, 5], [0, 0, 3, *last]
+        assert outcome(*good) == [[0] * 16, *(values[[1, 4]] + values[[2, 5]]).tolist()]
+        bad_offsets = [1, 3, *last], [0, 4, 3, *last], [0, 6, *last], [0, -1, *last], last
+        bad = [([1, 2, 3, ROWS, 5], good[1]), *((good[0], offsets) for offsets in bad_offsets)]
+        for case in (good, *bad):
+            assert outcome(*(np.array(part, id_type) for part in case)) == outcome(*case)
+        assert all(isinstance(outcome(*case), tuple) for case in bad[:-1])
+        assert store.stats().lookups == 3 * 4
 
 
 @pytest.mark.parametrize("features", [STACK_FEATURES, STACK_FEATURES + 1, 2000])

@@ -18,15 +18,10 @@ from tierstore._base.raw import (
     rarely,
 )
 from tierstore._base.sizes import CACHE_LINE_BYTES
-from tierstore._kernels.fetching import (
-    advance,
-    begin,
-    new_queue,
-    request_ahead,
-    request_row,
-    rest_ahead,
-)
-from tierstore._kernels.locating import BLOCK_IDS, new_locator
+from tierstore._kernels.bursts import IN_BURSTS
+from tierstore._kernels.decoders import has_feature
+from tierstore._kernels.fetching import Fetcher, request_row, rest_ahead
+from tierstore._kernels.locating import new_locator
 from tierstore._kernels.records import (
     BAD_INPUT,
     MAX,
@@ -39,10 +34,12 @@ from tierstore._kernels.records import (
     span_at,
     store_at,
 )
+from tierstore._kernels.steady import STEADY
 from tierstore._kernels.vectors import Width, primitives
 
 _TALLY_BYTES, _READ, _SKIPPED = TALLY.itemsize, 0, 8
 _call = caller(5)
+FETCHER = STEADY if has_feature("avx512f") else IN_BURSTS
 
 
 class Variant(NamedTuple):
@@ -71,12 +68,15 @@ def call_loop(call_address: int, index: int, first_bag: int, last_bag: int, span
     return _call(loop, call_address, index, first_bag, last_bag, span)
 
 
-def pooling_loop(variant: Variant) -> Callable[[int, int, int, int, int], int]:
+def pooling_loop(
+    variant: Variant, fetcher: Fetcher = FETCHER
+) -> Callable[[int, int, int, int, int], int]:
     """Return the source of one variant of the loop, which `call_loop` describes."""
     dtype, width = variant
     least_dim, most_dim, _ = width
     least_bytes, most_bytes = map(FORMATS[dtype].row_bytes, (least_dim, most_dim))
     clear, resume, add, take, keep_maximum, divide, write, stream = primitives(dtype, width)
+    step_ids, rest_ids, new_queue, begin, advance, request_ahead = fetcher
 
     def pool(
         call_address: int, index: int, first_bag: int, last_bag: int, span_address: int
@@ -96,11 +96,12 @@ def pooling_loop(variant: Variant) -> Callable[[int, int, int, int, int], int]:
             return BAD_INPUT
         queue = new_queue()
         locator = new_locator(call, feature, stop, queue, located)
-        skipped, block_end, slots = begin(locator, queue, position), position, 0
+        skipped = begin(locator, queue, position)
+        step_end, slots = position, queue - 8 * position
         # The bounds change nothing, but LLVM folds what follows from them.
         dim = min(max(table.dim, least_dim), most_dim)
         row_bytes = min(max(table.row_bytes, least_bytes), most_bytes)
-        mode, weights, rest_slot = feature.mode, call.weights, 8 * rest_ahead(row_bytes)
+        mode, weights, rest_slot = feature.mode, call.weights, 8 * rest_ahead(rest_ids, row_bytes)
         is_plain = mode != MAX and not weights
         out, out_stride = (
             call.out + first_bag * call.out_stride + 4 * feature.column,
@@ -122,10 +123,11 @@ def pooling_loop(variant: Variant) -> Callable[[int, int, int, int, int], int]:
                 # A maximum begins as its first row, which spares a gather a pass over the result.
                 accumulator = clear(out, 0 if mode == MAX else dim)
             while position < end:
-                if rarely(position == block_end):
-                    skipped += advance(locator, queue, position)
-                    block_end, slots = position + BLOCK_IDS, queue - 8 * position
-                slot, stop_slot = slots + 8 * position, slots + 8 * min(end, block_end)
+                if position == step_end:
+                    found, slot = advance(locator, queue, position, slots + 8 * position)
+                    skipped += found
+                    step_end, slots = position + step_ids, slot - 8 * position
+                slot, stop_slot = slots + 8 * position, slots + 8 * min(end, step_end)
                 # A plain sum has a loop of its own, with the fewest instructions.
                 while is_plain and slot < stop_slot:
                     row = load_i64(slot)

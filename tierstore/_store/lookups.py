@@ -181,18 +181,12 @@ class Lookups:
         if not self._is_small(features, count, count):
             return self.pool(features, gather_request(ids, given)).reshape(*ids.shape, dim)
         rows = np.empty((*ids.shape, dim), _FLOAT32)
+        # fmt: off
         status = self._driver.run_small(
-            self._address,
-            features.address,
-            id(ids),
-            count,
-            ids.itemsize,
-            0,
-            0,
-            count,
-            id(rows),
-            dim,
+            self._address, features.address, id(ids), count, ids.itemsize,
+            0, 0, count, id(rows), dim,
         )
+        # fmt: on
         if status:
             raise self._error(status, features, gather_request(ids, given))
         return rows
