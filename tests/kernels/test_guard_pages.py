@@ -32,7 +32,7 @@ def guarded(array, side):
 def pool_between_guards(dtype):
     rng, rows = np.random.default_rng(0), 5
     tiers = [ts.Tier("dram", 0), ts.Tier("own", in_place=True)]
-    dims = {str(dim): dim for dim in (*range(1, 20), 31, 33, 63, 65, 100, 128, 129, 257, 1025)}
+    dims = {str(dim): dim for dim in (*range(1, 20), 31, 33, 63, 64, 65, 100, 128, 129, 257, 1025)}
     for side, id_type in (("start", np.int64), ("end", np.int32), ("end", np.int64)):
         made = {name: random_rows(rng, rows, dim, dtype) for name, dim in dims.items()}
         sources = {name: guarded(packed, side) for name, (packed, _) in made.items()}

@@ -48,10 +48,13 @@ class Width(NamedTuple):
 
 
 WIDTHS = (
+    # The commonest dimensions gain a few percent from loops with no branch over a vector.
+    Width(64, 64, _LANES),
+    Width(128, 128, _LANES),
     Width(1, 7, 1),
     Width(8, 32, 8),
-    Width(33, 64, _LANES),
-    Width(65, 128, _LANES),
+    Width(33, 63, _LANES),
+    Width(65, 127, _LANES),
     Width(129, MAX_DIM, _LANES),
 )
 
@@ -82,7 +85,7 @@ class Primitives(NamedTuple):
 
 def width_of(dim: int) -> Width:
     """Return the width that serves a dimension."""
-    return next(width for width in WIDTHS if dim <= width.most)
+    return next(width for width in WIDTHS if width.least <= dim <= width.most)
 
 
 class _Accumulator(types.Type):
