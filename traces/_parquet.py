@@ -44,6 +44,8 @@ def read(path: Path, selection: Selection) -> Source:
         ignored=[name for name in names if name == time_column or name[:8] == "__index_"],
     )
     features = tuple(names[at] for at in positions)
+    if len(features) < len(lists):  # calls are taken to be spread evenly over tables
+        stored["request_calls"] = max(stored["request_calls"] * len(features) / len(lists), 1)
     wanted = list(dict.fromkeys(names[at] for at in (*positions, bag, time) if at is not None))
     if twice := [name for name in wanted if names.count(name) > 1]:
         raise FileFormatError(f"{path} has two columns named {twice[0]!r}")

@@ -138,3 +138,16 @@ def test_the_calls_of_a_request_survive_merging_and_conversion(tmp_path):
     write_trace(open_trace([tmp_path / "a.parquet", idle, plain]), tmp_path / "all.parquet")
     assert open_trace(tmp_path / "all.parquet")._request_calls == 3
     assert open_trace(FILES / "version-2.parquet")._request_calls == 1
+
+
+@pytest.mark.parametrize(
+    ("calls", "columns", "kept"),
+    [(8, None, 8), (8, "a,b,c,d", 8), (8, "a,c", 4), (4, "b", 1), (2, "b", 1)],
+)
+def test_tables_that_are_not_read_take_their_calls_with_them(tmp_path, calls, columns, kept):
+    shapes = dict.fromkeys("abcd", SHAPES["item"])
+    recorder, forward_pass = Recorder(tmp_path / "a.parquet", shapes), _ForwardPass()
+    for table in ("abcd" * 2)[:calls]:
+        recorder.add((table,), np.array([1]), np.arange(2), 1, forward_pass)
+    recorder.close()
+    assert open_trace(tmp_path / "a.parquet", columns=columns)._request_calls == kept
