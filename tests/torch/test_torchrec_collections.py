@@ -220,6 +220,19 @@ def test_a_collection_pools_in_its_own_way_after_a_reload_of_bare_weights():
     assert_same_output(module(features), new(features))
 
 
+@pytest.mark.parametrize(("own", "reloaded"), [(None, 3), (3, None)])
+def test_a_collection_keeps_its_own_padding_after_a_reload(own, reloaded):
+    module = bags()
+    features = rec.KeyedJaggedTensor(KEYS, torch.full((4,), 3), lengths=torch.ones(4).int())
+    tables = {}
+    for name, bag in module.embedding_bags.items():
+        bag.padding_idx = own
+        tables[f"embedding_bags.{name}"] = ts.Table(bag.weight, padding_idx=reloaded)
+    expected = module(features)
+    tier(module).reload(tables)
+    assert_same_output(module(features), expected)
+
+
 def test_position_weights_around_a_collection_still_apply():
     processed = need("torchrec.modules.fp_embedding_modules")
     position = need("torchrec.modules.feature_processor_").PositionWeightedModule

@@ -71,10 +71,9 @@ class TieredEmbeddingBagCollection(EmbeddingBagCollectionInterface, _Collection)
         self._tables = [bag.table for bag in self._bags]
         self._dims = [bag.embedding_dim for bag in self._bags]
         self._modes = [bag.mode for bag in self._bags]
-        # Padding that is the module's own, and a weighted mean, need a call for each feature.
+        # Padding, which TorchRec never sets, and a weighted mean need a call for each feature.
         self._batched = all(
-            bag.padding_idx == bag._handle.store.tables[bag.table].padding_idx
-            and (bag.mode == "sum" or not self._is_weighted)
+            bag.padding_idx is None and (bag.mode == "sum" or not self._is_weighted)
             for bag in self._bags
         )
 

@@ -107,7 +107,10 @@ def _pool_features(
     start, stop = int(bounds[0]), int(bounds[-1])
     # lookup_batch pools as each table does, which another module or a reload may have decided.
     infos = store.tables
-    if any(t in infos and infos[t].mode != mode for t, mode in zip(tables, modes, strict=True)):
+    if any(
+        (info := infos.get(table)) and (info.mode != mode or info.padding_idx is not None)
+        for table, mode in zip(tables, modes, strict=True)
+    ):
         parts = []
         for at, (table, mode) in enumerate(zip(tables, modes, strict=True)):
             own = offsets[(first + at) * samples : (first + at + 1) * samples + 1]
