@@ -18,6 +18,7 @@ STORE_NAME gives another name than "recs".
 import asyncio
 import json
 import os
+import sys
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from itertools import accumulate
@@ -26,10 +27,25 @@ from typing import Any
 import tierstore as ts
 
 MAX_BODY_BYTES = 1 << 20
+NAME = os.environ.get("STORE_NAME", "recs")
+_store: ts.Store | None = None
 
-# The workers are the parallelism, so each call stays on one thread. With gunicorn's --preload this
-# runs once, before the fork, and the workers are attached all the same.
-store = ts.Store.attach(os.environ.get("STORE_NAME", "recs"), timeout_seconds=25, threads=1)
+
+def attached(timeout_seconds: float = 0) -> ts.Store:
+    """Return the store, attaching to it if this process has not yet."""
+    global _store
+    if _store is None:
+        # The workers are the parallelism, so each call stays on one thread.
+        _store = ts.Store.attach(NAME, timeout_seconds=timeout_seconds, threads=1)
+    return _store
+
+
+# With gunicorn's --preload this runs once, before the fork, and the workers are attached all the
+# same. It must not raise: if one worker fails to start, gunicorn ends all the others.
+try:
+    attached(timeout_seconds=25)
+except ts.TierStoreError as error:
+    print(f"answering 503 until the store can be attached: {error}", file=sys.stderr)
 
 
 def parse(body: bytes) -> tuple[list[int], list[int], list[str]]:
@@ -51,7 +67,10 @@ def respond(method: str, path: str, body: bytes) -> tuple[HTTPStatus, bytes]:
         return status, json.dumps({"worker": os.getpid(), **fields}).encode()
 
     if (method, path) == ("GET", "/stats"):
-        return reply(HTTPStatus.OK, stats=store.stats().to_dict())
+        try:
+            return reply(HTTPStatus.OK, stats=attached().stats().to_dict())
+        except ts.TierStoreError as error:
+            return reply(HTTPStatus.SERVICE_UNAVAILABLE, error=str(error))
     if (method, path) != ("POST", "/pool"):
         return reply(HTTPStatus.NOT_FOUND, error="there are POST /pool and GET /stats")
     if len(body) > MAX_BODY_BYTES:
@@ -62,7 +81,8 @@ def respond(method: str, path: str, body: bytes) -> tuple[HTTPStatus, bytes]:
         return reply(HTTPStatus.BAD_REQUEST, error=str(error))
     try:
         # One call for every feature, so that all the rows are of one model.
-        return reply(HTTPStatus.OK, pooled=store.lookup_batch(ids, offsets, tables=tables).tolist())
+        pooled = attached().lookup_batch(ids, offsets, tables=tables)
+        return reply(HTTPStatus.OK, pooled=pooled.tolist())
     except LookupError as error:  # no such table or id
         return reply(HTTPStatus.BAD_REQUEST, error=str(error))
     except ts.TierStoreError as error:  # such as a failed disk, so another machine may do better

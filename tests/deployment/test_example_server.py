@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tierstore as ts
 from tests.deployment.services import Service, files_of, request, share
 from tests.serving.processes import wait_until
 from tests.stores import make_store
@@ -151,7 +152,19 @@ def test_a_fault_of_the_store_is_not_blamed_on_the_request(name, monkeypatch):
     monkeypatch.setenv("STORE_NAME", name)
     with make_store({"user": MODELS[0, 0]}, share=name):
         server = runpy.run_path(str(ROOT / "examples/server.py"))
-        with server["store"]:
+        with server["attached"]():
             for bad in ('{"user": [[1.5]]}', f'{{"user": [[{1 << 64}]]}}', "[" * 100_000):
                 assert server["respond"]("POST", "/pool", bad.encode())[0] == 400
         assert server["respond"]("POST", "/pool", b'{"user": [[1]]}')[0] == 503
+
+
+def test_a_worker_starts_without_an_owner_and_serves_once_there_is_one(name, monkeypatch):
+    monkeypatch.setenv("STORE_NAME", name)
+    attach = ts.Store.attach
+    monkeypatch.setattr(ts.Store, "attach", lambda name, **options: attach(name))  # no waiting
+    server = runpy.run_path(str(ROOT / "examples/server.py"))
+    requests = [("POST", "/pool", b'{"user": [[1]]}'), ("GET", "/stats", b"")]
+    assert [server["respond"](*each)[0] for each in requests] == [503, 503]
+    with make_store({"user": MODELS[0, 0]}, share=name):
+        assert [server["respond"](*each)[0] for each in requests] == [200, 200]
+        server["attached"]().close()
