@@ -169,6 +169,17 @@ def test_tied_tensors_are_parted_if_they_were_saved_apart(form, device, tmp_path
     assert "'1.weight' is no longer tied to '0.weight'" in caplog.text
 
 
+@pytest.mark.parametrize("argument", ["store", "checkpoint"])
+@pytest.mark.parametrize("factor", [1, 2])
+def test_tied_tables_are_parted_if_a_store_or_a_save_holds_them_apart(argument, factor, tmp_path):
+    model, rows = nn.ModuleList([nn.Embedding(10, 4), nn.Embedding(10, 4)]), torch.randn(10, 4)
+    model[1].weight = model[0].weight
+    (store := ts.Store({"0": rows, "1": factor * rows})).save(tmp_path / "tables")
+    tier(model.eval(), **{argument: store if argument == "store" else tmp_path / "tables"})
+    same([model[0](IDS), model[1](IDS)], [rows[IDS], factor * rows[IDS]])
+    assert (model[0].weight is model[1].weight) == (factor == 1)
+
+
 def test_a_tie_holds_if_the_saved_values_agree_or_the_load_fails():
     model, apart = headed("meta", tied=True), headed(tied=False).state_dict()
     with pytest.raises(ts.TierStoreError, match="tied to"):
