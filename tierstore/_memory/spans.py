@@ -32,7 +32,7 @@ class FileSpan:
                 if (status.st_dev, status.st_ino) == (self.device, self.inode):
                     return open(os.open(path, os.O_RDONLY | flags), "rb", buffering=0)
         raise TierUnavailableError(
-            f"the file {self.path} that the store reads was replaced or removed, and process "
+            f"the store reads {self.path}, which was replaced or removed, and process "
             f"{self.pid}, which has it open, cannot be reached from here"
         )
 
