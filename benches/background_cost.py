@@ -27,7 +27,7 @@ import numpy as np
 
 import tierstore as ts
 from benches.common import format_table, hardware_line
-from tierstore._store.sampler import SAMPLED_IDS
+from tierstore._store.segment.sampler import SAMPLED_IDS
 
 TABLES, ROWS, DIM, BAG_SIZE = 4, 1 << 20, 64, 20
 TURN_SECONDS = 1.0

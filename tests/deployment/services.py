@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.serving.processes import wait_until
 from tests.support import ROOT
-from tierstore._store.names import SharedName
+from tierstore._store.segment.names import SharedName
 
 
 @contextlib.contextmanager

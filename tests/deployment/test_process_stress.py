@@ -20,8 +20,8 @@ SABOTAGE = """
     assert Slots.{method}
     Slots.{method} = lambda *arguments: True
     # Or a reload would wait until readers had found it by themselves, and free rows under them.
-    import tierstore._store.owner
-    tierstore._store.owner._LEAVING_SECONDS, Slots.are_idle = 0, lambda self: False
+    import tierstore._store.owner.owner
+    tierstore._store.owner.owner._LEAVING_SECONDS, Slots.are_idle = 0, lambda self: False
 """
 
 

@@ -21,7 +21,7 @@ from tests.flash.models import ROWS, WEIGHTS, direct, flash_of, on_flash, open_s
 from tests.support import ROOT
 from tierstore._flash.reader import FileReader
 from tierstore._memory import promotions
-from tierstore._store import filling, snapshots
+from tierstore._store.owner import filling, snapshots
 from tierstore._store.saving import reader as save_reader
 from tierstore._store.saving.header import HOT_COPY, read_header
 from tierstore.policies import Moves

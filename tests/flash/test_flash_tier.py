@@ -11,7 +11,8 @@ import tierstore as ts
 from tests.flash.models import ROWS, WEIGHTS, direct, flash_of, on_flash, open_store, resident_pages
 from tests.stores import run_python
 from tests.support import ROOT, need
-from tierstore._store import filling, internal, snapshots
+from tierstore._store import internal
+from tierstore._store.owner import filling, snapshots
 
 
 def batch(seed, count=3000):
@@ -272,7 +273,7 @@ _CHANGED = """
     import numpy as np
     import tierstore as ts
     from tierstore._base import jit
-    from tierstore._store import snapshots
+    from tierstore._store.owner import snapshots
 
     snapshots._LEAST_COPIED_MODEL_BYTES = 0
     folder, rows, ids = sys.argv[1], np.ones((999, 16), np.float32), np.arange(999)

@@ -14,7 +14,7 @@ from tierstore._kernels import bursts, fetching, pooling, steady
 from tierstore._kernels.driver import STACK_FEATURES
 from tierstore._kernels.locating import BLOCK_IDS
 from tierstore._memory import page_table
-from tierstore._store import lookups
+from tierstore._store.reader import lookups
 
 ROWS = 20_000
 DISTANCES = {

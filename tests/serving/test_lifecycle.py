@@ -137,7 +137,8 @@ def test_a_signal_handler_may_close_the_store_at_any_line(tmp_path):
         import tierstore as ts
         from tests.serving.stress import ROWS, make_store, rows_of
 
-        FILES = tuple(f"_store/{n}.py" for n in "commands handle owner threads lookups".split())
+        NAMES = "handle owner/commands owner/owner reader/threads reader/lookups"
+        FILES = tuple(f"_store/{name}.py" for name in NAMES.split())
         ids, tried = np.arange(ROWS), set()
         rows = rows_of("wide", ids, 0)
 

@@ -17,8 +17,9 @@ from tests.stores import make_store, two_tiers
 from tierstore._base.shapes import table_shape
 from tierstore._memory.geometry import Geometry
 from tierstore._memory.memory import TieredMemory
-from tierstore._store import epochs, internal
-from tierstore._store.snapshots import Snapshot
+from tierstore._store import internal
+from tierstore._store.owner import epochs
+from tierstore._store.owner.snapshots import Snapshot
 from tierstore.policies import Frequency
 
 ROWS = np.random.default_rng(0).random((4000, 16), np.float32)

@@ -10,8 +10,8 @@ import pytest
 
 import tierstore as ts
 from tests.stores import Scripted, make_store, new_name, two_tiers
-from tierstore._store import loading, provisioning
-from tierstore._store.owner import Owner
+from tierstore._store.owner import loading, provisioning
+from tierstore._store.owner.owner import Owner
 from tierstore.policies import Frequency
 
 ROWS = np.random.default_rng(0).random((4000, 16), np.float32)

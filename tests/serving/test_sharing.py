@@ -18,7 +18,7 @@ from tests.serving.processes import output_of, wait_until
 from tests.stores import files_of, make_store, new_name, start_python
 from tests.support import missing
 from tierstore._store import internal
-from tierstore._store.names import SharedName
+from tierstore._store.segment.names import SharedName
 
 ROWS = np.random.default_rng(0).random((4000, 16), np.float32)
 ALL, HOT = np.arange(4000), np.arange(3000, 3400)
@@ -204,7 +204,7 @@ def test_shared_rows_are_on_huge_pages_wherever_private_ones_are(name):
 
 def test_a_stopped_reader_holds_up_no_change_and_keeps_its_frames(name, monkeypatch):
     monkeypatch.setattr("tierstore._memory.memory._STOPPED_SECONDS", 0.02)
-    monkeypatch.setattr("tierstore._store.owner._LEAVING_SECONDS", 0.02)
+    monkeypatch.setattr("tierstore._store.owner.owner._LEAVING_SECONDS", 0.02)
     rows = np.random.default_rng(0).random((100_000, 16), np.float32)
     with (
         make_store({"t": rows}, policy="frequency", share=name) as owner,

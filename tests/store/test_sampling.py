@@ -5,7 +5,7 @@ import pytest
 
 import tierstore as ts
 from tests.stores import Scripted, make_store
-from tierstore._store.sampler import SAMPLED_IDS
+from tierstore._store.segment.sampler import SAMPLED_IDS
 
 ROWS = 64
 

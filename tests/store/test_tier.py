@@ -6,7 +6,7 @@ import pytest
 
 from tests.memory.machines import ONE_EXPANDER, TWO_SOCKETS, forbid_mbind, node, pretend_machine
 from tierstore._base.errors import TierStoreError
-from tierstore._store import latencies
+from tierstore._store.owner import latencies
 from tierstore._store.tier import Tier, resolve_tiers
 
 DRAM, CXL = Tier("dram"), Tier("cxl", node=1)

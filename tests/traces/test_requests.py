@@ -9,7 +9,7 @@ import pytest
 import tierstore as ts
 from tests.traces.trace_support import samples_of
 from tierstore._base.shapes import table_shape
-from tierstore._store.recording import _ForwardPass
+from tierstore._store.reader.recording import _ForwardPass
 from tierstore.traces import generate, open_trace, write_trace
 from tierstore.traces._recorder import Recorder
 

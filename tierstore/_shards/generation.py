@@ -21,9 +21,9 @@ from tierstore._shards.partition import KeyPartition, Partition
 from tierstore._shards.splitter import Answer, Split, split
 from tierstore._shards.stats import Counters
 from tierstore._store import requests
-from tierstore._store.features import FeatureCache, Features
-from tierstore._store.keyed import unknown_key
-from tierstore._store.updates import encode_update
+from tierstore._store.owner.updates import encode_update
+from tierstore._store.reader.features import FeatureCache, Features
+from tierstore._store.segment.keyed import unknown_key
 
 
 class RetiredError(TierStoreError, RuntimeError):

@@ -24,14 +24,14 @@ from tierstore._engine.engine import LatencySource
 from tierstore._engine.protocol import Policy
 from tierstore._memory import locks
 from tierstore._memory.slots import OWNER_SLOT
-from tierstore._store.follower import Follower
-from tierstore._store.names import SharedName
 from tierstore._store.options import Options
-from tierstore._store.owner import Owner
-from tierstore._store.reader import Reader
-from tierstore._store.reading import NO_READER, Reading
+from tierstore._store.owner.owner import Owner
+from tierstore._store.owner.snapshots import save_reader
+from tierstore._store.reader.follower import Follower
+from tierstore._store.reader.reader import Reader
+from tierstore._store.reader.reading import NO_READER, Reading
 from tierstore._store.requests import TableInfo
-from tierstore._store.snapshots import save_reader
+from tierstore._store.segment.names import SharedName
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier
 

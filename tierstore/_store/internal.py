@@ -11,11 +11,11 @@ from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import Engine, EpochReport
 from tierstore._keys.given import read_keys
 from tierstore._memory.memory import TieredMemory
-from tierstore._store import reloading
-from tierstore._store.reader import Reader
+from tierstore._store.owner import reloading
+from tierstore._store.reader.reader import Reader
+from tierstore._store.reader.threads import ThreadPool
 from tierstore._store.store import Store
 from tierstore._store.table import Table
-from tierstore._store.threads import ThreadPool
 
 
 def assemble(tables: object, tiers: object, policy: Any, **options: Any) -> Store:

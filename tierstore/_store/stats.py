@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from tierstore._flash.homes import Homes
 from tierstore._memory.slots import OWNER_SLOT
-from tierstore._store.sampler import Sampler
-from tierstore._store.view import View
+from tierstore._store.segment.sampler import Sampler
+from tierstore._store.segment.view import View
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,12 @@ from tierstore._engine.engine import LatencySource
 from tierstore._engine.protocol import Policy
 from tierstore._store.calls import Calls
 from tierstore._store.handle import Handle
-from tierstore._store.names import SharedName
 from tierstore._store.options import Options
-from tierstore._store.provisioning import check_tables
-from tierstore._store.reader import Reader
+from tierstore._store.owner.provisioning import check_tables
+from tierstore._store.reader.reader import Reader
 from tierstore._store.requests import TableInfo, batch_request
 from tierstore._store.saving import read_store
+from tierstore._store.segment.names import SharedName
 from tierstore._store.stats import Stats
 from tierstore._store.tier import Tier, resolve_tiers
 from tierstore.policies import make_policy

@@ -15,8 +15,8 @@ import torch
 from tierstore._kernels.driver import _work
 from tierstore._kernels.records import call_at
 from tierstore._store import internal
+from tierstore._store.reader.threads import Job, ThreadPool
 from tierstore._store.store import Store
-from tierstore._store.threads import Job, ThreadPool
 
 # GNU OpenMP's threads do not survive a fork, and a child that calls on them hangs.
 _IMPORTING_PID = os.getpid()

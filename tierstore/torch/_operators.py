@@ -14,7 +14,7 @@ from tierstore._base.errors import (
     TierStoreError,
     UnsupportedError,
 )
-from tierstore._store.features import UNPADDED
+from tierstore._store.reader.features import UNPADDED
 from tierstore._store.store import Store
 from tierstore.torch._handle import Handle, find_store
 

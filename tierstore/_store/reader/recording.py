@@ -13,8 +13,8 @@ import numpy as np
 
 from tierstore._base.shapes import TableShape
 from tierstore._kernels.records import NO_PADDING
-from tierstore._store.features import Features
-from tierstore._store.lookups import Lookups
+from tierstore._store.reader.features import Features
+from tierstore._store.reader.lookups import Lookups
 from tierstore._store.requests import Request
 
 if TYPE_CHECKING:

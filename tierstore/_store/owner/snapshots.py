@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import MIB
 from tierstore._engine.protocol import Layout
-from tierstore._store.keyed import Keys
-from tierstore._store.reader import Reader
+from tierstore._store.reader.reader import Reader
 from tierstore._store.saving import write_store
+from tierstore._store.segment.keyed import Keys
 from tierstore._store.table import Table
 from tierstore.policies import Static
 

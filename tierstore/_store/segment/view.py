@@ -15,11 +15,11 @@ from tierstore._memory import backings, linux
 from tierstore._memory.page_table import PageTables
 from tierstore._memory.segment import Segment
 from tierstore._memory.slots import Slots
-from tierstore._store.books import Books
-from tierstore._store.buffers import Buffers
-from tierstore._store.homing import HomeFiles
-from tierstore._store.keyed import KeyRegion
-from tierstore._store.manifest import Manifest
+from tierstore._store.segment.books import Books
+from tierstore._store.segment.buffers import Buffers
+from tierstore._store.segment.homing import HomeFiles
+from tierstore._store.segment.keyed import KeyRegion
+from tierstore._store.segment.manifest import Manifest
 
 
 class View:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from tierstore._engine.counts import PageCounts, count_pages, merge_counts
 from tierstore._kernels.sampling import BUFFER_PAGES, drain_buffer
-from tierstore._store.buffers import Buffers, has_pages
-from tierstore._store.manifest import Manifest
+from tierstore._store.segment.buffers import Buffers, has_pages
+from tierstore._store.segment.manifest import Manifest
 
 # An epoch on this many ids takes about 50 ms. With half as many, DRAM served 1.3 points less of
 # drifting traffic on 4M pages. A thread can fill two buffers, so traffic may vary a little.

@@ -18,8 +18,8 @@ from tierstore._base.errors import PolicyError, UnsupportedError
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import EpochReport
 from tierstore._engine.protocol import Layout
-from tierstore._store.commands import CommandThread
-from tierstore._store.generation import Generation, Setting
+from tierstore._store.owner.commands import CommandThread
+from tierstore._store.owner.generation import Generation, Setting
 
 logger = logging.getLogger("tierstore")
 _Result = TypeVar("_Result")

@@ -22,16 +22,16 @@ from tierstore._base.sizes import format_size
 from tierstore._engine.engine import LatencySource
 from tierstore._engine.protocol import Layout, Policy
 from tierstore._memory.slots import OWNER_SLOT, State
-from tierstore._store import provisioning, reloading
-from tierstore._store.commands import CommandThread
-from tierstore._store.epochs import Epochs
-from tierstore._store.generation import Generation, Setting
-from tierstore._store.names import SharedName
-from tierstore._store.reading import NO_READER, Reading
-from tierstore._store.snapshots import Snapshot, save_reader
+from tierstore._store.owner import provisioning, reloading
+from tierstore._store.owner.commands import CommandThread
+from tierstore._store.owner.epochs import Epochs
+from tierstore._store.owner.generation import Generation, Setting
+from tierstore._store.owner.snapshots import Snapshot, save_reader
+from tierstore._store.owner.updates import Updates
+from tierstore._store.reader.reading import NO_READER, Reading
+from tierstore._store.segment.names import SharedName
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier
-from tierstore._store.updates import Updates
 from tierstore.policies import Static
 
 logger = logging.getLogger("tierstore")

@@ -5,13 +5,13 @@ from typing import NoReturn, cast
 
 from tierstore._base.errors import StoreClosedError
 from tierstore._store.options import Options
-from tierstore._store.prefetching import Prefetcher
-from tierstore._store.reader import Reader
-from tierstore._store.recording import Recordings
+from tierstore._store.reader.prefetching import Prefetcher
+from tierstore._store.reader.reader import Reader
+from tierstore._store.reader.recording import Recordings
+from tierstore._store.reader.threads import ThreadPool, Workers
 from tierstore._store.requests import TableInfo
-from tierstore._store.threads import ThreadPool, Workers
+from tierstore._store.segment.view import View
 from tierstore._store.tier import Tier
-from tierstore._store.view import View
 
 
 class _NoReader:

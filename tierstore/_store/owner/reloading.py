@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 from tierstore._base.errors import CapacityError, InvalidTypeError, InvalidValueError
 from tierstore._base.shapes import TableShape
 from tierstore._engine.layouts import common_tables
-from tierstore._store.generation import Generation
-from tierstore._store.keyed import Keys
-from tierstore._store.loading import for_each_chunk
-from tierstore._store.provisioning import check_tables
+from tierstore._store.owner.generation import Generation
+from tierstore._store.owner.loading import for_each_chunk
+from tierstore._store.owner.provisioning import check_tables
+from tierstore._store.owner.updates import Updates, check_writable
 from tierstore._store.saving import read_store
+from tierstore._store.segment.keyed import Keys
+from tierstore._store.segment.view import View
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier
-from tierstore._store.updates import Updates, check_writable
-from tierstore._store.view import View
 
 
 @contextlib.contextmanager

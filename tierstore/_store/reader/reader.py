@@ -12,14 +12,14 @@ from tierstore._base.errors import StoreClosedError
 from tierstore._base.formats import Packed
 from tierstore._base.raw import address_of
 from tierstore._memory.copying import read_rows
-from tierstore._store.features import FeatureCache
-from tierstore._store.lookups import Lookups
 from tierstore._store.options import Options
+from tierstore._store.reader.features import FeatureCache
+from tierstore._store.reader.lookups import Lookups
+from tierstore._store.reader.threads import ThreadPool
 from tierstore._store.requests import check_table_name
-from tierstore._store.sampler import new_sampler
+from tierstore._store.segment.sampler import new_sampler
+from tierstore._store.segment.view import View
 from tierstore._store.stats import Stats, collect_stats
-from tierstore._store.threads import ThreadPool
-from tierstore._store.view import View
 
 # Asking the kernel about huge pages takes milliseconds, and the answer seldom changes.
 _HUGE_PAGES_SECONDS = 10

@@ -19,9 +19,11 @@ from tierstore._kernels.records import NO_MEMORY, STORE, STORE_CLOSED
 from tierstore._kernels.staging import compiled_staging
 from tierstore._kernels.vectors import width_of
 from tierstore._keys.probe import compiled_probe
-from tierstore._store.features import Features
-from tierstore._store.keyed import unknown_key
 from tierstore._store.options import Options
+from tierstore._store.reader.features import Features
+from tierstore._store.reader.results import LEAST_REUSED_BYTES, Results
+from tierstore._store.reader.splitting import Splitter
+from tierstore._store.reader.threads import Job, ThreadPool
 from tierstore._store.requests import (
     Request,
     TableInfo,
@@ -30,11 +32,9 @@ from tierstore._store.requests import (
     find_fault,
     gather_request,
 )
-from tierstore._store.results import LEAST_REUSED_BYTES, Results
-from tierstore._store.sampler import FixedRateSampler, Sampler
-from tierstore._store.splitting import Splitter
-from tierstore._store.threads import Job, ThreadPool
-from tierstore._store.view import View
+from tierstore._store.segment.keyed import unknown_key
+from tierstore._store.segment.sampler import FixedRateSampler, Sampler
+from tierstore._store.segment.view import View
 
 _INT32, _INT64, _FLOAT32 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.float32)
 _NO_SCRATCH = np.zeros(0, _INT64)

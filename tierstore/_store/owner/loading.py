@@ -14,8 +14,8 @@ from tierstore._base.sizes import MIB, format_size
 from tierstore._flash.homes import Homes
 from tierstore._flash.own_file import OwnFile
 from tierstore._memory.memory import TieredMemory
-from tierstore._store.filling import fill
-from tierstore._store.homing import HomeFiles
+from tierstore._store.owner.filling import fill
+from tierstore._store.segment.homing import HomeFiles
 from tierstore._store.table import RefusedRowError, Table
 
 # Of float32 values: small enough for the steps of quantising to stay in the CPU's cache.

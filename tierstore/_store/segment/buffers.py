@@ -10,7 +10,7 @@ from tierstore._base.raw import address_of
 from tierstore._kernels.records import BUFFER, TALLY
 from tierstore._kernels.sampling import BUFFER_PAGES
 from tierstore._memory.slots import Slots
-from tierstore._store.manifest import Manifest
+from tierstore._store.segment.manifest import Manifest
 
 # Keeps two buffers' counters off each other's cache lines.
 _GAP_TALLIES = 8

@@ -5,9 +5,9 @@ import contextlib
 
 from tierstore._base.errors import TierStoreError
 from tierstore._base.sizes import KIB, MIB
-from tierstore._store.commands import CommandThread
-from tierstore._store.features import Features
-from tierstore._store.lookups import Lookups
+from tierstore._store.owner.commands import CommandThread
+from tierstore._store.reader.features import Features
+from tierstore._store.reader.lookups import Lookups
 from tierstore._store.requests import Request
 
 _MOST_WAITING_BYTES = 16 * MIB

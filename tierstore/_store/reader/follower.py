@@ -15,11 +15,11 @@ from tierstore._base.errors import (
 )
 from tierstore._memory.segment import Segment
 from tierstore._memory.slots import OWNER_SLOT, Slots, State
-from tierstore._store.commands import CommandThread
-from tierstore._store.manifest import Manifest
-from tierstore._store.names import SharedName
-from tierstore._store.reading import NO_READER, Reading
-from tierstore._store.view import View
+from tierstore._store.owner.commands import CommandThread
+from tierstore._store.reader.reading import NO_READER, Reading
+from tierstore._store.segment.manifest import Manifest
+from tierstore._store.segment.names import SharedName
+from tierstore._store.segment.view import View
 
 logger = logging.getLogger("tierstore")
 _WATCH_SECONDS = 0.1

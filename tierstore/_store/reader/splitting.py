@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._store.features import Features
+from tierstore._store.reader.features import Features
 from tierstore._store.requests import Request
 
 THREADINGS = ("auto", "batch", "table")

@@ -24,19 +24,19 @@ from tierstore._memory.backings import DeviceBacking
 from tierstore._memory.geometry import USUAL_SLAB_BYTES, Geometry
 from tierstore._memory.memory import TieredMemory
 from tierstore._memory.segment import Segment, too_little_shared_memory
-from tierstore._store import provisioning
-from tierstore._store.commands import CommandThread
-from tierstore._store.compiling import compile_changes
-from tierstore._store.homing import HomeFiles
-from tierstore._store.latencies import LiveLatencies
-from tierstore._store.loading import load_over_homes, load_tables
-from tierstore._store.manifest import Manifest
-from tierstore._store.names import SharedName
-from tierstore._store.reading import Reading
-from tierstore._store.sampler import with_exact_counts
+from tierstore._store.owner import provisioning
+from tierstore._store.owner.commands import CommandThread
+from tierstore._store.owner.compiling import compile_changes
+from tierstore._store.owner.latencies import LiveLatencies
+from tierstore._store.owner.loading import load_over_homes, load_tables
+from tierstore._store.reader.reading import Reading
+from tierstore._store.segment.homing import HomeFiles
+from tierstore._store.segment.manifest import Manifest
+from tierstore._store.segment.names import SharedName
+from tierstore._store.segment.sampler import with_exact_counts
+from tierstore._store.segment.view import View
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier, has_homes, open_backing
-from tierstore._store.view import View
 
 # Two for each CPU, so that a thread seldom finds its own taken. Many processes need fewer each.
 _MOST_BUFFERS, _MOST_SHARED_BUFFERS = 64, 8

@@ -1,0 +1,1 @@
+"""What one process runs to build and change a store."""

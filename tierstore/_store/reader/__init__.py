@@ -1,0 +1,1 @@
+"""What every process runs to look rows up."""

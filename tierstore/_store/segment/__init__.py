@@ -1,0 +1,1 @@
+"""The memory and files that readers and the owner share."""
