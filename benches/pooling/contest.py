@@ -89,8 +89,9 @@ def run_case(
         _confine(_CPUS)
         return {named[name]: times for name, times in seconds.items()}
 
-    seconds = race(entries, 1)
-    heats = {entry: statistics.median(times) for entry, times in seconds.items()}
+    # An entry qualifies by its best call, so that one disturbed turn cannot put a rival out.
+    seconds = race(entries, 2)
+    heats = {entry: min(times) for entry, times in seconds.items()}
     leaders = [entry for entry in entries if _leads(entry, heats)]
     seconds = {entry: seconds[entry] for entry in leaders}
     seconds |= race([entry for entry in leaders if _is_in_reach(entry, heats)], rounds)
@@ -145,11 +146,10 @@ def _leads(entry: Entry, heats: dict[Entry, float]) -> bool:
 
 
 def _is_in_reach(entry: Entry, heats: dict[Entry, float]) -> bool:
-    if entry.contender == "tierstore":
+    # These two count only as the fastest peer. The verdicts name each of the others.
+    if entry.contender not in ("fbgemm", "zentorch"):
         return True
-    # The verdicts name torch itself, and otherwise only the fastest of the peers.
-    rivals = PEERS if entry.contender in ("fbgemm", "zentorch") else (entry.contender,)
-    best = min(s for e, s in heats.items() if e.contender in rivals and e.threads <= entry.threads)
+    best = min(s for e, s in heats.items() if e.contender in PEERS and e.threads <= entry.threads)
     return heats[entry] <= _OUT_OF_REACH * best
 
 

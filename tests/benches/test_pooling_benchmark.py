@@ -106,3 +106,13 @@ def test_the_contenders_agree(dtype):
     assert result["bit_identical"]
     if "fbgemm" in (ran := {t["contender"] for t in single["timings"]}):
         assert "fbgemm-module" in ran
+
+
+def test_a_rival_that_was_slow_in_the_heats_is_timed_again(monkeypatch):
+    def turns(functions, make_input, *, rounds, **_):
+        return {name: [1.0 + 9 * int(name)] * rounds for name in functions}
+
+    monkeypatch.setattr("benches.pooling.contest.time_turns", turns)
+    rivals = [Entry("torch-huge", "", threads, id, id, None) for threads in (1, 2)]
+    case = run_case(rivals, Weights(TINY, "fp32"), traffic(TINY, "uniform"), 4, rounds=7)
+    assert [timing["calls"] for timing in case["timings"]] == [7, 7]
