@@ -26,6 +26,7 @@ from numba.core.runtime import rtsys
 
 # No fast-math: sums must come out the same whichever way a batch is cut up.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "boundscheck": False}
+_INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_OPTIONS}
 
 
 def jit(function: Callable[..., Any]) -> Any:
@@ -48,9 +49,12 @@ def c_function(function: Callable[..., Any], *, cache: bool = True) -> Any:
 
 def inline(function: Callable[..., Any]) -> Any:
     """Mark `function` as a part of the compiled code that calls it; Python cannot call it."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(
-        function
-    )
+    return numba.njit(forceinline=True, **_INNER)(function)
+
+
+def subroutine(function: Callable[..., Any]) -> Any:
+    """As `inline`, but a rare call stays a call, and so takes no registers from a hot loop."""
+    return numba.njit(**_INNER)(function)
 
 
 def _cached(compiled: Any, function: Callable[..., Any]) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 from numba.core import types
 
 from tierstore._base.entries import IN_PLACE
-from tierstore._base.jit import inline
+from tierstore._base.jit import inline, subroutine
 from tierstore._base.raw import (
     I8,
     I64,
@@ -33,7 +33,7 @@ from tierstore._base.raw import (
 from tierstore._base.sizes import CACHE_LINE_BYTES
 from tierstore._kernels.fetching import Fetcher, keep_rolled, request_entries
 from tierstore._kernels.locating import BLOCK_IDS, Locator, locate_block
-from tierstore._kernels.records import in_range
+from tierstore._kernels.records import NO_PADDING, in_range
 
 WINDOW_IDS, BURST_IDS, ENTRIES_AHEAD = 512, 32, 48
 # Of a longer row, a burst touches only the start.
@@ -67,8 +67,13 @@ _await = _on_each_line(
 
 
 @inline
-def _locate_each(locator: Locator, first: int, stop: int, slots: int, id_bytes: int) -> int:
-    """Do as `locate_block` through 4-byte entries, one id at a time, since AVX2 would spill."""
+def _locate_each(
+    locator: Locator, first: int, stop: int, slots: int, id_bytes: int, is_plain: bool
+) -> int:
+    """Do as `locate_block` through 4-byte entries, one id at a time, since AVX2 would spill.
+
+    `is_plain` rules out padding and pages in place.
+    """
     skipped, shift = 0, locator.page_shift & 63
 
     def id_at(at: int) -> int:
@@ -80,26 +85,30 @@ def _locate_each(locator: Locator, first: int, stop: int, slots: int, id_bytes: 
         row_id, row = id_at(position), locator.no_row
         if rarely(not in_range(row_id, locator.rows)):
             skipped += 1
-        elif not rarely(row_id == locator.padding):
+        elif is_plain or not rarely(row_id == locator.padding):
             page = row_id >> shift
             entry = acquire_u32(locator.entries + 4 * page)
-            start, frame = (locator.source, page) if entry == IN_PLACE else (locator.base, entry)
+            is_in_place = not is_plain and entry == IN_PLACE
+            start, frame = (locator.source, page) if is_in_place else (locator.base, entry)
             in_page = row_id & (1 << shift) - 1
             row = start + frame * locator.page_bytes + in_page * locator.row_bytes
         store_word(slots + 8 * position, row)
     return skipped
 
 
-@inline
+@subroutine
 def _locate(locator: Locator, first: int, count: int, target: int) -> int:
     """Write addresses for whole blocks from `first`, and return the ids found out of range."""
     slots, stop = target - 8 * first, min(first + count, locator.stop + BURST_IDS)
     skipped, usual = 0, min(count, locator.stop - ENTRIES_AHEAD - first) & -BLOCK_IDS
     if usual > 0 and locator.entries and locator.entry_bytes == 4:
-        if locator.id_bytes == 8:
-            skipped = _locate_each(locator, first, first + usual, slots, 8)
+        # Constants give the commonest cases loops with fewer instructions.
+        if locator.padding != NO_PADDING or locator.source:
+            skipped = _locate_each(locator, first, first + usual, slots, locator.id_bytes, False)
+        elif locator.id_bytes == 8:
+            skipped = _locate_each(locator, first, first + usual, slots, 8, True)
         else:
-            skipped = _locate_each(locator, first, first + usual, slots, 4)
+            skipped = _locate_each(locator, first, first + usual, slots, 4, True)
         first += usual
     for position in range(first, stop, BLOCK_IDS):
         keep_rolled()

@@ -44,8 +44,13 @@ class Locator(NamedTuple):
 
 
 @inline
-def new_locator(call: Any, feature: Any, stop: int, no_row: int, located: int) -> Locator:
-    """Return the locator for a feature's ids, up to `stop`."""
+def new_locator(
+    call: Any, feature: Any, stop: int, no_row: int, located: int, sizes: tuple[int, int]
+) -> Locator:
+    """Return the locator for a feature's ids, up to `stop`.
+
+    `sizes` are the least and the most bytes that a row can have. LLVM folds what follows from them.
+    """
     page_tables = store_at(call.store, 0).page_tables
     table, origin = page_table_at(page_tables, feature.table), origin_of(page_tables, feature.table)
     return Locator(
@@ -60,7 +65,7 @@ def new_locator(call: Any, feature: Any, stop: int, no_row: int, located: int) -
         table.entry_bytes,
         table.page_shift & 63,
         table.page_bytes,
-        table.row_bytes,
+        min(max(table.row_bytes, sizes[0]), sizes[1]),
         table.base,
         origin or table.source,
     )

@@ -95,12 +95,11 @@ def pooling_loop(
         if not 0 <= position <= stop <= call.id_count:
             return BAD_INPUT
         queue = new_queue()
-        locator = new_locator(call, feature, stop, queue, located)
+        locator = new_locator(call, feature, stop, queue, located, (least_bytes, most_bytes))
         skipped = begin(locator, queue, position)
         step_end, slots = position, queue - 8 * position
         # The bounds change nothing, but LLVM folds what follows from them.
-        dim = min(max(table.dim, least_dim), most_dim)
-        row_bytes = min(max(table.row_bytes, least_bytes), most_bytes)
+        dim, row_bytes = min(max(table.dim, least_dim), most_dim), locator.row_bytes
         mode, weights, rest_slot = feature.mode, call.weights, 8 * rest_ahead(rest_ids, row_bytes)
         is_plain = mode != MAX and not weights
         out, out_stride = (

@@ -27,6 +27,7 @@ from tierstore._base.raw import (
     stack_words,
     store_word,
 )
+from tierstore._base.sizes import MAX_BYTES
 from tierstore._kernels.fetching import locate_all
 from tierstore._kernels.locating import BLOCK_IDS, new_locator
 from tierstore._kernels.pooling import call_loop
@@ -66,7 +67,8 @@ def _locate_window(call: Any, shares: int, first_feature: int, window: int, room
     for index in range(first_feature, call.feature_count):
         share, feature = _share_at(shares, index), feature_at(call.features, index)
         stop = min(share.stop, share.position + room - count)
-        locate_all(new_locator(call, feature, stop, 0, 0), share.position, window + 8 * count)
+        locator = new_locator(call, feature, stop, 0, 0, (0, MAX_BYTES))
+        locate_all(locator, share.position, window + 8 * count)
         count += stop - share.position
     return count
 
