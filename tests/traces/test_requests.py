@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tierstore as ts
+from tests.support import need
 from tests.traces.trace_support import samples_of
 from tierstore._base.shapes import table_shape
 from tierstore._store.reader.recording import _ForwardPass
@@ -103,9 +104,7 @@ def test_traces_without_times_have_no_requests(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["call", "forward", "compiled"])
 def test_a_forward_pass_is_one_set_of_samples(tmp_path, how):
-    import torch
-
-    from tierstore.torch import tier
+    torch, tier = need("torch"), need("tierstore.torch").tier
 
     class Model(torch.nn.Module):
         def __init__(self):
