@@ -18,7 +18,7 @@ from tierstore.torch._modules import refuse_training
 from tierstore.torch._patterns import by_table
 from tierstore.torch._stores import is_save, match_tables, open_save
 from tierstore.torch._survey import Survey
-from tierstore.torch._ties import stored_tables, untie
+from tierstore.torch._ties import untie
 from tierstore.torch._weight import BoundTable, TieredWeight
 
 _HOOKS = (
@@ -83,8 +83,7 @@ def tier(
     save, checkpoint = (checkpoint, None) if is_save(checkpoint) else (None, checkpoint)
     arrays = {} if checkpoint is None else open_checkpoint(checkpoint)
     with contextlib.ExitStack() as on_failure:
-        with stored_tables(store, save) as stored:
-            untie(model, arrays, stored, on_failure)
+        untie(model, arrays, store, save, on_failure)
         survey = Survey(model, include, exclude)
         dtypes = by_table("dtype", dtype, survey.tables)
         pages = by_table("page_rows", page_rows, survey.tables)

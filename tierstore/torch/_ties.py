@@ -33,7 +33,7 @@ Stored = Mapping[str, tuple[TableInfo | TableShape, Callable[[int, int], Packed]
 
 
 @contextmanager
-def stored_tables(store: Store | None, save: Any) -> Iterator[Stored]:
+def _stored_tables(store: Store | None, save: Any) -> Iterator[Stored]:
     """Yield the tables of whichever is given."""
     if save is not None:
         with closing(read_store(Path(save).expanduser())) as saved:
@@ -44,7 +44,9 @@ def stored_tables(store: Store | None, save: Any) -> Iterator[Stored]:
         yield {}
 
 
-def untie(model: nn.Module, arrays: Mapping[str, Opener], stored: Stored, undo: ExitStack) -> None:
+def untie(
+    model: nn.Module, arrays: Mapping[str, Opener], store: Store | None, save: Any, undo: ExitStack
+) -> None:
     """Give a tied parameter a tensor of its own if it is to be loaded with values of its own."""
     ties: dict[Hashable, dict[tuple[nn.Module, str], list[str]]] = {}
     keys = []
@@ -54,23 +56,24 @@ def untie(model: nn.Module, arrays: Mapping[str, Opener], stored: Stored, undo: 
             aliases = ties.setdefault(address(parameter), {}).setdefault((module, name), [])
             aliases += [key, key.removesuffix(".weight")]  # the second is a table's name
     tied = [tie for tie in ties.values() if len(tie) > 1]
-    if not (tied and (arrays or stored)):
+    if not tied:
         return
     names = Names(arrays, [next(iter(tie.values()))[0] for tie in tied], keys)
-    for tie in tied:
-        versions: list[tuple[NDArray[Any], nn.Parameter, str]] = []
-        for (module, name), aliases in tie.items():
-            if (values := _first_values(aliases, names, stored)) is None:
-                continue
-            old = module.get_parameter(name)
-            new = next((p for v, p, _ in versions if np.array_equal(v, values, True)), None)
-            if new is None and versions:
-                new = nn.Parameter(old.detach().clone(), old.requires_grad)
-                message = "%r is no longer tied to %r, since their saved values differ"
-                logger.warning(message, aliases[0], versions[0][2])
-            versions.append((values, old if new is None else new, aliases[0]))
-            undo.callback(module._parameters.update, {name: old})
-            module._parameters[name] = versions[-1][1]
+    with _stored_tables(store, save) as stored:
+        for tie in tied:
+            versions: list[tuple[NDArray[Any], nn.Parameter, str]] = []
+            for (module, name), aliases in tie.items():
+                if (values := _first_values(aliases, names, stored)) is None:
+                    continue
+                old = module.get_parameter(name)
+                new = next((p for v, p, _ in versions if np.array_equal(v, values, True)), None)
+                if new is None and versions:
+                    new = nn.Parameter(old.detach().clone(), old.requires_grad)
+                    message = "%r is no longer tied to %r, since their saved values differ"
+                    logger.warning(message, aliases[0], versions[0][2])
+                versions.append((values, old if new is None else new, aliases[0]))
+                undo.callback(module._parameters.update, {name: old})
+                module._parameters[name] = versions[-1][1]
 
 
 def _first_values(aliases: list[str], names: Names, stored: Stored) -> NDArray[Any] | None:
