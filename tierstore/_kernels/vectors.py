@@ -47,14 +47,14 @@ class Width(NamedTuple):
     lanes: int
 
 
+# The commonest dimensions gain a few percent from loops with no branch over a vector.
 WIDTHS = (
-    # The commonest dimensions gain a few percent from loops with no branch over a vector.
-    Width(64, 64, _LANES),
-    Width(128, 128, _LANES),
     Width(1, 7, 1),
     Width(8, 32, 8),
     Width(33, 63, _LANES),
+    Width(64, 64, _LANES),
     Width(65, 127, _LANES),
+    Width(128, 128, _LANES),
     Width(129, MAX_DIM, _LANES),
 )
 
@@ -85,7 +85,7 @@ class Primitives(NamedTuple):
 
 def width_of(dim: int) -> Width:
     """Return the width that serves a dimension."""
-    return next(width for width in WIDTHS if width.least <= dim <= width.most)
+    return next(width for width in WIDTHS if dim <= width.most)
 
 
 class _Accumulator(types.Type):
