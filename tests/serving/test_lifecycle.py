@@ -21,8 +21,6 @@ BUSY_STORE = """
     import tierstore as ts
     from tests.serving.stress import ROWS, make_store, rows_of
 
-    # A suite that a shell runs in the background inherits an ignored SIGINT.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
     store = make_store(interval_seconds=0.001, threads=2)
     ids = np.arange(100_000) % ROWS

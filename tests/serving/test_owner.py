@@ -245,7 +245,6 @@ def test_timeouts_leave_ctrl_c_working_and_a_last_close_does_not_hang_the_exit()
 
         server, row = Server(), np.ones((1, 16))
         server.store = make_store({"t": np.ones((100, 16), "f")})
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGALRM, time_out)
         for _ in range(2000):
             try:
