@@ -1,4 +1,4 @@
-"""The `Fetcher` of CPUs with AVX-512, tuned on Skylake and Zen 4.
+"""The `Fetcher` of CPUs with AVX-512, tuned on Skylake.
 
 The fewer instructions an id takes, the more misses are in flight. So one loop works on four ids:
 
