@@ -11,11 +11,11 @@ import numpy as np
 import tierstore
 from benches.common import format_table
 from benches.real_traces import GENERATED, TRACES, chosen_traces
-from tierstore._replay.contenders import Contender
-from tierstore._replay.passes import run_pass
-from tierstore._replay.scenario import Scenario
-from tierstore._replay.settings import Settings
-from tierstore._replay.steps import read_epochs
+from tierstore._planning.contenders import Contender
+from tierstore._planning.passes import run_pass
+from tierstore._planning.scenario import Scenario
+from tierstore._planning.settings import Settings
+from tierstore._planning.steps import read_epochs
 from tierstore.hardware import best_split, load_profile, solve
 from tierstore.traces import Trace
 

@@ -9,10 +9,10 @@ import sys
 from PIL import Image  # installed with Matplotlib
 
 import tierstore
+from tierstore._planning.contenders import name_contenders
+from tierstore._planning.reports.of_replay import describe
+from tierstore._planning.reports.plots import Painter
 from tierstore._planning.trials import sweep
-from tierstore._replay.contenders import name_contenders
-from tierstore._reports.of_replay import describe
-from tierstore._reports.plots import Painter
 
 POLICIES = ["static", "frequency", "cxl-aware", "interleave"]
 

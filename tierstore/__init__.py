@@ -10,8 +10,7 @@ from tierstore._store.tier import Tier
 
 if TYPE_CHECKING:
     from tierstore._pipeline import Pipeline
-    from tierstore._planning import analyze, plan
-    from tierstore._replay import replay
+    from tierstore._planning import analyze, plan, replay
     from tierstore._store.prometheus import PrometheusCollector
 
 __all__ = [
@@ -32,7 +31,7 @@ _LAZY_NAMES = {
     "PrometheusCollector": "_store.prometheus",
     "analyze": "_planning",
     "plan": "_planning",
-    "replay": "_replay",
+    "replay": "_planning",
 }
 _LAZY_MODULES = ("hardware", "ray", "testing", "torch", "traces")
 

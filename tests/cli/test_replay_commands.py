@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.replay.helpers import MOVIES, small_trace
+from tests.planning.helpers import MOVIES, small_trace
 from tests.support import data
 from tierstore._cli.app import COMMANDS, run
 from tierstore.traces import write_trace

@@ -6,11 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.replay.helpers import small_trace, trace_of
+from tests.planning.helpers import small_trace, trace_of
 from tests.support import data
-from tierstore._planning import analyze
+from tierstore._planning import analyze, replay
 from tierstore._planning.tally import Tally
-from tierstore._replay import replay
 from tierstore.traces import generate, open_trace
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from tests.replay.helpers import MOVIES, small_trace, trace_of
+from tests.planning.helpers import MOVIES, small_trace, trace_of
 from tests.support import data
 from tierstore.policies import Frequency
 from tierstore.traces import open_trace

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from tests.replay.helpers import recording, small_trace
+from tests.planning.helpers import recording, small_trace
 from tests.support import need
-from tierstore._reports.of_plan import describe
+from tierstore._planning.reports.of_plan import describe
 from tierstore.traces import open_trace
 
 pytestmark = pytest.mark.slow

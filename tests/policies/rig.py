@@ -6,7 +6,7 @@ import numpy as np
 
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import DryMover, Engine
-from tierstore._replay.cost_model import CostModel
+from tierstore._planning.cost_model import CostModel
 from tierstore.hardware import load_profile
 from tierstore.policies import Layout, make_policy
 

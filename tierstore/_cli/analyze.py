@@ -7,8 +7,8 @@ from tierstore._cli import trace_options as reading
 from tierstore._cli.documents import show
 from tierstore._cli.output import JsonFlag, progress
 from tierstore._planning.analysis import analyze
-from tierstore._replay.settings import also_takes
-from tierstore._reports.of_analysis import describe
+from tierstore._planning.reports.of_analysis import describe
+from tierstore._planning.settings import also_takes
 
 
 @also_takes(flags.shared("dim", "dtype", "seed"))

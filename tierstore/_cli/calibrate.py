@@ -11,7 +11,7 @@ from tierstore._base.errors import InvalidValueError
 from tierstore._base.sizes import parse_size
 from tierstore._calibration.profiling import Calibration, calibrate
 from tierstore._cli import output as terminal
-from tierstore._replay.scenario import FLASH_NAMES
+from tierstore._planning.scenario import FLASH_NAMES
 from tierstore._store.tier import Tier, resolve_tiers
 from tierstore.hardware import save_profile
 

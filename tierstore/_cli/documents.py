@@ -4,8 +4,8 @@ import textwrap
 from pathlib import Path
 
 from tierstore._cli import output
-from tierstore._replay.results import Printable
-from tierstore._reports.document import Document
+from tierstore._planning.reports.document import Document
+from tierstore._planning.results import Printable
 
 
 def show(result: Printable, document: Document, as_json: bool, report: Path | None) -> None:
@@ -16,7 +16,7 @@ def show(result: Printable, document: Document, as_json: bool, report: Path | No
     else:
         _print(document)
     if report is not None:
-        from tierstore._reports.page import write_page  # Matplotlib takes a while to load
+        from tierstore._planning.reports.page import write_page  # Matplotlib takes a while to load
 
         write_page(document, report)
         output.print_message(f"Wrote {report}")

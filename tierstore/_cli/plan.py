@@ -12,9 +12,9 @@ from tierstore._cli import trace_options as reading
 from tierstore._cli.documents import show
 from tierstore._cli.output import JsonFlag, progress
 from tierstore._planning.planner import DEFAULT_POLICIES, plan, servable_contenders
+from tierstore._planning.reports.of_plan import describe
+from tierstore._planning.settings import also_takes
 from tierstore._planning.targets import Target
-from tierstore._replay.settings import also_takes
-from tierstore._reports.of_plan import describe
 
 EXIT_UNREACHED = 1
 

@@ -9,13 +9,13 @@ from tierstore._cli import replay_options as flags
 from tierstore._cli import trace_options as reading
 from tierstore._cli.documents import show
 from tierstore._cli.output import JsonFlag, progress
+from tierstore._planning.baselines import time_baselines
+from tierstore._planning.contenders import name_contenders
+from tierstore._planning.entry import DEFAULT_POLICIES, replay
+from tierstore._planning.reports.of_replay import describe
+from tierstore._planning.scenario import SCALED_CACHE
+from tierstore._planning.settings import also_takes
 from tierstore._planning.trials import sweep
-from tierstore._replay.baselines import time_baselines
-from tierstore._replay.contenders import name_contenders
-from tierstore._replay.entry import DEFAULT_POLICIES, replay
-from tierstore._replay.scenario import SCALED_CACHE
-from tierstore._replay.settings import also_takes
-from tierstore._reports.of_replay import describe
 
 
 @also_takes(flags.shared())

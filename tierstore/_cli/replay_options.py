@@ -12,9 +12,9 @@ import typer
 from tierstore._base.errors import InvalidValueError, MissingFileError
 from tierstore._cli import trace_options as reading
 from tierstore._cli.output import progress
-from tierstore._replay.inputs import parse_share
-from tierstore._replay.results import Printable
-from tierstore._replay.settings import Settings, parameters
+from tierstore._planning.inputs import parse_share
+from tierstore._planning.results import Printable
+from tierstore._planning.settings import Settings, parameters
 from tierstore.traces import Trace, generate, open_trace
 
 Result = TypeVar("Result", bound=Printable)

@@ -5,7 +5,7 @@ import numpy as np
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import Traffic
 from tierstore._engine.protocol import Layout
-from tierstore._replay.cost_model import CostModel
+from tierstore._planning.cost_model import CostModel
 from tierstore._shards.bags import Bags, Ints
 from tierstore.hardware import Profile
 

@@ -1,6 +1,7 @@
-"""Sizing: what a trace is like, and how much DRAM it needs."""
+"""Answers from traces: how policies compare, how skewed the tables are, and what to buy."""
 
 from tierstore._planning.analysis import analyze
+from tierstore._planning.entry import replay
 from tierstore._planning.planner import plan
 
-__all__ = ["analyze", "plan"]
+__all__ = ["analyze", "plan", "replay"]

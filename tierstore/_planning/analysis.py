@@ -8,9 +8,7 @@ from numpy.typing import NDArray
 
 from tierstore._base.checks import check_int
 from tierstore._base.shapes import TableShape
-from tierstore._planning.rankings import Ranking, combine, rank
-from tierstore._planning.tally import Tally, sum_runs
-from tierstore._replay.inputs import (
+from tierstore._planning.inputs import (
     Progress,
     TraceSource,
     as_list,
@@ -18,7 +16,9 @@ from tierstore._replay.inputs import (
     check_progress,
     shapes_of,
 )
-from tierstore._replay.results import Printable, TraceSummary
+from tierstore._planning.rankings import Ranking, combine, rank
+from tierstore._planning.results import Printable, TraceSummary
+from tierstore._planning.tally import Tally, sum_runs
 from tierstore.traces import Trace
 
 DRAM_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)

@@ -2,7 +2,7 @@
 
 from tierstore._base.sizes import format_size
 from tierstore._planning.choices import Choice
-from tierstore._replay.scenario import Scenario
+from tierstore._planning.scenario import Scenario
 from tierstore.traces import Trace
 
 _LEAST_EPOCHS = 20

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tierstore._planning.contenders import Contender
 from tierstore._planning.prices import Prices, bytes_to_buy
+from tierstore._planning.results import PYTHON_ONLY
+from tierstore._planning.scenario import Scenario, drive_of
 from tierstore._planning.search import Candidate, Family, Problem, cheapest
 from tierstore._planning.targets import Target
 from tierstore._planning.trials import Runner, Scenarios, Trial, fits
-from tierstore._replay.contenders import Contender
-from tierstore._replay.results import PYTHON_ONLY
-from tierstore._replay.scenario import Scenario, drive_of
 from tierstore.hardware import Curve, Flash, Profile, load_profile
 
 # Halves of a trace whose needs are closer than this agree.

@@ -9,13 +9,8 @@ from typing import Any
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
 from tierstore._planning.cautions import cautions, reasons_it_is_short
 from tierstore._planning.choices import Choice, Sizer, base_of, machines, with_slower
-from tierstore._planning.prices import Prices
-from tierstore._planning.search import four_fifths
-from tierstore._planning.store_call import store_call, torch_call
-from tierstore._planning.targets import Target
-from tierstore._planning.trials import Runner, Scenarios, Trial
-from tierstore._replay.contenders import Contender, Options, name_contenders
-from tierstore._replay.inputs import (
+from tierstore._planning.contenders import Contender, Options, name_contenders
+from tierstore._planning.inputs import (
     Progress,
     TraceSource,
     as_list,
@@ -23,10 +18,15 @@ from tierstore._replay.inputs import (
     as_trace,
     check_progress,
 )
-from tierstore._replay.passes import check_dry_fits
-from tierstore._replay.results import Printable, TraceSummary
-from tierstore._replay.scenario import Scenario, machine_of
-from tierstore._replay.settings import Settings, also_takes, parameters
+from tierstore._planning.passes import check_dry_fits
+from tierstore._planning.prices import Prices
+from tierstore._planning.results import Printable, TraceSummary
+from tierstore._planning.scenario import Scenario, machine_of
+from tierstore._planning.search import four_fifths
+from tierstore._planning.settings import Settings, also_takes, parameters
+from tierstore._planning.store_call import store_call, torch_call
+from tierstore._planning.targets import Target
+from tierstore._planning.trials import Runner, Scenarios, Trial
 from tierstore.traces import Trace
 
 DEFAULT_POLICIES = ("frequency", "cxl-aware")

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from tierstore._base.checks import check_float
 from tierstore._base.errors import InvalidValueError, UnknownNameError
-from tierstore._replay.inputs import as_mapping
-from tierstore._replay.scenario import Scenario
+from tierstore._planning.inputs import as_mapping
+from tierstore._planning.scenario import Scenario
 from tierstore.hardware import Curve, Flash
 
 # Assumed, as shares of DRAM's price, for the tiers that the user gives no price for.

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from tierstore._base.shapes import table_shape
 from tierstore._base.sizes import GIB, KIB, MIB
-from tierstore._replay.contenders import Contender
-from tierstore._replay.scenario import Scenario
+from tierstore._planning.contenders import Contender
+from tierstore._planning.scenario import Scenario
 from tierstore.hardware import Flash
 
 _STORE_BUDGET_BYTES = 256 * MIB

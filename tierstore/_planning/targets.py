@@ -7,9 +7,9 @@ from typing import Self
 
 from tierstore._base.checks import check_float
 from tierstore._base.errors import InvalidValueError
+from tierstore._planning.inputs import parse_share
+from tierstore._planning.results import Half
 from tierstore._planning.trials import Trial, highest_latency_ns
-from tierstore._replay.inputs import parse_share
-from tierstore._replay.results import Half
 
 DEFAULT_RELATIVE = 0.95
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from tierstore._base.errors import CapacityError
 from tierstore._base.sizes import GIB, format_size
+from tierstore._planning.contenders import Contender
+from tierstore._planning.inputs import Progress
+from tierstore._planning.passes import check_dry_fits, run_pass
+from tierstore._planning.results import PYTHON_ONLY, Half, Modelled, Timeline
+from tierstore._planning.scenario import Scenario
 from tierstore._planning.search import Candidate, Family, survey
-from tierstore._replay.contenders import Contender
-from tierstore._replay.inputs import Progress
-from tierstore._replay.passes import check_dry_fits, run_pass
-from tierstore._replay.results import PYTHON_ONLY, Half, Modelled, Timeline
-from tierstore._replay.scenario import Scenario
-from tierstore._replay.steps import Ints, Picks, Reads, read_epochs
+from tierstore._planning.steps import Ints, Picks, Reads, read_epochs
 from tierstore.traces import Trace
 
 MAX_KEPT_BYTES = GIB

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tierstore._base.sizes import MIB
-from tierstore._replay.scenario import Scenario
+from tierstore._planning.scenario import Scenario
 from tierstore._store.store import Store
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier

@@ -4,8 +4,16 @@ from collections.abc import Sequence
 
 from tierstore._base.sizes import format_size
 from tierstore._planning.analysis import Analysis, HitCurve, TableAnalysis
-from tierstore._reports.document import Chart, Document, Grid, Section, Series, counted, percent
-from tierstore._reports.parts import list_settings, trace_line
+from tierstore._planning.reports.document import (
+    Chart,
+    Document,
+    Grid,
+    Section,
+    Series,
+    counted,
+    percent,
+)
+from tierstore._planning.reports.parts import list_settings, trace_line
 
 _SHOWN_SHARES = (0.01, 0.05, 0.2, 0.5)
 _CONCLUDING_SHARE = 0.05

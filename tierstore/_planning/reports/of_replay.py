@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from tierstore._base.sizes import format_size
-from tierstore._planning.trials import Trial
-from tierstore._replay.results import PolicyResult, Replay
-from tierstore._reports.document import (
+from tierstore._planning.reports.document import (
     Document,
     Grid,
     Section,
@@ -14,7 +12,7 @@ from tierstore._reports.document import (
     milliseconds,
     percent,
 )
-from tierstore._reports.parts import (
+from tierstore._planning.reports.parts import (
     list_settings,
     load_line,
     model_line,
@@ -22,6 +20,8 @@ from tierstore._reports.parts import (
     timeline_charts,
     trace_line,
 )
+from tierstore._planning.results import PolicyResult, Replay
+from tierstore._planning.trials import Trial
 
 _TIE = 0.005
 

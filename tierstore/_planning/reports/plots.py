@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MultipleLocator, NullFormatter
 
 from tierstore._base.sizes import format_size, next_power_of_two
-from tierstore._reports.document import Chart, Unit, compact, milliseconds, printable
+from tierstore._planning.reports.document import Chart, Unit, compact, milliseconds, printable
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555")

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._engine.counts import PageCounts
-from tierstore._replay.load import Clock, Load
-from tierstore._replay.scenario import Scenario
+from tierstore._planning.load import Clock, Load
+from tierstore._planning.scenario import Scenario
 from tierstore.hardware._cache import CpuCache
 from tierstore.traces import Batch, Trace
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tierstore._base.sizes import format_size
+from tierstore._planning.reports.document import Chart, Series, compact, counted
+from tierstore._planning.results import Modelled, Timeline, TraceSummary
 from tierstore._planning.trials import Trial
-from tierstore._replay.results import Modelled, Timeline, TraceSummary
-from tierstore._reports.document import Chart, Series, compact, counted
 
 
 def trace_line(trace: TraceSummary, size_bytes: int) -> str:

@@ -6,10 +6,10 @@ import xml.etree.ElementTree as ElementTree
 import numpy as np
 import pytest
 
-from tests.replay.helpers import write_bags
+from tests.planning.helpers import write_bags
 from tierstore._cli.app import run
-from tierstore._reports.document import Document
-from tierstore._reports.page import write_page
+from tierstore._planning.reports.document import Document
+from tierstore._planning.reports.page import write_page
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tierstore._base.errors import UnknownNameError
 from tierstore._base.shapes import TableShape
-from tierstore._replay.scenario import Scenario
+from tierstore._planning.scenario import Scenario
 from tierstore.traces import Trace
 
 SCHEMA_VERSION = 1

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.sizes import ceil_div
-from tierstore._replay.settings import Settings
+from tierstore._planning.settings import Settings
 from tierstore.traces import Trace
 
 DEFAULT_REQUEST_SAMPLES = 128

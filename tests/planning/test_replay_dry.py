@@ -6,9 +6,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from tests.replay.helpers import small_trace, trace_of
+from tests.planning.helpers import small_trace, trace_of
 from tierstore import TierStoreError
-from tierstore._replay import replay
+from tierstore._planning import replay
 from tierstore.hardware import load_profile, solve
 from tierstore.policies import Frequency, Moves, policy_names
 from tierstore.traces import generate
@@ -199,12 +199,12 @@ def test_labels_let_one_policy_be_compared_with_itself():
 
 def test_reading_ahead_changes_no_result(monkeypatch):
     in_turn = dry(small_trace(), batch=512)
-    monkeypatch.setattr("tierstore._replay.passes._LEAST_LOOKUPS_READ_AHEAD", 0)
+    monkeypatch.setattr("tierstore._planning.passes._LEAST_LOOKUPS_READ_AHEAD", 0)
     assert dry(small_trace(), batch=512).results == in_turn.results
 
 
 def test_a_failing_policy_is_named_and_leaves_no_thread(monkeypatch):
-    monkeypatch.setattr("tierstore._replay.passes._LEAST_LOOKUPS_READ_AHEAD", 0)
+    monkeypatch.setattr("tierstore._planning.passes._LEAST_LOOKUPS_READ_AHEAD", 0)
 
     class Faulty(Follower):
         def step(self, epoch):
@@ -267,6 +267,6 @@ def test_rows_that_do_not_fit_are_refused_at_once(tmp_path):
 
 
 def test_page_metadata_that_does_not_fit_is_refused_at_once(monkeypatch):
-    monkeypatch.setattr("tierstore._replay.passes.available_memory_bytes", lambda: 1000)
+    monkeypatch.setattr("tierstore._planning.passes.available_memory_bytes", lambda: 1000)
     with pytest.raises(MemoryError, match="--page-rows"):
         dry(small_trace())

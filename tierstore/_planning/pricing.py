@@ -7,10 +7,10 @@ import numpy as np
 from tierstore._base.sizes import CACHE_LINE_BYTES
 from tierstore._engine.answers import CheckedMoves
 from tierstore._engine.engine import Traffic
-from tierstore._replay.cost_model import CostModel, EpochCost, Floats, by_table_and_tier
-from tierstore._replay.drives import DriveReads
-from tierstore._replay.scenario import Scenario
-from tierstore._replay.steps import Ints, Picks, Step
+from tierstore._planning.cost_model import CostModel, EpochCost, Floats, by_table_and_tier
+from tierstore._planning.drives import DriveReads
+from tierstore._planning.scenario import Scenario
+from tierstore._planning.steps import Ints, Picks, Step
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from tierstore._base.errors import InvalidValueError
 from tierstore._engine.engine import EpochReport
 from tierstore._engine.protocol import Layout
-from tierstore._replay.cost_model import EpochCost, Floats
-from tierstore._replay.pricing import Work
-from tierstore._replay.queueing import Demand, Server
-from tierstore._replay.results import (
+from tierstore._planning.cost_model import EpochCost, Floats
+from tierstore._planning.pricing import Work
+from tierstore._planning.queueing import Demand, Server
+from tierstore._planning.results import (
     Half,
     Measured,
     Modelled,
@@ -20,8 +20,8 @@ from tierstore._replay.results import (
     PolicyResult,
     Timeline,
 )
-from tierstore._replay.scenario import Scenario
-from tierstore._replay.steps import Step
+from tierstore._planning.scenario import Scenario
+from tierstore._planning.steps import Step
 
 _STRETCHES = 120
 

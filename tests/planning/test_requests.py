@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from tests.replay.helpers import recording, small_trace, trace_of
+from tests.planning.helpers import recording, small_trace, trace_of
 from tierstore._base.shapes import table_shape
-from tierstore._replay.drives import Buffer
+from tierstore._planning.drives import Buffer
 from tierstore.hardware import Curve, Flash, Profile, load_profile
 
 DRAM = Curve(name="dram", bandwidth_gb_per_s=[100], latency_ns=[100])

@@ -3,10 +3,7 @@
 from tierstore._base.sizes import format_size
 from tierstore._planning.choices import Choice
 from tierstore._planning.planner import Plan
-from tierstore._planning.store_call import exact_size
-from tierstore._planning.trials import Trial
-from tierstore._replay.scenario import FLASH_NAMES
-from tierstore._reports.document import (
+from tierstore._planning.reports.document import (
     Chart,
     Document,
     Grid,
@@ -17,7 +14,7 @@ from tierstore._reports.document import (
     milliseconds,
     percent,
 )
-from tierstore._reports.parts import (
+from tierstore._planning.reports.parts import (
     fullest,
     list_settings,
     load_line,
@@ -27,6 +24,9 @@ from tierstore._reports.parts import (
     trace_line,
     trial_label,
 )
+from tierstore._planning.scenario import FLASH_NAMES
+from tierstore._planning.store_call import exact_size
+from tierstore._planning.trials import Trial
 
 _SPOKEN = {"dram": "DRAM", "cxl": "CXL memory"}
 # Another machine is pointed out if it would save this much of the recommended one's cost.

@@ -13,9 +13,9 @@ import numpy as np
 
 from tierstore._base.jit import jit
 from tierstore._base.sizes import CACHE_LINE_BYTES
-from tierstore._replay.cost_model import Floats
-from tierstore._replay.load import ARRIVALS, Load
-from tierstore._replay.pricing import Work
+from tierstore._planning.cost_model import Floats
+from tierstore._planning.load import ARRIVALS, Load
+from tierstore._planning.pricing import Work
 from tierstore.hardware import Flash, Profile
 
 # An arrival takes its work from among this many neighbouring picks. That keeps the phases of a

@@ -13,8 +13,8 @@ from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import EpochReport, LatencySource
 from tierstore._engine.protocol import Layout, Policy
 from tierstore._memory.linux import available_memory_bytes
-from tierstore._replay.scenario import Scenario
-from tierstore._replay.steps import Step
+from tierstore._planning.scenario import Scenario
+from tierstore._planning.steps import Step
 from tierstore._store import internal
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier

@@ -16,12 +16,12 @@ from tierstore._engine.engine import DryMover, Engine, EpochReport, LatencySourc
 from tierstore._engine.protocol import Layout
 from tierstore._memory.linux import available_memory_bytes
 from tierstore._pipeline import Pipeline
-from tierstore._replay.contenders import Contender
-from tierstore._replay.ledger import Entry, Ledger
-from tierstore._replay.pricing import Pricing
-from tierstore._replay.results import PolicyResult
-from tierstore._replay.scenario import Scenario
-from tierstore._replay.steps import Reads, Step, to_steps
+from tierstore._planning.contenders import Contender
+from tierstore._planning.ledger import Entry, Ledger
+from tierstore._planning.pricing import Pricing
+from tierstore._planning.results import PolicyResult
+from tierstore._planning.scenario import Scenario
+from tierstore._planning.steps import Reads, Step, to_steps
 from tierstore.policies import Policy, Static
 
 # Deep enough to hide the pause at each block of a file, and a fixed cost in memory.

@@ -16,7 +16,7 @@ from tierstore._base.errors import (
     TierStoreError,
     UnknownNameError,
 )
-from tierstore._replay.inputs import as_list, as_mapping
+from tierstore._planning.inputs import as_list, as_mapping
 from tierstore.hardware import Profile
 from tierstore.policies import Policy, make_policy
 

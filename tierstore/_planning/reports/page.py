@@ -6,8 +6,8 @@ from pathlib import Path
 import jinja2
 
 from tierstore._base.files import explained, replacing
-from tierstore._reports.document import Document, Grid, printable
-from tierstore._reports.plots import Painter
+from tierstore._planning.reports.document import Document, Grid, printable
+from tierstore._planning.reports.plots import Painter
 
 
 def write_page(document: Document, path: Path) -> None:

@@ -6,14 +6,14 @@ from typing import Any
 
 from tierstore._base.checks import check_bool
 from tierstore._base.sizes import format_size
-from tierstore._replay.contenders import Contender, Options, PolicySources, name_contenders
-from tierstore._replay.inputs import Progress, TraceSource, as_trace, check_progress
-from tierstore._replay.passes import check_dry_fits, run_pass
-from tierstore._replay.real import RealStage, check_real_fits
-from tierstore._replay.results import PolicyResult, Replay, TierSummary, TraceSummary
-from tierstore._replay.scenario import Scenario
-from tierstore._replay.settings import Settings, also_takes, parameters
-from tierstore._replay.steps import read_epochs
+from tierstore._planning.contenders import Contender, Options, PolicySources, name_contenders
+from tierstore._planning.inputs import Progress, TraceSource, as_trace, check_progress
+from tierstore._planning.passes import check_dry_fits, run_pass
+from tierstore._planning.real import RealStage, check_real_fits
+from tierstore._planning.results import PolicyResult, Replay, TierSummary, TraceSummary
+from tierstore._planning.scenario import Scenario
+from tierstore._planning.settings import Settings, also_takes, parameters
+from tierstore._planning.steps import read_epochs
 from tierstore.traces import Trace, generate
 
 DEFAULT_POLICIES = ("static", "frequency", "cxl-aware")

@@ -11,10 +11,10 @@ from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import format_size, parse_size, round_up
 from tierstore._engine.layouts import build_layout
 from tierstore._engine.protocol import Layout
-from tierstore._replay.drives import Buffer
-from tierstore._replay.inputs import as_mapping, shapes_of
-from tierstore._replay.load import Load
-from tierstore._replay.settings import Settings, Size
+from tierstore._planning.drives import Buffer
+from tierstore._planning.inputs import as_mapping, shapes_of
+from tierstore._planning.load import Load
+from tierstore._planning.settings import Settings, Size
 from tierstore.hardware import Curve, Flash, Profile, load_profile
 from tierstore.traces import Trace
 
