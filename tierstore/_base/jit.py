@@ -11,6 +11,7 @@ import inspect
 import logging
 import os
 import pickle
+import re
 import sys
 import uuid
 from collections.abc import Callable
@@ -32,8 +33,7 @@ _INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_OPTIONS}
 def jit(function: Callable[..., Any]) -> Any:
     """Compile `function` at its first call, to run without the GIL, and cache it on disk.
 
-    It may call compiled code from its own folder and from ``_base``: a change to either
-    invalidates the cache.
+    A change to its module, or to one of the package's that it imports, invalidates the cache.
     """
     return _cached(numba.njit(**_OPTIONS)(function), function)
 
@@ -73,7 +73,7 @@ class _Cache(NullCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._source = function, Path(inspect.getfile(function))
         # Now, since the files may be replaced while the process runs the code that it imported.
-        self._sources = _source_digest(self._source.parent), _source_digest(Path(__file__).parent)
+        self._sources = _source_digest(function.__module__)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         for path in self._paths(sig, target_context.codegen()):
@@ -135,5 +135,24 @@ def _digest(content: bytes) -> bytes:
 
 
 @functools.cache
-def _source_digest(folder: Path) -> str:
-    return _digest(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hex()
+def _source_digest(name: str) -> str:
+    """Return a digest of a module and of all that it imports, however indirectly."""
+    found, waiting = {}, [name]
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found[name], imported = _read_module(name)
+            waiting += imported
+    return _digest(b"".join(found[name] for name in sorted(found))).hex()
+
+
+@functools.cache
+def _read_module(name: str) -> tuple[bytes, list[str]]:
+    """Return a module's digest, and the modules of this package or its folder that it imports."""
+    module = sys.modules[name]
+    path = Path(inspect.getfile(module))
+    source = path.read_bytes()
+    names = re.findall(r"^from ([\w.]+) import ", source.decode(), re.MULTILINE)
+    if path.stem != "__init__":  # a package has whichever of its modules happen to be loaded
+        names += [value.__name__ for value in vars(module).values() if inspect.ismodule(value)]
+    ours = (n for n in names if n.startswith("tierstore.") or path.with_name(f"{n}.py").exists())
+    return _digest(source), [n for n in ours if n in sys.modules]
