@@ -154,3 +154,8 @@ def test_merged_counts_equal_the_counts_of_the_whole(parts):
     assert merged.pages.tolist() == sorted(set(whole))
     assert merged.counts.tolist() == [whole.count(page) for page in merged.pages]
     assert merged.lookups == len(whole)
+
+
+def test_pages_past_32_bits_are_counted_apart():
+    counts = count_pages(np.array([2**32 + 5, 5, 2**32 + 5]))
+    assert (counts.pages.tolist(), counts.counts.tolist()) == ([5, 2**32 + 5], [1, 2])

@@ -51,6 +51,15 @@ class FloatFormat:
         return np.ascontiguousarray(packed).view(self.element).astype(np.float32)
 
 
+class ByteFormat(FloatFormat):
+    """Rows whose meaning the store does not know. As numbers, their bytes are 0 to 255."""
+
+    def encode(self, values: NDArray[Any]) -> tuple[Packed, NDArray[np.bool_]]:
+        """Return the stored rows, and for each whether the format could not hold it."""
+        stored, _ = super().encode(values)
+        return stored, (stored != values).any(axis=1)
+
+
 @dataclass(frozen=True)
 class QuantisedFormat:
     """Rows of small unsigned integers with a scale and a bias of their own."""
@@ -181,6 +190,7 @@ FORMATS: dict[str, RowFormat] = {
     "int8": QuantisedFormat("int8", 8, np.dtype(np.float32)),
     "int4": QuantisedFormat("int4", 4, np.dtype(np.float16)),
     "fp8": FP8,
+    "bytes": ByteFormat("bytes", "uint8", 1),
 }
 
 

@@ -155,6 +155,12 @@ def copy_bytes(builder: Any, target: Any, source: Any, size: Any) -> None:
     cgutils.raw_memcpy(builder, pointer(builder, target, I8), pointer(builder, source, I8), size, 1)
 
 
+@primitive(_void(_int, _int))
+def clear_bytes(builder: Any, target: Any, size: Any) -> None:
+    """Fill a range with zeros."""
+    cgutils.memset(builder, pointer(builder, target, I8), size, 0)
+
+
 @primitive(_int(_int))
 def allocate_bytes(builder: Any, size: Any) -> Any:
     """Return the address of memory from the C heap, or 0. It raises nothing, as NumPy would."""

@@ -22,8 +22,9 @@ def count_pages(
     sampled_pages: NDArray[np.integer[Any]], lookups: int | None = None, sample_rate: float = 1.0
 ) -> PageCounts:
     """Count the page numbers of sampled ids. By default they are all the lookups."""
-    # Page numbers fit 32 bits, and those sort about twice as fast as 64.
-    pages, counts = np.unique(sampled_pages.astype(np.uint32, copy=False), return_counts=True)
+    if sampled_pages.max(initial=0) < 1 << 32:  # these sort twice as fast, in half the memory
+        sampled_pages = sampled_pages.astype(np.uint32, copy=False)
+    pages, counts = np.unique(sampled_pages, return_counts=True)
     lookups = sampled_pages.size if lookups is None else lookups
     return PageCounts(pages.astype(np.int64), counts, lookups, sample_rate)
 

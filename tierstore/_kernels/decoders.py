@@ -164,6 +164,12 @@ def _fp8(builder: Any, row: Any, dim: Any) -> Decoder:
     return decode
 
 
+def _bytes(builder: Any, row: Any, dim: Any) -> Decoder:
+    return lambda column, lanes: builder.uitofp(
+        _load(builder, row, column, I8, lanes), ir.VectorType(F32, lanes)
+    )
+
+
 DECODERS: dict[str, Callable[[Any, Any, Any], Decoder]] = {
     "fp32": _fp32,
     "fp16": _fp16,
@@ -171,4 +177,5 @@ DECODERS: dict[str, Callable[[Any, Any, Any], Decoder]] = {
     "int8": _int8,
     "int4": _int4,
     "fp8": _fp8,
+    "bytes": _bytes,
 }

@@ -277,7 +277,7 @@ def _run_small(
     offset_count: int,
     bags: int,
     out: int,
-    dim: int,
+    out_stride: int,
 ) -> int:
     """Run `_start` on one thread for one feature. Fewer arguments are passed sooner.
 
@@ -287,7 +287,7 @@ def _run_small(
     # fmt: off
     return _start(
         no, store, feature, one, ids, count, id_bytes, offsets, offset_count, id_bytes, bags, one,
-        no, out, 4 * dim, no, no, one, no, no, no,
+        no, out, out_stride, no, no, one, no, no, no,
     )
     # fmt: on
 

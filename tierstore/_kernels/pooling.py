@@ -12,16 +12,19 @@ from tierstore._base.jit import c_function, inline
 from tierstore._base.raw import (
     atomic_add,
     caller,
+    clear_bytes,
+    copy_bytes,
     fence,
     load_f32,
     load_i64,
     rarely,
+    stack_words,
 )
-from tierstore._base.sizes import CACHE_LINE_BYTES
+from tierstore._base.sizes import CACHE_LINE_BYTES, MAX_BYTES
 from tierstore._kernels.bursts import IN_BURSTS
 from tierstore._kernels.decoders import has_feature
 from tierstore._kernels.fetching import Fetcher, request_row, rest_ahead
-from tierstore._kernels.locating import new_locator
+from tierstore._kernels.locating import BLOCK_IDS, locate_block, new_locator
 from tierstore._kernels.records import (
     BAD_INPUT,
     MAX,
@@ -38,7 +41,7 @@ from tierstore._kernels.steady import STEADY
 from tierstore._kernels.vectors import Width, primitives
 
 _TALLY_BYTES, _READ, _SKIPPED = TALLY.itemsize, 0, 8
-_call = caller(5)
+_call, _new_block = caller(5), stack_words(BLOCK_IDS)
 FETCHER = STEADY if has_feature("avx512f") else IN_BURSTS
 
 
@@ -63,9 +66,40 @@ def call_loop(call_address: int, index: int, first_bag: int, last_bag: int, span
     that bag's result holds the sum so far, and the next span goes on from it.
     """
     call = call_at(call_address, 0)
-    table = feature_at(call.features, index).table
-    loop = load_i64(store_at(call.store, 0).kernels + 8 * table)
+    store, feature = store_at(call.store, 0), feature_at(call.features, index)
+    loop = store.copy if feature.copies else load_i64(store.kernels + 8 * feature.table)
     return _call(loop, call_address, index, first_bag, last_bag, span)
+
+
+@functools.cache
+def compiled_copy() -> Any:
+    """Return `copy_rows` as a C function."""
+    return c_function(copy_rows)
+
+
+def copy_rows(call_address: int, index: int, first: int, stop: int, span_address: int) -> int:
+    """Do as a pooling loop for a gather, but copy each row as it is stored."""
+    call, located = call_at(call_address, 0), 0
+    store, feature = store_at(call.store, 0), feature_at(call.features, index)
+    if span_address:
+        span = span_at(span_address, 0)
+        first, stop = span.position, span.position + span.count
+        located, span.bag = span.addresses - 8 * first, stop
+    block, skipped = _new_block(), 0
+    locator = new_locator(call, feature, stop, block, located, (0, MAX_BYTES))
+    for position in range(first, stop, BLOCK_IDS):
+        skipped += locate_block(locator, position, block)
+        for lane in range(BLOCK_IDS):
+            request_row(load_i64(block + 8 * lane), locator.row_bytes)
+        for lane in range(min(BLOCK_IDS, stop - position)):
+            row, out = load_i64(block + 8 * lane), call.out + (position + lane) * call.out_stride
+            if row == block:
+                clear_bytes(out, locator.row_bytes)
+            else:
+                copy_bytes(out, row, locator.row_bytes)
+    atomic_add(call.tallies + _READ, stop - first - skipped)
+    atomic_add(call.tallies + _SKIPPED, skipped)
+    return BAD_INPUT if skipped and not (store.skip_out_of_range or feature.is_keyed) else OK
 
 
 def pooling_loop(

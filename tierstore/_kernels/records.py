@@ -18,6 +18,7 @@ OK, BAD_INPUT, STORE_CLOSED, NO_MEMORY = range(4)
 STORE = int_record(
     "readers page_tables "
     "kernels "  # for each table, the address of its pooling loop
+    "copy "  # the address of the loop that copies stored rows
     "skip_out_of_range "
     "buffers buffer_count "
     "keyed probe "  # a KEYED for each table, and the address of the function that probes an index
@@ -27,7 +28,7 @@ KEYED = int_record(
     "index "  # 0 for a table that has no keys
     "stand_in raises"  # the row of an unknown key, or a negative one; and whether it is an error
 )
-FEATURE = int_record("table mode padding column is_keyed")
+FEATURE = int_record("table mode padding column is_keyed copies")
 CALL = int_record(
     "status parts_done "  # first, since atomics find them by address
     "store features feature_count "

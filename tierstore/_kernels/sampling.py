@@ -13,14 +13,13 @@ from numpy.typing import NDArray
 from tierstore._base.entries import page_table_at
 from tierstore._base.jit import inline, jit
 from tierstore._base.raw import (
-    I32,
-    acquire_u32,
     copy_bytes,
+    load_i64,
     pointer,
     primitive,
     release_i64,
     sleep_us,
-    store_i32,
+    store_word,
     thread_hash,
     try_claim,
     yield_cpu,
@@ -68,7 +67,7 @@ def _halve(buffer: Any, pages: int) -> None:
     random = buffer.random
     for index in range(buffer.count):
         random = _next_random(random)
-        store_i32(pages + 4 * index, acquire_u32(pages + 4 * (2 * index + (random < 0))))
+        store_word(pages + 8 * index, load_i64(pages + 8 * (2 * index + (random < 0))))
     buffer.random = random
     buffer.rate /= 2
 
@@ -81,7 +80,6 @@ def _note_block(
     rows, padding, first_page, page_shift = (splat(builder, value, BLOCK_IDS) for value in table)
     block = load_ids(builder, ids, id_bytes, position, constant(ir.IntType(1), BLOCK_IDS, 1))
     pages = builder.add(first_page, builder.lshr(block, page_shift))
-    pages = builder.trunc(pages, ir.VectorType(I32, BLOCK_IDS))
     builder.store(pages, pointer(builder, target, pages.type), align=4)
     has_row = builder.and_(
         builder.icmp_unsigned("<", block, rows), builder.icmp_signed("!=", block, padding)
@@ -114,13 +112,13 @@ def _sample(call: Any, buffer: Any, pages: int, count: int, room: int, run_ids: 
             start = first + (skip >> _FRACTION_BITS) * run_ids
             run_stop = min(start + run_ids, stop)
             if min(run_stop - start, room - count) >= BLOCK_IDS and _note_block(
-                ids, id_bytes, start, pages + 4 * count, rows, padding, first_page, page_shift
+                ids, id_bytes, start, pages + 8 * count, rows, padding, first_page, page_shift
             ):
                 start, count = start + BLOCK_IDS, count + BLOCK_IDS
             for position in range(start, run_stop):
                 row_id = load_index(ids, id_bytes, position)
                 if in_range(row_id, rows) and row_id != padding and count < room:
-                    store_i32(pages + 4 * count, first_page + (row_id >> page_shift))
+                    store_word(pages + 8 * count, first_page + (row_id >> page_shift))
                     count += 1
             random = _next_random(random)
             skip += (1 << _FRACTION_BITS) + (spread * (random >> 49 & 0x7FFF) >> 15)
@@ -160,7 +158,7 @@ def observe(call: Any) -> None:
 
 
 @jit
-def drain_buffer(address: int, pages: NDArray[np.uint32], next_rate: float) -> Any:
+def drain_buffer(address: int, pages: NDArray[np.int64], next_rate: float) -> Any:
     """Empty a buffer into `pages`. Returns their number, the buffer's lookups, and its rate.
 
     A buffer that stays locked is passed over: its process may be stopped or dead.
@@ -173,7 +171,7 @@ def drain_buffer(address: int, pages: NDArray[np.uint32], next_rate: float) -> A
         sleep_us(_PAUSE_US)
     buffer = buffer_at(address, 0)
     drained = buffer.count, buffer.lookups, buffer.rate
-    copy_bytes(pages.ctypes.data, address + buffer.pages, 4 * buffer.count)
+    copy_bytes(pages.ctypes.data, address + buffer.pages, 8 * buffer.count)
     buffer.count = buffer.lookups = 0
     if next_rate != buffer.rate:
         buffer.skip = int(buffer.skip * min(buffer.rate / next_rate, 1))

@@ -67,10 +67,16 @@ class Generation:
         """Return the pooled rows of a ``lookup`` with no weights."""
         return self.pool(features, requests.bag_request(ids, offsets, None, has_last))
 
-    def gather(self, features: Features, ids: NDArray[Any], given: object) -> NDArray[np.float32]:
+    def gather(
+        self, features: Features, ids: NDArray[Any], given: object, out: NDArray[Any] | None
+    ) -> NDArray[Any]:
         """Return the row of each id, in the shape of the ids."""
-        rows = self.pool(features, requests.gather_request(ids, given))
-        return rows.reshape(*ids.shape, features.width)
+        request, width = requests.gather_request(ids, given), features.width
+        if out is None:
+            return self.pool(features, request).reshape(*ids.shape, width)
+        matrix = requests.check_out(requests.gather_out(out, ids, width), request, width, out.dtype)
+        matrix[...] = self.pool(features, request)
+        return out
 
     def retire(self) -> None:
         """Turn new calls away, and wait for those that are running."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tierstore._base.errors import TierStoreError
 from tierstore._keys.given import read_keys
-from tierstore._store.requests import bag_request, batch_request
+from tierstore._store.requests import bag_request, batch_request, out_array
 
 
 class Calls:
@@ -106,12 +106,20 @@ class Calls:
                 if not self._should_retry(reader, error):
                     raise
 
-    def gather(self, table: str, ids: Any) -> NDArray[np.float32]:
-        """Return rows unpooled, in shape ``ids.shape + (dim,)``. A skipped id gives zeros."""
+    def gather(self, table: str, ids: Any, *, out: Any = None) -> NDArray[Any]:
+        """Return rows unpooled, in shape ``ids.shape + (dim,)``. A skipped id gives zeros.
+
+        The result is float32. `out` is an array of that shape to write to: float32, or the
+        table's own float type, which then gets the stored bits. Bad input leaves it as it was.
+        """
         while True:
             reader = self._reading.reader
             try:
-                return reader.gather(reader.features.for_rows(table), read_keys("ids", ids), ids)
+                if out is None:
+                    features = reader.features.for_rows(table)
+                else:
+                    features = reader.features.for_rows_in(table, (out := out_array(out)).dtype)
+                return reader.gather(features, read_keys("ids", ids), ids, out)
             except TierStoreError as error:
                 if not self._should_retry(reader, error):
                     raise

@@ -47,6 +47,12 @@ def packed_rows(store: Store, table: str, start: int, stop: int) -> Packed:
     return store._handle.read(lambda reader: reader.packed_range(table, start, stop))
 
 
+def gather_stored(store: Store, table: str, ids: Any, out: Packed | None = None) -> Packed:
+    """Do as ``store.gather``, but return each row's stored bytes: ``[*ids.shape, row_bytes]``."""
+    keys = read_keys("ids", ids)
+    return store._handle.read(lambda r: r.gather(r.features.for_stored_rows(table), keys, ids, out))
+
+
 def find_rows(store: Store, table: str, keys: NDArray[np.int64]) -> NDArray[np.int64]:
     """Return the rows that keys of a keyed table have now, or -1."""
 

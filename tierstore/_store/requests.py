@@ -122,19 +122,37 @@ def gather_request(ids: NDArray[Any], given: object) -> Request:
     return Request(ids.ravel(), NO_OFFSETS, ids.size, 1, NO_WEIGHTS, given, sample_bags)
 
 
-def check_out(out: object, request: Request, width: int) -> NDArray[np.float32]:
-    """Return ``out`` as an array that the kernel may write a result into."""
+def out_array(out: object) -> NDArray[Any]:
+    """Return ``out`` as an array on the same memory."""
     if not isinstance(out, np.ndarray) and not hasattr(out, "detach"):
         raise InvalidTypeError(f"out must be an array or a CPU tensor, not {type(out).__name__}")
-    array = as_array("out", out)
-    if array.dtype != _FLOAT32:
-        raise InvalidTypeError(f"out must be float32, not {array.dtype}")
+    return as_array("out", out)
+
+
+def gather_out(out: NDArray[Any], ids: NDArray[Any], width: int) -> NDArray[Any]:
+    """Return the ``out`` of a gather as a matrix on the same memory, with a row for each id."""
+    if out.shape != (*ids.shape, width):
+        raise InvalidValueError(f"out must have shape {(*ids.shape, width)}, not {out.shape}")
+    matrix = out.reshape(ids.size, width)
+    if ids.size and not np.may_share_memory(matrix, out):
+        raise InvalidValueError("out must have its rows evenly spaced: pass a contiguous array")
+    return matrix
+
+
+def check_out(
+    out: object, request: Request, width: int, element: np.dtype[Any] = _FLOAT32
+) -> NDArray[Any]:
+    """Return ``out`` as an array that the kernel may write a result into."""
+    array, size = out_array(out), element.itemsize
+    if array.dtype != element:
+        raise InvalidTypeError(f"out must be {element}, not {array.dtype}")
     if array.shape != (request.bags, width):
         raise InvalidValueError(f"out must have shape {(request.bags, width)}, not {array.shape}")
     flags = array.flags
     if not flags.writeable:
         raise InvalidValueError("out is read-only")
-    rows_are_whole = flags.c_contiguous or (array.strides[1] == 4 and array.strides[0] >= 4 * width)
+    row_step, step = array.strides
+    rows_are_whole = flags.c_contiguous or (step == size and row_step >= size * width)
     if not (rows_are_whole and flags.aligned):
         raise InvalidValueError(
             "out must be aligned, with each row contiguous and apart from the rest"

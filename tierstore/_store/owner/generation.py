@@ -38,8 +38,8 @@ from tierstore._store.segment.view import View
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier, has_homes, open_backing
 
-# Two for each CPU, so that a thread seldom finds its own taken. Many processes need fewer each.
-_MOST_BUFFERS, _MOST_SHARED_BUFFERS = 64, 8
+# One for each CPU, and at least the two that a thread may fill. Many processes need fewer each.
+_MOST_BUFFERS, _MOST_SHARED_BUFFERS = 32, 4
 
 
 @dataclass
@@ -105,7 +105,7 @@ class Generation:
                 homes=files.layout if files else None,
                 files=files.whereabouts() if files else (),
                 sample_rate=options.sample_rate,
-                buffer_count=min(2 * len(linux.allowed_cpus()), most_buffers),
+                buffer_count=min(max(len(linux.allowed_cpus()), 2), most_buffers),
             )
             self.view: View = View(manifest, self._new_segment(manifest), files)
             self.reader = setting.reading.new_reader(self.view)

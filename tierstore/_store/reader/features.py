@@ -7,7 +7,7 @@ import numpy as np
 
 from tierstore._base.checks import check_choice
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
-from tierstore._base.formats import FORMATS
+from tierstore._base.formats import FORMATS, FloatFormat
 from tierstore._base.raw import address_of
 from tierstore._base.sizes import CACHE_LINE_BYTES
 from tierstore._kernels.records import FEATURE, MODES, NO_PADDING
@@ -15,12 +15,16 @@ from tierstore._store.requests import TableInfo, check_table_name
 from tierstore._store.table import check_padding
 
 _MOST_REMEMBERED = 4096
+_FLOAT32, _UINT8 = np.dtype(np.float32), np.dtype(np.uint8)
 UNPADDED: Any = object()
 """A ``padding_idx`` that pools every id, where None would leave out the table's own."""
 
 
 class Features:
-    """A ``FEATURE`` record for each of `names`, side by side in the result."""
+    """A ``FEATURE`` record for each of `names`, side by side in the result.
+
+    With `copied_as`, the one feature's rows are copied as they are stored, into that type.
+    """
 
     def __init__(
         self,
@@ -28,13 +32,13 @@ class Features:
         names: Sequence[str],
         modes: Sequence[str],
         paddings: Sequence[int | None],
+        copied_as: np.dtype[Any] | None = None,
     ) -> None:
         self.names, self.modes = tuple(names), tuple(modes)
         self.count = len(names)
         indices = {name: index for index, name in enumerate(tables)}
         infos = [tables[name] for name in names]
         columns = np.cumsum([0, *(info.dim for info in infos)])
-        self.width = int(columns[-1])
         self.records = np.zeros(len(names), FEATURE)
         self.records["table"], self.records["column"] = (
             [indices[name] for name in names],
@@ -46,6 +50,10 @@ class Features:
         self.has_keys = bool(self.records["is_keyed"].any())
         self.address = address_of(self.records)
         row_bytes = np.array([FORMATS[info.dtype].row_bytes(info.dim) for info in infos])
+        self.records["copies"] = copied_as is not None
+        self.element = _FLOAT32 if copied_as is None else copied_as
+        self.result_bytes = int(4 * columns[-1] if copied_as is None else row_bytes[0])
+        self.width = self.result_bytes // self.element.itemsize
         # A lookup costs its row, and about a line for its entry and for a row that straddles.
         self.cost_bytes = row_bytes + CACHE_LINE_BYTES
         self.mean_cost_bytes = int(self.cost_bytes.mean())
@@ -93,8 +101,22 @@ class FeatureCache:
             return self._for_rows[name]
         except (KeyError, TypeError):
             pass
-        features = self._single(check_table_name(name, self._tables), "max", None)
-        return self._for_rows.setdefault(name, features)
+        return self._for_rows.setdefault(name, self.for_rows_in(name, _FLOAT32))
+
+    def for_rows_in(self, name: object, element: np.dtype[Any]) -> Features:
+        """Return the one feature of a ``gather`` into an array of this type."""
+        name = check_table_name(name, self._tables)
+        stored = FORMATS[self._tables[name].dtype]
+        own = stored.element if isinstance(stored, FloatFormat) else _FLOAT32
+        if element not in (own, _FLOAT32):
+            allowed = "float32" if own == _FLOAT32 else f"float32 or {own}"
+            raise InvalidTypeError(f"out must be {allowed} for table {name!r}, not {element}")
+        copies = isinstance(stored, FloatFormat) and element == own
+        return self._single(name, "max", None, own if copies else None)
+
+    def for_stored_rows(self, name: object) -> Features:
+        """Return the one feature of a gather of rows as bytes, in any format."""
+        return self._single(check_table_name(name, self._tables), "max", None, _UINT8)
 
     def for_batch(self, names: Iterable[str] | None) -> Features:
         """Return the features of a ``lookup_batch``."""
@@ -112,10 +134,13 @@ class FeatureCache:
         modes, paddings = [info.mode for info in infos], [info.padding_idx for info in infos]
         return self._remember(names, Features(self._tables, names, modes, paddings))
 
-    def _single(self, name: str, mode: str, padding: int | None) -> Features:
-        key = Features, name, mode, padding  # unlike any tuple of names
-        known = self._known.get(key)
-        return known or self._remember(key, Features(self._tables, [name], [mode], [padding]))
+    def _single(
+        self, name: str, mode: str, padding: int | None, copied_as: np.dtype[Any] | None = None
+    ) -> Features:
+        key = Features, name, mode, padding, copied_as  # unlike any tuple of names
+        return self._known.get(key) or self._remember(
+            key, Features(self._tables, [name], [mode], [padding], copied_as)
+        )
 
     def _remember(self, key: Any, features: Features) -> Features:
         if len(self._known) >= _MOST_REMEMBERED:

@@ -14,7 +14,7 @@ from tierstore._kernels.driver import (
     compiled_driver,
     scratch_words,
 )
-from tierstore._kernels.pooling import Variant, compiled_loop
+from tierstore._kernels.pooling import Variant, compiled_copy, compiled_loop
 from tierstore._kernels.records import NO_MEMORY, STORE, STORE_CLOSED
 from tierstore._kernels.staging import compiled_staging
 from tierstore._kernels.vectors import width_of
@@ -30,10 +30,11 @@ from tierstore._store.requests import (
     bag_request,
     check_out,
     find_fault,
+    gather_out,
     gather_request,
 )
 from tierstore._store.segment.keyed import unknown_key
-from tierstore._store.segment.sampler import FixedRateSampler, Sampler
+from tierstore._store.segment.sampler import Sampler
 from tierstore._store.segment.view import View
 
 _INT32, _INT64, _FLOAT32 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.float32)
@@ -63,7 +64,7 @@ class Lookups:
         """Called when a lookup has succeeded, with rows in place of keys."""
         self._stage_error: Callable[[int], Exception] | None = None
         self._tables, self._memory = tables, memory
-        self._keeper = sampler if isinstance(sampler, FixedRateSampler) else None
+        self._sampler = sampler
         self._skips = options.out_of_range == "skip"
         self._always_splits = options.pin and options.threading == "table"
         self._splitter = Splitter(options.threading, len(tables))
@@ -76,6 +77,7 @@ class Lookups:
             "readers": memory.readers.address,
             "page_tables": memory.page_tables.address,
             "kernels": address_of(self._loops),
+            "copy": compiled_copy().address,
             "keyed": address_of(memory.keys.records),
             "probe": compiled_probe().address if memory.keys.size_bytes else 0,
             "skip_out_of_range": self._skips,
@@ -85,18 +87,18 @@ class Lookups:
             self._record[name] = value
         self._address = address_of(self._record)
 
-    def pool(self, features: Features, request: Request, out: object = None) -> NDArray[np.float32]:
+    def pool(self, features: Features, request: Request, out: object = None) -> NDArray[Any]:
         """Return the pooled rows: ``[bags, features.width]``."""
         ids, offsets, bags, bag_size, weights, _, _ = request
-        count, out_stride = len(ids), 4 * features.width
+        count, out_stride = len(ids), features.result_bytes
         work_bytes = count * features.mean_cost_bytes + bags * out_stride
         if out is not None:
-            result = check_out(out, request, features.width)
+            result = check_out(out, request, features.width, features.element)
             out_stride = result.strides[0]
         elif work_bytes < LEAST_REUSED_BYTES:
-            result = np.empty((bags, features.width), _FLOAT32)
+            result = np.empty((bags, features.width), features.element)
         else:
-            result = self.results.new(bags, features.width)
+            result = self.results.new(bags, features.width, features.element)
         for hook in self.before:
             hook(features, request)
         threads, parts, owners = 0, 1, None
@@ -106,8 +108,7 @@ class Lookups:
                 split := self._splitter.split(features, request, work_bytes, most_threads)
             ):
                 threads, parts, owners = split
-        keeper = self._keeper
-        kept = np.empty(count, np.uint32) if keeper and keeper.fixed_rate else None
+        kept = np.empty(count, _INT64) if self._sampler.keeps else None
         scratch = _NO_SCRATCH
         if threads or kept is not None or features.count > STACK_FEATURES:
             scratch = np.zeros(scratch_words(features.count, parts), _INT64)
@@ -142,8 +143,8 @@ class Lookups:
             status = self._driver.finish(scratch)
         if status:
             raise self._error(status, features, request)
-        if keeper and kept is not None:
-            keeper.keep(kept[: scratch[KEPT_COUNT_WORD]])
+        if kept is not None:
+            self._sampler.keep(kept[: scratch[KEPT_COUNT_WORD]])
         for hook in self.after:
             hook(features, request if rows is None else request._replace(ids=rows))
         return result
@@ -163,11 +164,11 @@ class Lookups:
             and (bags := (starts := len(offsets)) - has_last) > 0
             and self._is_small(features, count := len(ids), bags)
         ):
-            pooled = np.empty((bags, dim := features.width), _FLOAT32)
+            pooled = np.empty((bags, features.width), _FLOAT32)
             # fmt: off
             status = self._driver.run_small(
                 self._address, features.address, id(ids), count, dtype.itemsize,
-                id(offsets), starts, bags, id(pooled), dim,
+                id(offsets), starts, bags, id(pooled), features.result_bytes,
             )
             # fmt: on
             if status:
@@ -175,16 +176,21 @@ class Lookups:
             return pooled
         return self.pool(features, bag_request(ids, offsets, None, has_last))
 
-    def gather(self, features: Features, ids: NDArray[Any], given: object) -> NDArray[np.float32]:
+    def gather(
+        self, features: Features, ids: NDArray[Any], given: object, out: NDArray[Any] | None = None
+    ) -> NDArray[Any]:
         """Return the row of each of some contiguous ids: ``[*ids.shape, features.width]``."""
         count, dim = ids.size, features.width
+        if out is not None:
+            self.pool(features, gather_request(ids, given), gather_out(out, ids, dim))
+            return out
         if not self._is_small(features, count, count):
             return self.pool(features, gather_request(ids, given)).reshape(*ids.shape, dim)
-        rows = np.empty((*ids.shape, dim), _FLOAT32)
+        rows = np.empty((*ids.shape, dim), features.element)
         # fmt: off
         status = self._driver.run_small(
             self._address, features.address, id(ids), count, ids.itemsize,
-            0, 0, count, id(rows), dim,
+            0, 0, count, id(rows), features.result_bytes,
         )
         # fmt: on
         if status:
@@ -217,10 +223,10 @@ class Lookups:
     def _is_small(self, features: Features, ids: int, bags: int) -> bool:
         """Return whether a call may skip `pool`, whose Python would take most of its time."""
         return not (
-            ids * features.mean_cost_bytes + 4 * bags * features.width >= self._small_bytes
+            ids * features.mean_cost_bytes + bags * features.result_bytes >= self._small_bytes
             or self.before
             or self.after
-            or (self._keeper and self._keeper.fixed_rate)
+            or self._sampler.keeps
             or features.has_keys
         )
 

@@ -17,7 +17,7 @@ from tierstore._store.reader.features import FeatureCache
 from tierstore._store.reader.lookups import Lookups
 from tierstore._store.reader.threads import ThreadPool
 from tierstore._store.requests import check_table_name
-from tierstore._store.segment.sampler import new_sampler
+from tierstore._store.segment.sampler import Sampler
 from tierstore._store.segment.view import View
 from tierstore._store.stats import Stats, collect_stats
 
@@ -34,7 +34,7 @@ class Reader:
         self.features = FeatureCache(self.tables)
         slot = view.readers.own
         seed = [options.seed, slot] if slot else options.seed
-        self.sampler = new_sampler(view.buffers, view.manifest, seed)
+        self.sampler = Sampler(view.buffers, view.manifest, seed)
         self.lookups = Lookups(self.tables, view, self.sampler, thread_pool, options)
         self.pool, self.pool_bags = self.lookups.pool, self.lookups.pool_bags
         self.gather = self.lookups.gather

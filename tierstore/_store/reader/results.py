@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import weakref
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,24 +19,24 @@ _KEPT_BLOCKS = 3
 
 
 class Results:
-    """Hands out uninitialised float32 matrices, each its holder's alone."""
+    """Hands out uninitialised matrices, each its holder's alone."""
 
     def __init__(self, model_bytes: int | None = None) -> None:
         """With `model_bytes`, keep only blocks that are small beside the model."""
         self._most_bytes = min(_MOST_BYTES, model_bytes // 512) if model_bytes else _MOST_BYTES
         # The last blocks, each with a weak reference to its result. A callback would be simpler,
         # but Python drops a Ctrl-C that comes during one.
-        self._blocks: collections.deque[tuple[weakref.ref[NDArray[np.float32]], memoryview]]
+        self._blocks: collections.deque[tuple[weakref.ref[NDArray[Any]], memoryview]]
         self._blocks = collections.deque(maxlen=_KEPT_BLOCKS)
 
-    def new(self, rows: int, width: int) -> NDArray[np.float32]:
+    def new(self, rows: int, width: int, element: np.dtype[Any]) -> NDArray[Any]:
         """Return an array of shape ``[rows, width]``."""
-        size_bytes = 4 * rows * width
+        size_bytes = rows * width * element.itemsize
         if not LEAST_REUSED_BYTES <= size_bytes <= self._most_bytes:
-            return np.empty((rows, width), np.float32)
+            return np.empty((rows, width), element)
         block = self._take(size_bytes) or _new_block(size_bytes)
         # Every view that the caller makes keeps `owner` alive.
-        owner = np.frombuffer(block, np.float32, rows * width)
+        owner = np.frombuffer(block, element, rows * width)
         self._blocks.append((weakref.ref(owner), block))
         return owner.reshape(rows, width)
 

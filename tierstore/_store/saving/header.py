@@ -111,7 +111,9 @@ class Header:
     @property
     def version(self) -> int:
         """The oldest version that can hold it."""
-        is_new = any(table.missing or table.shape.dtype == "fp8" for table in self.tables)
+        is_new = any(
+            table.missing or table.shape.dtype in ("fp8", "bytes") for table in self.tables
+        )
         return 2 if is_new or self.hot_pages else 1
 
     def file_map(self, header_bytes: int) -> FileMap:

@@ -21,7 +21,7 @@ class Buffer(NamedTuple):
 
     record: Any
     address: int
-    pages: NDArray[np.uint32]
+    pages: NDArray[np.int64]
 
 
 class Buffers:
@@ -94,6 +94,6 @@ def _payload_dtype(manifest: Manifest) -> np.dtype[Any]:
         [
             ("records", BUFFER, (count,)),
             ("totals", TALLY, (count, len(manifest.tables) + _GAP_TALLIES)),
-            ("pages", np.uint32, (count, BUFFER_PAGES * has_pages(manifest))),
+            ("pages", np.int64, (count, BUFFER_PAGES * has_pages(manifest))),
         ]
     )

@@ -14,7 +14,7 @@ from tierstore._store.requests import TableInfo, shape_of
 from tierstore._store.tier import Tier
 
 MAGIC = b"TIERSHM\0"
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 """Raise it with any change to the manifest, the regions, or a record that lies in them."""
 _PREAMBLE = struct.Struct("<8sII")  # magic, layout version, size of the JSON
 
