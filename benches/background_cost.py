@@ -121,7 +121,7 @@ def paused(store: ts.Store) -> Iterator[None]:
     """Keep the thread that runs a store's epochs occupied."""
     begun, ended = threading.Event(), threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(store._handle.owner("pause").epochs.call, lambda: begun.set() or ended.wait())
+        pool.submit(store._owner_for("pause").epochs.call, lambda: begun.set() or ended.wait())
         begun.wait()
         try:
             yield

@@ -186,7 +186,7 @@ def test_closing_ends_a_reload_and_its_reads(warm, monkeypatch):
 
     with leaving_nothing_open():
         store = ts.Store.open(warm, direct())
-        closer, setting = threading.Thread(target=store.close), store._handle.owner("")._setting
+        closer, setting = threading.Thread(target=store.close), store._owner_for("")._setting
         numbers = before_reads(monkeypatch, close)
         with pytest.raises(ts.TierStoreError, match="closed"):
             store.reload(warm)
@@ -235,7 +235,7 @@ def test_moves_that_meet_a_fault_part_way_hold_up_nothing(folder, monkeypatch, c
 
 def test_a_disk_error(engine, folder):
     with open_store(folder, "own") as store, open("/proc/self/mem", "rb") as failing:
-        descriptor = store._reading.reader.view.homes.reader.descriptor(0)
+        descriptor = store._reader.lookups.segment.homes.reader.descriptor(0)
         good = os.dup(descriptor)
         os.dup2(failing.fileno(), descriptor)  # its first pages give a real EIO
         with pytest.raises(ts.TierStoreError, match=re.escape(f"{folder}: Input")) as caught:

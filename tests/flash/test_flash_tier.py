@@ -169,7 +169,7 @@ def test_hints_that_are_wrong_or_too_many_cost_only_time(folder, in_memory, kind
         for seed in range(30):
             store.prefetch(*batch(seed, 100_000))
         assert np.array_equal(store.lookup_batch(*batch(1)), in_memory.lookup_batch(*batch(1)))
-        assert sum(store._reading.prefetcher._waiting_bytes.copy()) <= 16 << 20
+        assert sum(store._reader.prefetcher._waiting_bytes.copy()) <= 16 << 20
         with pytest.raises(KeyError, match="no table 'c'"):
             store.prefetch([0], [0, 1], tables=["c"])
     assert threading.active_count() == threads and not caplog.records

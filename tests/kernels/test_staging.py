@@ -54,9 +54,9 @@ def tables(modes):
 def staged_store(made, stager, dram="30%", **options):
     tiers = [ts.Tier("dram", dram), ts.Tier("far", in_place=True)]
     with make_store(made, tiers, **options) as store:
-        lookups = store._reading.reader.lookups
+        lookups = store._reader.lookups
         sources = [address_of(table._source) - FAR for table in made.values()]
-        lookups._memory.page_tables.records["source"] = sources
+        lookups.segment.page_tables.records["source"] = sources
         address = ctypes.cast(stager.function, ctypes.c_void_p).value
         lookups.use_stager(address, 0, lambda status: OSError(-status, "staging failed"))
         yield store
@@ -111,5 +111,5 @@ def test_staging_alone_passes_over_bad_ids_and_counts_nothing():
     stager = Stager(2)
     with staged_store(tables(MODES), stager, 0) as store:
         request = batch_request([1, 2, -1, 3, 5, ROWS, 4, 6], [0, 4, 4, 8], None, 3)
-        store._reading.reader.lookups.stage(store._reading.reader.features.for_batch(None), request)
+        store._reader.lookups.stage(store._reader.lookups.features.for_batch(None), request)
         assert (stager.staged_rows, store.stats().lookups) == (5, 0)

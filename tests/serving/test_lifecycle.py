@@ -161,7 +161,7 @@ def test_a_signal_handler_may_close_the_store_at_any_line(tmp_path):
             closes = [None]
             while closes:
                 store = make_store(interval_seconds=0.002, threads=2, threading="batch", pin=True)
-                closes, rows_memory = [], store._reading.reader.view.rows.memory
+                closes, rows_memory = [], store._reader.lookups.segment.rows.memory
                 sys.settrace(close_at_a_new_line)
                 try:
                     job()

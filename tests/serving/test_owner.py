@@ -161,7 +161,7 @@ def test_rows_and_metadata_go_without_the_collector(closed):
     try:
         store = make_store({"t": ROWS}, policy="cxl-aware", interval_seconds=0.001)
         wait_until(lambda: store.gather("t", HOT).any() and store.stats().epochs)
-        engine, view = internal.engine_of(store), store._reading.reader.view
+        engine, view = internal.engine_of(store), store._reader.lookups.segment
         parts = [weakref.ref(part) for part in (engine, engine.policy, view, view.rows.memory)]
         del engine, view
         store = store if closed and not store.close() else None

@@ -41,7 +41,7 @@ def pair(name):
 
 def enter_and_stay(store):
     """Count a reader at a store's gate, as a process that stops in a lookup does."""
-    slots = store._reading.reader.view.readers
+    slots = store._reader.lookups.segment.readers
     slots._gates[slots.own, 1, :2] = 1
     return slots.forget_readers
 
@@ -84,7 +84,7 @@ def test_readers_map_rows_and_page_tables_read_only(pair):
 
     for store, expected in ((owner, "rw-s"), (reader, "r--s")):
         assert permissions(internal.row_address(store, "t", 0)) == expected
-        assert permissions(store._reading.reader.view.page_tables.region.address) == expected
+        assert permissions(store._reader.lookups.segment.page_tables.region.address) == expected
 
 
 def test_attach_takes_only_the_options_of_reading(pair, name):
@@ -161,10 +161,10 @@ def test_another_layout_version_is_refused_by_name(pair, name):
 
 def test_an_idle_reader_lets_go_of_a_replaced_model(pair):
     owner, reader = pair
-    old = os.dup(reader._reading.reader.view.segment.file.fileno())
+    old = os.dup(reader._reader.lookups.segment.regions.file.fileno())
     owner.reload({"t": -ROWS})
-    wait_until(lambda: reader._reading.reader.view.manifest.generation == 1)
-    rows_region = owner._reading.reader.view.rows
+    wait_until(lambda: reader._reader.lookups.segment.manifest.generation == 1)
+    rows_region = owner._reader.lookups.segment.rows
     first_row = internal.row_address(owner, "t", 0) - rows_region.supply.origin
     with pytest.raises(OSError):  # nothing but holes from the rows on
         os.lseek(old, first_row, os.SEEK_DATA)
@@ -212,7 +212,7 @@ def test_a_stopped_reader_holds_up_no_change_and_keeps_its_frames(name, monkeypa
     ):
         usual_bytes = owner.stats().overhead_bytes
         resume, address = enter_and_stay(reader), internal.row_address(reader, "t", 5)
-        view = reader._reading.reader.view.rows
+        view = reader._reader.lookups.segment.rows
         held = view.memory.array(np.float32)[(address - view.address) // 4 :][:16]
         for turn in range(3):
             owner.update("t", np.arange(100_000), rows + turn + 1)

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from tierstore._memory.segment import Supply
+from tierstore._memory.regions import Supply
 
 
 class Backing(Protocol):

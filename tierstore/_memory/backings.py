@@ -11,7 +11,7 @@ from tierstore._base.errors import CapacityError, TierUnavailableError
 from tierstore._base.sizes import HUGE_PAGE_BYTES, MIB, format_size
 from tierstore._memory import linux, topology
 from tierstore._memory.locks import LockFile
-from tierstore._memory.segment import PRIVATE, Supply
+from tierstore._memory.regions import PRIVATE, Supply
 
 # Asking the kernel what is left costs about as much as filling a slab, so one answer is trusted
 # for this many bytes.

@@ -21,7 +21,7 @@ from tierstore._memory.geometry import WAVE_BYTES, Geometry
 from tierstore._memory.limbo import Limbo
 from tierstore._memory.page_table import PageTables
 from tierstore._memory.promotions import Promotions, ReadPages
-from tierstore._memory.segment import Region
+from tierstore._memory.regions import Region
 from tierstore._memory.slots import Slots
 
 _NOTHING = np.zeros(0, np.int64)

@@ -10,7 +10,7 @@ from tierstore._base.entries import IN_PLACE, PAGE_TABLE
 from tierstore._base.raw import address_of
 from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import CACHE_LINE_BYTES, HUGE_PAGE_BYTES, round_up
-from tierstore._memory.segment import Segment
+from tierstore._memory.regions import Regions
 
 _NARROW_ENTRIES = 1 << 32
 
@@ -28,7 +28,7 @@ class PageTables:
 
     def __init__(
         self,
-        segment: Segment,
+        regions: Regions,
         shapes: Sequence[TableShape],
         sources: Sequence[int],
         base: int,
@@ -49,8 +49,8 @@ class PageTables:
         self.records["first_page"] = self.page_offsets[:-1]
         # Entries are read at random, like rows, so they need huge pages as much.
         is_large = self.size_bytes >= HUGE_PAGE_BYTES // 8
-        self.region = segment.region(self.size_bytes + CACHE_LINE_BYTES, huge_pages=is_large)
-        if segment.is_owner:
+        self.region = regions.region(self.size_bytes + CACHE_LINE_BYTES, huge_pages=is_large)
+        if regions.is_owner:
             self.region.allocate(huge_pages=is_large)
         self.records["entries"] += self.region.address
 

@@ -26,7 +26,7 @@ from tierstore._base.readers import (
 from tierstore._base.sizes import round_up
 from tierstore._memory import linux
 from tierstore._memory.locks import LockFile
-from tierstore._memory.segment import Segment
+from tierstore._memory.regions import Regions
 
 MAX_PROCESSES = 512
 OWNER_SLOT = 0
@@ -53,22 +53,22 @@ class Slots:
     The gates are never unmapped while this object lives: a late lookup must find its gate closed.
     """
 
-    def __init__(self, segment: Segment, payload_bytes: int) -> None:
-        count = 1 if segment.file is None else MAX_PROCESSES
+    def __init__(self, regions: Regions, payload_bytes: int) -> None:
+        count = 1 if regions.file is None else MAX_PROCESSES
         header_words = round_up(1 + count, GATE_SHAPE[1])
         gate_words = GATE_SHAPE[0] * GATE_SHAPE[1]
-        control = segment.region(8 * (header_words + count * gate_words), readers_write=True)
+        control = regions.region(8 * (header_words + count * gate_words), readers_write=True)
         self._payload_bytes = round_up(payload_bytes, linux.PAGE_BYTES)
-        self._payload_region = segment.region(count * self._payload_bytes, readers_write=True)
-        if segment.is_owner:
+        self._payload_region = regions.region(count * self._payload_bytes, readers_write=True)
+        if regions.is_owner:
             control.allocate()
         words = control.memory.array(np.int64)
         self._state, self._used = words[:1], words[1:header_words].view(np.int32)[:count]
         self._gates = words[header_words:][: count * gate_words].reshape(count, *GATE_SHAPE)
         self._payloads = self._payload_region.memory.array(np.uint8).reshape(count, -1)
-        self.locks = None if segment.path is None else LockFile(segment.path)
-        self.own = OWNER_SLOT if segment.is_owner else self._find_free()
-        if segment.is_owner and self.locks is not None:
+        self.locks = None if regions.path is None else LockFile(regions.path)
+        self.own = OWNER_SLOT if regions.is_owner else self._find_free()
+        if regions.is_owner and self.locks is not None:
             self.locks.try_lock(OWNER_SLOT)
         # The slot's last holder closed its gate. The system call orders the two steps around it.
         self.reopen()

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NoReturn, Self
 
@@ -10,17 +10,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.checks import check_bool, check_float, check_int
-from tierstore._base.errors import InvalidTypeError, InvalidValueError, TierStoreError
+from tierstore._base.errors import InvalidTypeError, InvalidValueError
 from tierstore._base.files import check_path
+from tierstore._keys.given import read_keys
 from tierstore._shards.choice import Chooser
 from tierstore._shards.fleet import Fleet, Transport
-from tierstore._shards.generation import Generation, RetiredError
+from tierstore._shards.generation import Generation
 from tierstore._shards.loading import ShardSpec, windows_to_deal
 from tierstore._shards.serving import Serving
 from tierstore._shards.stats import Counters, ShardedStats
-from tierstore._store.calls import Calls
 from tierstore._store.options import Options
-from tierstore._store.requests import TableInfo
+from tierstore._store.requests import (
+    TableInfo,
+    bag_request,
+    batch_request,
+    check_out,
+    gather_out,
+    gather_request,
+    out_array,
+)
 from tierstore._store.saving import read_store
 from tierstore._store.tier import resolve_tiers
 from tierstore.policies import make_policy
@@ -33,7 +41,7 @@ def for_shard(setting: Any, shard: int) -> Any:
     return setting(shard) if callable(setting) and not hasattr(setting, "step") else setting
 
 
-class Front(Calls):
+class Front:
     """Checks a call as a store does, splits it, and merges the answers.
 
     Every argument that can be checked here is checked before `start` is asked for the shards.
@@ -77,6 +85,67 @@ class Front(Calls):
     def tables(self) -> Mapping[str, TableInfo]:
         """The whole tables, as in `Store.tables`."""
         return MappingProxyType(self._reading.generation.tables)
+
+    def lookup(
+        self,
+        table: str,
+        indices: Any,
+        offsets: Any = None,
+        *,
+        mode: str | None = None,
+        per_sample_weights: Any = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        out: Any = None,
+    ) -> NDArray[np.float32]:
+        """Pool bags of one table's rows, as `Store.lookup` does."""
+
+        def pool(generation: Generation) -> NDArray[np.float32]:
+            features = generation.features.for_bags(table, mode, padding_idx)
+            if per_sample_weights is not None:
+                features.check_weighted()
+            request = bag_request(indices, offsets, per_sample_weights, include_last_offset)
+            return generation.pool(features, request, out)
+
+        return self._reading.read(pool)
+
+    def lookup_batch(
+        self,
+        indices: Any,
+        offsets: Any,
+        *,
+        tables: Sequence[str] | None = None,
+        per_sample_weights: Any = None,
+        out: Any = None,
+    ) -> NDArray[np.float32]:
+        """Pool the bags of many features in one call, as `Store.lookup_batch` does."""
+
+        def pool(generation: Generation) -> NDArray[np.float32]:
+            features = generation.features.for_batch(tables)
+            if per_sample_weights is not None:
+                features.check_weighted()
+            request = batch_request(indices, offsets, per_sample_weights, len(features.names))
+            return generation.pool(features, request, out)
+
+        return self._reading.read(pool)
+
+    def gather(self, table: str, ids: Any, *, out: Any = None) -> NDArray[Any]:
+        """Return rows unpooled, as `Store.gather` does."""
+
+        def gather(generation: Generation) -> NDArray[Any]:
+            if out is None:
+                features = generation.features.for_rows(table)
+            else:
+                features = generation.features.for_rows_in(table, (target := out_array(out)).dtype)
+            keys, width = read_keys("ids", ids), features.width
+            request = gather_request(keys, ids)
+            if out is None:
+                return generation.pool(features, request).reshape(*keys.shape, width)
+            matrix = check_out(gather_out(target, keys, width), request, width, target.dtype)
+            matrix[...] = generation.pool(features, request)
+            return target
+
+        return self._reading.read(gather)
 
     def upsert(self, table: str, keys: Any, rows: Any) -> None:
         """Add or replace the rows of keys, as `Store.upsert` does, on each shard that has any.
@@ -157,6 +226,3 @@ class Front(Calls):
             return Generation(tables, partition, fleet, self._counters, skips=self._skips)
 
         return prepare
-
-    def _should_retry(self, reader: Any, error: TierStoreError) -> bool:
-        return isinstance(error, RetiredError)

@@ -21,9 +21,9 @@ from tierstore._shards.partition import KeyPartition, Partition
 from tierstore._shards.splitter import Answer, Split, split
 from tierstore._shards.stats import Counters
 from tierstore._store import requests
+from tierstore._store.keyed import unknown_key
 from tierstore._store.owner.updates import encode_update
 from tierstore._store.reader.features import FeatureCache, Features
-from tierstore._store.segment.keyed import unknown_key
 
 
 class RetiredError(TierStoreError, RuntimeError):
@@ -60,23 +60,6 @@ class Generation:
             with self._left:
                 self._calls -= 1
                 self._left.notify()
-
-    def pool_bags(
-        self, features: Features, ids: object, offsets: object, has_last: object
-    ) -> NDArray[np.float32]:
-        """Return the pooled rows of a ``lookup`` with no weights."""
-        return self.pool(features, requests.bag_request(ids, offsets, None, has_last))
-
-    def gather(
-        self, features: Features, ids: NDArray[Any], given: object, out: NDArray[Any] | None
-    ) -> NDArray[Any]:
-        """Return the row of each id, in the shape of the ids."""
-        request, width = requests.gather_request(ids, given), features.width
-        if out is None:
-            return self.pool(features, request).reshape(*ids.shape, width)
-        matrix = requests.check_out(requests.gather_out(out, ids, width), request, width, out.dtype)
-        matrix[...] = self.pool(features, request)
-        return out
 
     def retire(self) -> None:
         """Turn new calls away, and wait for those that are running."""

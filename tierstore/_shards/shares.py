@@ -10,8 +10,8 @@ from tierstore._base.formats import Packed
 from tierstore._base.sizes import MIB
 from tierstore._shards.bags import Floats, Ints
 from tierstore._shards.partition import KeyPartition, TablePartition
+from tierstore._store.keyed import Keys
 from tierstore._store.saving import SavedStore
-from tierstore._store.segment.keyed import Keys
 from tierstore._store.table import Table
 
 READ_BYTES = 4 * MIB

@@ -12,7 +12,7 @@ from tierstore._engine.engine import Engine, EpochReport
 from tierstore._keys.given import read_keys
 from tierstore._memory.memory import TieredMemory
 from tierstore._store.owner import reloading
-from tierstore._store.reader.reader import Reader
+from tierstore._store.reader.lookups import Lookups
 from tierstore._store.reader.threads import ThreadPool
 from tierstore._store.store import Store
 from tierstore._store.table import Table
@@ -27,72 +27,73 @@ def assemble(tables: object, tiers: object, policy: Any, **options: Any) -> Stor
 
 def engine_of(store: Store) -> Engine:
     """Return the engine, to read between epochs."""
-    return store._handle.owner("inspect").generation.engine
+    return store._owner_for("inspect").generation.engine
 
 
 def memory_of(store: Store) -> TieredMemory:
     """Return the memory, to read between changes."""
-    return store._handle.owner("inspect").generation.memory
+    return store._owner_for("inspect").generation.memory
 
 
 def run_epoch(store: Store, upcoming: PageCounts | None = None) -> EpochReport:
     """Run one epoch of a private store, and return what it saw and did."""
-    report = store._handle.owner("rebalance").epochs.run(upcoming)
+    report = store._owner_for("rebalance").epochs.run(upcoming)
     assert report is not None
     return report
 
 
 def packed_rows(store: Store, table: str, start: int, stop: int) -> Packed:
     """Return a copy of rows as they are stored."""
-    return store._handle.read(lambda reader: reader.packed_range(table, start, stop))
+    return store._reader.read(lambda lookups: lookups.segment.packed_range(table, start, stop))
 
 
 def gather_stored(store: Store, table: str, ids: Any, out: Packed | None = None) -> Packed:
     """Do as ``store.gather``, but return each row's stored bytes: ``[*ids.shape, row_bytes]``."""
     keys = read_keys("ids", ids)
-    return store._handle.read(lambda r: r.gather(r.features.for_stored_rows(table), keys, ids, out))
+    return store._reader.read(lambda r: r.gather(r.features.for_stored_rows(table), keys, ids, out))
 
 
 def find_rows(store: Store, table: str, keys: NDArray[np.int64]) -> NDArray[np.int64]:
     """Return the rows that keys of a keyed table have now, or -1."""
 
-    def find(reader: Reader) -> NDArray[np.int64]:
-        rows = reader.view.keys.find(table, read_keys("keys", keys))
-        reader.check_open()
+    def find(lookups: Lookups) -> NDArray[np.int64]:
+        rows = lookups.segment.keys.find(table, read_keys("keys", keys))
+        lookups.segment.check_open()
         return rows
 
-    return store._handle.read(find)
+    return store._reader.read(find)
 
 
 def carried_heat(
     store: Store, tables: Mapping[str, Table], saved_heat: NDArray[Any] | None
 ) -> NDArray[Any]:
     """Return the heat that `tables` would begin with, if the store reloaded them."""
-    owner = store._handle.owner("reload")
+    owner = store._owner_for("reload")
     heat = owner.epochs.heat(or_tiers=True)
     return reloading.carried_heat(owner.generation, heat, tables, saved_heat)
 
 
 def row_address(store: Store, table: str, row: int) -> int:
     """Return where a row is now."""
-    return store._handle.read(lambda r: r.view.page_tables.row_address(r.index_of(table), row))
+    segment = store._reader.read(lambda lookups: lookups.segment)
+    return segment.page_tables.row_address(segment.index_of(table), row)
 
 
 def finish_prefetches(store: Store) -> None:
     """Return when the hints that this process has given have been carried out."""
-    store._reading.prefetcher.wait()
+    store._reader.prefetcher.wait()
 
 
 def share_name(store: Store) -> str | None:
     """Return the name by which other processes attach, if the store has one."""
-    return None if store._handle.name is None else store._handle.name.name
+    return None if store._reader.name is None else store._reader.name.name
 
 
 def has_own_threads(store: Store) -> bool:
     """Return whether the store was given ``threads`` or ``pin``."""
-    return store._reading.options.chose_threads
+    return store._reader.options.chose_threads
 
 
 def replace_thread_pool(store: Store, replace: Callable[[ThreadPool], ThreadPool]) -> None:
     """Have large calls shared out over ``replace(the store's own threads)``, from now on."""
-    store._reading.use_threads(replace(store._reading.workers))
+    store._reader.use_threads(replace(store._reader.workers))

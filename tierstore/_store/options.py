@@ -8,9 +8,9 @@ from tierstore._base.checks import check_bool, check_choice, check_float, check_
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
 from tierstore._base.sizes import parse_size
 from tierstore._memory import linux
-from tierstore._store.reader.splitting import THREADINGS
 
 MAX_THREADS = 4096
+THREADINGS = ("auto", "batch", "table")
 _LEAST_SAMPLE_RATE = 1e-9
 _OF_THE_OWNER = {"tiers", "policy", "interval_seconds", "sample_rate", "migration_budget", "share"}
 

@@ -1,7 +1,6 @@
 """What ``Store.stats`` reports."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from tierstore._flash.homes import Homes
 from tierstore._memory.slots import OWNER_SLOT
 from tierstore._store.segment.sampler import Sampler
-from tierstore._store.segment.view import View
+from tierstore._store.segment.segment import Segment
 
 
 @dataclass(frozen=True)
@@ -98,45 +97,42 @@ class Stats:
         return dataclasses.asdict(self)
 
 
-def collect_stats(
-    view: View,
-    sampler: Sampler,
-    huge_page_shares: Sequence[float | None],
-    check_open: Callable[[], None],
-) -> Stats:
+def collect_stats(segment: Segment, sampler: Sampler) -> Stats:
     """Read the counters of all processes. This waits for neither a lookup nor a change."""
-    books, shapes, slots = view.books, list(view.shapes.values()), view.readers
-    resident_pages = books["resident_pages"].copy()
+    counters, shapes, slots = segment.counters, list(segment.shapes.values()), segment.readers
+    resident_pages = counters["resident_pages"].copy()
     row_bytes = resident_pages * np.array([shape.page_bytes for shape in shapes])[:, None]
     for table, shape in enumerate(shapes):
         if unused_bytes := shape.pages * shape.page_bytes - shape.total_bytes:
-            tier = view.page_tables.tiers_of(table, slice(-1, None))[0]
+            tier = segment.page_tables.tiers_of(table, slice(-1, None))[0]
             row_bytes[table, tier] = max(row_bytes[table, tier] - unused_bytes, 0)
-    sampled = books["sampled_lookups"].copy()
+    sampled = counters["sampled_lookups"].copy()
     for part in sampler.peek():
         np.add.at(
-            sampled, view.page_tables.locate(part.pages), part.counts / (part.sample_rate or 1)
+            sampled, segment.page_tables.locate(part.pages), part.counts / (part.sample_rate or 1)
         )
-    totals, skipped = view.buffers.totals()
-    totals, skipped = totals + books["earlier_lookups"], skipped + books["earlier_skipped"]
-    key_counts = [view.keys.count(name) for name in view.shapes]
+    totals, skipped = segment.buffers.totals()
+    totals, skipped = totals + counters["earlier_lookups"], skipped + counters["earlier_skipped"]
+    key_counts = [segment.keys.count(name) for name in segment.shapes]
     weights = np.where(sampled.any(axis=1, keepdims=True), sampled, resident_pages)
-    check_open()
-    lookups = _report(view, _split(totals, weights))
-    moved_in, moved_out = books["pages_moved_in"], books["pages_moved_out"]
-    spare = np.maximum(books["committed_bytes"] - row_bytes.sum(axis=0), 0)
+    segment.check_open()
+    lookups = _report(segment, _split(totals, weights))
+    moved_in, moved_out = counters["pages_moved_in"], counters["pages_moved_out"]
+    spare = np.maximum(counters["committed_bytes"] - row_bytes.sum(axis=0), 0)
     usages = np.stack([lookups, row_bytes, moved_in, moved_out], axis=2).tolist()
-    metadata_bytes = int(books["metadata_bytes"]) + view.buffers.size_bytes + view.keys.size_bytes
-    metadata_bytes += int(books["policy_bytes"])
-    metadata_bytes += view.homes.region.used_bytes() if view.homes else 0
-    tiers = view.manifest.tiers
+    metadata_bytes = (
+        int(counters["metadata_bytes"]) + segment.buffers.size_bytes + segment.keys.size_bytes
+    )
+    metadata_bytes += int(counters["policy_bytes"])
+    metadata_bytes += segment.homes.region.used_bytes() if segment.homes else 0
+    tiers, huge_page_shares = segment.manifest.tiers, segment.huge_page_shares()
     return Stats(
         lookups=int(totals.sum()),
         skipped_ids=int(skipped.sum()),
-        epochs=int(books["epochs"]),
-        policy_errors=int(books["policy_errors"] + books["policy_hangs"]),
+        epochs=int(counters["epochs"]),
+        policy_errors=int(counters["policy_errors"] + counters["policy_hangs"]),
         pages_moved=int(moved_in.sum()),
-        bytes_moved=int(books["bytes_moved_in"].sum()),
+        bytes_moved=int(counters["bytes_moved_in"].sum()),
         resident_bytes=int(row_bytes.sum()),
         metadata_bytes=metadata_bytes,
         overhead_bytes=metadata_bytes + int(spare.sum()),
@@ -144,15 +140,15 @@ def collect_stats(
             tier.name: TierStats(
                 emulated=tier.emulated,
                 in_place=tier.in_place,
-                capacity_bytes=int(books["capacity_bytes"][index]),
+                capacity_bytes=int(counters["capacity_bytes"][index]),
                 resident_bytes=int(row_bytes[:, index].sum()),
                 spare_bytes=int(spare[index]),
                 lookups=int(lookups[:, index].sum()),
-                bytes_moved_in=int(books["bytes_moved_in"][index]),
-                bytes_moved_out=int(books["bytes_moved_out"][index]),
-                latency_ns=float(books["latency_ns"][index]) or None,
+                bytes_moved_in=int(counters["bytes_moved_in"][index]),
+                bytes_moved_out=int(counters["bytes_moved_out"][index]),
+                latency_ns=float(counters["latency_ns"][index]) or None,
                 huge_page_share=huge_page_shares[index],
-                **(_disk_stats(view.homes) if index == len(tiers) - 1 else {}),
+                **(_disk_stats(segment.homes) if index == len(tiers) - 1 else {}),
             )
             for index, tier in enumerate(tiers)
         },
@@ -161,14 +157,14 @@ def collect_stats(
                 lookups=int(totals[table]),
                 skipped_ids=int(skipped[table]),
                 keys=key_counts[table],
-                rows_updated=int(books["rows_updated"][table]),
+                rows_updated=int(counters["rows_updated"][table]),
                 tiers={tier.name: Usage(*usages[table][index]) for index, tier in enumerate(tiers)},
             )
-            for table, name in enumerate(view.shapes)
+            for table, name in enumerate(segment.shapes)
         },
-        owner_pid=view.manifest.owner_pid if slots.is_held(OWNER_SLOT) else None,
+        owner_pid=segment.manifest.owner_pid if slots.is_held(OWNER_SLOT) else None,
         processes=sum(map(slots.is_held, slots.used())),
-        generation=view.manifest.generation,
+        generation=segment.manifest.generation,
     )
 
 
@@ -188,14 +184,14 @@ def _disk_stats(homes: Homes | None) -> dict[str, Any]:
     }
 
 
-def _report(view: View, estimate: NDArray[np.int64]) -> NDArray[np.int64]:
+def _report(segment: Segment, estimate: NDArray[np.int64]) -> NDArray[np.int64]:
     """Return lookups by table and tier, none of them below what any process was told before.
 
     A better estimate may give a tier less than the last did, which Prometheus would take for a
     reset. So only the new lookups are handed out, to the tiers that are behind the estimate.
     """
-    reported = view.books["reported_lookups"]
-    with view.books.lock, view.readers.turn() as has_turn:
+    reported = segment.counters["reported_lookups"]
+    with segment.counters.lock, segment.readers.turn() as has_turn:
         if has_turn:
             new = np.maximum(estimate.sum(axis=1) - reported.sum(axis=1), 0)
             reported += _split(new, np.maximum(estimate - reported, 0))

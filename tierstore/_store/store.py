@@ -1,7 +1,9 @@
 """The store's public face."""
 
+import atexit
 import functools
 import os
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, closing
@@ -14,20 +16,26 @@ from tierstore._base.checks import check_bool, check_float
 from tierstore._base.errors import InvalidTypeError, TierStoreError
 from tierstore._engine.engine import LatencySource
 from tierstore._engine.protocol import Policy
-from tierstore._store.calls import Calls
-from tierstore._store.handle import Handle
+from tierstore._keys.given import read_keys
+from tierstore._memory import locks
 from tierstore._store.options import Options
+from tierstore._store.owner.owner import Owner
 from tierstore._store.owner.provisioning import check_tables
+from tierstore._store.owner.snapshots import save_segment
+from tierstore._store.reader.follower import Follower
+from tierstore._store.reader.lookups import Lookups
 from tierstore._store.reader.reader import Reader
-from tierstore._store.requests import TableInfo, batch_request
+from tierstore._store.requests import TableInfo, bag_request, batch_request, out_array
 from tierstore._store.saving import read_store
 from tierstore._store.segment.names import SharedName
-from tierstore._store.stats import Stats
+from tierstore._store.stats import Stats, collect_stats
 from tierstore._store.tier import Tier, resolve_tiers
 from tierstore.policies import make_policy
 
+_open_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
-class Store(Calls):
+
+class Store:
     """Embedding tables held in pages across tiers of memory. Any number of threads may share one.
 
     Results are float32, and bit-identical whatever the placement, page size or thread count.
@@ -62,6 +70,10 @@ class Store(Calls):
         A name by which this user's other processes on this machine `attach`. Forked children are
         attached already, and the store pickles as its name.
     """
+
+    # No thread of the store refers to it, so one that is dropped is closed.
+    _reader: Reader
+    _owner: Owner | None = None
 
     def __init__(
         self,
@@ -134,16 +146,124 @@ class Store(Calls):
         options
             ``threads``, ``threading``, ``pin`` and ``out_of_range``, as for `Store`.
         """
-        handle = Handle(Options.for_reading(**options), SharedName(name, "name"))
-        handle.attach(check_float("timeout_seconds", timeout_seconds, 0))
+        reader = Follower(Options.for_reading(**options), SharedName(name, "name"))
+        reader.attach(check_float("timeout_seconds", timeout_seconds, 0))
         store = cls.__new__(cls)
-        store._hold(handle)
+        store._reader = reader
+        _open_stores.add(store)
         return store
 
     @property
     def tables(self) -> Mapping[str, TableInfo]:
         """For each name: ``rows``, ``dim``, ``dtype``, ``mode``, ``page_rows``, ``padding_idx``."""
-        return self._handle.tables()
+        return self._reader.tables()
+
+    def lookup(
+        self,
+        table: str,
+        indices: Any,
+        offsets: Any = None,
+        *,
+        mode: str | None = None,
+        per_sample_weights: Any = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        out: Any = None,
+    ) -> NDArray[np.float32]:
+        """Pool bags of one table's rows, as ``torch.nn.functional.embedding_bag`` does.
+
+        Parameters
+        ----------
+        table
+            Its name.
+        indices
+            Row numbers, or keys: 1-D with `offsets`, or 2-D with one bag a row.
+        offsets
+            Where each bag starts in `indices`.
+        mode, padding_idx
+            Default: the table's.
+        per_sample_weights
+            A weight for each id, in mode ``"sum"``.
+        include_last_offset
+            Whether `offsets` ends with ``len(indices)``.
+        out
+            A float32 array to write to. Bad input leaves it as it was.
+
+        Returns
+        -------
+        ndarray
+            ``[bags, dim]``. An empty bag gives zeros.
+        """
+        while True:
+            lookups = self._reader.lookups
+            try:
+                features = lookups.features.for_bags(table, mode, padding_idx)
+                if per_sample_weights is None and out is None:
+                    return lookups.pool_bags(features, indices, offsets, include_last_offset)
+                if per_sample_weights is not None:
+                    features.check_weighted()
+                request = bag_request(indices, offsets, per_sample_weights, include_last_offset)
+                return lookups.pool(features, request, out)
+            except TierStoreError as error:
+                if not self._reader.should_retry(lookups, error):
+                    raise
+
+    def lookup_batch(
+        self,
+        indices: Any,
+        offsets: Any,
+        *,
+        tables: Sequence[str] | None = None,
+        per_sample_weights: Any = None,
+        out: Any = None,
+    ) -> NDArray[np.float32]:
+        """Pool the bags of many features in one call, in FBGEMM's and TorchRec's layout.
+
+        Parameters
+        ----------
+        indices
+            The ids of all features, one feature after another.
+        offsets
+            ``features * batch + 1`` of them: bag ``b`` of feature ``f`` is at ``f * batch + b``.
+        tables
+            Each feature's table; repeats are allowed. Default: every table, in order.
+        per_sample_weights, out
+            As for `lookup`.
+
+        Returns
+        -------
+        ndarray
+            ``[batch, sum of dims]``, in feature order.
+        """
+        while True:
+            lookups = self._reader.lookups
+            try:
+                features = lookups.features.for_batch(tables)
+                if per_sample_weights is not None:
+                    features.check_weighted()
+                request = batch_request(indices, offsets, per_sample_weights, len(features.names))
+                return lookups.pool(features, request, out)
+            except TierStoreError as error:
+                if not self._reader.should_retry(lookups, error):
+                    raise
+
+    def gather(self, table: str, ids: Any, *, out: Any = None) -> NDArray[Any]:
+        """Return rows unpooled, in shape ``ids.shape + (dim,)``. A skipped id gives zeros.
+
+        The result is float32. `out` is an array of that shape to write to: float32, or the
+        table's own float type, which then gets the stored bits. Bad input leaves it as it was.
+        """
+        while True:
+            lookups = self._reader.lookups
+            try:
+                if out is None:
+                    features = lookups.features.for_rows(table)
+                else:
+                    features = lookups.features.for_rows_in(table, (out := out_array(out)).dtype)
+                return lookups.gather(features, read_keys("ids", ids), ids, out)
+            except TierStoreError as error:
+                if not self._reader.should_retry(lookups, error):
+                    raise
 
     def prefetch(self, indices: Any, offsets: Any, *, tables: Sequence[str] | None = None) -> None:
         """Start reading a coming batch's rows from flash, and return at once.
@@ -152,25 +272,25 @@ class Store(Calls):
         passed over, the policy does not see it, and it is dropped if too many are waiting.
         """
 
-        def hint(reader: Reader) -> None:
-            features = reader.features.for_batch(tables)
+        def hint(lookups: Lookups) -> None:
+            features = lookups.features.for_batch(tables)
             request = batch_request(indices, offsets, None, len(features.names))
-            if reader.hints is not None:
-                self._reading.prefetcher.hint(reader.hints, features, request)
+            if lookups.hints is not None:
+                self._reader.prefetcher.hint(lookups.hints, features, request)
 
-        self._handle.read(hint)
+        self._reader.read(hint)
 
     def rebalance(self) -> None:
         """Run one epoch of the policy now, and return when its moves are done."""
-        self._handle.owner("rebalance").epochs.run()
+        self._owner_for("rebalance").epochs.run()
 
     def placement(self, table: str) -> NDArray[np.uint8]:
         """Return, for each row of a table, the index of its tier."""
-        return self._handle.read(lambda reader: reader.placement(table))
+        return self._reader.read(lambda lookups: lookups.segment.placement(table))
 
     def stats(self) -> Stats:
         """Return lookups, resident bytes, moves and overhead, in all and by tier and table."""
-        return self._handle.read(lambda reader: reader.stats())
+        return self._reader.read(lambda lookups: collect_stats(lookups.segment, lookups.sampler))
 
     def update(self, table: str, ids: Any, rows: Any) -> None:
         """Replace the rows `ids` with ``[len(ids), dim]`` floats; the last of a repeated id wins.
@@ -180,18 +300,18 @@ class Store(Calls):
         A running lookup sees each old row or its new one, and every later lookup sees the new.
         Bad input changes nothing.
         """
-        self._handle.owner("update").updates.update(table, ids, rows)
+        self._owner_for("update").updates.update(table, ids, rows)
 
     def upsert(self, table: str, keys: Any, rows: Any) -> None:
         """Add or replace the rows of `keys` in a keyed table, as `update` takes them.
 
         If they would pass the table's ``max_rows``, nothing changes.
         """
-        self._handle.owner("upsert to").updates.upsert(table, keys, rows)
+        self._owner_for("upsert to").updates.upsert(table, keys, rows)
 
     def delete(self, table: str, keys: Any) -> None:
         """Remove keys from a keyed table, and free their rows. Unknown ones are passed over."""
-        self._handle.owner("delete from").updates.delete(table, keys)
+        self._owner_for("delete from").updates.delete(table, keys)
 
     def reload(self, source: Any, *, atomic: bool = True) -> None:
         """Serve other tables from now on, in every process. A reload that fails changes nothing.
@@ -207,14 +327,14 @@ class Store(Calls):
             False, tables of the same shapes are written over the old, and a call may see rows of
             both.
         """
-        self._handle.owner("reload").reload(source, check_bool("atomic", atomic))
+        self._owner_for("reload").reload(source, check_bool("atomic", atomic))
 
     def resize(self, tier: str, capacity: int | str | None) -> None:
         """Give a tier another capacity, as for `Tier`, and return when it is within it.
 
         The policy is started anew, with the heat that it had.
         """
-        self._handle.owner("resize").resize(tier, capacity)
+        self._owner_for("resize").resize(tier, capacity)
 
     def record(
         self, path: str | os.PathLike[str], *, max_bytes: int | str | None = None
@@ -223,40 +343,49 @@ class Store(Calls):
 
         No lookup waits for it. What it drops, to keep up or to keep to `max_bytes`, it counts.
         """
-        return self._handle.read(lambda _: self._reading.recordings.record(path, max_bytes))
+        return self._reader.read(lambda _: self._reader.recordings.record(path, max_bytes))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the rows as they are now, and the learnt heat, to one file, atomically.
 
         Lookups and updates go on meanwhile.
         """
-        self._handle.save(path)
+        inherited = self._reader.inherited
+        if inherited is None or inherited.segment.keys.size_bytes:
+            return self._owner_for("save").save(path)
+        segment = self._reader.read(lambda lookups: lookups.segment)  # nothing can change its rows
+        save_segment(path, segment, None, {}, segment.packed_range)
 
     def close(self) -> None:
         """Wait for running calls, end the threads and give the memory back. Safe to repeat."""
-        self._handle.close()
+        self._close(wait=True)
 
     def __enter__(self) -> Self:
-        self._handle.check_open()
+        self._reader.check_open()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __del__(self) -> None:
+        # At exit it stays open, since another object's __del__ may still save it.
+        if hasattr(self, "_reader") and not sys.is_finalizing():
+            self._close(wait=False)
+
     def __repr__(self) -> str:
-        handle, count = self._handle, len(self._reading.tables)
-        tiers = ", ".join(f"{t.name!r}{' (emulated)' * t.emulated}" for t in self._reading.tiers)
-        shared = "" if handle.name is None else f", shared as {handle.name.name!r}"
-        state = "" if handle.refusal is None else ", closed"
+        reader, count = self._reader, len(self._reader.manifest.tables)
+        tiers = ", ".join(f"{t.name!r}{' (emulated)' * t.emulated}" for t in reader.manifest.tiers)
+        shared = "" if reader.name is None else f", shared as {reader.name.name!r}"
+        state = "" if reader.refusal is None else ", closed"
         return f"<Store of {count} table{'s' * (count > 1)} on {tiers}{shared}{state}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if (name := self._handle.name) is None:
+        if (name := self._reader.name) is None:
             raise InvalidTypeError(
                 "a private Store cannot be pickled or copied: build it with share=NAME, "
                 "or use save() and Store.open()"
             )
-        options = self._reading.options.of_reading()
+        options = self._reader.options.of_reading()
         return functools.partial(Store.attach, name.name, **options), ()  # type: ignore[arg-type]
 
     def _build(
@@ -272,13 +401,46 @@ class Store(Calls):
     ) -> None:
         checked = check_tables(tables)
         settings = Options.checked(sum(t.shape.total_bytes for t in checked.values()), **options)
-        handle = Handle(settings, None if share is None else SharedName(share))
-        handle.own(checked, resolve_tiers(tiers), make_policy(policy), heat, latencies)
-        self._hold(handle)
+        name = None if share is None else SharedName(share)
+        reader = Reader(settings) if name is None else Follower(settings, name, is_owners=True)
+        resolved, policy = resolve_tiers(tiers), make_policy(policy)
+        self._owner = Owner(reader, name, checked, resolved, policy, heat, latencies)
+        self._reader = reader
+        _open_stores.add(self)
 
-    def _hold(self, handle: Handle) -> None:
-        self._handle, self._reading = handle, handle.reading
-        weakref.finalize(self, handle.close, wait=False).atexit = False
+    def _owner_for(self, action: str) -> Owner:
+        """Return the owner, or raise if it is in another process."""
+        owner = self._owner  # first, since `_close` refuses before it lets go of this
+        self._reader.check_open()
+        if owner is None:
+            raise self._reader.not_the_owner(action)
+        return owner
 
-    def _should_retry(self, reader: Reader, error: TierStoreError) -> bool:
-        return self._handle.should_retry(reader, error)
+    def _close(self, *, wait: bool) -> None:
+        if sys.is_finalizing():  # as from a __del__: no thread can be waited for any more
+            return self._reader.refuse()
+        self._reader.close()
+        if (owner := self._owner) is not None:
+            owner.close(wait=wait)
+        if wait:
+            self._reader.join()
+            self._owner = None
+            _open_stores.discard(self)
+
+
+def _after_fork_in_child() -> None:
+    locks.close_inherited()
+    for store in list(_open_stores):
+        store._owner = None
+        if store._reader.refusal is None:
+            store._reader.after_fork()
+
+
+@atexit.register
+def _at_exit() -> None:
+    # Stores stay open, since a later exit handler may still save one.
+    for store in list(_open_stores):
+        (store._owner or store._reader).leave_name()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -14,9 +14,9 @@ from tierstore._base.formats import FORMATS, FP8, FloatFormat, Packed, Quantised
 from tierstore._base.shapes import TableShape, table_shape
 from tierstore._base.sizes import round_up
 from tierstore._kernels.records import MODES
+from tierstore._store.keyed import Keys, check_keys
 from tierstore._store.mapped import drop_mapped_pages
 from tierstore._store.requests import TableInfo
-from tierstore._store.segment.keyed import Keys, check_keys
 
 Reader = Callable[[int, int], Packed]
 _FLOAT_NAMES = {f.element_name: name for name, f in FORMATS.items() if isinstance(f, FloatFormat)}

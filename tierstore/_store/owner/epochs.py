@@ -18,7 +18,7 @@ from tierstore._base.errors import PolicyError, UnsupportedError
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import EpochReport
 from tierstore._engine.protocol import Layout
-from tierstore._store.owner.commands import CommandThread
+from tierstore._store.commands import CommandThread
 from tierstore._store.owner.generation import Generation, Setting
 
 logger = logging.getLogger("tierstore")
@@ -47,7 +47,7 @@ class Epochs:
         self.thread = CommandThread("epochs")
         self._failures, self._logged_at = 0, 0.0
         self._counted_hang = 0.0
-        if (seconds := setting.reading.options.interval_seconds) is not None:
+        if (seconds := setting.reader.options.interval_seconds) is not None:
             self.thread.repeat(lambda: self._background_epoch(seconds), seconds)
             setting.changes.repeat(self._watch, _HANG_SECONDS / 3)
 
@@ -125,7 +125,7 @@ class Epochs:
             if not engine.finish_moves():
                 return None
             forgotten = self._forget_freed()
-            self._setting.reading.recordings.mark_epoch()
+            self._setting.reader.recordings.mark_epoch()
             counts = generation.drain_counts()
             if len(forgotten):  # these were mostly reads of the deleted keys
                 is_kept = ~np.isin(counts.pages, forgotten, assume_unique=True)
@@ -141,7 +141,7 @@ class Epochs:
         generation = self.generation
         moving_seconds = generation.change_seconds
         try:
-            if generation.view.buffers.new_lookups() or generation.engine.has_unfinished_moves:
+            if generation.segment.buffers.new_lookups() or generation.engine.has_unfinished_moves:
                 self._epoch()
         except BaseException:  # even sys.exit() or a cancellation in a policy must not end epochs
             if not self._setting.is_closing:
@@ -162,7 +162,7 @@ class Epochs:
         try:
             yield
         finally:
-            generation.view.books.copy_from(engine)
+            generation.segment.counters.copy_from(engine)
 
     def _forget_freed(self) -> NDArray[np.int64]:
         """Tell the policy of the pages whose keys were deleted, and return those that it forgot."""
@@ -192,7 +192,7 @@ class Epochs:
             return False
         if self._counted_hang != began_at:
             self._counted_hang = began_at
-            generation.view.books["policy_hangs"] += 1
+            generation.segment.counters["policy_hangs"] += 1
             message = "the policy %s is %.1f s into a call, and until it ends no page moves"
             logger.error(message, type(engine.policy).__name__, seconds)
         return seconds >= least_seconds

@@ -13,7 +13,7 @@ from tierstore._base.sizes import MIB
 from tierstore._flash.homes import Homes, Ints
 from tierstore._flash.records import BULK
 from tierstore._memory.memory import TieredMemory
-from tierstore._store.owner.commands import CommandThread
+from tierstore._store.commands import CommandThread
 from tierstore._store.segment.homing import HomeFiles
 
 # Of a file. Enough that the few hot pages in it fill the disk's queue many times over.

@@ -23,18 +23,18 @@ from tierstore._memory.backing import Backing
 from tierstore._memory.backings import DeviceBacking
 from tierstore._memory.geometry import USUAL_SLAB_BYTES, Geometry
 from tierstore._memory.memory import TieredMemory
-from tierstore._memory.segment import Segment, too_little_shared_memory
+from tierstore._memory.regions import Regions, too_little_shared_memory
+from tierstore._store.commands import CommandThread
 from tierstore._store.owner import provisioning
-from tierstore._store.owner.commands import CommandThread
 from tierstore._store.owner.compiling import compile_changes
 from tierstore._store.owner.latencies import LiveLatencies
 from tierstore._store.owner.loading import load_over_homes, load_tables
-from tierstore._store.reader.reading import Reading
+from tierstore._store.reader.reader import Reader
 from tierstore._store.segment.homing import HomeFiles
 from tierstore._store.segment.manifest import Manifest
 from tierstore._store.segment.names import SharedName
 from tierstore._store.segment.sampler import with_exact_counts
-from tierstore._store.segment.view import View
+from tierstore._store.segment.segment import Segment
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier, has_homes, open_backing
 
@@ -46,7 +46,7 @@ _MOST_BUFFERS, _MOST_SHARED_BUFFERS = 32, 4
 class Setting:
     """What all the generations of a store have in common."""
 
-    reading: Reading
+    reader: Reader
     name: SharedName | None
     changes: CommandThread
     """The one thread that may use a generation's memory, once it is built."""
@@ -75,7 +75,7 @@ class Generation:
         self._setting, self._tables, self.tiers = setting, tables, tuple(tiers)
         self.change_seconds = 0.0
         """The CPU time of all changes so far."""
-        options = setting.reading.options
+        options = setting.reader.options
         shapes = {name: table.shape for name, table in tables.items()}
         self.shapes = list(shapes.values())
         is_shared = setting.name is not None
@@ -94,7 +94,7 @@ class Generation:
             )
             most_buffers = _MOST_SHARED_BUFFERS if is_shared else _MOST_BUFFERS
             manifest = Manifest(
-                generation=earlier.view.manifest.generation + 1 if earlier else 0,
+                generation=earlier.segment.manifest.generation + 1 if earlier else 0,
                 owner_pid=os.getpid(),
                 is_shared=is_shared,
                 tables={name: table._info for name, table in tables.items()},
@@ -107,26 +107,26 @@ class Generation:
                 sample_rate=options.sample_rate,
                 buffer_count=min(max(len(linux.allowed_cpus()), 2), most_buffers),
             )
-            self.view: View = View(manifest, self._new_segment(manifest), files)
-            self.reader = setting.reading.new_reader(self.view)
-            stack.callback(self.reader.close)
+            self.segment: Segment = Segment(manifest, self._new_regions(manifest), files)
+            self.lookups = setting.reader.prepare(self.segment)
+            stack.callback(self.lookups.close)
             # Those who read the earlier generation must find room in this one.
-            for slot in earlier.view.readers.used() if earlier else ():
-                self.view.readers.allocate_payload(slot)
+            for slot in earlier.segment.readers.used() if earlier else ():
+                self.segment.readers.allocate_payload(slot)
             self.memory = TieredMemory(
                 self.shapes,
                 geometry,
                 self._backings,
                 capacity_bytes,
-                self.view.rows,
+                self.segment.rows,
                 manifest.arena_spans,
-                self.view.page_tables,
-                self.view.readers,
-                self.view.homes.read_pages if self.view.homes else None,
+                self.segment.page_tables,
+                self.segment.readers,
+                self.segment.homes.read_pages if self.segment.homes else None,
             )
             stack.callback(self.memory.close)
             self.indexes = {
-                name: self.view.keys.new_index(name, table._keys, self.memory)
+                name: self.segment.keys.new_index(name, table._keys, self.memory)
                 for name, table in tables.items()
                 if table._keys is not None
             }
@@ -139,17 +139,17 @@ class Generation:
             self.engine = Engine(
                 layout, policy, self, setting.latencies or self, options.budget_bytes
             )
-            self.reader.sampler.drain()  # compiles
-            compile_changes(policy, self.view.page_tables.address, has_keys=bool(self.indexes))
-            self.view.books.copy_from(self.engine)
+            self.lookups.sampler.drain()  # compiles
+            compile_changes(policy, self.segment.page_tables.address, has_keys=bool(self.indexes))
+            self.segment.counters.copy_from(self.engine)
             self._resources = stack.pop_all()
 
     def place(self, placement: NDArray[np.uint8], resident_pages: NDArray[np.int64]) -> None:
         """Copy the tables in, and let go of them."""
         tables, self._tables = self._tables, {}
         needed_bytes = self.memory.needed_bytes(resident_pages)
-        provisioning.check_total(self.tiers, needed_bytes, self.view.segment)
-        files, homes = self._files, self.view.homes
+        provisioning.check_total(self.tiers, needed_bytes, self.segment.regions)
+        files, homes = self._files, self.segment.homes
         if files is None or files.own is not None:  # in place, room is made while the disk reads
             self.memory.make_room(resident_pages)
         if files is None or homes is None:
@@ -172,7 +172,7 @@ class Generation:
 
     def latency_ns(self, traffic: Traffic) -> NDArray[np.float64]:
         """Probe the tiers of memory, while no slab can be given back. A disk's reads are timed."""
-        latencies, homes = np.zeros(len(self.tiers)), self.view.homes
+        latencies, homes = np.zeros(len(self.tiers)), self.segment.homes
         if self._probes.has_probes:
             latencies = self.change(lambda _: self._probes.latency_ns(traffic))
         if homes is not None and homes.layout.direct:
@@ -181,8 +181,8 @@ class Generation:
 
     def drain_counts(self) -> PageCounts:
         """Return what was read since the last epoch: a sample, but with every miss on flash."""
-        counts, homes = self.reader.sampler.drain(), self.view.homes
-        if homes is None or self.view.manifest.sample_rate is not None:
+        counts, homes = self.lookups.sampler.drain(), self.segment.homes
+        if homes is None or self.segment.manifest.sample_rate is not None:
             return counts
         if (misses := homes.take_misses()) is None or counts.sample_rate == 1:
             return counts
@@ -193,7 +193,7 @@ class Generation:
         """Return ``work(memory)``, from the one thread that may use it."""
 
         def command() -> Any:
-            if self.view.readers.is_closed:
+            if self.segment.readers.is_closed:
                 raise StoreClosedError("the store is closed")
             started = time.thread_time()
             try:
@@ -206,11 +206,11 @@ class Generation:
 
     def note_memory(self) -> None:
         """Publish how much memory the store has."""
-        books = self.view.books
-        books["committed_bytes"] = self.memory.committed_bytes()
+        counters = self.segment.counters
+        counters["committed_bytes"] = self.memory.committed_bytes()
         # One byte a page is the placement that policies see.
-        books["metadata_bytes"] = (
-            self.memory.metadata_bytes() + self.view.page_tables.page_offsets[-1]
+        counters["metadata_bytes"] = (
+            self.memory.metadata_bytes() + self.segment.page_tables.page_offsets[-1]
         )
 
     def close(self) -> None:
@@ -224,7 +224,7 @@ class Generation:
         That needs no read, and leaves each tier of memory with no more than it had before.
         None if a stopped reader is in the way.
         """
-        last, tiers = len(self.tiers) - 1, self.view.page_tables.locate(moves.pages)[1]
+        last, tiers = len(self.tiers) - 1, self.segment.page_tables.locate(moves.pages)[1]
         made = self.engine.part_of(moves, (tiers == last) & (moves.targets == last))
         is_undone = (tiers != last) & (tiers != moves.sources)
         undone = moves.pages[is_undone], moves.sources[is_undone], made.resident_pages
@@ -244,9 +244,9 @@ class Generation:
             stack.callback(backings[-1].close)
         return backings
 
-    def _new_segment(self, manifest: Manifest) -> Segment:
+    def _new_regions(self, manifest: Manifest) -> Regions:
         if self._setting.name is None:
-            return Segment()
+            return Regions()
         header, file = manifest.encode(), self._setting.name.new_file()
         try:
             os.posix_fallocate(file.fileno(), 0, len(header))
@@ -254,4 +254,4 @@ class Generation:
             file.close()
             raise too_little_shared_memory(sum(s.total_bytes for s in self.shapes)) from error
         file.write(header)
-        return Segment(file, len(header))
+        return Regions(file, len(header))

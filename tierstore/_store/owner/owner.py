@@ -6,10 +6,12 @@ two hand their writes to the first.
 """
 
 import contextlib
+import copy
 import functools
 import logging
 import os
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,18 +19,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tierstore import policies
+from tierstore._base.errors import InvalidValueError
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import format_size
 from tierstore._engine.engine import LatencySource
 from tierstore._engine.protocol import Layout, Policy
 from tierstore._memory.slots import OWNER_SLOT, State
+from tierstore._store.commands import CommandThread
 from tierstore._store.owner import provisioning, reloading
-from tierstore._store.owner.commands import CommandThread
 from tierstore._store.owner.epochs import Epochs
 from tierstore._store.owner.generation import Generation, Setting
-from tierstore._store.owner.snapshots import Snapshot, save_reader
+from tierstore._store.owner.snapshots import Snapshot, save_segment
 from tierstore._store.owner.updates import Updates
-from tierstore._store.reader.reading import NO_READER, Reading
+from tierstore._store.reader.reader import Reader
 from tierstore._store.segment.names import SharedName
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier
@@ -37,6 +41,7 @@ from tierstore.policies import Static
 logger = logging.getLogger("tierstore")
 # Readers of a replaced generation have this long to leave before its memory is left to them.
 _LEAVING_SECONDS = 1.0
+_open_owners: "weakref.WeakSet[Owner]" = weakref.WeakSet()
 
 
 class Owner:
@@ -44,7 +49,7 @@ class Owner:
 
     def __init__(
         self,
-        reading: Reading,
+        reader: Reader,
         name: SharedName | None,
         tables: Mapping[str, Table],
         tiers: Sequence[Tier],
@@ -52,8 +57,14 @@ class Owner:
         heat: NDArray[Any] | None,
         latencies: LatencySource | None,
     ) -> None:
+        if getattr(policy, "needs_foresight", False) and latencies is None:
+            raise InvalidValueError(
+                f"the policy {type(policy).__name__} must know the next epoch, "
+                "so it runs only in a replay"
+            )
+        self._policy = policy = _unshared(policy)
         self._files, self._changes = CommandThread("files"), CommandThread("changes")
-        self._setting = Setting(reading, name, self._changes, latencies)
+        self._setting = Setting(reader, name, self._changes, latencies)
         with contextlib.ExitStack() as stack:
             if name is not None:
                 name.claim()
@@ -67,6 +78,7 @@ class Owner:
                 thread.start()
             stack.pop_all()
         self.updates = Updates(self._changes, self.epochs)
+        _open_owners.add(self)
         for tier, capacity in zip(tiers, generation.engine.layout.capacity_bytes, strict=True):
             label = " (emulated in ordinary memory)" if tier.emulated else ""
             logger.info("tier %r%s holds up to %s", tier.name, label, format_size(capacity))
@@ -86,11 +98,11 @@ class Owner:
             return snapshot.read(name, start, stop)
 
         def command() -> None:
-            heat, reader = self.epochs.heat(), self.generation.reader
+            heat, segment = self.epochs.heat(), self.generation.segment
             layout = self.generation.engine.layout
             with self.updates.snapshot() as snapshot:
                 rows = functools.partial(read, snapshot)
-                save_reader(path, reader, heat, snapshot.keys, rows, layout)
+                save_segment(path, segment, heat, snapshot.keys, rows, layout)
 
         self.epochs.check_caller("save")
         try:
@@ -131,6 +143,7 @@ class Owner:
 
     def close(self, *, wait: bool = True) -> None:
         """Let a running save end, and then give everything back. Safe to repeat."""
+        _open_owners.discard(self)
         self._setting.is_closing = True
         self.generation.memory.gives_up = True
         self._files.stop(self._release)
@@ -184,45 +197,59 @@ class Owner:
     def _switch(self, earlier: Generation, later: Generation) -> None:
         self._setting.check_open()
         later.engine.inherit(earlier.engine)
-        later.view.books.copy_from(later.engine)
-        reloading.carry_counts(earlier.view, later.view)
+        later.segment.counters.copy_from(later.engine)
+        reloading.carry_counts(earlier.segment, later.segment)
         self._publish(later)
         self.epochs.generation = later
-        earlier.view.readers.announce(State.REPLACED)
+        earlier.segment.readers.announce(State.REPLACED)
 
     def _publish(self, generation: Generation) -> None:
         if (name := self._setting.name) is not None:
-            assert generation.view.segment.file is not None
-            name.publish(generation.view.segment.file)
-        self._setting.reading.switch(generation.reader)
+            assert generation.segment.regions.file is not None
+            name.publish(generation.segment.regions.file)
+        self._setting.reader.switch(generation.lookups)
 
     def _retire(self, generation: Generation) -> bool:
         """Free a generation that is not served, even if an idle process still has it mapped.
 
         Returns whether its memory is free now, which it is not while a reader is stuck in it.
         """
-        view, slots = generation.view, generation.view.readers
+        segment, slots = generation.segment, generation.segment.readers
         slots.close_gate()
         deadline = time.monotonic() + _LEAVING_SECONDS
         others = [slot for slot in slots.used() if slot != OWNER_SLOT]
         while any(map(slots.is_held, others)) and time.monotonic() < deadline:
             time.sleep(0.01)
         if generation is not self.generation and slots.state is State.REPLACED:
-            reloading.carry_lookups(view, self.generation.view)  # with the calls that were running
-        is_free = not view.manifest.is_shared or slots.are_idle()
-        if view.manifest.is_shared and is_free:
+            reloading.carry_lookups(segment, self.generation.segment)  # with the last calls
+        is_free = not segment.manifest.is_shared or slots.are_idle()
+        if segment.manifest.is_shared and is_free:
             slots.announce(State.FREED)
-            for region in view.large_regions:
+            for region in segment.large_regions:
                 region.release()
         generation.close()
         return is_free
 
     def _release(self) -> None:
         generation = self.generation
-        self._setting.reading.reader = NO_READER  # a reload may have ended since `close` began
+        self._setting.reader.detach()  # a reload may have ended since `close` began
         self._changes.stop()
         self._changes.join()
         self.leave_name()
-        generation.view.readers.announce(State.ORPHANED)
+        generation.segment.readers.announce(State.ORPHANED)
         self.epochs.close()
         generation.close()
+
+
+def _unshared(policy: Policy) -> Policy:
+    """Keep a second store from starting anew the policy object that an open store is using."""
+    if all(owner._policy is not policy for owner in list(_open_owners)):
+        return policy
+    kind = type(policy)
+    if kind.__module__.startswith(f"{policies.__name__}."):
+        return copy.copy(policy)  # these make all their state in start()
+    logger.warning("two open stores share one %s object, and so its state", kind.__name__)
+    return policy
+
+
+os.register_at_fork(after_in_child=_open_owners.clear)

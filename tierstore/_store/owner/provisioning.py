@@ -23,7 +23,7 @@ from tierstore._memory import linux
 from tierstore._memory.backing import Backing
 from tierstore._memory.geometry import Geometry
 from tierstore._memory.memory import BORROWED_BYTES
-from tierstore._memory.segment import Segment
+from tierstore._memory.regions import Regions
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier
 
@@ -91,10 +91,10 @@ def _check_room(room_bytes: int, needed_bytes: int) -> None:
         )
 
 
-def check_total(tiers: Sequence[Tier], needed_bytes: Sequence[int], segment: Segment) -> None:
+def check_total(tiers: Sequence[Tier], needed_bytes: Sequence[int], regions: Regions) -> None:
     """Tiers that each fit may still draw on the same memory."""
     in_memory = (size for tier, size in zip(tiers, needed_bytes, strict=False) if not tier.device)
-    segment.check_room(total_bytes := sum(in_memory))
+    regions.check_room(total_bytes := sum(in_memory))
     if (available := linux.available_memory_bytes()) is not None:
         _check_room(available, total_bytes)
 

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from tierstore._base.errors import CapacityError, InvalidTypeError, InvalidValueError
 from tierstore._base.shapes import TableShape
 from tierstore._engine.layouts import common_tables
+from tierstore._store.keyed import Keys
 from tierstore._store.owner.generation import Generation
 from tierstore._store.owner.loading import for_each_chunk
 from tierstore._store.owner.provisioning import check_tables
 from tierstore._store.owner.updates import Updates, check_writable
 from tierstore._store.saving import read_store
-from tierstore._store.segment.keyed import Keys
-from tierstore._store.segment.view import View
+from tierstore._store.segment.segment import Segment
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier
 
@@ -62,10 +62,12 @@ def carried_heat(
     carried = np.zeros(offsets[-1], heat.dtype)
     if saved_heat is not None:
         carried = saved_heat.astype(np.result_type(heat, saved_heat))
-    lookups = earlier.view.buffers.totals()[0] + earlier.view.books["earlier_lookups"]
-    earlier_offsets = earlier.view.page_tables.page_offsets
+    lookups = earlier.segment.buffers.totals()[0] + earlier.segment.counters["earlier_lookups"]
+    earlier_offsets = earlier.segment.page_tables.page_offsets
     named = list(tables.items())
-    for ours, theirs in zip(*common_tables(list(tables), list(earlier.view.shapes)), strict=True):
+    for ours, theirs in zip(
+        *common_tables(list(tables), list(earlier.segment.shapes)), strict=True
+    ):
         if saved_heat is None or lookups[theirs]:
             own = heat[earlier_offsets[theirs] : earlier_offsets[theirs + 1]]
             name, table = named[ours]
@@ -77,23 +79,23 @@ def carried_heat(
     return carried
 
 
-def carry_counts(earlier: View, later: View) -> None:
+def carry_counts(earlier: Segment, later: Segment) -> None:
     """Have a generation's counters go on from another's, by table name."""
     ours, theirs = common_tables(list(later.shapes), list(earlier.shapes))
-    later.books["policy_hangs"] = earlier.books["policy_hangs"]
+    later.counters["policy_hangs"] = earlier.counters["policy_hangs"]
     for name in ("rows_updated", "reported_lookups"):
-        later.books[name][ours] = earlier.books[name][theirs]
+        later.counters[name][ours] = earlier.counters[name][theirs]
     if later.homes is not None and earlier.homes is not None:
         later.homes.inherit(earlier.homes)
     carry_lookups(earlier, later)
 
 
-def carry_lookups(earlier: View, later: View) -> None:
+def carry_lookups(earlier: Segment, later: Segment) -> None:
     """Count the lookups of one generation in the next. Safe to repeat."""
     ours, theirs = common_tables(list(later.shapes), list(earlier.shapes))
     names = "earlier_lookups", "earlier_skipped"
     for name, totals in zip(names, earlier.buffers.totals(), strict=True):
-        later.books[name][ours] = (earlier.books[name] + totals)[theirs]
+        later.counters[name][ours] = (earlier.counters[name] + totals)[theirs]
 
 
 def read_whole(tables: Mapping[str, Table], check_open: Callable[[], None]) -> None:
@@ -114,7 +116,7 @@ def stream(
 ) -> None:
     """Write tables over those being served, having first read all of them once."""
     check_writable(generation, "reloaded with atomic=False")
-    serving = generation.reader.tables
+    serving = generation.segment.tables
     if set(tables) != set(serving):
         odd = min(set(tables) ^ set(serving))
         raise InvalidValueError(
@@ -154,9 +156,9 @@ def _rekeyed(
 ) -> NDArray[Any]:
     """Return the heat of a keyed table's new pages, each as its hottest key was."""
     own_keys, rows = keys.read_all()
-    old_rows, carried = earlier.view.keys.find(name, own_keys), np.zeros(shape.pages, heat.dtype)
+    old_rows, carried = earlier.segment.keys.find(name, own_keys), np.zeros(shape.pages, heat.dtype)
     is_known = old_rows >= 0
-    pages, old_shift = rows[is_known] >> shape.page_shift, earlier.view.shapes[name].page_shift
+    pages, old_shift = rows[is_known] >> shape.page_shift, earlier.segment.shapes[name].page_shift
     np.maximum.at(carried, pages, heat[old_rows[is_known] >> old_shift])
     return carried
 

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import MIB
 from tierstore._engine.protocol import Layout
-from tierstore._store.reader.reader import Reader
+from tierstore._store.keyed import Keys
 from tierstore._store.saving import write_store
-from tierstore._store.segment.keyed import Keys
+from tierstore._store.segment.segment import Segment
 from tierstore._store.table import Table
 from tierstore.policies import Static
 
@@ -32,31 +32,31 @@ class Snapshot:
     each table's rows in order.
     """
 
-    def __init__(self, reader: Reader, keys: Mapping[str, Keys]) -> None:
-        self._reader, self.keys = reader, keys
-        self._read_to = dict.fromkeys(reader.tables, 0)
+    def __init__(self, segment: Segment, keys: Mapping[str, Keys]) -> None:
+        self._segment, self.keys = segment, keys
+        self._read_to = dict.fromkeys(segment.tables, 0)
         self._is_kept: dict[str, NDArray[np.uint8]] = {}
         self._arrived: dict[str, collections.deque[tuple[NDArray[np.int64], Packed]]] = {
-            name: collections.deque() for name in reader.tables
+            name: collections.deque() for name in segment.tables
         }
         # By first row, so that a chunk looks only at those that reach into it.
         self._waiting: dict[str, list[tuple[int, int, NDArray[np.int64], Packed]]] = {
-            name: [] for name in reader.tables
+            name: [] for name in segment.tables
         }
         self._serial = itertools.count()
 
     def keep(self, name: str, rows: NDArray[np.int64]) -> None:
         """Copy rows that are about to change, unless they are saved or kept already."""
         if name not in self._is_kept:
-            self._is_kept[name] = np.zeros(self._reader.view.shapes[name].rows // 8 + 1, np.uint8)
+            self._is_kept[name] = np.zeros(self._segment.shapes[name].rows // 8 + 1, np.uint8)
         is_kept, rows = self._is_kept[name], np.unique(rows[rows >= self._read_to[name]])
         if len(rows := rows[is_kept[rows >> 3] >> (rows & 7) & 1 == 0]):
-            self._arrived[name].append((rows, self._reader.packed_rows(name, rows)))
+            self._arrived[name].append((rows, self._segment.packed_rows(name, rows)))
             np.bitwise_or.at(is_kept, rows >> 3, (1 << (rows & 7)).astype(np.uint8))
 
     def read(self, name: str, start: int, stop: int) -> Packed:
         """Return stored rows as they were."""
-        packed = self._reader.packed_range(name, start, stop)
+        packed = self._segment.packed_range(name, start, stop)
         # Any row that was read in its new state was kept before that, and so has arrived.
         arrived, waiting = self._arrived[name], self._waiting[name]
         while arrived:
@@ -74,26 +74,26 @@ class Snapshot:
             heapq.heappush(self._waiting[name], (int(rows[0]), next(self._serial), rows, old))
 
 
-def save_reader(
+def save_segment(
     path: str | os.PathLike[str],
-    reader: Reader,
+    segment: Segment,
     heat: NDArray[Any] | None,
     keys: Mapping[str, Keys],
     read: Callable[[str, int, int], Packed],
     layout: Layout | None = None,
 ) -> None:
-    """Save a reader's tables, whose rows come from ``read(table, start, stop)``."""
+    """Save a segment's tables, whose rows come from ``read(table, start, stop)``."""
     tables = {
         name: Table._from_reader(
-            reader.view.shapes[name],
+            segment.shapes[name],
             functools.partial(read, name),
             mode=info.mode,
             padding_idx=info.padding_idx,
             keys=keys.get(name),
         )
-        for name, info in reader.tables.items()
+        for name, info in segment.tables.items()
     }
-    homes, hot_pages = reader.view.homes, np.zeros(0, np.int64)
+    homes, hot_pages = segment.homes, np.zeros(0, np.int64)
     if homes is not None and heat is not None and layout is not None:
         hot_pages = _hot_pages(layout, heat)
     write_store(path, tables, heat, hot_pages=hot_pages, direct=bool(homes and homes.layout.direct))

@@ -13,13 +13,13 @@ from tierstore._base.formats import Packed
 from tierstore._base.raw import address_of
 from tierstore._base.shapes import TableShape
 from tierstore._keys.given import given_key, read_keys
-from tierstore._store.owner.commands import CommandThread
+from tierstore._store.commands import CommandThread
+from tierstore._store.keyed import Keys, unknown_key
 from tierstore._store.owner.epochs import Epochs
 from tierstore._store.owner.free_rows import write_free_rows
 from tierstore._store.owner.generation import Generation
 from tierstore._store.owner.snapshots import Snapshot
 from tierstore._store.requests import find_bad_id
-from tierstore._store.segment.keyed import Keys, unknown_key
 from tierstore._store.table import RefusedRowError, encode_rows
 
 
@@ -35,8 +35,8 @@ class Updates:
 
         def prepare(generation: Generation) -> Callable[[], None]:
             check_writable(generation, "updated")
-            info, bits = generation.reader.tables[name], read_keys("ids", ids).astype(np.int64)
-            packed = encode_update(name, generation.view.shapes[name], bits, rows, ids)
+            info, bits = generation.segment.tables[name], read_keys("ids", ids).astype(np.int64)
+            packed = encode_update(name, generation.segment.shapes[name], bits, rows, ids)
             if info.max_rows is not None:
                 return lambda: self._write(
                     generation, name, _rows_of(generation, name, bits.ravel(), ids), packed
@@ -54,7 +54,7 @@ class Updates:
             _check_keyed(generation, name, "upsert")
             check_writable(generation, "upserted to")
             bits = read_keys("keys", keys).astype(np.int64)
-            packed = encode_update(name, generation.view.shapes[name], bits, rows, keys)
+            packed = encode_update(name, generation.segment.shapes[name], bits, rows, keys)
             return lambda: self._upsert(generation, name, bits.ravel(), packed)
 
         self._change(name, prepare)
@@ -81,7 +81,7 @@ class Updates:
         """Return a keyed table's keys as they are now."""
         generation = self._epochs.generation
         keys, rows = self._changes.call(generation.indexes[name].items)
-        info = generation.reader.tables[name]
+        info = generation.segment.tables[name]
         return Keys.listed(keys, rows, info.rows, str(info.missing))
 
     @contextlib.contextmanager
@@ -91,7 +91,7 @@ class Updates:
 
         def begin() -> Snapshot:
             keys = {name: self.keys_of(name) for name in generation.indexes}
-            self._snapshot = Snapshot(generation.reader, keys)
+            self._snapshot = Snapshot(generation.segment, keys)
             return self._snapshot
 
         try:
@@ -109,47 +109,47 @@ class Updates:
 
         while True:
             generation = self._epochs.generation
-            generation.reader.index_of(name)
+            generation.segment.index_of(name)
             if self._changes.call(functools.partial(make, generation, prepare(generation))):
                 return
 
     def _write(
         self, generation: Generation, name: str, rows: NDArray[np.int64], packed: Packed
     ) -> None:
-        table = generation.reader.index_of(name)
+        table = generation.segment.index_of(name)
         if self._snapshot is not None:
             self._snapshot.keep(name, rows)
-        if (homes := generation.view.homes) is not None:  # first, since this is what may fail
+        if (homes := generation.segment.homes) is not None:  # first, since this is what may fail
             homes.write_rows(table, rows, packed, generation.memory.outlast_readers)
         generation.memory.update(table, rows, packed)
-        generation.view.books["rows_updated"][table] += len(rows)
+        generation.segment.counters["rows_updated"][table] += len(rows)
 
     def _upsert(
         self, generation: Generation, name: str, keys: NDArray[np.int64], packed: Packed
     ) -> None:
         index = generation.indexes[name]
         reservation = index.reserve(keys)
-        view, rows, is_new = generation.view, reservation.rows, reservation.is_new
-        if view.homes is None and len(places := np.flatnonzero(is_new)):
-            table = generation.reader.index_of(name)
+        segment, rows, is_new = generation.segment, reservation.rows, reservation.is_new
+        if segment.homes is None and len(places := np.flatnonzero(is_new)):
+            table = generation.segment.index_of(name)
             if self._snapshot is not None:  # the save may still have these under deleted keys
                 self._snapshot.keep(name, reservation.new_rows)
-            write_free_rows(view.page_tables.address, table, rows, places, address_of(packed))
+            write_free_rows(segment.page_tables.address, table, rows, places, address_of(packed))
             if len(places) < len(rows):
                 self._write(generation, name, rows[~is_new], packed[~is_new])
-            view.books["rows_updated"][table] += len(places)
+            segment.counters["rows_updated"][table] += len(places)
         else:
             self._write(generation, name, rows, packed)
         index.publish(reservation)
 
     def _delete(self, generation: Generation, name: str, keys: NDArray[np.int64]) -> None:
-        index, shape = generation.indexes[name], generation.view.shapes[name]
+        index, shape = generation.indexes[name], generation.segment.shapes[name]
         pages = index.delete(keys) >> shape.page_shift
         if shape.page_rows > 1:  # a page's heat is its other rows' too
             pages = np.unique(pages)
             rows = pages[:, None] * shape.page_rows + np.arange(min(shape.page_rows, shape.rows))
             pages = pages[~index.have_keys(rows).any(axis=1)]
-        first_page = generation.view.page_tables.page_offsets[generation.reader.index_of(name)]
+        first_page = generation.segment.page_tables.page_offsets[generation.segment.index_of(name)]
         generation.is_freed[first_page + pages] = True
 
 
@@ -164,7 +164,7 @@ def _rows_of(
 
 
 def _check_keyed(generation: Generation, name: str, action: str) -> None:
-    if generation.reader.tables[name].max_rows is None:
+    if generation.segment.tables[name].max_rows is None:
         raise UnsupportedError(
             f"{action} needs a keyed table, and {name!r} is numbered: build it as "
             "Table(weights, keys=...), or replace its rows with update"

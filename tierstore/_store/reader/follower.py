@@ -1,9 +1,11 @@
 """Keeps an attached process on the generation that has the store's name."""
 
+import contextlib
 import logging
 import os
 import threading
 import time
+from collections.abc import Mapping
 from typing import BinaryIO
 
 from tierstore._base.errors import (
@@ -13,13 +15,15 @@ from tierstore._base.errors import (
     TierUnavailableError,
     UnsupportedError,
 )
-from tierstore._memory.segment import Segment
+from tierstore._memory.regions import Regions
 from tierstore._memory.slots import OWNER_SLOT, Slots, State
-from tierstore._store.owner.commands import CommandThread
-from tierstore._store.reader.reading import NO_READER, Reading
+from tierstore._store.commands import CommandThread
+from tierstore._store.options import Options
+from tierstore._store.reader.reader import NO_LOOKUPS, Reader
+from tierstore._store.requests import TableInfo
 from tierstore._store.segment.manifest import Manifest
 from tierstore._store.segment.names import SharedName
-from tierstore._store.segment.view import View
+from tierstore._store.segment.segment import Segment
 
 logger = logging.getLogger("tierstore")
 _WATCH_SECONDS = 0.1
@@ -30,36 +34,49 @@ class NoOwnerError(MissingFileError, UnsupportedError, TimeoutError):  # type: i
     """Nobody shares a store under this name."""
 
 
-class Follower:
+class Follower(Reader):
     """Follows reloads and new owners.
 
     A reload closes the gates, so the next call follows it at once. A thread does so too, so that an
     idle process lets go of the old rows. That thread also notices a killed owner, and from then on
     each call looks for a new one.
 
-    `inherited` is the file that a forked child's parent was reading, in case it has lost its name.
+    With `is_owners`, the owner is in this process and hands over each segment, until a fork.
     """
 
-    def __init__(
-        self, reading: Reading, name: SharedName, inherited: BinaryIO | None = None
-    ) -> None:
-        self._reading, self._name, self._inherited = reading, name, inherited
-        self._lock = threading.RLock()  # a signal handler may look up or close meanwhile
-        self._watcher, self._is_watching = CommandThread("follower"), False
-        self._is_closed = False
-        self._refused: tuple[int | None, float] = None, 0.0
+    name: SharedName
+    _is_watching: bool
 
-    @property
-    def file(self) -> BinaryIO | None:
-        """The file being read."""
-        reader = self._reading.reader
-        return self._inherited if reader is NO_READER else reader.view.segment.file
+    def __init__(self, options: Options, name: SharedName, *, is_owners: bool = False) -> None:
+        super().__init__(options)
+        self.name, self._is_owners = name, is_owners
+        self._begin(None)
+
+    def tables(self) -> Mapping[str, TableInfo]:
+        lookups = self.lookups
+        if (
+            lookups is NO_LOOKUPS
+            or lookups.segment.readers.is_closed
+            or self._look in lookups.before
+        ):
+            with contextlib.suppress(TierStoreError):
+                self.catch_up()
+        return super().tables()
+
+    def not_the_owner(self, action: str) -> UnsupportedError:
+        segment = self.read(lambda lookups: lookups.segment)
+        has_owner = segment.readers.is_held(OWNER_SLOT)
+        return UnsupportedError(
+            f"an attached process cannot {action} the store {self.name.name!r}: only its owner "
+            f"can, {'which is' if has_owner else 'and it has none: that was'} process "
+            f"{segment.manifest.owner_pid}"
+        )
 
     def attach(self, timeout_seconds: float) -> None:
         """Wait for the name to have a store, and read it."""
         deadline = time.monotonic() + timeout_seconds
         while True:
-            named = self._name.inode()
+            named = self.name.inode()
             try:
                 return self.catch_up()
             except NoOwnerError:
@@ -67,100 +84,119 @@ class Follower:
                     raise
             except TierUnavailableError:  # as when only a killed owner could reach a tier's file
                 if time.monotonic() >= deadline or (
-                    self._name.has_owner() and self._name.inode() == named
+                    self.name.has_owner() and self.name.inode() == named
                 ):
                     raise
             time.sleep(_WATCH_SECONDS / 4)
 
     def catch_up(self) -> None:
-        """Leave the process with a reader whose gate is open, or raise."""
+        """Leave the process with a segment whose gate is open, or raise."""
+        if self._is_owners:
+            return
         with self._lock:
-            if self._is_closed:
-                raise StoreClosedError("the store is closed")
+            self.check_open()
             while not self._step():
                 pass
             if not self._is_watching:
                 self._is_watching = True
                 self._watcher.repeat(self._watch, _WATCH_SECONDS)
 
-    def close(self, *, wait: bool = True) -> None:
-        """Stop following, and let go of the segment. The last process to do so clears the name."""
-        self._watcher.stop()
-        with self._lock:
-            self._is_closed, reader = True, self._reading.reader
-            self._reading.detach()
-            if reader is not NO_READER:
-                reader.close()
-            self._forget_inherited()
-        self._name.clear_if_abandoned()
-        if wait:
-            self._watcher.join(10 * _WATCH_SECONDS)  # a signal handler may hold its lock
+    def join(self) -> None:
+        super().join()
+        self._watcher.join(10 * _WATCH_SECONDS)  # a signal handler may hold its lock
 
     def leave_name(self) -> None:
         """At exit: give up the slot, if the owner is dead, so that the last process clears up."""
-        reader = self._reading.reader
-        if reader is not NO_READER and not reader.view.readers.is_held(OWNER_SLOT):
-            reader.view.readers.close()
-            self._name.clear_if_abandoned()
+        lookups = self.lookups
+        if lookups is not NO_LOOKUPS and not lookups.segment.readers.is_held(OWNER_SLOT):
+            lookups.segment.readers.close()
+            self.name.clear_if_abandoned()
+
+    def _begin(self, inherited: BinaryIO | None) -> None:
+        self._inherited = inherited
+        """The file that a forked child's parent was reading, in case it has lost its name."""
+        self._lock = threading.RLock()  # a signal handler may look up or close meanwhile
+        self._watcher = CommandThread("follower")
+        self._is_watching = False
+        self._refused: tuple[int | None, float] = None, 0.0
+
+    def _let_go(self) -> None:
+        """Stop following. The last process to let go of a segment clears the name."""
+        if self._is_owners:
+            return self.detach()
+        self._watcher.stop()
+        with self._lock:
+            lookups = self.lookups
+            self.detach()
+            if lookups is not NO_LOOKUPS:
+                lookups.close()
+            self._forget_inherited()
+        self.name.clear_if_abandoned()
+
+    def _inherit(self) -> None:
+        lookups, self._is_owners = self.lookups, False
+        file = self._inherited if lookups is NO_LOOKUPS else lookups.segment.regions.file
+        self._begin(None if file is None or file.closed else open(os.dup(file.fileno()), "rb"))  # noqa: SIM115
+        if lookups is not NO_LOOKUPS:
+            lookups.segment.unmap()
 
     def _step(self) -> bool:
         """Move on to the named generation if there is one, and return whether all is settled."""
-        reader, named = self._reading.reader, self._name.inode()
-        view = None if reader is NO_READER else reader.view
-        is_usable = view is not None and _has_rows(view.readers)
+        lookups, named = self.lookups, self.name.inode()
+        segment = None if lookups is NO_LOOKUPS else lookups.segment
+        is_usable = segment is not None and _has_rows(segment.readers)
         is_refused = self._refused[0] == named and time.monotonic() < self._refused[1]
-        if view is None or (named != view.inode and not (is_usable and is_refused)):
+        if segment is None or (named != segment.inode and not (is_usable and is_refused)):
             try:
                 # An owner may have been killed just as it gave the name to a new generation.
-                is_member = view is not None or self._inherited is not None
-                if file := self._name.open(even_if_unused=is_member) or self._take_inherited():
+                is_member = segment is not None or self._inherited is not None
+                if file := self.name.open(even_if_unused=is_member) or self._take_inherited():
                     self._read(file)
                     return False
             except (TierStoreError, OSError) as error:
-                if self._name.inode() != named:  # and a reload has closed the files of that one
+                if self.name.inode() != named:  # and a reload has closed the files of that one
                     return False
                 if not is_usable:
                     raise
-                logger.error("cannot follow the new owner of %r: %s", self._name.name, error)
+                logger.error("cannot follow the new owner of %r: %s", self.name.name, error)
             self._refused = named, time.monotonic() + _RETRY_SECONDS
-        if view is None or not is_usable:
-            if self._name.inode() != named:
+        if segment is None or not is_usable:
+            if self.name.inode() != named:
                 return False
             raise NoOwnerError(
-                f"no store is shared under the name {self._name.name!r} by this user: start its "
+                f"no store is shared under the name {self.name.name!r} by this user: start its "
                 "owner first, or give Store.attach a timeout_seconds"
             )
-        if view.readers.state is not State.SERVING:
-            if not _has_rows(view.readers):  # it was replaced just now
+        if segment.readers.state is not State.SERVING:
+            if not _has_rows(segment.readers):  # it was replaced just now
                 return False
-            view.readers.reopen()
-        if not view.readers.is_held(OWNER_SLOT) and self._look not in reader.lookups.before:
-            reader.has_lost_owner = True
-            reader.lookups.before = (self._look, *reader.lookups.before)
+            segment.readers.reopen()
+        if not segment.readers.is_held(OWNER_SLOT) and self._look not in lookups.before:
+            lookups.before = (self._look, *lookups.before)
         return True
 
     def _read(self, file: BinaryIO) -> None:
         try:
-            manifest, start = Manifest.read(file, self._name.name)
+            manifest, start = Manifest.read(file, self.name.name)
         except BaseException:
             file.close()
             raise
-        reader = self._reading.new_reader(View(manifest, Segment(file, start, is_owner=False)))
-        if self._is_closed:  # by the collector or a signal handler, on this very thread
-            reader.close()
+        lookups = self.prepare(Segment(manifest, Regions(file, start, is_owner=False)))
+        if self.refusal is not None:  # by the collector or a signal handler, on this very thread
+            lookups.close()
             raise StoreClosedError("the store is closed")
-        earlier = self._reading.reader
-        self._reading.switch(reader)
+        earlier = self.lookups
+        self.switch(lookups)
         self._forget_inherited()
-        if earlier is not NO_READER:
+        if earlier is not NO_LOOKUPS:
             earlier.close()
 
     def _look(self, *_: object) -> None:
         """Ahead of each lookup while there is no owner: start it again if there is a new one."""
-        reader = self._reading.reader
-        if self._name.inode() not in (None, reader.view.inode):
+        lookups = self.lookups
+        if self.name.inode() not in (None, lookups.segment.inode):
             self.catch_up()
-            reader.check_open()
+            lookups.segment.check_open()
 
     def _watch(self) -> float:
         try:

@@ -1,6 +1,6 @@
 """Hands checked requests to the kernel, on one thread or several."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,23 +19,22 @@ from tierstore._kernels.records import NO_MEMORY, STORE, STORE_CLOSED
 from tierstore._kernels.staging import compiled_staging
 from tierstore._kernels.vectors import width_of
 from tierstore._keys.probe import compiled_probe
+from tierstore._store.keyed import unknown_key
 from tierstore._store.options import Options
-from tierstore._store.reader.features import Features
+from tierstore._store.reader.features import FeatureCache, Features
 from tierstore._store.reader.results import LEAST_REUSED_BYTES, Results
 from tierstore._store.reader.splitting import Splitter
 from tierstore._store.reader.threads import Job, ThreadPool
 from tierstore._store.requests import (
     Request,
-    TableInfo,
     bag_request,
     check_out,
     find_fault,
     gather_out,
     gather_request,
 )
-from tierstore._store.segment.keyed import unknown_key
 from tierstore._store.segment.sampler import Sampler
-from tierstore._store.segment.view import View
+from tierstore._store.segment.segment import Segment
 
 _INT32, _INT64, _FLOAT32 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.float32)
 _NO_SCRATCH = np.zeros(0, _INT64)
@@ -44,27 +43,25 @@ Hook = Callable[[Features, Request], None]
 
 
 class Lookups:
-    """The read path of one store. All its code is compiled when this is built."""
+    """The read path of one segment. All its code is compiled when this is built."""
 
     def __init__(
-        self,
-        tables: Mapping[str, TableInfo],
-        memory: View,
-        sampler: Sampler,
-        thread_pool: ThreadPool,
-        options: Options,
+        self, segment: Segment, sampler: Sampler, thread_pool: ThreadPool, options: Options
     ) -> None:
+        tables = segment.tables
+        self.segment, self.sampler, self.features = segment, sampler, FeatureCache(tables)
+        self.hints: Lookups | None = None
+        """Stages the rows of a prefetch, if any can be on flash."""
         # Over a direct tier, three large results could take more memory than the rows do.
-        is_frugal = memory.homes is not None and memory.homes.layout.direct
-        model_bytes = sum(shape.total_bytes for shape in memory.shapes.values())
+        is_frugal = segment.homes is not None and segment.homes.layout.direct
+        model_bytes = sum(shape.total_bytes for shape in segment.shapes.values())
         self.thread_pool, self.results = thread_pool, Results(model_bytes if is_frugal else None)
         self.before: Sequence[Hook] = ()
         """Called ahead of pooling, with ids and offsets that are not yet checked."""
         self.after: Sequence[Hook] = ()
         """Called when a lookup has succeeded, with rows in place of keys."""
         self._stage_error: Callable[[int], Exception] | None = None
-        self._tables, self._memory = tables, memory
-        self._sampler = sampler
+        self._tables = tables
         self._skips = options.out_of_range == "skip"
         self._always_splits = options.pin and options.threading == "table"
         self._splitter = Splitter(options.threading, len(tables))
@@ -74,12 +71,12 @@ class Lookups:
         self._loops = np.array([compiled_loop(variant).address for variant in variants], np.int64)
         self._record = np.zeros(1, STORE)
         for name, value in {
-            "readers": memory.readers.address,
-            "page_tables": memory.page_tables.address,
+            "readers": segment.readers.address,
+            "page_tables": segment.page_tables.address,
             "kernels": address_of(self._loops),
             "copy": compiled_copy().address,
-            "keyed": address_of(memory.keys.records),
-            "probe": compiled_probe().address if memory.keys.size_bytes else 0,
+            "keyed": address_of(segment.keys.records),
+            "probe": compiled_probe().address if segment.keys.size_bytes else 0,
             "skip_out_of_range": self._skips,
             "buffers": address_of(sampler.buffers),
             "buffer_count": len(sampler.buffers),
@@ -108,7 +105,7 @@ class Lookups:
                 split := self._splitter.split(features, request, work_bytes, most_threads)
             ):
                 threads, parts, owners = split
-        kept = np.empty(count, _INT64) if self._sampler.keeps else None
+        kept = np.empty(count, _INT64) if self.sampler.keeps else None
         scratch = _NO_SCRATCH
         if threads or kept is not None or features.count > STACK_FEATURES:
             scratch = np.zeros(scratch_words(features.count, parts), _INT64)
@@ -144,7 +141,7 @@ class Lookups:
         if status:
             raise self._error(status, features, request)
         if kept is not None:
-            self._sampler.keep(kept[: scratch[KEPT_COUNT_WORD]])
+            self.sampler.keep(kept[: scratch[KEPT_COUNT_WORD]])
         for hook in self.after:
             hook(features, request if rows is None else request._replace(ids=rows))
         return result
@@ -220,13 +217,18 @@ class Lookups:
         ):
             raise self._error(status, features, request)
 
+    def close(self) -> None:
+        """Wait for running lookups, and let go of the segment."""
+        self.segment.close()
+        self.results.close()
+
     def _is_small(self, features: Features, ids: int, bags: int) -> bool:
         """Return whether a call may skip `pool`, whose Python would take most of its time."""
         return not (
             ids * features.mean_cost_bytes + bags * features.result_bytes >= self._small_bytes
             or self.before
             or self.after
-            or self._sampler.keeps
+            or self.sampler.keeps
             or features.has_keys
         )
 
@@ -246,7 +248,7 @@ class Lookups:
         bounds = request.all_offsets(features.count)[np.arange(features.count + 1) * request.bags]
         for name, first, stop in zip(features.names, bounds, bounds[1:], strict=False):
             if self._tables[name].missing == "raise":
-                rows = self._memory.keys.find(name, request.ids[first:stop])
+                rows = self.segment.keys.find(name, request.ids[first:stop])
                 if len(unknown := np.flatnonzero(rows < 0)):
                     return unknown_key(name, request.given, int(first + unknown[0]))
         return None

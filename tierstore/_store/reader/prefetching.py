@@ -5,7 +5,7 @@ import contextlib
 
 from tierstore._base.errors import TierStoreError
 from tierstore._base.sizes import KIB, MIB
-from tierstore._store.owner.commands import CommandThread
+from tierstore._store.commands import CommandThread
 from tierstore._store.reader.features import Features
 from tierstore._store.reader.lookups import Lookups
 from tierstore._store.requests import Request

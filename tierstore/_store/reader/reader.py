@@ -1,103 +1,179 @@
-"""Reads one generation of a store. Every process that uses the store has one."""
+"""One process's side of a store: the segment that it reads now, its threads and its recordings."""
 
-import contextlib
-import time
+import logging
+import os
+import threading
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import NoReturn, TypeVar, cast
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tierstore._base.errors import StoreClosedError
-from tierstore._base.formats import Packed
-from tierstore._base.raw import address_of
-from tierstore._memory.copying import read_rows
+from tierstore._base.errors import StoreClosedError, TierStoreError, UnsupportedError
 from tierstore._store.options import Options
-from tierstore._store.reader.features import FeatureCache
 from tierstore._store.reader.lookups import Lookups
-from tierstore._store.reader.threads import ThreadPool
-from tierstore._store.requests import check_table_name
+from tierstore._store.reader.prefetching import Prefetcher
+from tierstore._store.reader.recording import Recordings
+from tierstore._store.reader.threads import ThreadPool, Workers
+from tierstore._store.requests import TableInfo
+from tierstore._store.segment.manifest import Manifest
+from tierstore._store.segment.names import SharedName
 from tierstore._store.segment.sampler import Sampler
-from tierstore._store.segment.view import View
-from tierstore._store.stats import Stats, collect_stats
+from tierstore._store.segment.segment import Segment
 
-# Asking the kernel about huge pages takes milliseconds, and the answer seldom changes.
-_HUGE_PAGES_SECONDS = 10
+logger = logging.getLogger("tierstore")
+_Result = TypeVar("_Result")
+
+
+class _NoLookups:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise StoreClosedError("the store is closed")
+
+
+NO_LOOKUPS = cast(Lookups, _NoLookups())
+"""Acts as if its gate were closed, so that a lookup needs no check of its own."""
 
 
 class Reader:
-    """Pools, gathers and samples. Once its gate is closed, everything raises `StoreClosedError`."""
+    """Reads a private store, whose owner gives it each new segment. `Follower` reads a shared one.
 
-    def __init__(self, view: View, options: Options, thread_pool: ThreadPool) -> None:
-        self.view, self.tables = view, MappingProxyType(view.manifest.tables)
-        self._indices = {name: index for index, name in enumerate(self.tables)}
-        self.features = FeatureCache(self.tables)
-        slot = view.readers.own
-        seed = [options.seed, slot] if slot else options.seed
-        self.sampler = Sampler(view.buffers, view.manifest, seed)
-        self.lookups = Lookups(self.tables, view, self.sampler, thread_pool, options)
-        self.pool, self.pool_bags = self.lookups.pool, self.lookups.pool_bags
-        self.gather = self.lookups.gather
-        self.hints: Lookups | None = None
-        """Stages the rows of a prefetch, if any can be on flash."""
-        if (homes := view.homes) is not None:
-            self.hints = Lookups(self.tables, view, self.sampler, thread_pool, options)
-            self.hints.use_stager(*homes.hint_stager, homes.reader.error)
-            self.lookups.use_stager(*homes.stager, homes.reader.error)
-        self.has_lost_owner = False
-        self._huge_pages: tuple[Any, list[float | None]] = None, []
-        if homes is None:
-            with contextlib.suppress(StoreClosedError):
-                self.packed_rows(next(iter(self.tables)), np.zeros(0, np.int64))  # compiles
+    A call takes `lookups` once, and so sees one segment. If a reload has closed that segment's
+    gate, the call raises, and `should_retry` has it start again.
+    """
 
-    @property
-    def is_newest(self) -> bool:
-        """Whether it is certain that no other generation has the store's name."""
-        return not self.view.readers.is_closed and not self.has_lost_owner
+    name: SharedName | None = None
+    manifest: Manifest
+    """That of the last segment, which it outlives."""
 
-    def index_of(self, name: object) -> int:
-        """Return a table's number."""
-        return self._indices[check_table_name(name, self._indices)]
+    def __init__(self, options: Options) -> None:
+        self.options, self.lookups = options, NO_LOOKUPS
+        self.refusal: UnsupportedError | None = None
+        """Why the store can no longer be used at all."""
+        self.inherited: Lookups | None = None
+        """In a forked child of a private store, the parent's."""
+        self.workers = Workers(options.threads, options.pin)
+        self.thread_pool: ThreadPool = self.workers
+        self.recordings, self.prefetcher = Recordings(), Prefetcher()
 
-    def placement(self, name: str) -> NDArray[np.uint8]:
-        """Return the tier of each row of a table."""
-        tiers = self.view.page_tables.tiers_of(self.index_of(name), slice(None))
+    def prepare(self, segment: Segment) -> Lookups:
+        """Return a segment's read path, all compiled. If that fails, the segment is closed."""
+        try:
+            options, slot = self.options, segment.readers.own
+            seed = [options.seed, slot] if slot else options.seed
+            sampler = Sampler(segment.buffers, segment.manifest, seed)
+            lookups = Lookups(segment, sampler, self.thread_pool, options)
+            if (homes := segment.homes) is not None:
+                lookups.hints = Lookups(segment, sampler, self.thread_pool, options)
+                lookups.hints.use_stager(*homes.hint_stager, homes.reader.error)
+                lookups.use_stager(*homes.stager, homes.reader.error)
+            return lookups
+        except BaseException:
+            segment.close()
+            raise
+
+    def switch(self, lookups: Lookups) -> None:
+        """Have calls read another segment from now on."""
+        self.recordings.follow(lookups, lookups.segment.shapes)
+        self.lookups, self.manifest = lookups, lookups.segment.manifest
+        lookups.thread_pool = self.thread_pool
+
+    def detach(self) -> None:
+        """Read no segment."""
+        self.lookups = NO_LOOKUPS
+        self.recordings.follow(None, {})
+
+    def use_threads(self, thread_pool: ThreadPool) -> None:
+        """Share large calls out over other threads than the store's own."""
+        self.thread_pool = thread_pool
+        if (lookups := self.lookups) is not NO_LOOKUPS:
+            lookups.thread_pool = thread_pool
+
+    def tables(self) -> Mapping[str, TableInfo]:
+        """Return the newest tables or, once the store cannot be used, the last."""
+        return MappingProxyType(self.manifest.tables)
+
+    def read(self, work: Callable[[Lookups], _Result]) -> _Result:
+        """Return what `work` makes of the newest segment."""
         self.check_open()
-        info = self.tables[name]
-        return np.repeat(tiers, min(info.page_rows, info.rows))[: info.rows]
+        self.catch_up()
+        while True:
+            lookups = self.lookups
+            try:
+                return work(lookups)
+            except TierStoreError as error:
+                if not self.should_retry(lookups, error):
+                    raise
 
-    def packed_rows(self, name: str, rows: NDArray[np.int64]) -> Packed:
-        """Return a copy of stored rows, whose numbers must be in range."""
-        view, table = self.view, self.index_of(name)
-        if view.homes is not None:  # which have every row, as it is now
-            return view.homes.read_rows(table, rows)
-        packed = np.empty((len(rows), view.shapes[name].row_bytes), np.uint8)
-        arguments = view.readers.address, view.page_tables.address, table, rows, address_of(packed)
-        if not read_rows(*arguments):
-            raise StoreClosedError("the store is closed")
-        return packed
+    def should_retry(self, lookups: Lookups, error: TierStoreError) -> bool:
+        """Return whether a call failed only because `lookups` is out of date, and renew it."""
+        self.check_open()
+        self.catch_up()
+        return self.lookups is not lookups or isinstance(error, StoreClosedError)
 
-    def packed_range(self, name: str, start: int, stop: int) -> Packed:
-        """Return a copy of the stored rows ``start:stop``."""
-        table = self.index_of(name)
-        start, stop, _ = slice(start, stop).indices(self.view.shapes[name].rows)
-        if self.view.homes is not None:
-            return self.view.homes.read_range(table, start, max(start, stop))
-        return self.packed_rows(name, np.arange(start, stop))
-
-    def stats(self) -> Stats:
-        """Return the counters of all processes."""
-        key = self.view.books["committed_bytes"].tolist(), time.monotonic() // _HUGE_PAGES_SECONDS
-        if self._huge_pages[0] != key:
-            self._huge_pages = key, self.view.huge_page_shares()
-        return collect_stats(self.view, self.sampler, self._huge_pages[1], self.check_open)
+    def catch_up(self) -> None:
+        """Have `lookups` be the newest."""
+        if (lookups := self.inherited) is not None and self.lookups is NO_LOOKUPS:
+            self.switch(lookups)
+            logger.warning(
+                "process %d inherited a private store by fork, so its placement is frozen and it "
+                "will see no update; build the store with share=NAME, and children are attached",
+                os.getpid(),
+            )
 
     def check_open(self) -> None:
-        """Raise if what was just read from the segment may already have been given back."""
-        if self.view.readers.is_closed:
-            raise StoreClosedError("the store is closed")
+        """Raise if the store cannot be used."""
+        if self.refusal is not None:
+            raise type(self.refusal)(*self.refusal.args)
+
+    def not_the_owner(self, action: str) -> UnsupportedError:
+        """Return the error for a change in a process that does not have the owner."""
+        return UnsupportedError(
+            f"a forked child cannot {action} the store that it inherited: do that before "
+            "forking, or build the store with share=NAME and do it in the parent"
+        )
+
+    def refuse(self) -> None:
+        """Have later calls say that the store is closed."""
+        self.refusal = StoreClosedError("the store is closed")
 
     def close(self) -> None:
-        """Wait for running lookups, and let go of the segment."""
-        self.view.close()
-        self.lookups.results.close()
+        """Take no more calls, and have the threads end. Safe to repeat."""
+        self.refuse()
+        # These locks are taken on the caller's thread, which in a signal handler may have them.
+        self.workers.stop()
+        self.prefetcher.stop()
+        self._let_go()
+
+    def join(self) -> None:
+        """After `close`: wait for the threads."""
+        self.workers.close()
+        self.prefetcher.close()
+
+    def leave_name(self) -> None:
+        """At exit: clear up what would outlast the process."""
+
+    def after_fork(self) -> None:
+        """In a forked child: do the least that is safe, since most children never use the store."""
+        self._inherit()
+        self.workers.forget()
+        self.recordings.forget()
+        self.prefetcher.forget()
+        self.detach()
+
+    def _let_go(self) -> None:
+        self.detach()
+        if (lookups := self.inherited) is not None:
+            self.inherited = None
+            lookups.close()
+
+    def _inherit(self) -> None:
+        if devices := [tier for tier in self.manifest.tiers if tier.device is not None]:
+            self.refusal = UnsupportedError(
+                f"a forked child cannot use this store: tier {devices[0].name!r} is a device, "
+                "which the parent goes on rewriting; build the store with share=NAME"
+            )
+            return
+        self.inherited = lookups = self.inherited or self.lookups
+        lookups.segment.readers.forget_readers()
+        lookups.sampler.stop()
+        if lookups.segment.homes is not None:
+            lookups.segment.homes.after_fork()
+        lookups.segment.counters.lock = threading.RLock()

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from tierstore._store.reader.features import Features
 from tierstore._store.requests import Request
 
-THREADINGS = ("auto", "batch", "table")
 # About 50 microseconds of pooling. A thread with less to do costs more to wake than it saves.
 _BYTES_A_THREAD = 400_000
 # More parts than threads let the others make up for one that starts late.

@@ -16,6 +16,7 @@ from tierstore._base.formats import Packed
 from tierstore._base.sizes import MIB, ceil_div, round_up
 from tierstore._flash.checksums import block_checksums
 from tierstore._flash.files import advise
+from tierstore._store.keyed import Keys, KeysAndRows
 from tierstore._store.saving.header import (
     CHECKSUM,
     HEAT,
@@ -29,7 +30,6 @@ from tierstore._store.saving.header import (
     encode_header,
     read_header,
 )
-from tierstore._store.segment.keyed import Keys, KeysAndRows
 from tierstore._store.table import Table
 
 # A save this small is checked whole as it is mapped, which takes no time to speak of.

@@ -12,6 +12,7 @@ from tierstore._base.files import PathLike, check_path, explained, replacing
 from tierstore._base.sizes import MIB
 from tierstore._flash.checksums import block_checksums
 from tierstore._flash.files import advise
+from tierstore._store.keyed import Keys
 from tierstore._store.saving.header import (
     CHECKSUM,
     HEAT,
@@ -24,7 +25,6 @@ from tierstore._store.saving.header import (
     TableEntry,
     encode_header,
 )
-from tierstore._store.segment.keyed import Keys
 from tierstore._store.table import Table
 
 _CHUNK_BYTES = MIB

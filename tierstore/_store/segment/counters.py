@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tierstore._engine.engine import Engine
-from tierstore._memory.segment import Segment
+from tierstore._memory.regions import Regions
 
 _OF_THE_ENGINE = (
     "epochs",
@@ -22,10 +22,10 @@ _OF_THE_ENGINE = (
 )
 
 
-class Books:
+class OwnerCounters:
     """Indexed by field name. Each field is an array, which one thread writes."""
 
-    def __init__(self, segment: Segment, tables: int, tiers: int) -> None:
+    def __init__(self, regions: Regions, tables: int, tiers: int) -> None:
         fields = {
             "epochs policy_errors policy_hangs policy_bytes metadata_bytes": (),
             "capacity_bytes committed_bytes bytes_moved_in bytes_moved_out latency_ns": (tiers,),
@@ -44,8 +44,8 @@ class Books:
         )
         self.lock = threading.RLock()
         """Whoever takes the stats writes ``reported_lookups``, under this and the slots' turn."""
-        region = segment.region(dtype.itemsize, readers_write=True)
-        if segment.is_owner:
+        region = regions.region(dtype.itemsize, readers_write=True)
+        if regions.is_owner:
             region.allocate()
         self._record = region.memory.array(np.uint8)[: dtype.itemsize].view(dtype).reshape(())
 

@@ -1,4 +1,4 @@
-"""A segment: all that readers touch, as regions of private memory or of one shared file."""
+"""The memory of a segment: regions of private memory, or of one shared file."""
 
 import contextlib
 import errno
@@ -92,13 +92,13 @@ class Region:
         self.supply.release(self.address, self.memory.size_bytes)
 
 
-class Segment:
+class Regions:
     """Hands out regions. Every process asks for the same ones in the same order.
 
     Parameters
     ----------
     file
-        The shared file, or None for private memory. The segment closes it.
+        The shared file, or None for private memory. `close` closes it.
     start
         The offset in the file at which the regions begin.
     is_owner

@@ -1,28 +1,40 @@
-"""One process's mapping of a segment, with its own records of where things are."""
+"""All that readers touch of one generation, as one process has it mapped."""
 
 import contextlib
 import mmap
 import os
+import time
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tierstore._base.errors import StoreClosedError
+from tierstore._base.formats import Packed
+from tierstore._base.raw import address_of
 from tierstore._base.sizes import HUGE_PAGE_BYTES, MIB
 from tierstore._flash.homes import Homes, flash_address
 from tierstore._flash.mapped_homes import MappedHomes, map_homes
 from tierstore._flash.reader import File
 from tierstore._flash.region import HomeLayout
 from tierstore._memory import backings, linux
+from tierstore._memory.copying import read_rows
 from tierstore._memory.page_table import PageTables
-from tierstore._memory.segment import Segment
+from tierstore._memory.regions import Regions
 from tierstore._memory.slots import Slots
-from tierstore._store.segment.books import Books
+from tierstore._store.requests import check_table_name
 from tierstore._store.segment.buffers import Buffers
+from tierstore._store.segment.counters import OwnerCounters
 from tierstore._store.segment.homing import HomeFiles
-from tierstore._store.segment.keyed import KeyRegion
+from tierstore._store.segment.keys import KeyRegion
 from tierstore._store.segment.manifest import Manifest
 
+# Asking the kernel about huge pages takes milliseconds, and the answer seldom changes.
+_HUGE_PAGES_SECONDS = 10
 
-class View:
+
+class Segment:
     """All the regions of a segment, and a slot in it. Only the owner can write rows or entries.
 
     If the last tier has homes, the owner gives their `files`. Others open those that the manifest
@@ -30,49 +42,94 @@ class View:
     """
 
     def __init__(
-        self, manifest: Manifest, segment: Segment, files: HomeFiles | None = None
+        self, manifest: Manifest, regions: Regions, files: HomeFiles | None = None
     ) -> None:
-        self.manifest, self.segment, self.shapes = manifest, segment, manifest.shapes
+        self.manifest, self.regions, self.shapes = manifest, regions, manifest.shapes
+        self.tables = MappingProxyType(manifest.tables)
+        self._indices = {name: index for index, name in enumerate(self.tables)}
+        self._huge_pages: tuple[Any, list[float | None]] = None, []
         shapes = list(self.shapes.values())
-        self.inode = None if segment.file is None else os.fstat(segment.file.fileno()).st_ino
+        self.inode = None if regions.file is None else os.fstat(regions.file.fileno()).st_ino
         with contextlib.ExitStack() as stack:
-            stack.callback(segment.close)
-            self.readers = Slots(segment, Buffers.payload_bytes(manifest))
+            stack.callback(regions.close)
+            self.readers = Slots(regions, Buffers.payload_bytes(manifest))
             stack.callback(self.readers.close)
             self.buffers = Buffers(self.readers, manifest)
-            self.books = Books(segment, len(shapes), len(manifest.tiers))
+            self.counters = OwnerCounters(regions, len(shapes), len(manifest.tiers))
             # Where a huge page is very large, a small store is better off without.
             total_bytes = sum(shape.total_bytes for shape in shapes)
-            self.rows = segment.region(
+            self.rows = regions.region(
                 manifest.arena_offsets[-1],
                 huge_pages=max(2 * MIB, total_bytes // 64) >= HUGE_PAGE_BYTES,
                 alignment_bytes=manifest.arena_offsets[0] & -manifest.arena_offsets[0],
             )
             stack.callback(self.rows.memory.close)
             self._separate_arenas()
-            if not segment.is_owner:
+            if not regions.is_owner:
                 self._map_devices(stack)
             addresses = [flash_address(i) if manifest.homes else 0 for i in range(len(shapes))]
             self.page_tables = PageTables(
-                segment, shapes, addresses, self.rows.address, manifest.arena_offsets
+                regions, shapes, addresses, self.rows.address, manifest.arena_offsets
             )
-            self.keys = KeyRegion(segment, manifest.tables)
+            self.keys = KeyRegion(regions, manifest.tables)
             if not manifest.arena_bytes:  # no row can leave its home, so no entry need be read
                 self.page_tables.records["origin"] = addresses
             self.large_regions = [self.rows, self.page_tables.region, self.keys.region]
             """What is given back at once on closing. The rest goes with the last reference."""
             self.homes = self._open_homes(manifest.homes, files, stack) if manifest.homes else None
+            if self.homes is None:
+                with contextlib.suppress(StoreClosedError):
+                    self.packed_rows(next(iter(self.tables)), np.zeros(0, np.int64))  # compiles
             self._resources = stack.pop_all()
+
+    def index_of(self, name: object) -> int:
+        """Return a table's number."""
+        return self._indices[check_table_name(name, self._indices)]
+
+    def placement(self, name: str) -> NDArray[np.uint8]:
+        """Return the tier of each row of a table."""
+        tiers = self.page_tables.tiers_of(self.index_of(name), slice(None))
+        self.check_open()
+        info = self.tables[name]
+        return np.repeat(tiers, min(info.page_rows, info.rows))[: info.rows]
+
+    def packed_rows(self, name: str, rows: NDArray[np.int64]) -> Packed:
+        """Return a copy of stored rows, whose numbers must be in range."""
+        table = self.index_of(name)
+        if self.homes is not None:  # which have every row, as it is now
+            return self.homes.read_rows(table, rows)
+        packed = np.empty((len(rows), self.shapes[name].row_bytes), np.uint8)
+        arguments = self.readers.address, self.page_tables.address, table, rows, address_of(packed)
+        if not read_rows(*arguments):
+            raise StoreClosedError("the store is closed")
+        return packed
+
+    def packed_range(self, name: str, start: int, stop: int) -> Packed:
+        """Return a copy of the stored rows ``start:stop``."""
+        table = self.index_of(name)
+        start, stop, _ = slice(start, stop).indices(self.shapes[name].rows)
+        if self.homes is not None:
+            return self.homes.read_range(table, start, max(start, stop))
+        return self.packed_rows(name, np.arange(start, stop))
 
     def huge_page_shares(self) -> list[float | None]:
         """Return, for each tier, how much of what this process has touched is on huge pages."""
+        key = self.counters["committed_bytes"].tolist(), time.monotonic() // _HUGE_PAGES_SECONDS
+        if self._huge_pages[0] == key:
+            return self._huge_pages[1]
         shares: list[float | None] = [None] * len(self.manifest.tiers)
         mappings = linux.mappings()
         for tier, span in enumerate(self.manifest.arena_spans):
             own = [each for each in mappings if each.start - self.rows.address in span]
             if resident_bytes := sum(each.sizes.get("Rss", 0) for each in own):
                 shares[tier] = sum(each.huge_page_bytes for each in own) / resident_bytes
+        self._huge_pages = key, shares
         return shares
+
+    def check_open(self) -> None:
+        """Raise if what was just read from the segment may already have been given back."""
+        if self.readers.is_closed:
+            raise StoreClosedError("the store is closed")
 
     def close(self) -> None:
         """Wait for this process's lookups, turn later ones away, and give up the slot."""
@@ -104,7 +161,7 @@ class View:
     ) -> Homes:
         # The index and the log are read at random.
         is_large = layout.region_bytes >= 16 * HUGE_PAGE_BYTES
-        region = self.segment.region(layout.region_bytes, readers_write=True, huge_pages=is_large)
+        region = self.regions.region(layout.region_bytes, readers_write=True, huge_pages=is_large)
         stack.callback(region.memory.close)
         self.large_regions.append(region)
         if owned is not None:
