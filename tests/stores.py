@@ -1,17 +1,15 @@
 """Small stores, random bags and a scripted policy, for the tests of the store and the kernel."""
 
-import os
-import subprocess
-import sys
-import textwrap
+import contextlib
 import uuid
+from pathlib import Path
 
 import numpy as np
 from hypothesis import strategies as st
 
 import tierstore as ts
+from tests.processes import run_python, start_python  # noqa: F401
 from tests.reference import random_rows
-from tests.support import ROOT
 from tierstore.policies import Moves
 
 dims = st.one_of(st.integers(1, 300), st.sampled_from([16, 64, 128, 256, 512, 1025, 2049]))
@@ -36,7 +34,17 @@ def new_name():
 
 def files_of(name):
     """Return what a shared store has left in shared memory."""
-    return [file for file in os.listdir("/dev/shm") if name in file]
+    return sorted(Path("/dev/shm").glob(f"*{name}*"))
+
+
+@contextlib.contextmanager
+def unused_name():
+    """Yield a name for a store, and remove whatever a killed owner left under it."""
+    try:
+        yield (name := new_name())
+    finally:
+        for path in files_of(name):
+            path.unlink(missing_ok=True)
 
 
 def random_table(rng, rows, dim, dtype, **options):
@@ -96,29 +104,3 @@ class Scripted:
             placement[page] = roomy[0]
             free[roomy[0]] -= self.page_bytes[page]
         return placement
-
-
-def start_python(script, *arguments, cwd=ROOT, **environment):
-    """Start a script in a new process, where a crash cannot take the test run with it."""
-    return subprocess.Popen(
-        [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)],
-        cwd=cwd,
-        env=os.environ | {name: str(value) for name, value in environment.items()},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    )
-
-
-def output_of(process):
-    """Wait for a process, which must succeed, and return what it printed."""
-    try:
-        stdout, stderr = process.communicate(timeout=300)
-    finally:
-        process.kill()
-    assert process.returncode == 0, f"exit status {process.returncode}\n{stdout}\n{stderr}"
-    return stdout.strip()
-
-
-def run_python(script, *arguments, **options):
-    return output_of(start_python(script, *arguments, **options))

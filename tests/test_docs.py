@@ -1,11 +1,11 @@
 """The examples in the README and the docs run, and their links lead somewhere."""
 
 import re
-import subprocess
 import sys
 
 import pytest
 
+from tests.processes import run
 from tests.support import ROOT, need
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,8 +32,7 @@ def examples_of(page):
 def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     script = tmp_path / "examples_of_the_page.py"
     script.write_text(examples_of(page))
-    result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    run(sys.executable, script, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

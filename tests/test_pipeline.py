@@ -1,29 +1,20 @@
 import itertools
 import os
 import queue
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tierstore import TierStoreError
-from tierstore._pipeline import Pipeline
+from tests.processes import run_python, wait_until
+from tierstore import Pipeline, TierStoreError
 
 PATIENCE_SECONDS = 30
 
 
 def same(value):
     return value
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
 
 
 @pytest.mark.parametrize("depth", [1, 2, 50])
@@ -61,7 +52,7 @@ def test_no_more_than_depth_batches_are_drawn_ahead(depth):
     results = Pipeline(same, same, depth=depth).map(drawn.append(n) for n in itertools.count())
     for taken in (1, 2, 3):
         next(results)
-        eventually(lambda taken=taken: len(drawn) >= taken + depth)
+        wait_until(lambda taken=taken: len(drawn) >= taken + depth)
         time.sleep(0.02)
         assert len(drawn) == taken + depth
 
@@ -80,7 +71,7 @@ def test_an_error_arrives_after_the_earlier_results(place, error):
         seen.extend(Pipeline(steps["sparse"], steps["dense"]).map(map(steps["source"], range(99))))
     assert caught.value is error
     assert seen == [0, 1, 2]
-    eventually(lambda: set(threading.enumerate()) <= before)
+    wait_until(lambda: set(threading.enumerate()) <= before)
 
 
 def test_stop_iteration_in_a_phase_is_not_taken_for_the_end():
@@ -96,7 +87,7 @@ def test_a_waiting_source_holds_back_neither_results_nor_closing():
     next(results)
     results.close()
     requests.put("late")
-    eventually(lambda: set(threading.enumerate()) <= before)
+    wait_until(lambda: set(threading.enumerate()) <= before)
     assert looked_up == ["first"]
 
 
@@ -110,7 +101,7 @@ def test_closing_waits_for_the_lookups_under_way():
 
     results = Pipeline(sparse, same).map(itertools.count())
     next(results)
-    eventually(lambda: len(begun) > 1)
+    wait_until(lambda: len(begun) > 1)
     results.close()
     assert begun == ended
 
@@ -147,7 +138,7 @@ def test_it_needs_no_torch_and_an_open_stream_lets_the_process_end():
         "next(results)\n"
         "assert 'torch' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+    run_python(program)
 
 
 @pytest.mark.slow
@@ -161,7 +152,7 @@ def test_the_process_does_not_end_in_the_middle_of_a_lookup():
         "results = tierstore.Pipeline(sparse, str, depth=1).map(itertools.count())\n"
         "next(results), begun.wait()"
     )
-    assert subprocess.check_output([sys.executable, "-c", program], timeout=120) == b"whole\n"
+    assert run_python(program) == "whole"
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,11 @@ import importlib
 import inspect
 import pkgutil
 import re
-import subprocess
-import sys
 
 import pytest
 
 import tierstore
+from tests.processes import run_python
 from tests.support import ROOT, need
 
 PAGE = (ROOT / "docs" / "api.md").read_text()
@@ -59,8 +58,5 @@ def test_serving_loads_no_heavy_dependency():
         "tierstore.Store({'t': numpy.ones((4, 3), 'f')}).lookup('t', [[1]])\n"
         "print(*{name.partition('.')[0] for name in sys.modules})"
     )
-    loaded = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    )
     heavy = "pyarrow safetensors typer rich matplotlib torch ray prometheus_client hypothesis"
-    assert set(loaded.stdout.split()) & set(heavy.split()) == set()
+    assert set(run_python(code).split()) & set(heavy.split()) == set()

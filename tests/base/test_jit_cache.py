@@ -7,7 +7,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from tests.stores import output_of, start_python
+from tests.processes import output_of, start_python
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.deployment.services import unused_name
+from tests.stores import unused_name
 
 
 @pytest.fixture

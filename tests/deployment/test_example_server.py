@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from tests.deployment.services import Service, files_of, request, share
-from tests.serving.processes import wait_until
-from tests.stores import make_store
+from tests.deployment.services import request, share
+from tests.processes import Service, wait_until
+from tests.stores import files_of, make_store
 from tests.support import ROOT, need
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.deployment.stress import ALL, KEYED, TICKS, Ledger, keyed_rows
-from tests.serving.processes import output_of
+from tests.processes import run_python
 from tests.serving.stress import rows_of
 
 STRESS = """
@@ -27,7 +27,7 @@ SABOTAGE = """
 
 @pytest.mark.slow
 def test_of_a_hundred_million_rows_none_is_wrong_whoever_is_killed(name):
-    report = json.loads(output_of(STRESS, name))
+    report = json.loads(run_python(STRESS, name, quiet=True))
     print(report)
     assert report["faults"] == {}
     assert report["counts"]["rows"] >= 10**8
@@ -40,7 +40,7 @@ def test_of_a_hundred_million_rows_none_is_wrong_whoever_is_killed(name):
     ids=["the wait before frame reuse", "telling readers of a reload"],
 )
 def test_the_same_run_fails_without(name, method, faults):
-    report = json.loads(output_of(SABOTAGE.format(method=method) + STRESS, name))
+    report = json.loads(run_python(SABOTAGE.format(method=method) + STRESS, name, quiet=True))
     assert report["faults"].keys() & faults
 
 

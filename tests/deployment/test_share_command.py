@@ -11,12 +11,11 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from tests.deployment.services import files_of, request, share
-from tests.serving.processes import wait_until
-from tests.stores import make_store
+from tests import faults
+from tests.deployment.services import request, share
+from tests.processes import run_here, wait_until
+from tests.stores import files_of, make_store
 from tests.support import need
-from tierstore._cli.app import run
-from tierstore._cli.share import parse_tier
 
 ALL = np.arange(2000)
 OLD, NEW = np.random.default_rng(0).standard_normal((2, len(ALL), 16), np.float32)
@@ -61,7 +60,7 @@ def run_beside(client, save, name, *flags):
     try:
         with ThreadPoolExecutor(1) as pool:
             outcome = pool.submit(attach_and_stop)
-            assert run(["share", str(save), "--name", name, *map(str, flags)]) == 0
+            assert run_here("share", save, "--name", name, *flags) == 0
             outcome.result()
     finally:
         signal.signal(signal.SIGTERM, earlier)
@@ -94,7 +93,7 @@ def signalling_policy(folder, number):
     ],
 )
 def test_a_tier_is_a_capacity_a_place_or_both(text, arguments):
-    assert parse_tier(text) == ts.Tier("x", **arguments)
+    assert faults.tier_of_flag(text) == ts.Tier("x", **arguments)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +115,7 @@ def test_a_tier_is_a_capacity_a_place_or_both(text, arguments):
 )
 def test_a_mistake_is_one_sentence_and_leaves_nothing_behind(save, name, capsys, flags, cause):
     handlers = list(map(signal.getsignal, SIGNALS))
-    assert run(["share", str(save), "--name", name, *flags]) == 2
+    assert run_here("share", save, "--name", name, *flags) == 2
     output = capsys.readouterr()
     assert output.out == "" and output.err.count("\n") == 1 and cause in output.err
     assert files_of(name) == [] and list(map(signal.getsignal, SIGNALS)) == handlers
@@ -124,22 +123,22 @@ def test_a_mistake_is_one_sentence_and_leaves_nothing_behind(save, name, capsys,
 
 def test_a_missing_file_a_taken_name_and_a_taken_port_are_named(save, name, capsys):
     need("prometheus_client")
-    assert run(["share", "absent.tierstore", "--name", name]) == 2
+    assert run_here("share", "absent.tierstore", "--name", name) == 2
     assert "absent.tierstore" in capsys.readouterr().err
     with make_store({"t": NEW}, share=name):
-        assert run(["share", str(save), "--name", name]) == 2
+        assert run_here("share", save, "--name", name) == 2
         assert f"already has an owner, process {os.getpid()}" in capsys.readouterr().err
         with ts.Store.attach(name) as store:
             assert np.array_equal(store.gather("t", ALL), NEW)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert run(["share", str(save), "--name", name, "--metrics-port", str(port)]) == 2
+        assert run_here("share", save, "--name", name, "--metrics-port", port) == 2
     assert f"127.0.0.1:{port}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_request_to_stop_ends_the_first_load(save, name, tmp_path, capsys, number):
-    assert run(["share", str(save), "--name", name, *signalling_policy(tmp_path, number)]) == 0
+    assert run_here("share", save, "--name", name, *signalling_policy(tmp_path, number)) == 0
     assert capsys.readouterr() == ("", "") and files_of(name) == []
 
 

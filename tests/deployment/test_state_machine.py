@@ -18,9 +18,8 @@ from hypothesis.stateful import (
 )
 
 import tierstore as ts
-from tests.deployment.services import files_of, unused_name
-from tests.serving.processes import wait_until
-from tests.stores import make_store, rngs, two_tiers
+from tests.processes import wait_until
+from tests.stores import files_of, make_store, rngs, two_tiers, unused_name
 
 DIM, MAX_KEYS = 4, 24
 KEYS = np.random.default_rng(0).integers(-(2**63), 2**63, 32)

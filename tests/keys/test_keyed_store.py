@@ -1,7 +1,6 @@
 """Keyed tables, through the public API."""
 
 import threading
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,8 +9,9 @@ import pytest
 import tierstore as ts
 from tests.keys.indexes import random_keys
 from tests.keys.keyed import KEYS, pool_known, spelling
+from tests.processes import run_python
 from tests.reference import DTYPES, MODES, assert_close, pool
-from tests.stores import Scripted, assert_same_bits, make_store, random_table, run_python, two_tiers
+from tests.stores import Scripted, assert_same_bits, make_store, new_name, random_table, two_tiers
 from tests.support import ROOT, need
 from tierstore.traces import open_trace
 
@@ -349,7 +349,7 @@ def test_an_attached_process_reads_by_key_and_cannot_change_them():
             with pytest.raises(ts.TierStoreError, match="owner"):
                 store.delete("t", [1])
     """
-    name = f"keys-{uuid.uuid4().hex}"
+    name = new_name()
     with keyed_store(store_options={"share": name}) as store:
         store.delete("t", [0])
         store.upsert("t", [BIG], ones(1))

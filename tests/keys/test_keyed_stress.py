@@ -13,7 +13,8 @@ import pytest
 
 import tierstore as ts
 from tests.keys.indexes import random_keys
-from tests.stores import output_of, start_python, two_tiers
+from tests.processes import output_of, start_python
+from tests.stores import two_tiers
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,6 @@ import json
 import multiprocessing
 import os
 import signal
-import subprocess
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -17,16 +16,14 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from tests.serving.processes import wait_until
+from tests import faults
+from tests.processes import run, run_here, wait_until
 from tierstore._base.sizes import MIB
 from tierstore._calibration import diagnosis
 from tierstore._calibration.traffic import compile_traffic, pause_step_seconds
-from tierstore._cli.app import run
 from tierstore._kernels.inspection import KernelReport
 from tierstore._memory import cgroups, linux, topology
 from tierstore._memory.probes import compile_probes
-from tierstore._store import internal
-from tierstore._store.tier import open_backing, resolve_tiers
 
 DEVICE = "/dev/dax0.0"
 ROWS, DIM = 16384, 128
@@ -56,7 +53,7 @@ def of_size(size_bytes):
 
 
 def addresses(store):
-    return np.array([internal.row_address(store, "t", row) for row in range(0, ROWS, 16)])
+    return np.array([faults.row_address(store, "t", row) for row in range(0, ROWS, 16)])
 
 
 def assert_lookups_are_right(store, weights=WEIGHTS):
@@ -135,7 +132,7 @@ def raises_in_a_fork(action, message):
 
 
 def test_discovery_finds_the_node_and_the_device():
-    assert resolve_tiers(None) == (ts.Tier("dram", node=0), ON_NODE)
+    assert faults.default_tiers() == (ts.Tier("dram", node=0), ON_NODE)
     assert [(each.path, each.driver) for each in topology.read_devices()] == [
         (DEVICE, "device_dax")
     ]
@@ -153,7 +150,7 @@ def test_the_kernel_confirms_each_rows_node_before_and_after_a_migration():
         np.testing.assert_array_equal(after, store.placement("t")[::16])
         assert set(after - before) == {-1, 0, 1}
         assert_lookups_are_right(store)
-        assert (internal.engine_of(store).latency_ns > 0).all()
+        assert all(tier.latency_ns > 0 for tier in store.stats().tiers.values())
 
 
 def test_rows_on_the_device_are_read_moved_and_updated():
@@ -173,7 +170,7 @@ def test_a_device_serves_one_store_and_one_process():
     with build([DRAM, ON_DEVICE]) as store:
         with pytest.raises(ts.TierStoreError, match="in use"):
             build([DRAM, ON_DEVICE])
-        assert raises_in_a_fork(lambda: open_backing(ON_DEVICE), "in use")
+        assert raises_in_a_fork(lambda: faults.backing_of(ON_DEVICE), "in use")
         assert raises_in_a_fork(lambda: store.lookup("t", [[0]]), "fork")
         assert_lookups_are_right(store)
     build([DRAM, ON_DEVICE]).close()
@@ -222,7 +219,7 @@ def test_another_process_reads_through_moves_a_reload_and_a_new_owner(slower):
 
 
 def test_too_little_shared_memory_is_an_error_and_a_failed_reload_changes_nothing():
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64M", "tmpfs", "/dev/shm"], check=True)
+    run("mount", "-t", "tmpfs", "-o", "size=64M", "tmpfs", "/dev/shm")
     try:
         with pytest.raises(MemoryError, match="--shm-size"):
             build([DRAM, ON_NODE], of_size(100 * MIB), share="small")
@@ -231,7 +228,7 @@ def test_too_little_shared_memory_is_an_error_and_a_failed_reload_changes_nothin
                 store.reload({"t": of_size(40 * MIB)})
             assert_lookups_are_right(store)
     finally:
-        subprocess.run(["umount", "--lazy", "/dev/shm"], check=True)
+        run("umount", "--lazy", "/dev/shm")
 
 
 @pytest.mark.parametrize("slower", [ON_NODE, ON_DEVICE])
@@ -240,7 +237,7 @@ def test_an_empty_tier_has_a_latency_so_that_a_policy_can_start_to_use_it(slower
         assert not store.placement("t").any()
         assert_lookups_are_right(store)
         store.rebalance()
-        assert (internal.engine_of(store).latency_ns > 0).all()
+        assert all(tier.latency_ns > 0 for tier in store.stats().tiers.values())
 
 
 def test_several_nodes_are_interleaved():
@@ -259,7 +256,7 @@ def test_an_oversized_tier_raises(place):
 
 
 def test_a_node_that_fills_up_after_the_check_is_an_error_and_no_oom_kill(monkeypatch):
-    backing = open_backing(ON_NODE)
+    backing = faults.backing_of(ON_NODE)
     monkeypatch.setattr(backing, "available_bytes", lambda: 1 << 40)
     with contextlib.closing(linux.reserve(600 * MIB)) as memory:
         backing.attach(memory.address, memory.size_bytes)
@@ -276,12 +273,12 @@ def test_a_node_that_fills_up_after_the_check_is_an_error_and_no_oom_kill(monkey
 def test_a_node_full_of_page_cache_still_takes_a_tier():
     join = container("far", {"cpuset.mems": "1"})
     reader = f'echo 0 >{join}; dd if="$LARGE_FILE" of=/dev/null bs=1M status=none'
-    subprocess.run(["sh", "-ec", reader], check=True)
+    run("sh", "-ec", reader)
     meminfo = cgroups.read_counters(topology.SYSFS / "devices/system/node/node1/meminfo")
     assert meminfo["MemFree"] < 150 * MIB
     with build([ON_NODE], of_size(200 * MIB)) as store:
         rows = range(0, store.tables["t"].rows, 256)
-        assert (linux.nodes_of([internal.row_address(store, "t", row) for row in rows]) == 1).all()
+        assert (linux.nodes_of([faults.row_address(store, "t", row) for row in rows]) == 1).all()
 
 
 def test_a_missing_or_forbidden_node_raises():
@@ -290,7 +287,7 @@ def test_a_missing_or_forbidden_node_raises():
     with in_container("near", {"cpuset.mems": "0"}):
         with pytest.raises(ValueError, match="cpuset forbids node 1"):
             build([DRAM, ON_NODE])
-        assert resolve_tiers(None) == (ts.Tier("dram"),)
+        assert faults.default_tiers() == (ts.Tier("dram"),)
 
 
 def test_a_containers_limits_are_respected():
@@ -306,7 +303,7 @@ def test_a_containers_limits_are_respected():
 def test_doctor_prints_tiers_that_work(monkeypatch, capsys):
     # Reading the assembly compiles afresh, which takes the guest half a minute. The host tests it.
     monkeypatch.setattr(diagnosis, "inspect_kernel", lambda *row: KernelReport("", 32, (), ""))
-    assert run(["doctor", "--json"]) == 0
+    assert run_here("doctor", "--json") == 0
     report = json.loads(capsys.readouterr().out)
     assert report["machine"]["mbind"] and report["machine"]["move_pages"]
     tiers = eval(report["tiers"], {"ts": ts})
@@ -317,7 +314,7 @@ def test_doctor_prints_tiers_that_work(monkeypatch, capsys):
 
 def test_calibrate_measures_nodes_and_leaves_a_device_as_it_was(capsys):
     def device_contents():
-        with contextlib.closing(open_backing(ON_DEVICE)) as backing:
+        with contextlib.closing(faults.backing_of(ON_DEVICE)) as backing:
             memory = linux.reserve(8 * MIB)
             backing.attach(memory.address, memory.size_bytes)
             with contextlib.closing(memory):
@@ -325,7 +322,7 @@ def test_calibrate_measures_nodes_and_leaves_a_device_as_it_was(capsys):
 
     before = device_contents()
     tiers = ["--tier", "dram=0", "--tier", "cxl=1", "--tier", f"dax={DEVICE}"]
-    assert run(["calibrate", *tiers, "--size", "8MiB", "--seconds", "0.02", "--json"]) == 0
+    assert run_here("calibrate", *tiers, "--size", "8MiB", "--seconds", "0.02", "--json") == 0
     profile = json.loads(capsys.readouterr().out)["profile"]
     assert [tier["name"] for tier in profile["tiers"]] == ["dram", "cxl", "dax"]
     assert device_contents() == before

@@ -1,10 +1,9 @@
-import os
 import shlex
-import subprocess
 import sys
 
 import pytest
 
+from tests.processes import run_python
 from tests.qemu import guest
 from tests.support import ROOT, missing
 
@@ -22,12 +21,8 @@ def test_real_nodes_and_devices_in_a_guest(tmp_path):
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
     cache = tmp_path / "compiled"
-    subprocess.run(
-        [sys.executable, "-c", "from tests.qemu.in_guest import compile_all; compile_all()"],
-        env=os.environ | settings | {"NUMBA_CACHE_DIR": str(cache)},
-        cwd=ROOT,
-        check=True,
-    )
+    compile_all = "from tests.qemu.in_guest import compile_all; compile_all()"
+    run_python(compile_all, NUMBA_CACHE_DIR=cache, **settings)
     with (tmp_path / "large").open("wb") as large:
         large.truncate(400 << 20)
     settings["LARGE_FILE"] = large.name

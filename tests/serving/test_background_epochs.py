@@ -1,7 +1,6 @@
 """Epochs that run by themselves, policies that fail in them, and what is logged."""
 
 import logging
-import subprocess
 import sys
 import threading
 import time
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from tests.serving.processes import wait_until
+from tests.processes import run_python, wait_until
 from tierstore.policies import Frequency, Moves
 
 ROWS = 4000
@@ -145,5 +144,4 @@ def test_tiers_and_epochs_are_logged_and_emulated_memory_says_so(caplog):
 
 @pytest.mark.slow
 def test_importing_sets_up_no_logging():
-    code = "import logging, tierstore; assert not logging.root.handlers"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    run_python("import logging, tierstore; assert not logging.root.handlers")

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.serving.processes import output_of, run_python, wait_until
+import tierstore as ts
+from tests.processes import finish, run_python, start_python, wait_until
 from tests.serving.stress import ROWS, make_store, rows_of
-from tierstore._base.errors import StoreClosedError
 
 IDS = np.arange(100_000) % ROWS
 
@@ -55,7 +55,7 @@ def test_a_call_that_races_with_close_is_right_or_says_closed(threads, tmp_path)
     expected = rows_of("wide", IDS, 0)
 
     def until_closed(job, started):
-        with pytest.raises(StoreClosedError):
+        with pytest.raises(ts.TierStoreError, match="closed"):
             try:
                 job()
             finally:
@@ -124,7 +124,7 @@ def test_ctrl_c_at_any_moment_leaves_a_store_that_works(tmp_path):
             look_up()
         print(*os.listdir(os.path.dirname(sys.argv[1])))
     """
-    assert output_of(busy(code), tmp_path / "save", timeout_seconds=200) == "save"
+    assert run_python(busy(code), tmp_path / "save", quiet=True) == "save"
 
 
 @pytest.mark.slow
@@ -133,15 +133,14 @@ def test_a_signal_handler_may_close_the_store_at_any_line(tmp_path):
         import sys
         import numpy as np
         import tierstore as ts
+        from tests import faults
         from tests.serving.stress import ROWS, make_store, rows_of
 
-        NAMES = "handle owner/commands owner/owner reader/threads reader/lookups"
-        FILES = tuple(f"_store/{name}.py" for name in NAMES.split())
         ids, tried = np.arange(ROWS), set()
         rows = rows_of("wide", ids, 0)
 
         def close_at_a_new_line(frame, event, argument):
-            if not frame.f_code.co_filename.endswith(FILES):
+            if not faults.may_race_with_close(frame.f_code.co_filename):
                 return None
             if (line := (frame.f_code, frame.f_lineno)) not in tried and not closes:
                 tried.add(line)
@@ -161,18 +160,18 @@ def test_a_signal_handler_may_close_the_store_at_any_line(tmp_path):
             closes = [None]
             while closes:
                 store = make_store(interval_seconds=0.002, threads=2, threading="batch", pin=True)
-                closes, rows_memory = [], store._reader.lookups.segment.rows.memory
+                closes, are_mapped = [], faults.watch_rows(store)
                 sys.settrace(close_at_a_new_line)
                 try:
                     job()
                 except ts.TierStoreError as error:
                     assert "closed" in str(error)
                 sys.settrace(None)
-                assert not closes or rows_memory._mapping is None
+                assert not (closes and are_mapped())
                 store.close()
         print(len(tried))
     """
-    assert int(output_of(code, tmp_path / "save", timeout_seconds=120)) > 100
+    assert int(run_python(code, tmp_path / "save", quiet=True)) > 100
 
 
 @pytest.mark.slow
@@ -182,14 +181,15 @@ def test_a_signal_handler_may_close_the_store_at_any_line(tmp_path):
     ids=["exit", "ctrl-c"],
 )
 def test_the_interpreter_can_end_while_other_threads_use_the_store(ending, status):
-    result = run_python(busy(f"keep_doing(look_up, look_up, update, store.rebalance); {ending}"))
+    code = busy(f"keep_doing(look_up, look_up, update, store.rebalance); {ending}")
+    result = finish(start_python(code))
     assert result.returncode == status, result.stderr
     assert result.stderr.count("Traceback") == (status != 0), result.stderr
 
 
 def test_an_exit_handler_can_still_look_up():
     code = "import atexit; atexit.register(lambda: print(look_up()))\n" + busy("")
-    assert output_of(code) == "None"
+    assert run_python(code, quiet=True) == "None"
 
 
 @pytest.mark.slow
@@ -221,7 +221,7 @@ def test_a_forked_worker_serves_what_it_inherited_and_changes_nothing(tmp_path):
         store.rebalance()
         look_up()
     """
-    result = run_python(busy(code), timeout_seconds=200)
+    result = finish(start_python(busy(code)))
     lines = result.stderr.splitlines()
     assert (result.returncode, len(lines)) == (0, 12), result.stderr
     assert all("placement is frozen" in line and "share=" in line for line in lines)
@@ -241,4 +241,4 @@ def test_a_forked_child_keeps_its_rows_when_the_parent_updates_and_closes():
         os.write(writing, b"x")
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """
-    assert run_python(busy(code)).stdout.split() == ["0"]
+    assert run_python(busy(code)) == "0"

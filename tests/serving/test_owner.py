@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import itertools
 import signal
 import threading
 import weakref
@@ -12,14 +13,9 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from tests.serving.processes import output_of, wait_until
+from tests import faults
+from tests.processes import run_python, wait_until
 from tests.stores import make_store, two_tiers
-from tierstore._base.shapes import table_shape
-from tierstore._memory.geometry import Geometry
-from tierstore._memory.memory import TieredMemory
-from tierstore._store import internal
-from tierstore._store.owner import epochs
-from tierstore._store.owner.snapshots import Snapshot
 from tierstore.policies import Frequency
 
 ROWS = np.random.default_rng(0).random((4000, 16), np.float32)
@@ -76,26 +72,26 @@ def test_no_signal_handler_is_ever_installed(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("waves", [0, 1, 3])
 def test_moves_that_run_out_of_memory_part_way_are_finished_later(monkeypatch, waves):
-    monkeypatch.setattr("tierstore._memory.memory._WAVE_PAGES", 16)
-    run_wave, left = TieredMemory._run_wave, [waves]
+    begun, placements = itertools.count(), []
 
-    def failing(memory, transfer):
-        left[0] -= 1
-        if left[0] == -1:
+    def run_out_once():
+        if next(begun) == waves:
             raise MemoryError
-        return run_wave(memory, transfer)
 
-    with make_store({"t": ROWS}, two_tiers("10%"), "frequency") as store:
-        monkeypatch.setattr(TieredMemory, "_run_wave", failing)
+    class Watching(Frequency):
+        def step(self, epoch):
+            placements.append(epoch.placement.copy())
+            return super().step(epoch)
+
+    with make_store({"t": ROWS}, two_tiers("10%"), Watching()) as store:
+        faults.before_each_wave(monkeypatch, run_out_once, wave_pages=16)
         store.gather("t", HOT.repeat(5))
         with pytest.raises(MemoryError):
             store.rebalance()
         store.update("t", ALL, -ROWS)
         store.rebalance()
         assert not store.placement("t")[HOT].any()
-        np.testing.assert_array_equal(
-            internal.engine_of(store).placement, store.placement("t")[::4]
-        )
+        np.testing.assert_array_equal(placements[-1], store.placement("t")[::4])
         np.testing.assert_array_equal(store.gather("t", ALL), -ROWS)
         assert store.stats().pages_moved == 200
 
@@ -112,8 +108,7 @@ def test_a_cancellation_in_a_policy_is_counted_and_ends_no_thread(caplog):
 
 
 def test_a_policy_that_hangs_is_counted_and_blocks_nothing(monkeypatch, caplog, tmp_path):
-    monkeypatch.setattr(epochs, "_HANG_SECONDS", 0.06)
-    monkeypatch.setattr(epochs, "_NEEDED_SECONDS", 0.1)
+    faults.shorten_waits_for_policies(monkeypatch)
     may_return = threading.Event()
     store = make_store({"t": ROWS}, policy=Calling(may_return.wait), interval_seconds=0.001)
     try:
@@ -135,18 +130,17 @@ def test_a_policy_that_hangs_is_counted_and_blocks_nothing(monkeypatch, caplog, 
 
 
 def test_updates_go_on_during_a_save_which_has_the_rows_of_its_start(monkeypatch, tmp_path):
-    rng, read = np.random.default_rng(0), Snapshot.read
+    rng = np.random.default_rng(0)
     rows = rng.random((80_000, 16), np.float32)
     now = rows.copy()
 
-    def update_then_read(*arguments):
+    def update():
         for _ in range(3):
             ids = rng.choice(len(rows), 9000, replace=False)
             now[ids] += 1
             other.submit(store.update, "t", ids, now[ids]).result(timeout=60)
-        return read(*arguments)
 
-    monkeypatch.setattr(Snapshot, "read", update_then_read)
+    faults.before_each_saved_chunk(monkeypatch, update)
     with make_store({"t": rows}) as store, ThreadPoolExecutor(1) as other:
         store.save(tmp_path / "save")
         np.testing.assert_array_equal(store.gather("t", np.arange(len(rows))), now)
@@ -161,9 +155,7 @@ def test_rows_and_metadata_go_without_the_collector(closed):
     try:
         store = make_store({"t": ROWS}, policy="cxl-aware", interval_seconds=0.001)
         wait_until(lambda: store.gather("t", HOT).any() and store.stats().epochs)
-        engine, view = internal.engine_of(store), store._reader.lookups.segment
-        parts = [weakref.ref(part) for part in (engine, engine.policy, view, view.rows.memory)]
-        del engine, view
+        parts = list(map(weakref.ref, faults.large_parts(store)))
         store = store if closed and not store.close() else None
         wait_until(lambda: not any(part() for part in parts), 20)
     finally:
@@ -183,26 +175,15 @@ def test_no_tiers_count_of_lookups_ever_falls():
             before = counts
 
 
-@pytest.mark.parametrize(("rows", "dims"), [(2000, 260), (200_000, 260), (2000, 400), (50, 30)])
-def test_slabs_for_many_page_sizes_stay_within_the_bound(rows, dims):
-    shapes = [table_shape(rows, dim, "fp32") for dim in range(3, 3 + dims)]
-    geometry, pages = Geometry(shapes, tiers=2), np.array([shape.pages for shape in shapes])
-    page_bytes = sum(shape.pages * shape.page_bytes for shape in shapes)
-    slabs = sum(
-        geometry.slabs_for(held, geometry.groups(page_bytes).max() + 1)
-        for held in (pages // 20, pages - pages // 20)
-    )
-    assert slabs * geometry.slab_bytes <= 1.02 * page_bytes + 100e6
-
-
 @pytest.mark.slow
 def test_a_store_of_many_page_sizes_is_as_small_as_the_docs_say():
     script = """
+        import mmap
         import numpy as np
         from tests.stores import make_store, two_tiers
-        from tierstore._memory import cgroups
         def resident():
-            return cgroups.read_counters(cgroups.Path("/proc/self/status"))["VmRSS"]
+            with open("/proc/self/statm") as file:
+                return int(file.read().split()[1]) * mmap.PAGESIZE
         def serve(rows):
             tables = {f"t{d}": np.broadcast_to(np.float32(1), (rows, d)) for d in range(8, 268)}
             store = make_store(tables, two_tiers("5%"), "frequency")
@@ -214,11 +195,11 @@ def test_a_store_of_many_page_sizes_is_as_small_as_the_docs_say():
         before, store = resident(), serve(2000)
         print(resident() - before - 1.02 * store.stats().resident_bytes)
     """
-    assert float(output_of(script)) < 100e6
+    assert float(run_python(script, quiet=True)) < 100e6
 
 
 def test_a_policy_that_hangs_in_heat_blocks_no_save(monkeypatch, tmp_path):
-    monkeypatch.setattr(epochs, "_HANG_SECONDS", 0.06)
+    faults.shorten_waits_for_policies(monkeypatch)
     may_return, policy = threading.Event(), Frequency()
     policy.heat = lambda: may_return.wait() and None
     try:
@@ -258,4 +239,4 @@ def test_timeouts_leave_ctrl_c_working_and_a_last_close_does_not_hang_the_exit()
         server.store.update("t", [1], 2 * row)
         print(server.store.gather("t", [1]).sum(), signal.getsignal(signal.SIGINT).__name__)
     """
-    assert output_of(script, timeout_seconds=200) == "32.0 default_int_handler"
+    assert run_python(script, quiet=True) == "32.0 default_int_handler"

@@ -3,15 +3,13 @@
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import tierstore as ts
+from tests import faults
 from tests.stores import Scripted, make_store, new_name, two_tiers
-from tierstore._store.owner import loading, provisioning
-from tierstore._store.owner.owner import Owner
 from tierstore.policies import Frequency
 
 ROWS = np.random.default_rng(0).random((4000, 16), np.float32)
@@ -138,7 +136,7 @@ def test_a_streamed_reload_keeps_the_placement_and_needs_the_same_shapes():
 
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_a_long_load_shows_progress_only_on_a_terminal(monkeypatch, is_terminal):
-    monkeypatch.setattr(loading, "_FIRST_SHOWN_SECONDS", 0)
+    faults.show_progress_at_once(monkeypatch)
     monkeypatch.setattr("sys.stderr", stream := io.StringIO())
     stream.isatty = lambda: is_terminal
     make_store({"t": ROWS}).close()
@@ -214,7 +212,7 @@ def test_a_tier_of_no_set_capacity_takes_over_the_old_models_memory(monkeypatch)
     with make_store({"t": rows}, two_tiers(None), "frequency") as store:
         assert not store.placement("t").any()
         # Beside the old model, DRAM has room for only half of the new one.
-        monkeypatch.setattr(provisioning, "tier_capacities", lambda *_: [16 << 20, None])
+        faults.limit_first_tier(monkeypatch, 16 << 20)
         store.reload({"t": 2 * rows})
         assert store.stats().tiers["dram"].capacity_bytes == rows.size * 4
         assert not store.placement("t").any()
@@ -223,8 +221,8 @@ def test_a_tier_of_no_set_capacity_takes_over_the_old_models_memory(monkeypatch)
 
 def test_a_reload_succeeds_even_if_it_cannot_then_grow(monkeypatch, caplog):
     with make_store({"t": ROWS}, two_tiers(None), "frequency") as store:
-        monkeypatch.setattr(provisioning, "tier_capacities", lambda *_: [ROWS.nbytes // 2, None])
-        monkeypatch.setattr(Owner, "_lay_out", Mock(side_effect=MemoryError("none is left")))
+        faults.limit_first_tier(monkeypatch, ROWS.nbytes // 2)
+        faults.fail_to_grow(monkeypatch, MemoryError("none is left"))
         store.reload({"t": 2 * ROWS})
         assert "old one's memory: none is left" in caplog.text
         np.testing.assert_array_equal(store.gather("t", ALL), 2 * ROWS)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import tierstore as ts
+from tests.reference import EVERY_DTYPE
 from tests.serving.stress import ROWS, Shuffle, make_store, rows_of
-from tierstore._base.formats import FORMATS
 
 ALL = np.arange(ROWS)
 TIERS = {
@@ -28,7 +28,7 @@ def weights(dim=64):
 def test_a_save_opens_on_any_tiers_with_the_same_answers(tmp_path, opened_on):
     tables = {
         dtype: ts.Table(weights(12)[:-3], dtype=dtype, mode="mean", padding_idx=2, page_rows=8)
-        for dtype in FORMATS
+        for dtype in EVERY_DTYPE
     }
     ids, offsets = np.tile(ALL[:-3], len(tables)), np.arange(0, len(tables) * (ROWS - 3) + 1, 5)
     with ts.Store(tables, TIERS["emulated"], Shuffle()) as store:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.serving.processes import output_of
+from tests.processes import run_python
 from tests.support import missing
 from tierstore._base.errors import InvalidValueError
 from tierstore._store.saving import read_store, write_store
@@ -69,7 +69,7 @@ KILL_AT_EVERY_LINE = """
 
 @pytest.mark.slow
 def test_a_kill_at_any_line_of_a_save_leaves_a_whole_file(tmp_path):
-    report = output_of(KILL_AT_EVERY_LINE, tmp_path)
+    report = run_python(KILL_AT_EVERY_LINE, tmp_path, quiet=True)
     values, drafts = np.array([line.split() for line in report.splitlines()], int).T
     assert (values[0], values[-1]) == (1, 2)
     assert (np.diff(values) >= 0).all()
@@ -100,7 +100,7 @@ def test_a_full_disk_leaves_the_previous_save_and_no_draft(tmp_path):
     own_mounts = ["unshare", "--map-root-user", "--mount"]
     if not shutil.which("unshare") or subprocess.run([*own_mounts, "true"]).returncode:
         missing("a mount namespace, for a small disk")
-    report = output_of(FILL_THE_DISK, tmp_path, prefix=own_mounts)
+    report = run_python(FILL_THE_DISK, tmp_path, prefix=own_mounts, quiet=True)
     assert report.splitlines() == ["ENOSPC 1.0 save"] * 2
 
 

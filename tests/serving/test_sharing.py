@@ -1,8 +1,11 @@
 """One store for many processes. Two attachments in one process act as two processes do."""
 
+import contextlib
 import copy
+import ctypes
 import os
 import pickle
+import re
 import signal
 import struct
 import threading
@@ -14,11 +17,10 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from tests.serving.processes import output_of, wait_until
-from tests.stores import files_of, make_store, new_name, start_python
+from tests import faults
+from tests.processes import run_python, start_python, wait_until
+from tests.stores import files_of, make_store, new_name
 from tests.support import missing
-from tierstore._store import internal
-from tierstore._store.segment.names import SharedName
 
 ROWS = np.random.default_rng(0).random((4000, 16), np.float32)
 ALL, HOT = np.arange(4000), np.arange(3000, 3400)
@@ -39,11 +41,21 @@ def pair(name):
         yield owner, reader
 
 
-def enter_and_stay(store):
-    """Count a reader at a store's gate, as a process that stops in a lookup does."""
-    slots = store._reader.lookups.segment.readers
-    slots._gates[slots.own, 1, :2] = 1
-    return slots.forget_readers
+def segment_of(name):
+    """Return the file in shared memory that holds a store."""
+    (path,) = (path for path in files_of(name) if path.name.endswith(name))
+    return path
+
+
+def contents_of(descriptor):
+    """Return the bytes of a sparse file, without its holes."""
+    parts, end = [], 0
+    with contextlib.suppress(OSError):  # there is no more data
+        while True:
+            start = os.lseek(descriptor, end, os.SEEK_DATA)
+            end = os.lseek(descriptor, start, os.SEEK_HOLE)
+            parts.append(os.pread(descriptor, end - start, start))
+    return b"".join(parts)
 
 
 def test_an_attached_store_steers_the_policy_and_sees_every_change(pair):
@@ -83,8 +95,8 @@ def test_readers_map_rows_and_page_tables_read_only(pair):
                 return line.split()[1]
 
     for store, expected in ((owner, "rw-s"), (reader, "r--s")):
-        assert permissions(internal.row_address(store, "t", 0)) == expected
-        assert permissions(store._reader.lookups.segment.page_tables.region.address) == expected
+        assert permissions(faults.row_address(store, "t", 0)) == expected
+        assert permissions(faults.page_table_address(store)) == expected
 
 
 def test_attach_takes_only_the_options_of_reading(pair, name):
@@ -145,7 +157,7 @@ def test_a_build_that_fails_leaves_the_name_free(name):
 
 
 def test_only_a_file_of_this_user_alone_is_attached_to(pair, name):
-    path = SharedName(name).path
+    path = segment_of(name)
     assert os.stat(path).st_mode & 0o777 == 0o600
     os.chmod(path, 0o644)
     with pytest.raises(PermissionError, match="not this user's alone"):
@@ -153,22 +165,26 @@ def test_only_a_file_of_this_user_alone_is_attached_to(pair, name):
 
 
 def test_another_layout_version_is_refused_by_name(pair, name):
-    with open(SharedName(name).path, "r+b") as file:
+    with open(segment_of(name), "r+b") as file:
         os.pwrite(file.fileno(), struct.pack("<I", 77), 8)
     with pytest.raises(ts.TierStoreError, match=f"'{name}' has layout version 77"):
         ts.Store.attach(name)
 
 
-def test_an_idle_reader_lets_go_of_a_replaced_model(pair):
-    owner, reader = pair
-    old = os.dup(reader._reader.lookups.segment.regions.file.fileno())
-    owner.reload({"t": -ROWS})
-    wait_until(lambda: reader._reader.lookups.segment.manifest.generation == 1)
-    rows_region = owner._reader.lookups.segment.rows
-    first_row = internal.row_address(owner, "t", 0) - rows_region.supply.origin
-    with pytest.raises(OSError):  # nothing but holes from the rows on
-        os.lseek(old, first_row, os.SEEK_DATA)
-    os.close(old)
+def test_an_idle_reader_lets_go_of_a_replaced_model(pair, name):
+    def is_mapped():
+        return re.search(rf" {inode} +/dev/shm/", Path("/proc/self/maps").read_text())
+
+    def rows_held():
+        contents = contents_of(old.fileno())
+        return [row.tobytes() in contents for row in ROWS[::100]]
+
+    with open(segment_of(name), "rb") as old:
+        inode = os.fstat(old.fileno()).st_ino
+        assert is_mapped() and all(rows_held())
+        pair[0].reload({"t": -ROWS})
+        wait_until(lambda: not is_mapped(), 20)
+        assert not any(rows_held())
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".tierstore"])
@@ -203,22 +219,19 @@ def test_shared_rows_are_on_huge_pages_wherever_private_ones_are(name):
 
 
 def test_a_stopped_reader_holds_up_no_change_and_keeps_its_frames(name, monkeypatch):
-    monkeypatch.setattr("tierstore._memory.memory._STOPPED_SECONDS", 0.02)
-    monkeypatch.setattr("tierstore._store.owner.owner._LEAVING_SECONDS", 0.02)
+    faults.shorten_waits_for_readers(monkeypatch)
     rows = np.random.default_rng(0).random((100_000, 16), np.float32)
     with (
         make_store({"t": rows}, policy="frequency", share=name) as owner,
         ts.Store.attach(name) as reader,
     ):
         usual_bytes = owner.stats().overhead_bytes
-        resume, address = enter_and_stay(reader), internal.row_address(reader, "t", 5)
-        view = reader._reader.lookups.segment.rows
-        held = view.memory.array(np.float32)[(address - view.address) // 4 :][:16]
+        resume, address = faults.stop_in_a_lookup(reader), faults.row_address(reader, "t", 5)
         for turn in range(3):
             owner.update("t", np.arange(100_000), rows + turn + 1)
             owner.gather("t", np.arange(20_000) + 30_000 * turn)
             owner.rebalance()
-        np.testing.assert_array_equal(held, rows[5])
+        assert ctypes.string_at(address, rows[5].nbytes) == rows[5].tobytes()
         np.testing.assert_array_equal(owner.gather("t", np.arange(100_000)), rows + 2 + 1)
         assert owner.stats().overhead_bytes > usual_bytes + (8 << 20)
         resume()
@@ -229,18 +242,18 @@ def test_a_stopped_reader_holds_up_no_change_and_keeps_its_frames(name, monkeypa
 def test_a_stopped_reader_keeps_deleted_rows_and_holds_up_no_upsert(name):
     table = ts.Table(ROWS[:2], keys=[10, 11], max_rows=4)
     with make_store({"t": table}, share=name) as owner, ts.Store.attach(name) as reader:
-        resume = enter_and_stay(reader)
+        resume = faults.stop_in_a_lookup(reader)
         owner.delete("t", [10])
         owner.upsert("t", [12], ROWS[:1])
         resume()
         owner.upsert("t", [13], ROWS[:1])
         owner.upsert("t", [], [])
-        assert internal.find_rows(owner, "t", [10, 11, 12, 13]).tolist() == [-1, 1, 2, 0]
+        assert faults.rows_of_keys(owner, "t", [10, 11, 12, 13]) == [-1, 1, 2, 0]
 
 
 def test_close_ends_an_update_that_waits_for_a_stopped_reader(name, monkeypatch):
-    monkeypatch.setattr("tierstore._memory.memory._STOPPED_SECONDS", 0.02)
-    monkeypatch.setattr("tierstore._memory.memory.BORROWED_BYTES", 0)
+    faults.shorten_waits_for_readers(monkeypatch)
+    faults.lend_no_frames(monkeypatch)
     owner, has_begun = make_store({"t": ROWS}, share=name), threading.Event()
 
     def update_until_closed():
@@ -250,7 +263,7 @@ def test_close_ends_an_update_that_waits_for_a_stopped_reader(name, monkeypatch)
                 has_begun.set()
 
     with ts.Store.attach(name) as reader, ThreadPoolExecutor(1) as pool:
-        resume = enter_and_stay(reader)
+        resume = faults.stop_in_a_lookup(reader)
         updating = pool.submit(update_until_closed)
         has_begun.wait()
         counts = [-1]
@@ -305,7 +318,7 @@ def test_forked_and_spawned_children_are_attached_and_exit_leaves_nothing(name):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             print(pool.apply(store.gather, ["t", [1]]).sum(), store.stats().lookups)
     """
-    assert output_of(script, name).split() == ["32.0", "True", "32.0", "2"]
+    assert run_python(script, name, quiet=True).split() == ["32.0", "True", "32.0", "2"]
 
 
 @pytest.mark.slow
@@ -336,5 +349,5 @@ def test_too_little_shared_memory_is_an_error_that_names_the_cure():
             print(store.gather("t", [0, 1 << 16])[:, 0].tolist(), store.stats().lookups)
         print(os.listdir("/dev/shm"))
     """
-    lines = output_of(script, prefix=["unshare", "--mount"]).splitlines()
+    lines = run_python(script, prefix=["unshare", "--mount"], quiet=True).splitlines()
     assert lines == ["True", "True", "True", "[1.0, 24.0] 2", "['filler']"]

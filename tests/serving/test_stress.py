@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.serving.processes import output_of
+from tests.processes import run_python
 
 pytestmark = pytest.mark.slow
 
@@ -21,11 +21,11 @@ TAKE_OUT_THE_WAIT = """
 
 
 def test_of_a_hundred_million_rows_none_is_wrong_torn_or_stale():
-    report = json.loads(output_of(STRESS))
+    report = json.loads(run_python(STRESS, quiet=True))
     assert report["faults"] == {}
     assert report["counts"]["rows"] >= 10**8
 
 
 def test_the_same_run_fails_without_the_wait_before_frame_reuse():
-    report = json.loads(output_of(TAKE_OUT_THE_WAIT + STRESS))
+    report = json.loads(run_python(TAKE_OUT_THE_WAIT + STRESS, quiet=True))
     assert report["faults"].keys() & {"wrong", "torn"}

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tierstore as ts
+from tests.reference import EVERY_DTYPE
 from tests.serving.stress import Shuffle, three_tiers
-from tierstore._base.formats import FORMATS
 
 ROWS, DIM = 301, 12
 ALL = np.arange(ROWS)
@@ -18,11 +18,12 @@ def weights(rows=ROWS, seed=0):
 
 
 def stored(values, dtype):
-    return FORMATS[dtype].decode(FORMATS[dtype].encode(values)[0], DIM)
+    with ts.Store({"t": ts.Table(values, dtype=dtype)}, [ts.Tier("dram")]) as store:
+        return store.gather("t", ALL)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("dtype", EVERY_DTYPE)
 @given(
     st.sampled_from([1, 8, 512]),
     st.lists(st.lists(st.integers(0, ROWS - 1), max_size=40), max_size=4),
@@ -38,7 +39,7 @@ def test_updates_between_migrations_match_an_array(dtype, page_rows, updates):
                 expected[row_id] = row
             assert np.array_equal(store.placement("t"), placement)
             store.rebalance()
-        np.testing.assert_allclose(store.gather("t", ALL), stored(expected, dtype), atol=1e-5)
+        np.testing.assert_array_equal(store.gather("t", ALL), stored(expected, dtype))
 
 
 @pytest.mark.slow

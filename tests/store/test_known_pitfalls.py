@@ -8,15 +8,14 @@ import numpy as np
 import pytest
 
 import tierstore as ts
+from tests.processes import run_python, wait_until
 from tests.reference import DTYPES, MODES, assert_close, pool, random_rows
-from tests.serving.processes import wait_until
 from tests.stores import (
     assert_same_bits,
     make_store,
     random_bags,
     random_batch,
     random_table,
-    run_python,
 )
 
 ROWS = np.arange(1, 31, dtype=np.float32).reshape(10, 3)

@@ -5,12 +5,8 @@ import threading
 import numpy as np
 
 import tierstore as ts
+from tests import faults
 from tests.stores import assert_same_bits, make_store
-from tierstore._store import internal
-
-
-def in_order(store):
-    return (internal.memory_of(store).page_tables.records["origin"] != 0).tolist()
 
 
 def test_rows_are_found_before_and_after_an_update_takes_them_out_of_order():
@@ -19,13 +15,13 @@ def test_rows_are_found_before_and_after_an_update_takes_them_out_of_order():
     shapes = {"a": (20_001, 16), "b": (3, 16), "c": (70_000, 16), "d": (7, 100), "e": (9000, 100)}
     values = {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
     with make_store(values, [ts.Tier("dram")]) as store:
-        assert in_order(store) == [True, True, True, True, False]
+        assert faults.tables_in_order(store) == [True, True, True, True, False]
         for count, updated in enumerate(values):
             for name, rows in values.items():
                 assert_same_bits(store.gather(name, np.arange(len(rows))), rows)
             values[updated][1] = 5
             store.update(updated, [1], values[updated][1:2])
-            assert not any(in_order(store)[: count + 1])
+            assert not any(faults.tables_in_order(store)[: count + 1])
             assert_same_bits(store.gather(updated, [0, 1, 2]), values[updated][:3])
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tierstore as ts
+from tests import faults
 from tests.stores import Scripted, make_store
-from tierstore._store.segment.sampler import SAMPLED_IDS
 
 ROWS = 64
 
@@ -37,5 +37,5 @@ def test_every_position_of_every_feature_is_as_likely_to_be_sampled(samples, cal
 @pytest.mark.parametrize("calls", [2, 20, 32])
 def test_steady_heavy_traffic_from_one_thread_gives_a_full_sample(calls):
     epoch = last_epoch([64], 4096, calls)
-    assert epoch.counts.sum() == pytest.approx(SAMPLED_IDS, rel=0.02)
+    assert epoch.counts.sum() == pytest.approx(faults.most_sampled_ids(), rel=0.02)
     assert epoch.counts.sum() / epoch.sample_rate == pytest.approx(epoch.lookups, rel=0.02)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import tierstore as ts
+from tests import faults
 from tests.stores import Scripted, make_store
-from tierstore._memory import linux
 from tierstore.policies import CxlAware, Frequency, Lru
 
 
@@ -42,6 +42,6 @@ def test_table_threading_starts_no_more_threads_than_there_are_tables():
 
 @pytest.mark.parametrize("tiers", [[ts.Tier("dram")], [ts.Tier("a"), ts.Tier("b", emulated=True)]])
 def test_a_model_larger_than_memory_is_refused_with_the_cure(monkeypatch, tiers):
-    monkeypatch.setattr(linux, "available_memory_bytes", lambda: 100 << 20)
+    faults.limit_memory(monkeypatch, 100 << 20)
     with pytest.raises(MemoryError, match="last tier with a path"):
         make_store({"t": np.broadcast_to(np.float32(1), (300_000, 128))}, tiers)

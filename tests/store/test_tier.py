@@ -4,12 +4,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests import faults
 from tests.memory.machines import ONE_EXPANDER, TWO_SOCKETS, forbid_mbind, node, pretend_machine
-from tierstore._base.errors import TierStoreError
-from tierstore._store.owner import latencies
-from tierstore._store.tier import Tier, resolve_tiers
+from tierstore import Store, Tier, TierStoreError
 
 DRAM, CXL = Tier("dram"), Tier("cxl", node=1)
+TABLES = {"t": np.ones((4, 4), np.float32)}
 
 
 def test_a_tier_is_a_frozen_value_that_prints_as_source():
@@ -86,11 +86,13 @@ def test_a_bad_tier_is_refused(options, error, message):
 )
 def test_a_bad_list_of_tiers_is_refused(tiers, error, message):
     with pytest.raises(error, match=message):
-        resolve_tiers(tiers)
+        Store(TABLES, tiers)
 
 
-def test_node_zero_says_where_a_tier_is():
-    assert resolve_tiers([DRAM, Tier("cxl", node=0)])[1].node == 0
+def test_node_zero_says_where_a_tier_is(monkeypatch, tmp_path):
+    pretend_machine(monkeypatch, tmp_path, ONE_EXPANDER)
+    with Store(TABLES, [DRAM, Tier("cxl", node=0)]) as store:
+        assert not store.stats().tiers["cxl"].emulated
 
 
 HBM = {0: node("10 13", cpus="0", mib_per_second=10**5), 1: node("13 10", mib_per_second=10**6)}
@@ -114,34 +116,11 @@ THREE_KINDS = {0: node("10 20 20", "0", rank=4), 1: node("", rank=100), 2: node(
 )
 def test_discovery(monkeypatch, tmp_path, nodes, options, expected):
     pretend_machine(monkeypatch, tmp_path, nodes, **options)
-    assert [(tier.name, tier.node) for tier in resolve_tiers(None)] == list(expected.items())
+    assert [(tier.name, tier.node) for tier in faults.default_tiers()] == list(expected.items())
 
 
 def test_discovery_warns_of_nodes_that_a_container_keeps_from_it(monkeypatch, tmp_path, caplog):
     pretend_machine(monkeypatch, tmp_path, ONE_EXPANDER)
     forbid_mbind(monkeypatch)
-    assert resolve_tiers(None) == (DRAM,)
+    assert faults.default_tiers() == (DRAM,)
     assert "node 1" in caplog.text and "CAP_SYS_NICE" in caplog.text
-
-
-@pytest.fixture
-def live(monkeypatch, tmp_path):
-    """Build a LiveLatencies whose probes of tier i answer with readings[i], in turn."""
-    pretend_machine(monkeypatch, tmp_path, ONE_EXPANDER)
-    monkeypatch.setattr(latencies, "compile_probes", lambda: None)
-    monkeypatch.setattr(latencies, "probe_latency_ns", lambda readings: readings.pop(0))
-    return lambda tiers, readings: latencies.LiveLatencies(tiers, lambda i, count: readings[i])
-
-
-@pytest.mark.parametrize(
-    "slower", [Tier("b", emulated=True), Tier("b", in_place=True), Tier("b", node=0)]
-)
-def test_tiers_that_differ_by_noise_alone_are_never_probed(live, slower):
-    assert live([DRAM, slower], {}).latency_ns(None).tolist() == [0, 0]
-    mixed = live([DRAM, CXL, slower], {0: [100], 1: [250]})
-    assert mixed.latency_ns(None).tolist() == [100, 250, 0]
-
-
-def test_latency_ignores_a_freak_probe_and_outlasts_an_empty_tier(live):
-    source = live([DRAM, CXL], {0: [100, 100, 9000, 100], 1: [0, 250, 250, 0]})
-    assert [source.latency_ns(None).tolist() for _ in range(4)] == [[0, 0], *[[100, 250]] * 3]

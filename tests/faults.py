@@ -1,0 +1,206 @@
+"""The one module through which tests of behaviour reach inside a store.
+
+Make a fault from outside where you can: with a file, a limit, a signal or a policy. What is here
+cannot be made or seen that way. Each function imports what it touches, so a change to one private
+part fails only the tests that need it, and is mended here.
+"""
+
+import os
+
+# Faults
+
+
+def limit_memory(monkeypatch, size_bytes):
+    """Have the machine report this much available memory."""
+    monkeypatch.setattr("tierstore._memory.linux.available_memory_bytes", lambda: size_bytes)
+
+
+def limit_first_tier(monkeypatch, size_bytes):
+    """Have the next model that is loaded find only this much room in the first of two tiers."""
+    target = "tierstore._store.owner.provisioning.tier_capacities"
+    monkeypatch.setattr(target, lambda *_: [size_bytes, None])
+
+
+def fail_to_grow(monkeypatch, error):
+    """Raise `error` when a tier is given another capacity."""
+
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("tierstore._store.owner.owner.Owner._lay_out", fail)
+
+
+def before_each_wave(monkeypatch, function, *, wave_pages=None):
+    """Call `function` before each wave of page copies, which has at most `wave_pages`."""
+    from tierstore._memory.memory import TieredMemory
+
+    _call_before(monkeypatch, TieredMemory, "_run_wave", function)
+    if wave_pages is not None:
+        monkeypatch.setattr("tierstore._memory.memory._WAVE_PAGES", wave_pages)
+
+
+def before_each_saved_chunk(monkeypatch, function):
+    """Call `function`, on the saving thread, before a save reads each megabyte or so of rows."""
+    from tierstore._store.owner.snapshots import Snapshot
+
+    _call_before(monkeypatch, Snapshot, "read", function)
+
+
+def stop_in_a_lookup(store):
+    """Count a reader inside `store`, as if its process had stopped there. Returns how to resume."""
+    slots = _segment(store).readers
+    slots._gates[slots.own, 1, :2] = 1
+    return slots.forget_readers
+
+
+def lend_no_frames(monkeypatch):
+    """Let no tier take more memory in place of the frames that a stopped reader holds."""
+    monkeypatch.setattr("tierstore._memory.memory.BORROWED_BYTES", 0)
+
+
+def may_race_with_close(filename):
+    """Return whether a source file has code that takes locks on the caller's thread."""
+    names = "store commands owner/owner reader/reader reader/threads reader/lookups"
+    return filename.endswith(tuple(f"_store/{name}.py" for name in names.split()))
+
+
+# Safeguards taken out, to show that the stress test notices
+
+
+def reuse_frames_at_once(monkeypatch):
+    """Take out the wait for running lookups before a frame is used again."""
+    monkeypatch.setattr("tierstore._memory.slots.Slots.wait", lambda *_: True)
+
+
+def hide_reloads_from_readers(monkeypatch):
+    """Take out the notice to other processes that a model has been replaced."""
+    monkeypatch.setattr("tierstore._memory.slots.Slots.announce", lambda *_: True)
+    # Or a reload would wait until readers had found it by themselves, and free rows under them.
+    monkeypatch.setattr("tierstore._memory.slots.Slots.are_idle", lambda _: False)
+    monkeypatch.setattr("tierstore._store.owner.owner._LEAVING_SECONDS", 0)
+
+
+# Smaller sizes and shorter waits, so that a quick test meets what a large store does
+
+
+def shrink_slabs(monkeypatch, size_bytes=None):
+    """Make slabs of `size_bytes`, or of one page of the system, in place of a huge page."""
+    target = "tierstore._memory.backings.OrdinaryBacking.alignment_bytes"
+    monkeypatch.setattr(target, size_bytes or os.sysconf("SC_PAGE_SIZE"))
+
+
+def shorten_waits_for_policies(monkeypatch):
+    monkeypatch.setattr("tierstore._store.owner.epochs._HANG_SECONDS", 0.06)
+    monkeypatch.setattr("tierstore._store.owner.epochs._NEEDED_SECONDS", 0.1)
+
+
+def shorten_waits_for_readers(monkeypatch):
+    monkeypatch.setattr("tierstore._memory.memory._STOPPED_SECONDS", 0.02)
+    monkeypatch.setattr("tierstore._store.owner.owner._LEAVING_SECONDS", 0.02)
+
+
+def show_progress_at_once(monkeypatch):
+    monkeypatch.setattr("tierstore._store.owner.loading._FIRST_SHOWN_SECONDS", 0)
+
+
+# What no public call shows
+
+
+def row_address(store, table, row):
+    from tierstore._store import internal
+
+    return internal.row_address(store, table, row)
+
+
+def page_table_address(store):
+    return _segment(store).page_tables.region.address
+
+
+def rows_of_keys(store, table, keys):
+    """Return the row that each key has, or -1."""
+    from tierstore._store import internal
+
+    return internal.find_rows(store, table, keys).tolist()
+
+
+def tables_in_order(store):
+    """Return, for each table, whether lookups find its rows without the page table."""
+    return (_memory(store).page_tables.records["origin"] != 0).tolist()
+
+
+def slab_bytes(store):
+    return _memory(store)._frames.slab_bytes
+
+
+def frames_in_use(store):
+    return _memory(store)._frames.slab_used.sum()
+
+
+def slabs_held_and_needed(store):
+    """Return, for each tier in memory, the slabs that it has and those that its pages need."""
+    memory, pages = _memory(store), _engine(store).resident_pages
+    return [(arena.committed_slabs, memory.slabs_needed(arena, pages)) for arena in memory.arenas]
+
+
+def watch_rows(store):
+    """Return a function that says whether the store's rows are still mapped."""
+    memory = _segment(store).rows.memory
+    return lambda: memory._mapping is not None
+
+
+def large_parts(store):
+    """Return the objects that hold a store's rows and metadata."""
+    return [_engine(store), _engine(store).policy, _segment(store), _segment(store).rows.memory]
+
+
+def most_sampled_ids():
+    """Return how many ids an epoch of heavy traffic shows the policy."""
+    from tierstore._store.segment.sampler import SAMPLED_IDS
+
+    return SAMPLED_IDS
+
+
+def default_tiers():
+    """Return the tiers that a store would take on this machine if it were given none."""
+    from tierstore._store.tier import resolve_tiers
+
+    return resolve_tiers(None)
+
+
+def backing_of(tier):
+    from tierstore._store.tier import open_backing
+
+    return open_backing(tier)
+
+
+def tier_of_flag(text):
+    """Return the tier that ``tierstore share --tier TEXT`` stands for."""
+    from tierstore._cli.share import parse_tier
+
+    return parse_tier(text)
+
+
+def _call_before(monkeypatch, owner, name, function):
+    method = getattr(owner, name)
+
+    def both(*arguments):
+        function()
+        return method(*arguments)
+
+    monkeypatch.setattr(owner, name, both)
+
+
+def _segment(store):
+    return store._reader.lookups.segment
+
+
+def _memory(store):
+    from tierstore._store import internal
+
+    return internal.memory_of(store)
+
+
+def _engine(store):
+    from tierstore._store import internal
+
+    return internal.engine_of(store)
