@@ -8,9 +8,7 @@ from numpy.typing import NDArray
 
 from tierstore._engine.protocol import Epoch, Layout, Moves
 from tierstore.policies._learned import STORAGE_NS, Learned
-from tierstore.policies._parts.exchanges import Pages
-from tierstore.policies._parts.ranking import Plan
-from tierstore.policies._parts.shortlist import Shortlist
+from tierstore.policies._parts.shortlist import Shortlist, checked_reads
 from tierstore.policies._parts.steering import Advice, CacheGuess, Steering
 
 # Even a move that displaces nothing reads its page once and writes it once.
@@ -44,7 +42,7 @@ _SPREADING_EPOCHS, _MOST_MODEL_EPOCHS = range(2, 18), 128
 _LEAST_OVERLOAD, _SHARE_FOR_OVERLOAD = 0.4, 0.08
 
 
-class _Reads(NamedTuple):
+class _MemoryReads(NamedTuple):
     """The part of an epoch that seems to have missed the CPU cache."""
 
     positions: NDArray[np.int64]
@@ -88,14 +86,15 @@ class CxlAware(Learned):
             return super().step(epoch)
         # Shedding into a full tier is a swap, which needs cold pages from there.
         may_swap = self._at_limit and bool(layout.capacity_bytes[-1] < self._model_bytes)
-        listed = self._observe(epoch, _HALVINGS_AT_LIMIT * self._at_limit, may_swap)
+        pages, read_counts = checked_reads(layout, epoch)
+        self._forecast.observe(pages, read_counts, _HALVINGS_AT_LIMIT * self._at_limit)
+        listed = Shortlist(layout, epoch, pages, every_tier=may_swap)
         # For each table, the sampled ids whose reads cost as much as one transfer of a page.
         transfer_counts = layout.page_bytes / layout.row_bytes * epoch.sample_rate
         caution = 1 - _CAUTION_COUNTS / (_CAUTION_COUNTS + transfer_counts.min())
         slow_say = 0 if self._at_limit else _SLOW_SAY * caution
-        known = listed.scored(self._forecast.scores(listed.pages, (slow_say, caution - slow_say)))
-        scores = known.scores.copy()  # a plan marks the pages that it takes
-        reads = self._memory_reads(epoch, listed, known, steering)
+        listed.score_counts(self._forecast.counts(listed.pages, (slow_say, caution - slow_say)))
+        reads = self._memory_reads(epoch, listed, steering)
         advice = steering.advise(epoch, reads.tier_bytes, reads.cool_bytes)
         self._at_limit = bool(advice.headroom[steering.tiers[0]] <= 0)
 
@@ -104,36 +103,31 @@ class CxlAware(Learned):
             positions, counts = reads.positions, reads.counts
         if advice.reads_to_repay:
             floor = _TRANSFERS_PER_MOVE * transfer_counts / layout.page_bytes
-            repays = scores[positions] > floor[layout.table_of(listed.pages[positions])]
+            repays = listed.scores[positions] > floor[listed.tables[positions]]
             positions, counts = positions[repays], counts[repays]
         repay = advice.reads_to_repay or 1 + _READS_FOR_COPYING * steering.copy_share
-        terms = self._terms(epoch, repay)
-        terms = terms._replace(share=reads.share_per_score)
-        plan = Plan(layout, epoch, known, terms, advice.headroom)
+        listed.headroom, listed.share_per_score = advice.headroom.copy(), reads.share_per_score
         is_coarse = counts > _COARSE_SHARE * np.sum(epoch.counts)
         novelty = 0.0
         for tier, down in itertools.pairwise(steering.tiers.tolist()):
-            if plan.draft.headroom[tier] < 0:
+            if listed.headroom[tier] < 0:
                 surplus = self._surplus(epoch, listed, steering, tier, advice)
                 if len(surplus):
                     novelty = self._forecast.novelty
-                    plan.send(surplus, tier, down)
+                    listed.headroom[tier] = -np.inf  # all of them go, and the tier then rests
+                    listed.demote(surplus, tier, down)
+                    listed.headroom[tier] = 0
                 else:  # hot pages shift the most traffic for each copy
-                    plan.shed(positions[~is_coarse], tier, down)
-                    plan.shed(positions[is_coarse], tier, down)
-        plan.promote(positions)
+                    listed.demote(listed.hottest_first(positions[~is_coarse]), tier, down)
+                    listed.demote(listed.hottest_first(positions[is_coarse]), tier, down)
+        self._promote(listed, positions, epoch, repay)
 
-        moves = plan.moves()
-        tables, scores = layout.table_of(listed.pages[moves.pages]), scores[moves.pages]
-        shares = np.where(scores < reads.cached_score, scores * terms.share[tables], 0)
-        sources, sizes = listed.tiers[moves.pages], layout.page_bytes[tables]
+        moves, moved = listed.moves(), listed.moved()
+        tables, scores = listed.tables[moved], listed.scores[moved]
+        shares = np.where(scores < reads.cached_score, scores * reads.share_per_score[tables], 0)
         shares = (1 - novelty) * shares + novelty / layout.page_count
-        steering.expect(sources, moves.tiers, shares, sizes)
-        return listed.named(moves)
-
-    def _compile(self, plan: Plan) -> None:
-        super()._compile(plan)
-        plan.shed(np.zeros(0, np.int64), 0, 0)
+        steering.expect(listed.tiers[moved], moves.tiers, shares, layout.page_bytes[tables])
+        return moves
 
     def _steering_for(self, epoch: Epoch) -> Steering | None:
         latency_ns = np.asarray(epoch.latency_ns, np.float64)
@@ -147,18 +141,16 @@ class CxlAware(Learned):
             self._steering = Steering(tiers, epoch, CacheGuess(self._layout))
         return self._steering
 
-    def _memory_reads(
-        self, epoch: Epoch, listed: Shortlist, known: Pages, steering: Steering
-    ) -> _Reads:
+    def _memory_reads(self, epoch: Epoch, listed: Shortlist, steering: Steering) -> _MemoryReads:
         layout, positions, counts = self._layout, listed.read, np.asarray(epoch.counts)
         tier_bytes: NDArray[Any] = np.asarray(epoch.traffic_bytes, np.float64)
         mean_row_bytes = tier_bytes.sum() * (epoch.sample_rate or 1) / max(counts.sum(), 1)
         total_bytes = self._forecast.total_count * mean_row_bytes
         share: NDArray[Any] = layout.page_bytes / (total_bytes or np.inf) * layout.row_bytes
-        everything = _Reads(positions, counts, tier_bytes, tier_bytes, share, np.inf)
+        everything = _MemoryReads(positions, counts, tier_bytes, tier_bytes, share, np.inf)
         if not (steering.cache.size_bytes or steering.loaded_epochs) or not len(positions):
             return everything
-        tables, scores = layout.table_of(epoch.pages), known.scores[positions]
+        tables, scores = listed.tables[positions], listed.scores[positions]
         cached = steering.cache.cached(scores, layout.page_bytes[tables])
         missed_bytes = counts * layout.row_bytes[tables] * ~cached / (epoch.sample_rate or 1)
         tier_bytes = np.bincount(listed.tiers[positions], missed_bytes, layout.tier_count)
@@ -168,7 +160,7 @@ class CxlAware(Learned):
             return everything._replace(cool_bytes=tier_bytes)
         share = share / max(1 - float(scores[cached] @ share[tables[cached]]), 0.01)
         positions, counts = positions[~cached], counts[~cached]
-        return _Reads(positions, counts, tier_bytes, tier_bytes, share, scores[cached].min())
+        return _MemoryReads(positions, counts, tier_bytes, tier_bytes, share, scores[cached].min())
 
     def _surplus(
         self, epoch: Epoch, listed: Shortlist, steering: Steering, tier: int, advice: Advice

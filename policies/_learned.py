@@ -6,13 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.checks import check_float
-from tierstore._base.errors import InvalidValueError
 from tierstore._engine.protocol import Epoch, Layout, Moves
-from tierstore.policies._parts.exchanges import Terms
 from tierstore.policies._parts.forecast import Forecast
 from tierstore.policies._parts.placing import hottest_first
-from tierstore.policies._parts.ranking import Plan, checked_pages, checked_reads, idle_epoch
-from tierstore.policies._parts.shortlist import Shortlist
+from tierstore.policies._parts.shortlist import (
+    Shortlist,
+    checked_pages,
+    checked_reads,
+    compile_shortlist,
+)
 
 STORAGE_NS = 10_000.0
 """A tier this slow is storage. Memory takes under a microsecond, and flash tens."""
@@ -52,20 +54,18 @@ class Learned:
         placement = hottest_first(layout)
         self._forecast = Forecast(layout, self._half_life)
         self._layout = replace(layout, heat=None)  # it is as large as the history, and is in it
-        self._turn, self.state_bytes = 0, 4 * layout.page_count  # a word of history each
-        idle = idle_epoch(layout, placement)
-        listed = self._observe(idle)
-        known = listed.scored(self._forecast.scores(listed.pages))
-        self._compile(Plan(layout, idle, known, self._terms(idle, 0.0)))
+        self.state_bytes = 4 * layout.page_count  # a word of history each
+        compile_shortlist()
         return placement
 
     def step(self, epoch: Epoch) -> Moves:
         """Learn from the epoch, and promote the pages that are predicted to earn it."""
-        listed = self._observe(epoch)
-        known = listed.scored(self._forecast.scores(listed.pages))
-        plan = Plan(self._layout, epoch, known, self._terms(epoch, _PRICED_READS * _price(epoch)))
-        plan.promote(listed.read)
-        return listed.named(plan.moves())
+        pages, counts = checked_reads(self._layout, epoch)
+        self._forecast.observe(pages, counts)
+        listed = Shortlist(self._layout, epoch, pages)
+        listed.score_counts(self._forecast.counts(listed.pages))
+        self._promote(listed, listed.read, epoch, _PRICED_READS * _price(epoch))
+        return listed.moves()
 
     def heat(self) -> NDArray[np.float32]:
         """Return each page's predicted count of sampled ids."""
@@ -73,27 +73,17 @@ class Learned:
 
     def forget(self, pages: NDArray[np.int64]) -> None:
         """Treat `pages` as never read."""
-        pages = checked_pages(self._layout, pages)
-        self._forecast.forget(pages, self._layout.table_of(pages))
+        self._forecast.forget(checked_pages(self._layout, pages))
 
-    def _compile(self, plan: Plan) -> None:
-        plan.promote(np.zeros(0, np.int64))
-
-    def _observe(self, epoch: Epoch, halvings: float = 0.0, every_tier: bool = False) -> Shortlist:
-        pages, counts = checked_reads(self._layout, epoch)
-        if (pages[1:] <= pages[:-1]).any():
-            raise InvalidValueError("an epoch's pages must be distinct and ascending")
-        self._forecast.observe(pages, counts, halvings)
-        self._turn += 1
-        return Shortlist(self._layout, epoch, pages, self._turn, every_tier)
-
-    def _terms(self, epoch: Epoch, reads_to_repay: float) -> Terms:
-        """Return the lead that a move needs, if it costs so many reads for each of its rows."""
-        layout, one_count = self._layout, 1 / self._layout.page_bytes
-        cost = reads_to_repay * epoch.sample_rate / layout.row_bytes
-        lead = _PRICED_LEAD + _SAMPLED_LEAD * (1 - epoch.sample_rate)
-        ratio = 1 + _LEAST_LEAD + lead * _price(epoch)
-        return Terms(np.maximum(self._margin * one_count, cost), one_count, 0 * one_count, ratio)
+    def _promote(
+        self, listed: Shortlist, positions: NDArray[np.int64], epoch: Epoch, reads: float
+    ) -> None:
+        """Promote pages that earn a move, if it costs so many `reads` for each of their rows."""
+        cost = reads * epoch.sample_rate * self._layout.page_bytes / self._layout.row_bytes
+        lead = _LEAST_LEAD + (_PRICED_LEAD + _SAMPLED_LEAD * (1 - epoch.sample_rate)) * _price(
+            epoch
+        )
+        listed.promote_leaders(positions, np.maximum(self._margin, cost), 1 + lead)
 
 
 def _price(epoch: Epoch) -> float:

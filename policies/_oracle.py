@@ -1,11 +1,18 @@
 """``oracle``: foreknowledge of the next epoch, for replays."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._engine.protocol import Epoch, Layout, Moves
 from tierstore.policies._parts.placing import hottest_first
-from tierstore.policies._parts.ranking import Ranking, checked_pages
+from tierstore.policies._parts.shortlist import (
+    WIDE_SAMPLE,
+    Shortlist,
+    checked_reads,
+    compile_shortlist,
+)
 
 
 class Oracle:
@@ -19,18 +26,17 @@ class Oracle:
 
     def start(self, layout: Layout) -> NDArray[np.uint8]:
         """Return a tier for each page: by `Layout.heat` if there is one, else in order."""
-        placement = hottest_first(layout)
-        self._ranking = Ranking(layout, placement, np.zeros(layout.page_count, np.float32))
-        self.state_bytes = self._ranking.size_bytes
-        self._foreseen = np.zeros(0, np.int64)
-        return placement
+        self._layout = replace(layout, heat=None)
+        compile_shortlist()
+        return hottest_first(layout)
 
     def step(self, epoch: Epoch) -> Moves:
         """Promote the pages about to be read. With no next epoch, move nothing."""
         if epoch.next_pages is None or epoch.next_counts is None:
             return Moves()
-        ranking, layout = self._ranking, self._ranking.layout
-        ranking.clear(self._foreseen)
-        pages = self._foreseen = checked_pages(layout, epoch.next_pages)
-        ranking.scores[pages] = epoch.next_counts / layout.page_bytes[layout.table_of(pages)]
-        return ranking.promote(epoch, pages)
+        coming = replace(epoch, pages=epoch.next_pages, counts=epoch.next_counts)
+        pages, counts = checked_reads(self._layout, coming)
+        listed = Shortlist(self._layout, epoch, pages, sample_per_read=WIDE_SAMPLE)
+        listed.scores[listed.read] = counts / self._layout.page_bytes[listed.tables[listed.read]]
+        listed.promote(listed.hottest_first(listed.read))
+        return listed.moves()

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tierstore._engine.protocol import Epoch, Layout, Moves
 from tierstore.policies._parts.placing import hottest_first
-from tierstore.policies._parts.ranking import checked_pages
+from tierstore.policies._parts.shortlist import checked_pages
 
 
 class Static:

@@ -1,4 +1,1 @@
-"""What the policies are built from.
-
-All their compiled code lies in this folder, since the disk cache notices changes by folder.
-"""
+"""What the policies are built from."""

@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 
 from tierstore._engine.protocol import Layout
 from tierstore.policies._parts import history
-from tierstore.policies._parts.exchanges import borrowing
-from tierstore.policies._parts.heat import fast_pages
 from tierstore.policies._parts.history import COUNT_CLASSES, FAST, SLOW, UNIT, Floats, unpack
+from tierstore.policies._parts.placing import fast_pages
+from tierstore.policies._parts.shortlist import borrowing
 
 _AGE_CLASSES = 24  # half-octaves of the epochs since the last read
 
@@ -41,7 +41,7 @@ _READS, _EXPECTED, _HELD = 0, 1, 2
 _TINY = 1e-30  # keeps faded evidence above the denormal numbers, which are slow
 
 
-class _Model(NamedTuple):
+class _Fit(NamedTuple):
     """What turns a word into a share of the reads, and the evidence that it is fitted to."""
 
     ages: NDArray[np.uint8]
@@ -68,10 +68,13 @@ class Forecast:
         classes = self._history.sums.shape[1], _AGE_CLASSES, COUNT_CLASSES
         self._by_weight = np.full((_AGE_CLASSES, 2, 2), _TINY)
         self._by_class = np.full((*classes, 3), _TINY)
-        self._model: _Model | None = None
+        self._model: _Fit | None = None
         self.novelty = 0.0
         """The share of the last epoch's sampled ids that fell on pages with no history."""
-        self._learn(np.zeros(0, np.int64), np.zeros(0), np.ones(3))  # compiles
+        no_pages = np.zeros(0, np.int64)  # to compile now, and not in an epoch
+        self._learn(no_pages, np.zeros(0), np.ones(3))
+        self.counts(no_pages)
+        self.forget(no_pages)
 
     @property
     def total_count(self) -> float:
@@ -93,10 +96,10 @@ class Forecast:
         self._epoch_ids += (sampled - self._epoch_ids) / 8
         self._learn(pages, counts, kept)
 
-    def scores(
+    def counts(
         self, pages: NDArray[np.int64], plain: tuple[float, float] = (0.0, 0.0)
     ) -> NDArray[np.float32]:
-        """Return the scores of ascending `pages`.
+        """Return the predicted counts of ascending `pages`.
 
         `plain` is the say, out of 1, that the slow and the fast count have beside the prediction.
         """
@@ -114,8 +117,9 @@ class Forecast:
         _predict(self._fitted(), words, bounds, self.total_count, 0.0, 0.0, True, heat)
         return heat
 
-    def forget(self, pages: NDArray[np.int64], tables: NDArray[np.intp]) -> None:
-        """Treat `pages`, which are in `tables`, as never read."""
+    def forget(self, pages: NDArray[np.int64]) -> None:
+        """Treat `pages` as never read."""
+        tables = self._history.page_offsets.searchsorted(pages, "right") - 1
         history.forget(self._history, pages, tables)
 
     def _learn(self, pages: NDArray[np.int64], counts: Floats, kept: Floats) -> None:
@@ -130,7 +134,7 @@ class Forecast:
         self.novelty = _credit(model, words, pages, bounds, counts) / max(sampled, 1)
         history.add_epoch(self._history, pages, counts, kept)
 
-    def _fitted(self) -> _Model:
+    def _fitted(self) -> _Fit:
         if self._model is None:
             reads, expected = self._by_weight[..., _READS], self._by_weight[..., _EXPECTED]
             weights = (reads + _WEIGHT_PRIOR / 2) / (expected + _WEIGHT_PRIOR)
@@ -142,7 +146,7 @@ class Forecast:
             _look_ahead(corrections, self._by_class)
             # The quarter keeps whole numbers of epochs off the borders between classes.
             ages = 2 * np.log2(1 + self._history.age_ids / max(self._epoch_ids, 1)) + 0.25
-            self._model = _Model(
+            self._model = _Fit(
                 np.minimum(ages, _AGE_CLASSES - 1).astype(np.uint8),
                 self._history.decay / np.maximum(self._history.totals[:UNIT], _TINY),
                 weights,
@@ -155,7 +159,7 @@ class Forecast:
 
 @borrowing
 def _predict(
-    model: _Model,
+    model: _Fit,
     words: NDArray[np.uint32],
     bounds: NDArray[np.intp],
     total: float,
@@ -178,7 +182,7 @@ def _predict(
 
 
 @borrowing
-def _expect(model: _Model, sums: Floats, sampled: float) -> None:
+def _expect(model: _Fit, sums: Floats, sampled: float) -> None:
     """Add up what the model expected of all pages in an epoch of so many sampled ids."""
     ages, shares, weights, _, by_weight, by_class = model
     for stamp in range(1, len(sums)):
@@ -198,7 +202,7 @@ def _expect(model: _Model, sums: Floats, sampled: float) -> None:
 
 @borrowing
 def _credit(
-    model: _Model,
+    model: _Fit,
     words: NDArray[np.uint32],
     pages: NDArray[np.int64],
     bounds: NDArray[np.intp],

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from tierstore._base.jit import inline
 from tierstore._base.raw import prefetch
 from tierstore._engine.protocol import Layout
-from tierstore.policies._parts.exchanges import borrowing
 from tierstore.policies._parts.placing import chunks, given_heat, greatest_heat
+from tierstore.policies._parts.shortlist import borrowing
 
 Floats = NDArray[np.float64]
 

@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.errors import InvalidValueError
+from tierstore._base.errors import CapacityError, InvalidValueError
 from tierstore._engine.answers import count_resident
 from tierstore._engine.protocol import Layout
-from tierstore.policies._parts.exchanges import borrowing
-from tierstore.policies._parts.packing import pack
+from tierstore.policies._parts.shortlist import borrowing, read_only
 
 _CHUNK_PAGES = 1 << 16  # so that a chunk's temporaries stay in the CPU's cache
 _DIGIT_BITS = 16
 _MOST_HEAT = 1e30
+
+# Bin packing is NP-hard. This many tries settle small cases exactly, and take under a second.
+_MAX_TRIES = 100_000
 
 Fill = Callable[[Layout, NDArray[np.uint8], list[int], int, int], object]
 """Takes pages of some tables from the last tier, to fill some bytes of another tier."""
@@ -31,8 +33,7 @@ def given_heat(layout: Layout, pages: slice, divisor: int = 1) -> NDArray[np.flo
     """Return a copy of some of `Layout.heat`, finite and not negative, over `divisor`."""
     assert layout.heat is not None
     with np.errstate(over="ignore", under="ignore"):
-        given = np.require(np.asarray(layout.heat[pages]), np.float32, ["C", "A"]).view()
-    given.flags.writeable = False  # so that one compilation serves every array
+        given = read_only(layout.heat[pages], np.float32)
     _clean(given, divisor, heat := np.empty(len(given), np.float32))
     return heat
 
@@ -41,6 +42,13 @@ def greatest_heat(layout: Layout) -> float:
     """Return the greatest `given_heat`."""
     assert layout.heat is not None
     return min(float(np.fmax.reduce(layout.heat, initial=0)), _MOST_HEAT)
+
+
+def fast_pages(layout: Layout) -> float:
+    """Return about how many pages the fastest tier with any room holds, and at least 1."""
+    total_bytes = int(np.diff(layout.page_offsets) @ layout.page_bytes)
+    room_bytes = next((int(c) for c in layout.capacity_bytes if c), 0)
+    return max(1.0, layout.page_count * min(room_bytes, total_bytes) / max(total_bytes, 1))
 
 
 def hottest_first(layout: Layout) -> NDArray[np.uint8]:
@@ -73,7 +81,7 @@ def place(layout: Layout, fill: Fill, *, refill: Fill | None = None) -> NDArray[
     sizes = sorted({int(layout.page_bytes[table]) for table in tables}, reverse=True)
     kinds = [[table for table in tables if layout.page_bytes[table] == size] for size in sizes]
     preferred = np.column_stack([resident[:, kind].sum(axis=1) for kind in kinds])
-    counts = pack(sizes, preferred.sum(axis=0).tolist(), layout.capacity_bytes.tolist(), preferred)
+    counts = _pack(sizes, preferred.sum(axis=0).tolist(), layout.capacity_bytes.tolist(), preferred)
     placement[:] = last
     for tier in range(last):
         for size, kind, count in zip(sizes, kinds, counts[tier], strict=True):
@@ -172,3 +180,69 @@ def _add_digits(
         count += int(np.uint64(digit - 1) < np.uint64(len(histogram) - 1))
     for kept in keys[:count]:
         histogram[np.uint64(kept)] += size
+
+
+def _pack(
+    sizes: list[int], pages: list[int], capacities: list[int], preferred: NDArray[np.int64]
+) -> list[list[int]]:
+    """Return ``[tiers][sizes]``: page counts that fit tight tiers, near `preferred` if they can.
+
+    `sizes` is in descending order, and there are ``pages[i]`` pages of ``sizes[i]`` bytes.
+    """
+    needed = sum(size * count for size, count in zip(sizes, pages, strict=True))
+    largest_first = [pages] * len(capacities)
+    for wishes in (preferred.tolist(), largest_first):
+        search = _Packer(sizes, capacities, wishes)
+        if counts := search.fill_from(0, pages, sum(capacities) - needed):
+            return counts
+    raise CapacityError(
+        f"found no way to fit {needed:,} bytes, in whole pages of up to {sizes[0]:,} bytes, into "
+        f"tiers of {' + '.join(f'{c:,}' for c in capacities)} bytes: raise a capacity, "
+        "or leave the last tier's unset"
+    )
+
+
+class _Packer:
+    """Depth first, tier by tier, never wasting more room than the tiers have to spare."""
+
+    def __init__(self, sizes: list[int], capacities: list[int], wishes: list[list[int]]) -> None:
+        self._sizes, self._capacities, self._wishes = sizes, capacities, wishes
+        self._tries = 0
+
+    def fill_from(self, tier: int, left: list[int], spare: int) -> list[list[int]] | None:
+        if spare < 0:
+            return None
+        if tier == len(self._capacities) - 1:
+            return [left]
+        for counts, waste in self._fillings(tier, 0, left, self._capacities[tier], spare):
+            rest = [have - taken for have, taken in zip(left, counts, strict=True)]
+            if others := self.fill_from(tier + 1, rest, spare - waste):
+                return [counts, *others]
+        return None
+
+    def _fillings(
+        self, tier: int, kind: int, left: list[int], room: int, spare: int
+    ) -> Iterator[tuple[list[int], int]]:
+        if kind == len(self._sizes):
+            yield [], room
+            return
+        size = self._sizes[kind]
+        smaller = sum(s * n for s, n in zip(self._sizes[kind + 1 :], left[kind + 1 :], strict=True))
+        most = min(left[kind], room // size)
+        least = max(0, -((smaller + spare - room) // size))
+        last = kind == len(self._sizes) - 1  # nothing is gained by leaving out a page that fits
+        for count in _outward(self._wishes[tier][kind], max(least, most) if last else least, most):
+            self._tries += 1
+            if self._tries > _MAX_TRIES:
+                return
+            for counts, waste in self._fillings(tier, kind + 1, left, room - count * size, spare):
+                yield [count, *counts], waste
+
+
+def _outward(wish: int, least: int, most: int) -> Iterator[int]:
+    """Yield the numbers from `least` to `most`, nearest to `wish` first."""
+    if least > most:
+        return
+    yield (start := min(max(wish, least), most))
+    for distance in range(1, max(start - least, most - start) + 1):
+        yield from (n for n in (start - distance, start + distance) if least <= n <= most)

@@ -1,4 +1,7 @@
-"""Finds a policy by name: built in, installed, in a module or in a file."""
+"""Finds a policy by name: built in, installed, in a module or in a file.
+
+Each file in ``policies`` is a built-in one: ``_cxl_aware.py`` holds ``CxlAware``, or ``cxl-aware``.
+"""
 
 import hashlib
 import importlib.metadata
@@ -20,24 +23,12 @@ from tierstore._base.errors import (
     UnknownNameError,
 )
 from tierstore._engine.protocol import Policy
-from tierstore.policies._cxl_aware import CxlAware
-from tierstore.policies._frequency import Frequency
-from tierstore.policies._interleave import Interleave
-from tierstore.policies._learned import Learned
-from tierstore.policies._lru import Lru
-from tierstore.policies._oracle import Oracle
-from tierstore.policies._static import Static
 
 ENTRY_POINT_GROUP = "tierstore.policies"
 
-BUILT_IN: dict[str, Callable[..., Policy]] = {
-    "static": Static,
-    "frequency": Frequency,
-    "cxl-aware": CxlAware,
-    "interleave": Interleave,
-    "lru": Lru,
-    "oracle": Oracle,
-    "learned": Learned,
+BUILT_IN = {
+    file.stem[1:].replace("_", "-"): file.stem
+    for file in sorted(Path(__file__).parents[1].glob("_[!_]*.py"))
 }
 
 
@@ -87,8 +78,9 @@ def _is_policy(value: object) -> bool:
 
 
 def _find(name: str) -> Any:
-    if name in BUILT_IN:
-        return BUILT_IN[name]
+    if module := BUILT_IN.get(name):
+        class_name = module.title().replace("_", "")
+        return pkgutil.resolve_name(f"tierstore.policies.{module}:{class_name}")
     if name.endswith(".py"):
         raise InvalidValueError(f"name the policy's class after its file, as in {name}:Class")
     try:

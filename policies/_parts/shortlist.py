@@ -1,31 +1,107 @@
-"""The pages that an epoch of ``learned`` scores, so that it need not score them all.
+"""How every policy that moves pages chooses them, without looking at all pages.
 
-They are the pages just read, which may move up, and the faster tiers' pages in every so many
-blocks, which may move down. The blocks take turns. Small tiers are looked at whole; the pages that
-leave a large one are the coldest of a sample.
+An epoch's *shortlist* has the pages just read, which may move up, and the faster tiers' pages in
+every so many blocks, which may move down. The blocks take turns. So small tiers are looked at
+whole, and the pages that leave a large one are the coldest of a sample.
+
+A policy scores the listed pages, promotes or demotes some, and returns the moves. They always fit
+the tiers and the budget. Nothing here outlasts the epoch.
 """
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
-from tierstore._base.jit import jit
+from tierstore._base.errors import InvalidValueError
+from tierstore._base.jit import inline, jit
 from tierstore._engine.protocol import Epoch, Layout, Moves
-from tierstore.policies._parts import coldest
-from tierstore.policies._parts.exchanges import Pages
-from tierstore.policies._parts.ranking import read_only
+
+Positions = NDArray[np.int64]
+Scores = NDArray[np.float32]
+
+WIDE_SAMPLE = 8.0
+"""A `sample_per_read` for a policy that promotes all that is read, and so needs many victims."""
 
 _BLOCK_PAGES = 64  # one bit of a word for each
 
-# The sample aims at one page for so many pages read, and at no fewer than cost about as much as an
-# epoch's Python does. To find each, it passes over at most so many others.
-_READS_FOR_EACH, _LEAST_PAGES, _MOST_PASSED = 2, 1 << 14, 128
+# A smaller sample would cost less than an epoch's Python does anyway. To find each of its pages,
+# the search passes over at most so many others.
+_LEAST_SAMPLE_PAGES, _MOST_PASSED = 1 << 14, 128
+
+# Bounds an epoch's time whatever the budget. What is left waits for the next epoch.
+_MAX_MOVES = 1 << 19
+_MOVES, _BYTES = 0, 1
+
+# Counts are noisy by about their square root, and pages with high, nearly equal counts would trade
+# places for ever. So from about 11 counts up, the margin grows with the noise.
+_DEVIATIONS, _FORGIVEN_COUNTS = 1.5, 4.0
+
+# A page that was never read is not worth moving, even into free room.
+_LEAST_SCORE = 1e-30
+
+
+def checked_pages(layout: Layout, pages: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return a copy of `pages` that is safe to hand to compiled loops, which check no bounds."""
+    pages = np.array(pages, np.int64)
+    if pages.ndim != 1 or (pages.view(np.uint64) >= layout.page_count).any():
+        raise InvalidValueError(f"pages must be a list of numbers below {layout.page_count}")
+    return pages
+
+
+def checked_reads(layout: Layout, epoch: Epoch) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Return copies of the pages and counts of an epoch, which may have been built by hand."""
+    pages, counts = checked_pages(layout, epoch.pages), np.array(epoch.counts, np.float64)
+    if counts.shape != pages.shape or np.shape(epoch.placement) != (layout.page_count,):
+        raise InvalidValueError("an epoch needs a count for each page read, and a tier for all")
+    if (pages[1:] <= pages[:-1]).any():
+        raise InvalidValueError("an epoch's pages must be distinct and ascending")
+    return pages, counts
+
+
+class _Arrays(NamedTuple):
+    """A shortlist as the compiled loop sees it."""
+
+    scores: Scores
+    tables: NDArray[np.int32]
+    sources: NDArray[np.uint8]
+    targets: NDArray[np.uint8]
+    page_bytes: NDArray[np.int64]
+    share_per_score: NDArray[np.float64]
+    headroom: NDArray[np.float64]
+    free_bytes: NDArray[np.int64]
+    allowance: NDArray[np.int64]
+    """The ``_MOVES`` and the ``_BYTES`` that are left."""
 
 
 class Shortlist:
-    """Ascending `pages`, with their `tiers`. A `Plan` knows each of them by its position.
+    """One epoch's candidates, each known by its position in `pages`, and the moves made so far.
 
-    `read` holds the positions of the pages just read. With `every_tier`, the last is sampled too.
+    Parameters
+    ----------
+    read
+        The pages that may move up, as `checked_reads` returns them.
+    sample_per_read
+        How many pages that may move down to list for each of those.
+    every_tier
+        Sample the last tier too, so that `demote` can swap with it.
+
+    Attributes
+    ----------
+    pages, tables, tiers
+        The listed pages, ascending, with their tables and where they are before any move.
+    read
+        The positions of the pages given as `read`.
+    stride
+        The sample has one block of pages in so many.
+    scores
+        For the policy to set: what each page is worth for each of its bytes. None is negative.
+    headroom, share_per_score
+        For a policy that limits traffic to set: the share of it that each tier and the faster ones
+        may still gain, and for each table the share that a score of 1 stands for.
     """
 
     def __init__(
@@ -33,32 +109,197 @@ class Shortlist:
         layout: Layout,
         epoch: Epoch,
         read: NDArray[np.int64],
-        turn: int,
+        *,
+        sample_per_read: float = 0.5,
         every_tier: bool = False,
     ) -> None:
         tiers = layout.tier_count - (not every_tier)
         used_bytes = (layout.capacity_bytes - epoch.free_bytes).tolist()
         held = layout.page_count * sum(used_bytes[:tiers]) // max(sum(used_bytes), 1)
-        wanted = max(len(read) // _READS_FOR_EACH, _LEAST_PAGES)
-        stride = max(held // wanted, layout.page_count // (wanted * _MOST_PASSED), 1)
-        self._layout, self.stride = layout, stride
+        wanted = max(int(len(read) * sample_per_read), _LEAST_SAMPLE_PAGES)
+        self.stride = max(held // wanted, layout.page_count // (wanted * _MOST_PASSED), 1)
         self.pages, self.tiers, self.read = _choose(
-            read, read_only(epoch.placement), tiers, turn % stride, stride
+            read,
+            read_only(epoch.placement, np.uint8),
+            tiers,
+            epoch.index % self.stride,
+            self.stride,
         )
+        in_table = np.diff(self.pages.searchsorted(layout.page_offsets))
+        self.tables = np.arange(len(in_table), dtype=np.int32).repeat(in_table)
+        self.scores = np.zeros(len(self.pages), np.float32)
+        self.headroom = np.full(layout.tier_count, np.inf)
+        self.share_per_score = np.zeros(len(in_table))
+        self._layout, self._in_table, self._targets = layout, in_table, self.tiers.copy()
+        self._free_bytes = np.array(epoch.free_bytes, np.int64)
+        self._allowance = np.array([_MAX_MOVES, min(epoch.budget_bytes, 1 << 62)], np.int64)
 
-    def scored(self, counts: NDArray[np.float32]) -> Pages:
-        """Return what a plan needs to know, given a predicted count for each page."""
-        layout, offsets = self._layout, self.pages.searchsorted(self._layout.page_offsets)
-        offsets.flags.writeable = False  # as a layout's are, so that one compilation serves both
-        scores = counts / layout.page_bytes.astype(np.float32).repeat(offsets[1:] - offsets[:-1])
-        bits, tiers = scores.view(np.uint32), read_only(self.tiers)
-        trees = coldest.new_trees(layout.tier_count, len(scores))
-        coldest.tighten(trees, bits, tiers)
-        return Pages(scores, bits, trees, tiers, offsets, layout.page_bytes)
+    def score_counts(self, counts: Scores) -> None:
+        """Set `scores`, given a count of sampled ids for each listed page."""
+        sizes = self._layout.page_bytes.astype(np.float32).repeat(self._in_table)
+        np.divide(counts, sizes, out=self.scores)
 
-    def named(self, moves: Moves) -> Moves:
-        """Return a plan's moves with page numbers in place of positions."""
-        return Moves(self.pages[moves.pages], moves.tiers)
+    def hottest_first(self, positions: Positions) -> Positions:
+        """Return `positions` by falling score."""
+        return _sorted(positions, ~self.scores.view(np.uint32)[positions], len(positions))
+
+    def promote(self, positions: Positions, bars: Scores | None = None) -> None:
+        """Move each of `positions` in turn to the fastest tier where it finds room.
+
+        It may displace pages that score under its bar, which is by default its own score.
+        """
+        bars = self.scores[positions] if bars is None else bars
+        for tier in np.flatnonzero(self._layout.capacity_bytes[:-1]).tolist():
+            if self.headroom[tier] > 0:
+                is_below = self.tiers[positions] > tier
+                self._exchange(positions[is_below], bars[is_below], tier)
+
+    def promote_leaders(self, positions: Positions, margin: Any, ratio: float = 1.0) -> None:
+        """Promote pages, hottest first, in place of those that they clearly lead.
+
+        A page's count, less `margin` sampled ids, must be `ratio` times as high for each byte.
+        `margin` is one number, or one for each table.
+        """
+        positions = positions[(self.tiers[positions] > 0) & (self.scores[positions] > _LEAST_SCORE)]
+        positions = self.hottest_first(positions)
+        tables = self.tables[positions]
+        sizes = self._layout.page_bytes[tables]
+        counts = self.scores[positions] * sizes
+        noise = _DEVIATIONS * np.sqrt(counts) - _FORGIVEN_COUNTS
+        counts -= np.maximum(margin[tables] if np.ndim(margin) else margin, noise)
+        self.promote(positions, (counts / (ratio * sizes)).astype(np.float32))
+
+    def demote(self, positions: Positions, tier: int, down: int) -> None:
+        """Move those of `positions` that are in `tier` to tier `down`, until it has headroom."""
+        positions = positions[self.tiers[positions] == tier]
+        # If the slower tier is full, a much colder page comes up in exchange.
+        self._exchange(positions, self.scores[positions] / 4, down)
+
+    def moved(self) -> Positions:
+        """Return the positions of the pages in `moves`."""
+        return np.flatnonzero(self._targets != self.tiers)
+
+    def moves(self) -> Moves:
+        """Return the moves."""
+        moved = self.moved()
+        return Moves(self.pages[moved], self._targets[moved])
+
+    def _exchange(self, candidates: Positions, bars: Scores, tier: int) -> None:
+        if not len(candidates):
+            return
+        page_bytes = read_only(self._layout.page_bytes, np.int64)
+        residents = np.flatnonzero((self.tiers == tier) & (self._targets == tier))
+        most = len(candidates) * -int(-page_bytes.max() // page_bytes.min())
+        victims = _sorted(residents, self.scores.view(np.uint32)[residents], most)
+        arrays = _Arrays(
+            self.scores,
+            self.tables,
+            self.tiers,
+            self._targets,
+            page_bytes,
+            self.share_per_score,
+            self.headroom,
+            self._free_bytes,
+            self._allowance,
+        )
+        _exchange(arrays, candidates, bars, victims, tier)
+
+
+@functools.cache
+def compile_shortlist() -> None:
+    """Compile this file's loops in a policy's `start`, so that no epoch holds the GIL for that."""
+    ints, floats, scores, tiers, tables = (np.zeros(0, t) for t in ("i8", "f8", "f4", "u1", "i4"))
+    _choose(ints, read_only(tiers, np.uint8), 1, 0, 1)
+    sizes = read_only(ints, np.int64)
+    arrays = _Arrays(scores, tables, tiers, tiers, sizes, floats, floats, ints, ints)
+    _exchange(arrays, ints, scores, ints, 0)
+
+
+def read_only(array: NDArray[Any], dtype: type) -> NDArray[Any]:
+    """Return a view of one type, and so one compilation, for every caller."""
+    view: NDArray[Any] = np.require(np.asarray(array), dtype, ["C", "A"]).view()
+    view.flags.writeable = False
+    return view
+
+
+def borrowing(function: Callable[..., Any]) -> Any:
+    """Compile a function that allocates nothing, and so needs no reference counts.
+
+    Counting them takes two atomic operations for each array in each call: most of a move's time,
+    and much of the compiler's.
+    """
+    dispatcher = jit(function)
+    dispatcher.targetoptions["_nrt"] = False
+    return dispatcher
+
+
+def _sorted(positions: Positions, ranks: NDArray[np.uint32], count: int) -> Positions:
+    """Return the `count` positions of lowest rank, in order.
+
+    Scores that are not negative have the order of their bits, and one sort of rank and position
+    together is several times as fast as an argsort.
+    """
+    keys = ranks.astype(np.uint64)
+    keys <<= 32
+    keys |= positions.view(np.uint64)
+    if count < len(keys):
+        keys.partition(count)
+    (keys := keys[:count]).sort()
+    keys &= 0xFFFFFFFF
+    return keys.view(np.int64)
+
+
+@borrowing
+def _exchange(
+    arrays: _Arrays, candidates: Positions, bars: Scores, victims: Positions, tier: int
+) -> None:
+    """Move `candidates` to `tier`, making room with `victims`, which come coldest first."""
+    scores, tables, sources, targets, page_bytes, shares, headroom, free_bytes, allowance = arrays
+    hopeless_bytes, taken = np.iinfo(np.int64).max, 0
+    for index, page in enumerate(candidates):
+        source, size = int(sources[page]), page_bytes[tables[page]]
+        # Going up, to overshoot by less than half of the page's share still ends nearer the limit.
+        room = 2 * headroom[tier] if source > tier else -headroom[source]
+        is_wanted = scores[page] * shares[tables[page]] < room
+        if targets[page] != source or size >= hopeless_bytes or not is_wanted:
+            continue
+        first, copied_bytes = taken, size
+        _move(arrays, page, tier)
+        while (
+            free_bytes[tier] < 0 and taken < len(victims) and scores[victims[taken]] < bars[index]
+        ):
+            size_out = page_bytes[tables[victims[taken]]]
+            home = min(tier + 1, source)
+            while home < len(free_bytes) and (home == tier or free_bytes[home] < size_out):
+                home += 1
+            if home == len(free_bytes):
+                break
+            _move(arrays, victims[taken], home)
+            taken, copied_bytes = taken + 1, copied_bytes + size_out
+        moves = 1 + taken - first
+        if (
+            free_bytes[tier] >= 0
+            and moves <= allowance[_MOVES]
+            and copied_bytes <= allowance[_BYTES]
+        ):
+            allowance[_MOVES] -= moves
+            allowance[_BYTES] -= copied_bytes
+        else:
+            _move(arrays, page, source)
+            for victim in victims[first:taken]:
+                _move(arrays, victim, tier)
+            hopeless_bytes, taken = size, first  # the candidates that follow are colder still
+
+
+@inline
+def _move(arrays: _Arrays, page: int, tier: int) -> None:
+    table, source = arrays.tables[page], int(arrays.targets[page])
+    share = arrays.scores[page] * arrays.share_per_score[table]
+    arrays.targets[page] = tier
+    arrays.free_bytes[source] += arrays.page_bytes[table]
+    arrays.free_bytes[tier] -= arrays.page_bytes[table]
+    for above in range(min(source, tier), max(source, tier)):
+        arrays.headroom[above] += share if source < tier else -share
 
 
 @jit
@@ -91,7 +332,7 @@ def _choose(
     for rest in range(at, len(read)):
         pages[count], positions[rest] = read[rest], count
         count += 1
-    homes = np.empty(count, np.uint8)
+    found = np.empty(count, np.uint8)
     for index in range(count):
-        homes[index] = placement[pages[index]]
-    return pages[:count], homes, positions
+        found[index] = placement[pages[index]]
+    return pages[:count], found, positions

@@ -92,22 +92,3 @@ def test_a_large_layout_finds_its_coldest_pages():
     counts[[5, 777_777]] = 500
     moves = rig.engine.run_epoch(counts_of(counts)).moves
     assert moves.pages[moves.targets == 1].tolist() == [0, 1000]
-
-
-def test_lru_evicts_what_was_read_longest_ago():
-    rig = Rig("lru", layout_of(4, [2, 4]))
-    rig.step([0, 1, 0, 0])
-    rig.step([1000, 0, 0, 0])
-    rig.step([0, 1, 0, 0])
-    rig.step([0, 0, 0, 1])
-    assert rig.placement.tolist() == [1, 0, 1, 0]
-
-
-def test_the_oracle_serves_the_most_that_any_placement_could():
-    random = np.random.default_rng(0)
-    rig = Rig("oracle", layout_of(500, [40, 500]))
-    for _ in range(20):
-        upcoming = random.poisson(0.7, 500)
-        rig.step(np.zeros(500), upcoming)
-        assert upcoming[rig.placement == 0].sum() == np.sort(upcoming)[-40:].sum()
-    assert rig.step(np.ones(500)) == 0

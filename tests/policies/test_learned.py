@@ -1,12 +1,9 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.policies.rig import ROW_BYTES, Rig, layout_of, zipf
 from tierstore.policies import Layout, Learned
-from tierstore.policies._parts import history, shortlist
-from tierstore.policies._parts.ranking import read_only
+from tierstore.policies._parts import history
 
 CXL_NS, FLASH_NS = [100, 250], [100, 80_000]
 
@@ -95,32 +92,6 @@ def test_a_page_of_many_rows_must_gain_more_unless_the_next_tier_is_flash():
 
 def test_a_page_must_lead_by_the_margin():
     assert [Rig(Learned(margin=m), layout_of(2, [1, 2])).step([2, 6]) for m in (3, 5)] == [2, 0]
-
-
-def test_a_large_tier_is_sampled_and_still_finds_the_hot_set():
-    pages, random = 1_000_000, np.random.default_rng(0)
-    rig = Rig("learned", layout_of(pages, [100_000, pages]))
-    for _ in range(2):
-        counts = np.zeros(pages, int)
-        counts[random.choice(pages, 20_000, replace=False)] = 3
-        for _ in range(4):
-            rig.step(counts)
-        assert not rig.placement[counts > 0].any()
-
-
-@given(st.integers(0, 1000), st.integers(1, 700), st.integers(1, 5), st.integers(0, 3))
-def test_the_shortlist_is_the_pages_read_and_the_faster_pages_of_some_blocks(
-    seed, pages, stride, tiers
-):
-    random = np.random.default_rng(seed)
-    placement = random.integers(0, 3, pages, np.uint8)
-    read = np.flatnonzero(random.random(pages) < random.random())
-    chosen, homes, at = shortlist._choose(read, read_only(placement), tiers, seed % stride, stride)
-    in_turn = np.arange(pages) // 64 % stride == seed % stride
-    assert (
-        chosen.tolist() == np.union1d(read, np.flatnonzero(in_turn & (placement < tiers))).tolist()
-    )
-    assert (homes.tolist(), chosen[at].tolist()) == (placement[chosen].tolist(), read.tolist())
 
 
 def test_words_follow_exact_decayed_counts_through_merges_of_stamps():

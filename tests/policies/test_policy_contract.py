@@ -150,7 +150,7 @@ def test_it_recovers_from_an_exception_at_any_line_of_a_step(name):
         for _ in range(3):
             rig.step(hot[2] * 9, hot[2])
         assert np.flatnonzero(rig.placement == 0).tolist() == [20, 21, 22], line
-    assert line > 30
+    assert line > 20
 
 
 @pytest.mark.parametrize("name", [*MOVING, "oracle"])

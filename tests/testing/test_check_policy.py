@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from tierstore._base.errors import TierStoreError
 from tierstore._engine.answers import check_moves, check_start
-from tierstore.policies import Frequency, Moves, Static
-from tierstore.policies._parts.registry import BUILT_IN
+from tierstore.policies import Frequency, Moves, Static, policy_names
 from tierstore.testing import check_policy, epochs, layouts
 
 pytestmark = pytest.mark.slow
@@ -18,7 +17,7 @@ EXAMPLES = 2000 if os.environ.get("HYPOTHESIS_PROFILE") == "thorough" else 60
 
 
 @pytest.mark.parametrize("tight", [False, True])
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", policy_names())
 def test_every_built_in_policy_passes(name, tight):
     check_policy(name, examples=EXAMPLES, tight=tight, restarts=True)
 

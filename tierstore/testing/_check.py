@@ -13,8 +13,7 @@ from tierstore._base.checks import check_bool, check_int
 from tierstore._base.errors import InvalidTypeError, PolicyError
 from tierstore._engine.engine import DryMover, Engine, Traffic
 from tierstore.policies import Layout, Policy, make_policy
-from tierstore.testing._cases import Case, Reads
-from tierstore.testing._strategies import cases
+from tierstore.testing._strategies import Case, DrawnEpoch, cases
 
 # A policy has settled once it is quiet for this long, and is given this long to get there.
 _QUIET_EPOCHS, _PATIENCE_EPOCHS = 20, 200
@@ -96,7 +95,7 @@ class _Violation(Exception):
     """What the policy did wrong, as the rest of a sentence that begins with its name."""
 
 
-class _Run:
+class _Subject:
     """One policy in an engine, to which this is also the source of latencies."""
 
     def __init__(self, factory: Factory | Policy, layout: Layout, budget_bytes: int) -> None:
@@ -110,7 +109,7 @@ class _Run:
     def latency_ns(self, traffic: Traffic) -> NDArray[np.float64]:
         return self._latency_ns
 
-    def step(self, reads: Reads, upcoming: Reads) -> dict[int, int]:
+    def step(self, reads: DrawnEpoch, upcoming: DrawnEpoch) -> dict[int, int]:
         self._latency_ns = np.array(reads.latency_ns)
         foresight = upcoming.page_counts() if self.engine.needs_foresight else None
         with _blamed(f"epoch {self.engine.epochs}"):
@@ -126,7 +125,7 @@ class _Run:
 
 
 def _check_case(factory: Factory, case: Case, settles: bool, restarts: bool) -> None:
-    run, twin = (_Run(factory, case.layout, case.budget_bytes) for _ in range(2))
+    run, twin = (_Subject(factory, case.layout, case.budget_bytes) for _ in range(2))
     _check_same("start()", run.engine.placement.tolist(), twin.engine.placement.tolist())
     steady = case.epochs[-1]
     for index, step in enumerate(zip(case.epochs, [*case.epochs[1:], steady], strict=True)):
@@ -134,14 +133,14 @@ def _check_case(factory: Factory, case: Case, settles: bool, restarts: bool) -> 
     if settles:
         _check_settles(run, steady)
     if (heat := run.heat()) is not None:
-        _Run(factory, dataclasses.replace(case.layout, heat=heat), case.budget_bytes)
+        _Subject(factory, dataclasses.replace(case.layout, heat=heat), case.budget_bytes)
     if hasattr(run.policy, "forget"):
         _check_forgets(run, steady)
     if restarts:
         _check_restarts(run, case)
 
 
-def _check_forgets(run: _Run, steady: Reads) -> None:
+def _check_forgets(run: _Subject, steady: DrawnEpoch) -> None:
     pages = np.arange(0, run.engine.layout.page_count, 2)
     with _blamed(f"forget({pages.tolist()})"):
         run.policy.forget(pages)  # type: ignore[attr-defined]
@@ -150,14 +149,14 @@ def _check_forgets(run: _Run, steady: Reads) -> None:
     run.step(steady, steady)
 
 
-def _check_restarts(run: _Run, case: Case) -> None:
+def _check_restarts(run: _Subject, case: Case) -> None:
     layout = case.layout
     capacities = layout.capacity_bytes.copy()
     capacities[0] //= 2
     capacities[-1] = np.diff(layout.page_offsets) @ layout.page_bytes
     try:
         layout = dataclasses.replace(layout, capacity_bytes=capacities, heat=run.heat())
-        again = _Run(run.policy, layout, case.budget_bytes)
+        again = _Subject(run.policy, layout, case.budget_bytes)
         for reads in case.epochs:
             again.step(reads, reads)
     except _Violation as violation:
@@ -173,7 +172,7 @@ def _check_same(where: str, answer: object, twin_answer: object) -> None:
         )
 
 
-def _check_settles(run: _Run, steady: Reads) -> None:
+def _check_settles(run: _Subject, steady: DrawnEpoch) -> None:
     quiet = 0
     last_moves: dict[int, int] = {}
     for _ in range(_PATIENCE_EPOCHS):

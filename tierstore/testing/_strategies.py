@@ -5,14 +5,15 @@ strategies are made once where they can be, and take no lambdas.
 """
 
 import functools
+from dataclasses import dataclass
 
 import numpy as np
 from hypothesis import strategies as st
 from numpy.typing import NDArray
 
 from tierstore._base.checks import check_bool, check_int
+from tierstore._engine.counts import PageCounts
 from tierstore._engine.protocol import Epoch, Layout, Moves
-from tierstore.testing._cases import Case, Reads
 
 # Some sizes divide each other, and some, like those of quantised rows, do not.
 _ROW_BYTES = (64, 256, 72, 36)
@@ -22,6 +23,44 @@ _AMPLE_BUDGET_BYTES = 1 << 28
 _MOST_EPOCHS = 8
 
 _COUNTS, _HEATS = st.integers(1, 5) | st.integers(1, 1000), st.integers(1, 50)
+
+
+@dataclass(frozen=True)
+class DrawnEpoch:
+    """One epoch's input, which does not depend on where the pages are."""
+
+    counts: dict[int, int]
+    sample_rate: float
+    latency_ns: list[float]
+
+    def page_counts(self) -> PageCounts:
+        """Return the reads as the engine takes them."""
+        pages = sorted(self.counts)
+        counts = np.array([self.counts[page] for page in pages], np.int64)
+        lookups = round(int(counts.sum()) / self.sample_rate)
+        return PageCounts(np.array(pages, np.int64), counts, lookups, self.sample_rate)
+
+    def __str__(self) -> str:
+        rate = "" if self.sample_rate == 1 else f", sample_rate {self.sample_rate:g}"
+        return f"reads {dict(sorted(self.counts.items()))}, latency_ns {self.latency_ns}{rate}"
+
+
+@dataclass(frozen=True)
+class Case:
+    """A layout and some epochs, in plain numbers that read well when printed."""
+
+    layout: Layout
+    budget_bytes: int
+    epochs: list[DrawnEpoch]
+
+    def __str__(self) -> str:
+        layout = self.layout
+        fields = ["page_offsets", "page_bytes", "row_bytes", "capacity_bytes"]
+        fields += ["heat"] * (layout.heat is not None)
+        lines = [f"{field}: {getattr(layout, field).tolist()}" for field in fields]
+        lines += [f"seed: {layout.seed}", f"budget_bytes: {self.budget_bytes}"]
+        lines += [f"epoch {index}: {reads}" for index, reads in enumerate(self.epochs)]
+        return "\n".join(f"  {line}" for line in lines)
 
 
 def layouts(*, max_pages: int = 24, tight: bool = False) -> st.SearchStrategy[Layout]:
@@ -100,14 +139,14 @@ def _by_page(page_count: int, values: st.SearchStrategy[int]) -> st.SearchStrate
 
 
 @st.composite
-def _reads(draw: st.DrawFn, page_count: int, tier_count: int) -> Reads:
+def _reads(draw: st.DrawFn, page_count: int, tier_count: int) -> DrawnEpoch:
     counts = draw(_by_page(page_count, _COUNTS))
     if draw(st.booleans()):  # those are nearly always sparse, and would seldom fill a tier
         counts = dict.fromkeys(range(page_count), draw(_COUNTS)) | counts
     sample_rate, latency_ns = draw(st.sampled_from([1.0, 1.0, 0.125])), [0.0] * tier_count
     if draw(st.booleans()):
         latency_ns = [draw(st.sampled_from(_LATENCIES_NS)) for _ in latency_ns]
-    return Reads(counts, sample_rate, latency_ns)
+    return DrawnEpoch(counts, sample_rate, latency_ns)
 
 
 def _budgets(layout: Layout) -> st.SearchStrategy[int]:

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from tests.policies.rig import layout_of
 from tierstore._base.errors import CapacityError, TierStoreError
 from tierstore._engine.answers import check_start
-from tierstore.policies import Interleave, Layout, Static, make_policy
-from tierstore.policies._parts.registry import BUILT_IN
+from tierstore.policies import Interleave, Layout, Static, make_policy, policy_names
 from tierstore.testing import layouts
 
 
@@ -85,13 +84,13 @@ def test_packing_large_tables_keeps_the_hot_pages_up():
     assert heat[placement == 0].sum() > 0.99 * heat[Static().start(roomy) == 0].sum()
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", policy_names())
 @pytest.mark.parametrize("pages", [[], [0], [0, 0]])
 def test_a_layout_with_no_pages_is_placed(name, pages):
     assert len(make_policy(name).start(mixed(pages, [64] * len(pages), [0, 0]))) == 0
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", policy_names())
 def test_start_makes_no_large_temporaries_and_reports_what_it_keeps(name):
     pages, policy = 8_000_000, make_policy(name)
     make_policy(name).start(layout_of(1_100_000, [10, 1_100_000], heat=np.ones(1_100_000)))

@@ -41,8 +41,8 @@ def forget_modules(tmp_path):
 
 
 def test_each_built_in_name_gives_a_new_policy():
-    names = "static", "frequency", "cxl-aware", "interleave", "lru", "oracle", "learned"
-    assert policy_names()[:7] == names
+    names = "cxl-aware", "frequency", "interleave", "learned", "lru", "oracle", "static"
+    assert policy_names() == names
     for name in names:
         assert isinstance(make_policy(name), Policy)
         assert make_policy(name) is not make_policy(name)
@@ -110,7 +110,7 @@ def test_a_file_that_does_not_compile_says_where(tmp_path):
 @pytest.mark.parametrize(
     ("policy", "options", "kind", "message"),
     [
-        ("lfu", {}, KeyError, "choose from static, frequency"),
+        ("lfu", {}, KeyError, "choose from cxl-aware, frequency"),
         ("frequency", {"margn": 1}, ValueError, "no option 'margn'; it takes half_life, margin"),
         ("static", {"margin": 1}, ValueError, "it takes none"),
         ("absent.py:Mine", {}, FileNotFoundError, "no policy file absent.py"),
