@@ -62,7 +62,16 @@ def main():
         folder = Path(name)
         flags = f"--threads 1 --seconds {args.seconds / 8} --size {args.rows * DIM * 4}".split()
         with contextlib.redirect_stdout(io.StringIO()):
-            run(["calibrate", "--tier", f"flash={folder}", "-o", f"{folder}/host.toml", *flags])
+            run(
+                [
+                    "calibrate",
+                    "--tier",
+                    f"flash={folder}",
+                    "--output",
+                    f"{folder}/host.toml",
+                    *flags,
+                ]
+            )
         profile = load_profile(folder / "host.toml")
         weights = {"t": random.random((args.rows, DIM), np.float32)}
         with ts.Store(weights, [ts.Tier("dram")], **OPTIONS) as store:

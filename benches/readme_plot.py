@@ -11,7 +11,7 @@ from PIL import Image  # installed with Matplotlib
 import tierstore
 from tierstore._planning.contenders import name_contenders
 from tierstore._planning.reports.of_replay import describe
-from tierstore._planning.reports.plots import Painter
+from tierstore._planning.reports.page import Painter
 from tierstore._planning.trials import sweep
 
 POLICIES = ["static", "frequency", "cxl-aware", "interleave"]

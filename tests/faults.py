@@ -173,13 +173,6 @@ def backing_of(tier):
     return open_backing(tier)
 
 
-def tier_of_flag(text):
-    """Return the tier that ``tierstore share --tier TEXT`` stands for."""
-    from tierstore._cli.share import parse_tier
-
-    return parse_tier(text)
-
-
 def _call_before(monkeypatch, owner, name, function):
     method = getattr(owner, name)
 

@@ -10,7 +10,9 @@ from tierstore._store.tier import Tier
 
 if TYPE_CHECKING:
     from tierstore._pipeline import Pipeline
-    from tierstore._planning import analyze, plan, replay
+    from tierstore._planning.analysis import analyze
+    from tierstore._planning.plan import plan
+    from tierstore._planning.replay import replay
     from tierstore._store.prometheus import PrometheusCollector
 
 __all__ = [
@@ -29,9 +31,9 @@ __all__ = [
 _LAZY_NAMES = {
     "Pipeline": "_pipeline",
     "PrometheusCollector": "_store.prometheus",
-    "analyze": "_planning",
-    "plan": "_planning",
-    "replay": "_planning",
+    "analyze": "_planning.analysis",
+    "plan": "_planning.plan",
+    "replay": "_planning.replay",
 }
 _LAZY_MODULES = ("hardware", "ray", "testing", "torch", "traces")
 

@@ -4,7 +4,7 @@ import threading
 import numpy as np
 import pytest
 
-from tierstore._calibration import curves, drives, profiling, traffic
+from tierstore._calibration import curves, drives, profiling
 from tierstore._calibration.curves import MeasuredCurve, Point
 from tierstore._cli.app import run
 from tierstore._memory import linux
@@ -17,7 +17,7 @@ QUICK = ["--size", "16MiB", "--seconds", "0.02", "--threads", "1"]
 
 def test_a_measured_profile_loads_again(tmp_path, capsys):
     path, cpus = tmp_path / "mine.toml", linux.allowed_cpus()
-    assert run(["calibrate", "--tier", "dram", "--json", "-o", str(path), *QUICK]) == 0
+    assert run(["calibrate", "--tier", "dram", "--json", "--output", str(path), *QUICK]) == 0
     result, profile = json.loads(capsys.readouterr().out), load_profile(path)
     points = result["measured"]["dram"]["points"]
     assert len(points) == len(curves.LOAD_SHARES) + 1
@@ -38,7 +38,10 @@ def test_a_drives_figures_are_those_of_its_timed_calls(tmp_path, monkeypatch):
 
 def test_a_drive_is_measured_into_the_profile_and_leaves_no_file(tmp_path, capsys):
     path = tmp_path / "mine.toml"
-    assert run(["calibrate", "--tier", f"ssd={tmp_path}", "--json", "-o", str(path), *QUICK]) == 0
+    assert (
+        run(["calibrate", "--tier", f"ssd={tmp_path}", "--json", "--output", str(path), *QUICK])
+        == 0
+    )
     measured, drive = (
         json.loads(capsys.readouterr().out)["drives"]["ssd"],
         load_profile(path).tiers[-1],
@@ -64,7 +67,9 @@ def test_a_curve_that_never_bends_is_called_a_lower_bound(monkeypatch, capsys, l
     ("arguments", "message"),
     [
         (["--tier", "cxl=999"], "node 999 does not exist"),
-        (["--tier", "dram=5%"], "--tier must be like"),
+        (["--tier", "dram=near"], "--tier takes"),
+        (["--tier", "dram=5%", "--tier", "cxl=8GiB,node:999"], "node 999 does not exist"),
+        (["--tier", "disk=direct"], "disk=FOLDER"),
         (["--tier", "dram", "--tier", "cxl"], "does not say where"),
         (["--tier", "cxl=/dev/null"], "not a devdax device"),
         (["--size", "900TiB"], "lower --size"),
@@ -75,8 +80,8 @@ def test_a_curve_that_never_bends_is_called_a_lower_bound(monkeypatch, capsys, l
         (["--size", "0"], "--size"),
         (["--seconds", "nan"], "--seconds"),
         (["--threads", "100000"], "--threads"),
-        (["-o", "no/such/folder.toml"], "cannot write"),
-        (["-o", "."], "is a folder"),
+        (["--output", "no/such/folder.toml"], "cannot write"),
+        (["--output", "."], "is a folder"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_measured(monkeypatch, capsys, arguments, message):
@@ -87,7 +92,7 @@ def test_a_mistake_is_refused_before_anything_is_measured(monkeypatch, capsys, a
 
 def test_ctrl_c_stops_the_readers():
     before = set(threading.enumerate())
-    readers = traffic.read_traffic(np.ones(1 << 16, np.int64), linux.allowed_cpus()[:2], 0)
+    readers = curves.read_traffic(np.ones(1 << 16, np.int64), linux.allowed_cpus()[:2], 0)
     with pytest.raises(KeyboardInterrupt), readers as bytes_read:
         while not bytes_read():
             pass

@@ -41,7 +41,7 @@ def test_a_container_without_mbind_is_told_the_cure(monkeypatch, tmp_path, capsy
     printed = capsys.readouterr().out
     for part in ("memory only", "mbind fails", "SYS_NICE", "--device /dev/dax77.0", "-bit vectors"):
         assert part in printed
-    assert printed.endswith("tiers=[ts.Tier('dram')]\n")
+    assert printed.endswith("tiers=[ts.Tier('dram', '10%'), ts.Tier('flash', path='/var/tmp')]\n")
 
 
 def test_huge_pages_are_measured_and_not_assumed(monkeypatch):
@@ -88,11 +88,15 @@ def test_a_kernel_that_cannot_exist_is_a_mistake(capsys, arguments):
 def test_a_disabled_device_is_not_suggested(monkeypatch, tmp_path):
     pretend_machine(monkeypatch, tmp_path, ONE_EXPANDER, files=DEVICE)
     monkeypatch.setattr("os.access", lambda *_: True)
-    assert diagnosis.suggest_tiers((), topology.read_devices()) == "[]"
+    assert "dax" not in diagnosis.suggest_tiers((ts.Tier("dram"),), topology.read_devices())
     assert "daxctl enable-device dax77.0" in cures()
     (tmp_path / "device_dax").mkdir()
     (tmp_path / "bus/dax/devices/dax77.0/driver").symlink_to(tmp_path / "device_dax")
-    assert "/dev/dax77.0" in diagnosis.suggest_tiers((), topology.read_devices())
+    suggested = diagnosis.suggest_tiers((ts.Tier("dram"),), topology.read_devices())
+    assert eval(suggested, {"ts": ts}) == [
+        ts.Tier("dram"),
+        ts.Tier("dax77.0", device="/dev/dax77.0"),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -52,17 +52,6 @@ def test_without_a_trace_the_workload_is_said_to_be_generated(capsys):
     assert err == "" and "1000.0 KiB of CPU cache" in out
 
 
-def test_the_built_in_workload_is_timed_beside_baselines(capsys, monkeypatch):
-    monkeypatch.setattr("tierstore._cli.replay_options.generate", lambda seed: small_trace())
-    assert run(["replay", "--policy", "static"]) == 0
-    rows = re.findall(
-        r"^(store|numpy).* ([\d.]+) +([\d.]+)x$", capsys.readouterr().out, re.MULTILINE
-    )
-    assert [name for name, _, _ in rows] == ["store", "store", "numpy"]
-    for _, ns, speed in rows:
-        assert float(speed) == pytest.approx(float(rows[-1][1]) / float(ns), rel=0.02, abs=0.01)
-
-
 @pytest.mark.parametrize(
     ("dram", "standing"), [("0", "static ties with lru for fastest"), ("5%", "static is fastest")]
 )
@@ -131,7 +120,7 @@ def test_analyze_prints_json(capsys, trace):
         ("replay --set frequency.margin", "POLICY.OPTION=VALUE"),
         ("replay --set frequency.nope=1", "no option 'nope'"),
         ("replay --set frequency.margin=wide", "margin"),
-        ("replay --tier dram", "NAME=SIZE"),
+        ("replay --tier dram=", "NAME=CAPACITY"),
         ("replay --tier dram=1% --tier dram=2%", "more than once"),
         ("replay TRACE --dram 200%", "at most 100%"),
         ("replay TRACE --report TRACE", ".html"),

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from tests import faults
 from tests.deployment.services import request, share
 from tests.processes import run_here, wait_until
 from tests.stores import files_of, make_store
@@ -75,25 +74,6 @@ def signalling_policy(folder, number):
     """Return the flags for a policy that sends a signal from the middle of the first load."""
     (path := folder / f"{number.name}.py").write_text(SIGNALLING_POLICY.format(number=int(number)))
     return "--policy", f"{path}:Signalling"
-
-
-@pytest.mark.parametrize(
-    ("text", "arguments"),
-    [
-        ("x", {}),
-        ("x=10%", {"capacity": "10%"}),
-        ("x=.5 GB", {"capacity": ".5 GB"}),
-        ("x=node:0", {"node": 0}),
-        ("x=64GiB,node:2,3", {"capacity": "64GiB", "node": (2, 3)}),
-        ("x=device:/dev/dax0.0", {"device": "/dev/dax0.0"}),
-        ("x=30%,emulated", {"capacity": "30%", "emulated": True}),
-        ("x=mapped", {"in_place": True}),
-        ("x=direct", {"in_place": True, "direct": True}),
-        ("x=1TB,path:/mnt/a,b=c:d", {"capacity": "1TB", "path": "/mnt/a,b=c:d"}),
-    ],
-)
-def test_a_tier_is_a_capacity_a_place_or_both(text, arguments):
-    assert faults.tier_of_flag(text) == ts.Tier("x", **arguments)
 
 
 @pytest.mark.parametrize(

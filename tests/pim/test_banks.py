@@ -9,11 +9,15 @@ import tierstore as ts
 from tests.reference import MODES, assert_close
 from tierstore._base.errors import FileFormatError
 from tierstore._pim.banks import Banks, Columns
-from tierstore._pim.cached_sums import CachedSums, learn_cached_sums, use_cached_sums
-from tierstore._pim.groups import MAX_GROUP_ROWS, learn_groups
+from tierstore._pim.cached_sums import (
+    MAX_GROUP_ROWS,
+    CachedSums,
+    learn_cached_sums,
+    learn_groups,
+    use_cached_sums,
+)
 from tierstore._pim.partitionings import Partitioning
-from tierstore._pim.profile import PimProfile, read_profile
-from tierstore._pim.timing import Cost
+from tierstore._pim.timing import Cost, PimProfile, read_profile
 from tierstore._shards.bags import Feature, merge_repeats
 from tierstore._shards.partitioners import Sizes, by_modulo, by_traffic, count_traffic
 from tierstore._shards.splitter import split

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from tests.planning.helpers import small_trace, trace_of
 from tests.support import data
-from tierstore._planning import analyze, replay
-from tierstore._planning.tally import Tally
+from tierstore import analyze, replay
+from tierstore._planning.counting import Tally
 from tierstore.traces import generate, open_trace
 
 

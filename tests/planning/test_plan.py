@@ -95,7 +95,7 @@ def test_prices_cover_both_tiers_and_the_metadata():
     chosen, size = plan.recommendation, plan.settings["size_bytes"]
     dram = chosen.dram_bytes + chosen.metadata_bytes
     assert chosen.cost == pytest.approx((8 * dram + 3 * (size - chosen.dram_bytes)) / 1e9)
-    assert plan.all_dram_cost == pytest.approx(8 * size / 1e9)
+    assert plan.choices[0].cost == pytest.approx(8 * size / 1e9)
 
 
 def test_cheap_dram_is_used_for_everything_and_equal_prices_keep_the_least():

@@ -1,11 +1,15 @@
 """`plan` in a buyer's terms: a load, a limit on latency, and machines side by side."""
 
+import shlex
+
 import numpy as np
 import pytest
 
 import tierstore as ts
 from tests.planning.helpers import recording, small_trace
 from tests.support import need
+from tierstore._base.sizes import parse_size
+from tierstore._cli.tiers import parse_tiers
 from tierstore._planning.reports.of_plan import describe
 from tierstore.traces import open_trace
 
@@ -98,6 +102,22 @@ def test_the_printed_call_builds_a_flash_tier_as_it_stands(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(
+    ("tiers", "slower"),
+    [
+        ({"flash": None}, ts.Tier("flash", in_place=True, direct=True)),
+        ({"cxl": 1 << 24}, ts.Tier("cxl", "16MiB", node=1)),
+    ],
+)
+def test_the_printed_share_line_has_the_recommended_tiers(tiers, slower):
+    plan = ts.plan(small_trace(table_count=1, rows=40_000), tiers=tiers, **LOADED)
+    assert plan.share_command in [section.code for section in describe(plan).sections]
+    words = shlex.split(plan.share_command.replace("NODE", "1"))
+    assert words[:2] + words[-2:] == ["tierstore", "share", "--policy", "frequency"]
+    dram, other = parse_tiers(words[6:-2:2])
+    assert (parse_size("dram", dram.capacity), other) == (plan.recommendation.dram_bytes, slower)
+
+
+@pytest.mark.parametrize(
     "options",
     [
         {"tiers": {"flash": None}, **LOADED},  # the buffer is larger than the model
@@ -109,7 +129,7 @@ def test_where_a_slower_tier_saves_nothing_the_words_and_the_code_have_none(opti
     trace = small_trace(table_count=1)
     plan = ts.plan(trace, **options)
     assert plan.dram_alone and "se DRAM alone" in describe(plan).conclusion
-    assert plan.torch_call.count("Tier(") == 1
+    assert plan.torch_call.count("Tier(") == plan.share_command.count("--tier") == 1
     with built(plan, trace) as store:
         assert list(store.stats().tiers) == ["dram"]
 

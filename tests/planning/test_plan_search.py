@@ -3,7 +3,7 @@ import zlib
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tierstore._planning.search import Candidate, Family, Problem, cheapest, four_fifths
+from tierstore._planning.search import Candidate, DramSearch, Family, four_fifths
 
 TOTAL = 1 << 30
 FAMILIES = [Family(policy, rows) for rows in (1, 8) for policy in "ab"]
@@ -20,7 +20,7 @@ def search(reaches):
         tried.extend(candidates)
         return [reaches(candidate) for candidate in candidates]
 
-    best = cheapest(Problem(["a", "b"], [1, 8], TOTAL, 1, cost, try_all))
+    best = DramSearch(["a", "b"], [1, 8], TOTAL, 1, cost, try_all).cheapest()
     assert len(tried) == len(set(tried)) < 200
     return best, tried
 

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from tests.planning.helpers import small_trace, trace_of
-from tierstore import TierStoreError
-from tierstore._planning import replay
+from tierstore import TierStoreError, replay
 from tierstore.hardware import load_profile, solve
 from tierstore.policies import Frequency, Moves, policy_names
 from tierstore.traces import generate

@@ -8,8 +8,8 @@ import pytest
 
 import tierstore as ts
 from tests.planning.helpers import recording, small_trace, trace_of
-from tierstore._base.shapes import table_shape
-from tierstore._planning.drives import Buffer
+from tierstore._planning.scenario import Scenario
+from tierstore._planning.settings import Settings
 from tierstore.hardware import Curve, Flash, Profile, load_profile
 
 DRAM = Curve(name="dram", bandwidth_gb_per_s=[100], latency_ns=[100])
@@ -116,7 +116,7 @@ def test_a_large_models_buffer_spares_the_drive_as_a_plain_queue_of_pages_does(t
     rows, options = 1 << 17, {"dram": 0, "batch": 4096, "samples_per_second": 100}
     ids = np.random.default_rng(0).integers(rows // 2, size=1 << 17)
     trace = trace_of(tmp_path, {"t": rows}, t=ids)
-    room = Buffer.of({"t": table_shape(rows, 128, "fp32", None)}, 0).log_bytes // 512
+    room = Scenario.of(trace, Settings(dram=0, tiers={"flash": None})).buffer_bytes // 512
     held, reads = collections.OrderedDict(), []
     for row in ids.tolist():
         reads.append(row not in held)

@@ -6,8 +6,9 @@ import numpy as np
 
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import DryMover, Engine
-from tierstore._planning.cost_model import CostModel
+from tierstore._planning.cost_model import CostModel, by_table_and_tier
 from tierstore.hardware import load_profile
+from tierstore.hardware._cache import CpuCache
 from tierstore.policies import Layout, make_policy
 
 ROW_BYTES = 512
@@ -45,14 +46,21 @@ class Rig:
 
     def __init__(self, policy, layout, *, profile=None, latency_ns=None, noise=0, budget=1 << 28):
         self.model = profile and CostModel(profile, layout)
+        self._cache = profile and CpuCache(profile.cpu_cache_bytes)
         self.reported_ns = latency_ns or [0] * layout.tier_count
         self._noise, self._random = noise, np.random.default_rng(1)
         self.engine = Engine(layout, make_policy(policy), DryMover(), self, budget)
         self.placement = self.engine.placement
 
     def latency_ns(self, traffic):
-        exact = self.model.latency_ns(traffic) if self.model else np.array(self.reported_ns, float)
+        exact = self._modelled_ns(traffic) if self.model else np.array(self.reported_ns, float)
         return exact * self._random.lognormal(0, self._noise, len(exact))
+
+    def _modelled_ns(self, traffic):
+        counts, sizes = traffic.counts, self.engine.layout.page_bytes[traffic.tables]
+        misses = self._cache.misses(counts.pages, counts.counts / counts.sample_rate, sizes, 1)
+        fetches = by_table_and_tier(traffic, misses)
+        return self.model.price(traffic.lookups, fetches, traffic.migration_bytes).latency_ns
 
     def step(self, dense, upcoming=None, sample_rate=1.0):
         """Run one epoch of counts for each page, and return the number of pages moved."""

@@ -20,7 +20,7 @@ from tests import faults
 from tests.processes import run, run_here, wait_until
 from tierstore._base.sizes import MIB
 from tierstore._calibration import diagnosis
-from tierstore._calibration.traffic import compile_traffic, pause_step_seconds
+from tierstore._calibration.curves import compile_traffic, pause_step_seconds
 from tierstore._kernels.inspection import KernelReport
 from tierstore._memory import cgroups, linux, topology
 from tierstore._memory.probes import compile_probes

@@ -1,7 +1,8 @@
-"""Measures a tier's latency while other threads read it ever harder."""
+"""Measures a tier's latency while other threads read whole rows of it at random, ever harder."""
 
 import contextlib
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tierstore._base.jit import inline, jit
+from tierstore._base.raw import load_i64, store_i64
 from tierstore._base.sizes import CACHE_LINE_BYTES
-from tierstore._calibration import traffic
 from tierstore._memory import linux
 from tierstore._memory.backing import Backing
 from tierstore._memory.backings import DeviceBacking
@@ -23,6 +25,14 @@ STEPS_PER_TIER = len(LOAD_SHARES) + 2
 _PROBE_LINES = 32 * CHAIN_LOADS
 # Probes take a CPU from a reader. Spaced so, they cost that one a few percent.
 _PROBE_GAP_SECONDS = 0.02
+
+ROW_BYTES = 512  # 128 float32
+BURST_ROWS = 16
+BURST_BYTES = BURST_ROWS * ROW_BYTES
+
+_ROW_WORDS, _LINE_WORDS = ROW_BYTES // 8, CACHE_LINE_BYTES // 8
+# Each thread has two cache lines of its own, since neighbouring lines are fetched together.
+_STOP, _BURSTS, _SINK, _STATE_WORDS = 0, 1, 2, 16
 
 
 @dataclass(frozen=True)
@@ -67,7 +77,7 @@ def measure_curve(
 ) -> MeasuredCurve:
     """Measure for `seconds` at each load, with a reader on each of `cpus`."""
     compile_probes()
-    traffic.compile_traffic()
+    compile_traffic()
 
     def measure(readers: Sequence[int], pause_steps: int) -> Point:
         point = _measure_point(words, readers, pause_steps, seconds)
@@ -76,9 +86,9 @@ def measure_curve(
 
     peak, one_thread = measure(cpus, 0), measure(cpus[:1], 0)
     # A reader's burst takes longer near saturation, so its pause is set from the two ends.
-    alone_seconds = traffic.BURST_BYTES / max(one_thread.bytes_per_second, 1)
-    crowded_seconds = traffic.BURST_BYTES * len(cpus) / max(peak.bytes_per_second, 1)
-    busy_seconds, step_seconds = min(alone_seconds, crowded_seconds), traffic.pause_step_seconds()
+    alone_seconds = BURST_BYTES / max(one_thread.bytes_per_second, 1)
+    crowded_seconds = BURST_BYTES * len(cpus) / max(peak.bytes_per_second, 1)
+    busy_seconds, step_seconds = min(alone_seconds, crowded_seconds), pause_step_seconds()
     pauses = [round((crowded_seconds / s - busy_seconds) / step_seconds) for s in LOAD_SHARES]
     return MeasuredCurve((*(measure(cpus, pause) for pause in pauses), peak), one_thread)
 
@@ -89,7 +99,7 @@ def _measure_point(
     rng = np.random.default_rng()
     latencies_ns: list[float] = []
     rates: list[float] = []
-    with traffic.read_traffic(words, cpus, pause_steps) as bytes_read:
+    with read_traffic(words, cpus, pause_steps) as bytes_read:
         end = time.perf_counter() + seconds
         while not rates or time.perf_counter() < end:
             start, start_bytes = time.perf_counter(), bytes_read()
@@ -98,3 +108,72 @@ def _measure_point(
             addresses = words.ctypes.data + rng.integers(words.nbytes, size=_PROBE_LINES)
             latencies_ns.append(probe_latency_ns(addresses))
     return Point(statistics.median(rates), statistics.median(latencies_ns))
+
+
+@contextlib.contextmanager
+def read_traffic(
+    words: NDArray[np.int64], cpus: Sequence[int], pause_steps: int
+) -> Iterator[Callable[[], int]]:
+    """Read `words` from each of `cpus`, pausing after each burst. Yields a count of bytes read."""
+    states = np.zeros((len(cpus), _STATE_WORDS), np.int64)
+
+    def work(index: int) -> None:
+        linux.pin_current_thread(cpus[index])
+        _read_rows(words, states[index], pause_steps, time.monotonic_ns() ^ index << 40)
+
+    with contextlib.ExitStack() as stack:
+        try:
+            for index in range(len(cpus)):
+                thread = threading.Thread(target=work, args=(index,), daemon=True)
+                thread.start()
+                stack.callback(thread.join)
+            yield lambda: int(states[:, _BURSTS].sum()) * BURST_BYTES
+        finally:
+            states[:, _STOP] = 1
+
+
+def compile_traffic() -> None:
+    """Compile the readers, so that no measurement includes it."""
+    _read_rows(np.zeros(_ROW_WORDS, np.int64), np.ones(_STATE_WORDS, np.int64), 0, 1)
+
+
+def pause_step_seconds() -> float:
+    """Return how long one step of a pause takes on this CPU."""
+    steps, best = 1 << 20, np.inf
+    for _ in range(5):
+        start = time.perf_counter()
+        _pause(1, steps)
+        best = min(best, time.perf_counter() - start)
+    return best / steps
+
+
+@inline
+def _next_random(value: int) -> int:
+    value ^= value << 13
+    value ^= value >> 7 & (1 << 57) - 1
+    return value ^ value << 17
+
+
+@jit
+def _pause(value: int, steps: int) -> int:
+    for _ in range(steps):
+        value = _next_random(value)
+    return value
+
+
+@jit
+def _read_rows(
+    words: NDArray[np.int64], state: NDArray[np.int64], pause_steps: int, random: int
+) -> None:
+    rows, address = len(words) // _ROW_WORDS, np.int64(state.ctypes.data)
+    total = bursts = 0
+    while load_i64(address + 8 * _STOP) == 0:
+        for _ in range(BURST_ROWS):
+            random = _next_random(random)
+            first = ((random & 0x7FFFFFFF) * rows >> 31) * _ROW_WORDS
+            for line in range(ROW_BYTES // CACHE_LINE_BYTES):
+                total += words[np.uint64(first + line * _LINE_WORDS)]
+        random = _pause(random, pause_steps)
+        bursts += 1
+        store_i64(address + 8 * _BURSTS, bursts)
+    state[_SINK] = total  # or the compiler would drop the reads

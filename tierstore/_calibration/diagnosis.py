@@ -171,13 +171,20 @@ def huge_page_problems(mode: str | None, shares: dict[str, float]) -> list[Probl
 
 
 def suggest_tiers(discovered: tuple[Tier, ...], devices: list[topology.Device]) -> str:
-    """Return the discovered tiers, then the devices that can be mapped, as Python source."""
-    on_devices = [
+    """Return the tiers to ask for, as Python source.
+
+    They are the discovered ones, and the devices that can be mapped. If that is DRAM alone, flash
+    is the slower tier.
+    """
+    tiers = list(discovered)
+    tiers += [
         Tier(os.path.basename(device.path), device=device.path)
         for device in devices
         if device.driver == "device_dax" and os.access(device.path, os.R_OK | os.W_OK)
     ]
-    return f"[{', '.join(f'ts.{tier!r}' for tier in (*discovered, *on_devices))}]"
+    if len(tiers) == 1:
+        tiers = [Tier("dram", "10%"), Tier("flash", path="/var/tmp")]
+    return f"[{', '.join(f'ts.{tier!r}' for tier in tiers)}]"
 
 
 def _usable(nodes: list[topology.Node]) -> tuple[int, ...]:

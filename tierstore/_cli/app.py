@@ -4,7 +4,7 @@ import importlib
 import importlib.metadata
 import sys
 from collections.abc import Sequence
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -22,7 +22,10 @@ COMMANDS = {
     "calibrate": "Measure this machine's tiers into a hardware profile.",
     "pim": "Model pooling on processing-in-memory modules.",
 }
-"""Each is the function ``command`` of the module of that name beside this one."""
+"""Each is the function ``command`` of the module of that name beside this one.
+
+That module's ``SHARED_FLAGS``, if it has any, are added to the function's own.
+"""
 
 EXIT_MISTAKE = 2
 
@@ -45,7 +48,7 @@ def run(arguments: Sequence[str]) -> int:
     return status if isinstance(status, int) else 0
 
 
-def _build(invoked: str) -> typer.Typer:
+def _build(invoked: str) -> Any:
     app = typer.Typer(
         add_completion=False,
         rich_markup_mode=None,
@@ -53,13 +56,17 @@ def _build(invoked: str) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_root)
+    # Importing every command would load Arrow and Matplotlib just to print the help.
+    module = importlib.import_module(f"tierstore._cli.{invoked}") if invoked in COMMANDS else None
     for name, summary in COMMANDS.items():
-        # Importing every command would load Numba, Arrow and Matplotlib just to print the help.
-        if name == invoked:
-            app.command(name)(importlib.import_module(f"tierstore._cli.{name}").command)
+        if module is not None and name == invoked:
+            app.command(name)(module.command)
         else:
             app.command(name, short_help=summary)(_misplaced)
-    return app
+    group = typer.main.get_group(app)
+    if module is not None:
+        group.commands[invoked].params += getattr(module, "SHARED_FLAGS", [])
+    return group
 
 
 def _print_version(asked: bool) -> None:

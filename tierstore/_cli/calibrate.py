@@ -1,7 +1,6 @@
 """``tierstore calibrate``: measure this machine's tiers into a hardware profile."""
 
 import os
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -11,14 +10,15 @@ from tierstore._base.errors import InvalidValueError
 from tierstore._base.sizes import parse_size
 from tierstore._calibration.profiling import Calibration, calibrate
 from tierstore._cli import output as terminal
+from tierstore._cli.tiers import parse_tiers
 from tierstore._planning.scenario import FLASH_NAMES
 from tierstore._store.tier import Tier, resolve_tiers
 from tierstore.hardware import save_profile
 
-_NODES = re.compile(r"\s*\d{1,6}\s*(,\s*\d{1,6}\s*)*", re.ASCII)
 _TIER_HELP = (
     "A tier to measure, fastest first: NAME=NODE[,NODE...]; NAME=/dev/daxN.M, which is only read; "
-    "or NAME=FOLDER for the drive under it. Repeats. Default: the memory that a store discovers."
+    "NAME=FOLDER for the drive under it; or as for share, whose capacities are ignored. Repeats. "
+    "Default: the memory that a store discovers."
 )
 _SIZE_HELP = (
     "What to read in each tier. Default: 8 times the CPU cache and at least 1GiB; 1GiB of a drive."
@@ -28,7 +28,7 @@ _SIZE_HELP = (
 def command(
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Write the profile, for --hardware."),
+        typer.Option("--output", metavar="FILE", help="Write the profile, for --hardware."),
     ] = None,
     tier: Annotated[list[str] | None, typer.Option(metavar="NAME=WHERE", help=_TIER_HELP)] = None,
     size: Annotated[str | None, typer.Option("--size", metavar="SIZE", help=_SIZE_HELP)] = None,
@@ -39,7 +39,7 @@ def command(
     json: terminal.JsonFlag = False,
 ) -> None:
     """Measure each tier's latency under rising load. Run it on an idle machine."""
-    memories, folders = _parse_tiers(tier or [])
+    memories, folders = _memories_and_folders(parse_tiers(tier, bare_places=True))
     tiers = resolve_tiers(memories or None)
     if output is not None:
         _check_writable(output)
@@ -65,28 +65,16 @@ def command(
         terminal.print_message(f"Wrote {output}; use it with --hardware.")
 
 
-def _parse_tiers(texts: list[str]) -> tuple[list[Tier], dict[str, str]]:
+def _memories_and_folders(tiers: list[Tier]) -> tuple[list[Tier], dict[str, str]]:
     """Return the tiers of memory, and the folder of each drive."""
-    memories, folders = [], {}
-    for text in texts:
-        name, _, where = (part.strip() for part in text.partition("="))
-        if _NODES.fullmatch(where):
-            nodes = [int(node) for node in where.split(",")]
-            memories.append(Tier(name, node=nodes if len(nodes) > 1 else nodes[0]))
-        elif name and os.path.isdir(where):
-            if name in folders:
-                raise InvalidValueError(f"two tiers are named {name!r}")
-            folders[name] = where
-        elif where.startswith("/") and name.lower() not in FLASH_NAMES:
-            memories.append(Tier(name, device=where))
-        elif "=" in text or name.lower() in FLASH_NAMES:
+    for tier in tiers:
+        is_drive = tier.in_place or tier.path or tier.name.lower() in FLASH_NAMES
+        if is_drive and not os.path.isdir(tier.path or ""):
             raise InvalidValueError(
-                "--tier must be like cxl=2,3, cxl=/dev/dax0.0, or flash=FOLDER with a folder that "
-                f"exists, not {text!r}"
+                f"a drive is measured in a folder that exists: write --tier {tier.name}=FOLDER"
+                + (f", not {tier.path}" if tier.path else "")
             )
-        else:
-            memories.append(Tier(name))
-    return memories, folders
+    return [tier for tier in tiers if not tier.path], {t.name: t.path for t in tiers if t.path}
 
 
 def _check_writable(path: Path) -> None:

@@ -63,8 +63,11 @@ def _print_store(diagnosis: Diagnosis) -> None:
     if not diagnosis.problems:
         print_text("No problems found.")
     print_text()
-    if diagnosis.tiers.count("Tier(") == 1:
-        print_text('No slower memory is usable. To try tiering, add ts.Tier("cxl", emulated=True).')
+    if "path=" in diagnosis.tiers:
+        print_text("No slower memory is usable, so the slower tier is flash. Set path to a folder")
+        print_text("on your fastest drive, or write in_place=True for tables that are in files.")
+    else:
+        print_text("For tables that these tiers cannot hold, add ts.Tier('flash', path=FOLDER).")
     if "device=" in diagnosis.tiers:
         print_text("A store overwrites its devices: leave out any that holds data.")
     print_text(f"tiers={diagnosis.tiers}", style="bold")

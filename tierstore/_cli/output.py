@@ -5,15 +5,11 @@ control characters that a terminal would obey.
 """
 
 import contextlib
-import dataclasses
 import json
-import math
-import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Annotated
 
-import numpy as np
 import typer
 from rich import box
 from rich.console import Console
@@ -21,7 +17,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from tierstore._planning.reports.document import printable
+from tierstore._planning.plain import printable, to_plain
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -59,7 +55,7 @@ def print_table(
 
 def print_json(document: object) -> None:
     """Print strict JSON. Dataclasses, arrays and paths are converted; NaN becomes null."""
-    json.dump(_jsonable(document), sys.stdout, indent=2, allow_nan=False)
+    json.dump(to_plain(document), sys.stdout, indent=2, allow_nan=False)
     print(flush=True)
 
 
@@ -100,19 +96,3 @@ def progress(description: str) -> Iterator[Callable[[int, int | None], None]]:
     ) as bar:
         task = bar.add_task("", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
-
-
-def _jsonable(value: Any) -> Any:
-    if callable(to_dict := getattr(value, "to_dict", None)):
-        return _jsonable(to_dict())
-    if dataclasses.is_dataclass(value):
-        return {f.name: _jsonable(getattr(value, f.name)) for f in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {str(key): _jsonable(item) for key, item in value.items()}
-    if isinstance(value, np.ndarray | np.generic):
-        return _jsonable(value.tolist())
-    if isinstance(value, list | tuple):
-        return [_jsonable(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,12 +1,12 @@
 """``tierstore pim``: would memory that pools its own rows pay for this trace?"""
 
-import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from tierstore._base.sizes import format_size
+from tierstore._cli import planning as flags
 from tierstore._cli import trace_options
 from tierstore._cli.output import (
     JsonFlag,
@@ -16,10 +16,8 @@ from tierstore._cli.output import (
     print_warnings,
     progress,
 )
-from tierstore._pim.compare import Options, compare
-from tierstore._pim.profile import ASSUMED, PimProfile, read_profile
-from tierstore.hardware import load_profile
-from tierstore.traces import open_trace
+from tierstore._pim.compare import PimOptions, compare
+from tierstore._pim.timing import ASSUMED, PimProfile, read_profile
 
 _STAGES = {
     "ids_in_ns": "sending ids",
@@ -28,59 +26,48 @@ _STAGES = {
 }
 
 
-def _option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help)
+SHARED_FLAGS = flags.shared_flags(
+    "batch", "warmup", "dim", "hardware", "cores", "cpu_cache", "seed"
+)
 
 
 def command(
+    context: typer.Context,
     traces: trace_options.RequiredTraces,
-    warmup: Annotated[float, _option("SHARE", "The share of the samples to learn from.")] = 0.25,
-    batch: Annotated[int, _option("SAMPLES", "The samples sent to the banks at once.")] = 1024,
-    dim: Annotated[int, _option("N", "Values in a row, where the trace does not say.")] = 128,
     cached_sums: Annotated[
-        float, _option("RATIO", "The most cached sums for each row of a table.")
+        float,
+        flags.option("--cached-sums", "RATIO", "The most cached sums for each row of a table."),
     ] = 1.0,
     banks: Annotated[
-        int | None, _option("N", "Default: 256, or as many modules of 128 as the tables need.")
+        int | None,
+        flags.option("--banks", "N", "Default: 256, or as many modules of 128 as the tables need."),
     ] = None,
     column_slices: Annotated[
-        int | None, _option("N", "Banks that share a row. Default: the fastest on the warm-up.")
+        int | None,
+        flags.option(
+            "--column-slices", "N", "Banks that share a row. Default: the fastest on the warm-up."
+        ),
     ] = None,
     link: Annotated[
-        float | None, _option("GB/S", "The link between the host and all banks. Assumed: 10.")
+        float | None,
+        flags.option("--link", "GB/S", "The link between the host and all banks. Assumed: 10."),
     ] = None,
-    profile: Annotated[Path | None, _option("FILE.toml", "The banks' sizes and times.")] = None,
-    hardware: Annotated[
-        str | None, _option("NAME|FILE", "The CPU to compare with. Default: as for replay.")
-    ] = None,
-    cores: Annotated[int | None, _option("N", "Its cores. Default: the profile's.")] = None,
-    cpu_cache: Annotated[
-        str | None, _option("SIZE", "Its cache. Default: the profile's, at most 1% of the model.")
+    profile: Annotated[
+        Path | None, flags.option("--profile", "FILE.toml", "The banks' sizes and times.")
     ] = None,
     dry: Annotated[bool, typer.Option("--dry", help="Count reads, and pool no rows.")] = False,
-    format: trace_options.Format = None,
-    columns: trace_options.Columns = None,
-    bag: trace_options.Bag = None,
-    time: trace_options.Time = None,
-    tables: trace_options.Tables = None,
-    seed: trace_options.Seed = 0,
     json: JsonFlag = False,
 ) -> None:
     """Compare three ways to fill processing-in-memory banks with the CPU. Times are modelled."""
-    options = Options(batch, warmup, dim, cached_sums, column_slices, cpu_cache, dry, seed)
-    given: dict[str, Any] = {} if profile is None else read_profile(profile)
-    flags = {"banks": banks, "link_gb_per_second": link}
-    given |= {name: value for name, value in flags.items() if value is not None}
-    memory = PimProfile(**given)
-    host = load_profile() if hardware is None else load_profile(hardware)
-    if cores is not None:
-        host = dataclasses.replace(host, cores=cores)
+    given = flags.Given(context)
+    figures: dict[str, Any] = {} if profile is None else read_profile(profile)
+    changes = {"banks": banks, "link_gb_per_second": link}
+    figures |= {name: value for name, value in changes.items() if value is not None}
+    memory, options = PimProfile(**figures), PimOptions(cached_sums, column_slices, dry)
+    trace = given.trace(traces)
     with progress("Pooling") as update:
-        trace = open_trace(
-            traces, format=format, columns=columns, bag=bag, time=time, tables=tables, seed=seed
-        )
-        report = compare(trace, memory, host, options, update)
-    report["assumed"] = [name for name in ASSUMED if name not in given]
+        report = compare(trace, given.settings, memory, options, update)
+    report["assumed"] = [name for name in ASSUMED if name not in figures]
     print_warnings(report["warnings"])
     if json:
         print_json(report)

@@ -2,25 +2,24 @@
 
 import contextlib
 from concurrent.futures import Executor
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from tierstore._base.errors import InvalidValueError
-from tierstore._cli import replay_options as flags
+from tierstore._cli import planning as flags
 from tierstore._cli import trace_options as reading
-from tierstore._cli.documents import show
 from tierstore._cli.output import JsonFlag, progress
-from tierstore._planning.planner import DEFAULT_POLICIES, plan, servable_contenders
+from tierstore._planning.choices import Target
+from tierstore._planning.plan import DEFAULT_POLICIES, plan, servable_contenders
 from tierstore._planning.reports.of_plan import describe
-from tierstore._planning.settings import also_takes
-from tierstore._planning.targets import Target
 
 EXIT_UNREACHED = 1
+SHARED_FLAGS = flags.shared_flags(but=("dram", "page_rows"))
 
 
-@also_takes(flags.shared(), but="dram")
 def command(
+    context: typer.Context,
     traces: reading.RequiredTraces,
     max_request_ms: Annotated[
         float | None, flags.option("--max-request-ms", "MS", "A limit on p99 request latency.")
@@ -41,6 +40,7 @@ def command(
     ] = None,
     policy: flags.Policies = None,
     set_: flags.Set = None,
+    tier: flags.Tiers = None,
     page_rows: Annotated[
         str | None,
         flags.option("--page-rows", "A,B", "Sizes to try. Default: each table's own, 1, 8 and 64."),
@@ -48,7 +48,6 @@ def command(
     ray: Annotated[bool, typer.Option("--ray", help="Spread the search over Ray.")] = False,
     as_json: JsonFlag = False,
     report: flags.Report = None,
-    **shared: Any,
 ) -> None:
     """Find what to buy: DRAM alone, with CXL or with flash, and the least DRAM for each.
 
@@ -61,7 +60,7 @@ def command(
     # Checked now as well, so that a slip is not reported only after a long read.
     servable_contenders(policies, options)
     Target.checked(target, max_request_ms, max_latency_ns)
-    given, prices = flags.Given(shared), _parse_prices(price)
+    given, prices = flags.Given(context, tier), _parse_prices(price)
     page_sizes = None if page_rows is None else flags.parse_page_sizes(page_rows)
     trace = given.trace(traces)
     with _executor(ray) as executor, progress("Searching") as update:
@@ -76,10 +75,10 @@ def command(
             page_rows=page_sizes,
             executor=executor,
             progress=update,
-            **given.settings,
+            **given.keywords,
         )
     result = given.noted_in(result)
-    show(result, describe(result), as_json, report)
+    flags.show(result, describe(result), as_json, report)
     if result.recommendation is None:
         raise typer.Exit(EXIT_UNREACHED)
 

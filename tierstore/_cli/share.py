@@ -4,36 +4,25 @@ import contextlib
 import logging
 import os
 import queue
-import re
 import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from tierstore._base.errors import InvalidValueError, TierStoreError
 from tierstore._base.sizes import format_size
 from tierstore._cli.output import plain, print_text
+from tierstore._cli.tiers import PLACES, parse_tiers
 from tierstore._store.prometheus import PrometheusCollector
 from tierstore._store.store import Store
-from tierstore._store.tier import Tier
 
 logger = logging.getLogger("tierstore")
 _LOOPBACK = "127.0.0.1"
 # Python runs handlers on the main thread, which a signal taken by another thread does not wake.
 _WAKE_SECONDS = 0.5
-
-_PLACES = "node:N[,N], device:PATH, emulated, mapped, direct or path:FOLDER"
-_NAMED_PLACES: dict[str, dict[str, Any]] = {
-    "": {},
-    "emulated": {"emulated": True},
-    "mapped": {"in_place": True},
-    "direct": {"in_place": True, "direct": True},
-}
-# A capacity starts with a digit or a point, and no place does. A path may hold commas.
-_TIER = re.compile(r"([^=]*)(?:=(?=.)(?:([\d.][^,]*)(?:,(?=.)|$))?(.*))?", re.DOTALL)
 
 
 def command(
@@ -46,7 +35,7 @@ def command(
         typer.Option(
             metavar="NAME=WHAT",
             help="A capacity (dram=10%), a place (cxl=node:2), or both (cxl=64GiB,node:2). A place "
-            f"is {_PLACES}; mapped and direct read SAVE itself. Repeat it, fastest first. "
+            f"is {PLACES}; mapped and direct read SAVE itself. Repeat it, fastest first. "
             "Default: the tiers that a store would discover.",
         ),
     ] = None,
@@ -77,7 +66,7 @@ def command(
     It prints one line when the store can be attached. SIGHUP loads SAVE again; if that fails, the
     old model goes on serving. SIGTERM or SIGINT ends it, and attached processes keep their rows.
     """
-    tiers = [parse_tier(text) for text in tier] if tier else None
+    tiers = parse_tiers(tier) or None
     with contextlib.ExitStack() as stack:
         signals = _Signals(stack)
         stack.enter_context(_logging_to_standard_error())
@@ -94,26 +83,6 @@ def command(
                 succeeded = _reload(store, save, atomic=not stream)
                 if metrics is not None:
                     metrics.count_reload(succeeded)
-
-
-def parse_tier(text: str) -> Tier:
-    """Return the tier of a ``--tier NAME[=[CAPACITY,]PLACE]``."""
-    if match := _TIER.fullmatch(text):
-        name, capacity, place = match[1], match[2], match[3] or ""
-        kind, _, where = place.partition(":")
-        if place in _NAMED_PLACES:
-            return Tier(name, capacity, **_NAMED_PLACES[place])
-        if kind == "node" and re.fullmatch(r"\d{1,9}(,\d{1,9})*", where):
-            nodes = [int(node) for node in where.split(",")]
-            return Tier(name, capacity, node=nodes if len(nodes) > 1 else nodes[0])
-        if kind == "device":
-            return Tier(name, capacity, device=where)
-        if kind == "path":
-            return Tier(name, capacity, path=where)
-    raise InvalidValueError(
-        f"--tier takes NAME=CAPACITY, NAME=PLACE or NAME=CAPACITY,PLACE, where a place is "
-        f"{_PLACES}; not {text!r}"
-    )
 
 
 class _Stopped(BaseException):

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from tierstore._base.jit import jit
-from tierstore._pim.profile import READ_UNIT_BYTES
 from tierstore._shards.bags import Floats, Ints
 from tierstore._shards.merge import merge
 from tierstore._shards.partition import Partition, TablePartition
 from tierstore._shards.splitter import Request, Split
 
 VALUE_BYTES = 4
+READ_UNIT_BYTES = 8
 
 
 @dataclass(frozen=True)

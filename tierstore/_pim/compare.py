@@ -2,71 +2,58 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
 
 from tierstore._base.checks import check_float, check_int
 from tierstore._base.errors import InvalidValueError
-from tierstore._base.shapes import MAX_DIM
-from tierstore._base.sizes import GIB, format_size, parse_size
+from tierstore._base.sizes import GIB, format_size
+from tierstore._engine.protocol import Layout
 from tierstore._pim.banks import VALUE_BYTES
-from tierstore._pim.check import Check
-from tierstore._pim.cpu import Cpu
-from tierstore._pim.partitionings import Partitioning, learn_partitionings
-from tierstore._pim.profile import PimProfile
-from tierstore._pim.timing import Cost
-from tierstore._pim.workload import Workload
+from tierstore._pim.partitionings import Partitioning, Workload, learn_partitionings
+from tierstore._pim.timing import Cost, PimProfile
+from tierstore._planning.cost_model import CostModel
+from tierstore._planning.results import TraceSummary
+from tierstore._planning.scenario import DEFAULT_BATCH, host_of
+from tierstore._planning.settings import Progress, Settings
+from tierstore._shards.bags import Bags
+from tierstore._shards.splitter import Split
+from tierstore._store.store import Store
+from tierstore._store.tier import Tier
 from tierstore.hardware import Profile
-from tierstore.traces import Trace
+from tierstore.hardware._cache import CpuCache
+from tierstore.traces import Batch, Trace
 
 MAX_COMPUTED_BYTES = GIB // 2
 """The largest partitioning that is really pooled. The other two and a store lie beside it."""
 
 
 @dataclass(frozen=True)
-class Options:
-    """What to compare; the fields are the flags of ``tierstore pim``."""
+class PimOptions:
+    """The flags of ``tierstore pim`` that neither a replay nor the profile has."""
 
-    batch: int
-    warmup: float
-    dim: int
     cached_sums: float
     column_slices: int | None
-    cpu_cache: str | None
     dry: bool
-    seed: int
 
     def __post_init__(self) -> None:
-        check_int("--batch", self.batch, 1)
-        check_float("--warmup", self.warmup, 0, 1)
-        check_int("--dim", self.dim, 1, MAX_DIM)
         check_float("--cached-sums", self.cached_sums, 0, 64)
-        check_int("--seed", self.seed, 0)
         if self.column_slices is not None:
             check_int("--column-slices", self.column_slices, 1)
 
 
 def compare(
-    trace: Trace,
-    profile: PimProfile,
-    host: Profile,
-    options: Options,
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    trace: Trace, settings: Settings, profile: PimProfile, options: PimOptions, progress: Progress
 ) -> dict[str, Any]:
     """Return the document that ``tierstore pim --json`` prints."""
-    workload = Workload(trace, options.dim, options.batch, int(options.warmup * trace.samples))
+    dims = np.array([shape.dim for shape in settings.shapes(trace).values()], np.int64)
+    batch_samples = settings.batch or DEFAULT_BATCH
+    workload = Workload(trace, dims, batch_samples, int(settings.warmup * trace.samples))
     warnings = [*trace.warnings, *_caveats(workload)]
-    model_bytes = int(workload.rows @ workload.dims) * VALUE_BYTES
-    if model_bytes // 100 < host.cpu_cache_bytes and options.cpu_cache is None:
-        host = dataclasses.replace(host, cpu_cache_bytes=model_bytes // 100)
-        warnings.append(
-            f"the CPU cache is scaled down to 1% of the model, {format_size(model_bytes // 100)}; "
-            "--cpu-cache sets it"
-        )
-    elif options.cpu_cache is not None:
-        cache_bytes = parse_size("--cpu-cache", options.cpu_cache, total_bytes=model_bytes)
-        host = dataclasses.replace(host, cpu_cache_bytes=cache_bytes)
+    host = host_of(settings, int(workload.rows @ dims) * VALUE_BYTES, warnings)
     banks, partitionings = learn_partitionings(
         workload, profile, options.cached_sums, options.column_slices
     )
@@ -80,12 +67,14 @@ def compare(
             "so reads were only counted"
         )
 
-    cpu = Cpu(host, workload.rows, workload.dims * VALUE_BYTES)
+    cpu = _Cpu(host, workload)
     for bags in workload.warmup():
         cpu.time_ns(bags)
     costs = [Cost(profile, partitioning.columns) for partitioning in partitionings]
     cpu_ns, lookups, done = 0.0, 0, workload.warmup_samples
-    with contextlib.nullcontext() if dry else Check(workload, partitionings, options.seed) as check:
+    with (
+        contextlib.nullcontext() if dry else _Check(workload, partitionings, settings.seed) as check
+    ):
         for batch in workload.rest():
             bags = workload.bags(batch)
             splits = [partitioning.split(bags) for partitioning in partitionings]
@@ -97,7 +86,7 @@ def compare(
             lookups, done = lookups + len(batch.indices), done + batch.samples
             progress(done, trace.samples)
     if lookups == 0:
-        raise InvalidValueError(f"--warmup {options.warmup:g} leaves no lookups to compare on")
+        raise InvalidValueError(f"--warmup {settings.warmup:g} leaves no lookups to compare on")
 
     results: list[dict[str, Any]] = [
         _result(partitioning, cost, lookups, cpu_ns)
@@ -105,21 +94,17 @@ def compare(
         for index, (partitioning, cost) in enumerate(zip(partitionings, costs, strict=True))
     ]
     best = max(results, key=lambda result: result["modelled"]["speedup"])
-    resolved = {"dry": dry, "column_slices": partitionings[0].columns.slices}
     return {
         "schema_version": 1,
-        "settings": dataclasses.asdict(options)
-        | resolved
-        | dataclasses.asdict(dataclasses.replace(profile, banks=banks))
+        "settings": {
+            name: getattr(settings, name) for name in ("warmup", "dim", "cpu_cache", "seed")
+        }
+        | vars(options)
+        | {"batch": batch_samples, "dry": dry, "column_slices": partitionings[0].columns.slices}
+        | vars(dataclasses.replace(profile, banks=banks))
         | {"hardware": host.name, "cores": host.cores, "cpu_cache_bytes": host.cpu_cache_bytes},
         "warnings": warnings,
-        "trace": {
-            "tables": len(trace.tables),
-            "samples": trace.samples,
-            "lookups": trace.lookups,
-            "distinct_rows": trace.distinct_rows,
-            "generated": trace.generated,
-        },
+        "trace": vars(TraceSummary.of(trace)),
         "cpu": {"modelled": {"ns": cpu_ns, "lookups_per_second": lookups / cpu_ns * 1e9}},
         "results": results,
         "verdict": {"best": best["partitioning"], "pays": best["modelled"]["speedup"] > 1},
@@ -155,3 +140,61 @@ def _caveats(workload: Workload) -> list[str]:
     if any(table.dtype not in (None, "fp32") for table in workload.trace.tables):
         caveats.append("banks hold fp32 rows, so every table is fp32 here, for the CPU too")
     return caveats
+
+
+class _Cpu:
+    """The rival of the banks: the modelled host, with every table in its first tier."""
+
+    def __init__(self, profile: Profile, workload: Workload) -> None:
+        layout = Layout(
+            table_names=tuple(table.name for table in workload.trace.tables),
+            page_offsets=np.concatenate([[0], np.cumsum(workload.rows)]),
+            page_bytes=workload.dims * VALUE_BYTES,
+            capacity_bytes=np.array([workload.rows @ workload.dims * VALUE_BYTES]),
+        )
+        self._layout, self._costs = layout, CostModel(profile, layout)
+        self._cache = CpuCache(profile.cpu_cache_bytes)
+
+    def time_ns(self, bags: Bags) -> float:
+        """Return the modelled time of a batch, which also warms the CPU cache."""
+        first_rows, tables = self._layout.page_offsets, [feature.table for feature in bags.features]
+        firsts = np.repeat(first_rows[tables], np.diff(bags.offsets[:: bags.samples]))
+        rows, counts = np.unique(firsts + bags.rows, return_counts=True)
+        starts = np.searchsorted(rows, first_rows)
+        row_bytes = self._layout.row_bytes.repeat(np.diff(starts))
+        misses = self._cache.misses(rows, counts.astype(float), row_bytes, np.ones(1, np.int64))
+        return self._costs.all_dram_seconds(starts, counts, misses) * 1e9
+
+
+class _Check:
+    """Pools a trace in the banks for real, on random weights, beside a single store.
+
+    `errors` has each partitioning's largest difference so far, over the largest sum.
+    """
+
+    def __init__(
+        self, workload: Workload, partitionings: Sequence[Partitioning], seed: int
+    ) -> None:
+        rng, trace = np.random.default_rng(seed), workload.trace
+        tables = {
+            table.name: rng.standard_normal((table.rows, dim), np.float32)
+            for table, dim in zip(trace.tables, workload.dims, strict=True)
+        }
+        self._names = [trace.tables[table].name for table in trace.features]
+        self._banks = [partitioning.load(list(tables.values())) for partitioning in partitionings]
+        self._store = Store(tables, [Tier("dram")], "static", interval_seconds=None, sample_rate=0)
+        self.errors = [0.0] * len(partitionings)
+
+    def pool(self, batch: Batch, splits: Sequence[Split]) -> None:
+        """Pool `batch` in every partitioning, given its split for each."""
+        expected = self._store.lookup_batch(batch.indices, batch.offsets, tables=self._names)
+        scale = np.abs(expected).max() or 1
+        for index, (banks, split) in enumerate(zip(self._banks, splits, strict=True)):
+            error = np.abs(banks.pool(split) - expected).max() / scale
+            self.errors[index] = float(np.maximum(self.errors[index], error))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._store.close()

@@ -1,27 +1,77 @@
-"""UpDLRM's three ways to lay tables out in banks, learnt from a warm-up."""
+"""UpDLRM's three ways to lay tables out in banks, learnt from the warm-up of a trace."""
 
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from tierstore._base.errors import CapacityError, InvalidValueError
 from tierstore._base.sizes import ceil_div, format_size, round_up
-from tierstore._pim.banks import VALUE_BYTES, Banks, Columns
+from tierstore._pim.banks import READ_UNIT_BYTES, VALUE_BYTES, Banks, Columns
 from tierstore._pim.cached_sums import CachedSums, learn_cached_sums, use_cached_sums
-from tierstore._pim.profile import BANKS_IN_A_MODULE, MAX_BANKS, READ_UNIT_BYTES, PimProfile
-from tierstore._pim.timing import Cost
-from tierstore._pim.workload import Workload
-from tierstore._shards.bags import Bags, Floats, Ints
+from tierstore._pim.timing import BANKS_IN_A_MODULE, MAX_BANKS, Cost, PimProfile
+from tierstore._shards.bags import Bags, Feature, Floats, Ints, merge_repeats
 from tierstore._shards.partition import Partition
 from tierstore._shards.partitioners import Sizes, by_modulo, by_traffic, count_traffic
 from tierstore._shards.splitter import Split, split
+from tierstore.traces import Batch, Trace
 
 _MAX_LEARNING_READS = 1 << 24  # the latest of the warm-up, held in memory to learn groups from
 _TRIAL_BATCHES = 2
 _HEADROOM = 1.1  # for slices padded to whole reads, and for parts that are not quite even
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The samples before `warmup_samples` are the warm-up."""
+
+    trace: Trace
+    dims: Ints
+    batch_samples: int
+    warmup_samples: int
+
+    @cached_property
+    def rows(self) -> Ints:
+        """For each table."""
+        return np.array([table.rows for table in self.trace.tables], np.int64)
+
+    def warmup(self) -> Iterator[Bags]:
+        """Yield the bags to learn from."""
+        return map(self.bags, self._between(0, self.warmup_samples))
+
+    def rest(self) -> Iterator[Batch]:
+        """Yield the batches after the warm-up."""
+        return self._between(self.warmup_samples, self.trace.samples)
+
+    def bags(self, batch: Batch) -> Bags:
+        """Return a batch with its repeats merged."""
+        tables = self.trace.tables
+        features = [
+            Feature(index, tables[index].name, tables[index].rows, int(self.dims[index]))
+            for index in self.trace.features
+        ]
+        return merge_repeats(features, batch.indices, batch.offsets)
+
+    def _between(self, start: int, stop: int) -> Iterator[Batch]:
+        first = 0
+        for batch in self.trace.batches(self.batch_samples):
+            if first >= stop:
+                return
+            low, high = max(start - first, 0), min(stop - first, batch.samples)
+            if low < high:
+                yield batch if high - low == batch.samples else _cut(batch, low, high)
+            first += batch.samples
+
+
+def _cut(batch: Batch, start: int, stop: int) -> Batch:
+    lengths = np.diff(batch.offsets)
+    sample = np.arange(len(lengths)) % batch.samples
+    kept = (start <= sample) & (sample < stop)
+    offsets = np.concatenate([[0], np.cumsum(lengths[kept])])
+    return Batch(batch.indices[np.repeat(kept, lengths)], offsets, stop - start)
 
 
 @dataclass(frozen=True)

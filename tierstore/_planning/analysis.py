@@ -8,17 +8,16 @@ from numpy.typing import NDArray
 
 from tierstore._base.checks import check_int
 from tierstore._base.shapes import TableShape
-from tierstore._planning.inputs import (
+from tierstore._planning.counting import HottestFirst, Tally, combine, rank, sum_runs
+from tierstore._planning.results import Printable, TraceSummary
+from tierstore._planning.settings import (
     Progress,
+    Settings,
     TraceSource,
     as_list,
     as_trace,
     check_progress,
-    shapes_of,
 )
-from tierstore._planning.rankings import Ranking, combine, rank
-from tierstore._planning.results import Printable, TraceSummary
-from tierstore._planning.tally import Tally, sum_runs
 from tierstore.traces import Trace
 
 DRAM_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)
@@ -119,9 +118,9 @@ def analyze(
     trace: TraceSource,
     *,
     page_rows: int | Sequence[int] = (1, 8, 64),
-    dim: int = 128,
-    dtype: str = "fp32",
-    seed: int = 0,
+    dim: int = Settings.dim,
+    dtype: str = Settings.dtype,
+    seed: int = Settings.seed,
     progress: Progress | None = None,
 ) -> Analysis:
     """Count each table's skew, bag sizes, drift, and hit share against DRAM size.
@@ -142,10 +141,13 @@ def analyze(
     seed = check_int("seed", seed, 0)
     page_sizes = sorted({check_int("page_rows", n, 1) for n in as_list("page_rows", page_rows)})
     trace = as_trace(trace, seed)
-    shapes = {size: list(shapes_of(trace, dim, dtype, size).values()) for size in {1, *page_sizes}}
+    shapes = {
+        size: list(Settings(dim=dim, dtype=dtype, page_rows=size).shapes(trace).values())
+        for size in {1, *page_sizes}
+    }
     reads, bags = _count(trace, seed, check_progress(progress))
     tables = []
-    rankings: dict[int, list[tuple[Ranking, Ranking]]] = {size: [] for size in page_sizes}
+    rankings: dict[int, list[tuple[HottestFirst, HottestFirst]]] = {size: [] for size in page_sizes}
     for index, (table, shape) in enumerate(zip(trace.tables, shapes[1], strict=True)):
         rows, cells = _cells(reads[index])
         curves = []
@@ -213,7 +215,7 @@ def _cells(reads: Tally) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
 
 def _rankings(
     shape: TableShape, rows: NDArray[np.int64], cells: NDArray[np.int64]
-) -> tuple[Ranking, Ranking]:
+) -> tuple[HottestFirst, HottestFirst]:
     """Return the table's pages as ranked in hindsight, and as ranked by the first half."""
     _, pages = sum_runs(rows >> shape.page_shift, cells)
     early = pages[:, _EARLY_HEADS] + pages[:, _EARLY_TAILS]
@@ -222,7 +224,7 @@ def _rankings(
 
 
 def _curve(
-    page_rows: int, hindsight: Ranking, learnt: Ranking, capacities_bytes: Sequence[float]
+    page_rows: int, hindsight: HottestFirst, learnt: HottestFirst, capacities_bytes: Sequence[float]
 ) -> HitCurve:
     return HitCurve(
         page_rows=page_rows,
@@ -233,7 +235,7 @@ def _curve(
 
 
 def _shared_curve(
-    page_rows: int, rankings: Sequence[tuple[Ranking, Ranking]], size_bytes: int
+    page_rows: int, rankings: Sequence[tuple[HottestFirst, HottestFirst]], size_bytes: int
 ) -> HitCurve:
     hindsight, learnt = map(combine, zip(*rankings, strict=True))
     # As in a store, room for every row is room for every page, partly empty ones too.

@@ -1,20 +1,176 @@
-"""The machines that a buyer chooses between, and the least DRAM that each needs."""
+"""The machines that a buyer chooses between: what each must reach, needs and costs."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
+from tierstore._base.checks import check_float
+from tierstore._base.errors import InvalidValueError, UnknownNameError
 from tierstore._planning.contenders import Contender
-from tierstore._planning.prices import Prices, bytes_to_buy
-from tierstore._planning.results import PYTHON_ONLY
+from tierstore._planning.plain import PYTHON_ONLY
+from tierstore._planning.results import Half
 from tierstore._planning.scenario import Scenario, drive_of
-from tierstore._planning.search import Candidate, Family, Problem, cheapest
-from tierstore._planning.targets import Target
-from tierstore._planning.trials import Runner, Scenarios, Trial, fits
-from tierstore.hardware import Curve, Flash, Profile, load_profile
+from tierstore._planning.search import Candidate, DramSearch, Family
+from tierstore._planning.settings import as_mapping, check_positive, check_share
+from tierstore._planning.trials import Runner, Scenarios, Trial, fits, highest_latency_ns
+from tierstore.hardware import Flash, Profile, load_profile
+
+DEFAULT_RELATIVE = 0.95
+
+# With a load and no other target, p99 may be this many times that of DRAM alone. Slower memory
+# stretches a request in proportion; a drive adds a wait that even one miss pays in full.
+DEFAULT_SLOWDOWN = 1.5
+DEFAULT_FLASH_WAIT_MS = 1.0
+
+# All rows in DRAM must count as 100% of itself, whatever the order of the sums.
+_ROUNDING = 1e-9
+
+# Assumed, as shares of DRAM's price, for the tiers that the user gives no price for.
+_SLOWER_MEMORY_SHARE, _FLASH_SHARE = 0.5, 0.02
+
+_GB = 1e9
+_HIGHEST_PRICE = 1e15
 
 # Halves of a trace whose needs are closer than this agree.
 _LEAST_DISAGREEMENT = 1.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """Modelled figures to reach, all at once. Those that are None do not count.
+
+    Attributes
+    ----------
+    relative_to_all_dram
+        The least saturated throughput, as a share of that with every row in DRAM.
+    samples_per_second
+        A load that the machine must hold.
+    max_request_ms
+        A limit on the 99th percentile of request latency.
+    max_latency_ns
+        A limit on the mean loaded latency of every tier that serves lookups.
+    """
+
+    relative_to_all_dram: float | None
+    samples_per_second: float | None = None
+    max_request_ms: float | None
+    max_latency_ns: float | None
+
+    @classmethod
+    def checked(
+        cls,
+        relative: float | str | None,
+        max_request_ms: float | None,
+        max_latency_ns: float | None,
+    ) -> Self:
+        """Return the target as the user gave it."""
+        what = "all-DRAM throughput, like 0.95 or '95%'"
+        share = None if relative is None else check_share("target", relative, what)
+        if share is not None and not 0 < share <= 10:  # no tiers give more, so 95 meant 95%
+            raise InvalidValueError(f"target must be a share of {what}, not {relative!r}")
+        return cls(
+            relative_to_all_dram=share,
+            max_request_ms=check_positive("max_request_ms", max_request_ms),
+            max_latency_ns=check_positive("max_latency_ns", max_latency_ns),
+        )
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it leaves speed to the defaults."""
+        return self.relative_to_all_dram is None and self.max_request_ms is None
+
+    def completed(self, load: float | None, all_dram: Trial, has_flash: bool) -> Self:
+        """Return the target with the load to hold and, if it is open, with the default."""
+        target = dataclasses.replace(self, samples_per_second=load)
+        if not self.is_open:
+            return target
+        if load is None:
+            return dataclasses.replace(target, relative_to_all_dram=DEFAULT_RELATIVE)
+        limit_ms = DEFAULT_SLOWDOWN * all_dram.modelled.request_latency_ms.p99
+        limit_ms += DEFAULT_FLASH_WAIT_MS * has_flash
+        return dataclasses.replace(target, max_request_ms=float(f"{limit_ms:.3g}"))
+
+    def margin(self, outcome: Trial | Half) -> float:
+        """Return how well the tightest part is met, as a logarithm: below 0 if it is missed."""
+        modelled = outcome.modelled
+        pairs = [
+            (modelled.relative_to_all_dram, self.relative_to_all_dram),
+            (modelled.highest_samples_per_second, self.samples_per_second),
+            (self.max_request_ms, modelled.request_latency_ms.p99),
+            (self.max_latency_ns, highest_latency_ns(outcome)),
+        ]
+        ratios = (more / less for more, less in pairs if more and less)
+        return math.log(min(ratios, default=1)) + _ROUNDING
+
+
+class Prices:
+    """A price for 10^9 bytes of each tier of some machines, whose first tiers are the same.
+
+    Attributes
+    ----------
+    given
+        The user's prices, or None.
+    assumed
+        For each other tier, its price as a share of the first tier's.
+    """
+
+    def __init__(self, prices: Mapping[str, float] | None, machines: Sequence[Scenario]) -> None:
+        tiers = {tier.name: tier for machine in machines for tier in machine.profile.tiers}
+        first, *slower = tiers
+        given = as_mapping("prices", prices)
+        if strays := [tier for tier in given if tier not in tiers]:
+            raise UnknownNameError(
+                f"there is a price for {strays[0]!r}, and the tiers are {', '.join(tiers)}"
+            )
+        given = {
+            tier: check_float(f"the price of {tier!r}", given[tier], 0, _HIGHEST_PRICE)
+            for tier in tiers
+            if tier in given
+        }
+        self.given = None if prices is None else given
+        if prices is not None and not any(map(self.cover, machines)):
+            missing = next(tier for tier in tiers if tier not in given)
+            raise InvalidValueError(f"every tier needs a price, and {missing!r} has none")
+        self.assumed = {
+            tier: _FLASH_SHARE if isinstance(tiers[tier], Flash) else _SLOWER_MEMORY_SHARE
+            for tier in slower
+            if tier not in given
+        }
+        self._first = given.get(first, 1.0)
+        self._per_gb = {first: self._first, **given}
+        self._per_gb |= {tier: share * self._first for tier, share in self.assumed.items()}
+        self.warnings = []
+        if self._first < max(self._per_gb.values()):
+            self.warnings.append(
+                f"At these prices {first!r} is cheaper than a slower tier, so the cheapest "
+                "setting may not be the one with the least DRAM."
+            )
+
+    def cover(self, machine: Scenario) -> bool:
+        """Return whether the user priced every tier of `machine`."""
+        return self.given is not None and self.given.keys() >= set(machine.tier_names)
+
+    def cost(self, tier_bytes: Mapping[str, int]) -> float:
+        """Return the price of so many bytes of each tier."""
+        cost = sum(self._per_gb[tier] * size for tier, size in tier_bytes.items())
+        # Rounded, so that where prices are equal, settings tie and the least DRAM wins.
+        return float(f"{cost / _GB:.13g}")
+
+
+def _bytes_to_buy(scenario: Scenario, dram_bytes: int) -> dict[str, int]:
+    """Return DRAM with its metadata, and the rest, filling the tiers in order."""
+    first, *slower = scenario.profile.tiers
+    sizes = {first.name: dram_bytes + scenario.with_dram(dram_bytes).metadata_bytes}
+    rest_bytes = scenario.total_bytes - dram_bytes
+    for tier, capacity in zip(slower, scenario.capacities_bytes[1:], strict=True):
+        held_bytes = rest_bytes if capacity is None else min(rest_bytes, capacity)
+        # A drive keeps its copy of the rows that are in memory.
+        sizes[tier.name] = scenario.total_bytes if isinstance(tier, Flash) else held_bytes
+        rest_bytes -= held_bytes
+    sizes[first.name] += rest_bytes
+    return sizes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +209,7 @@ def machines(own: Scenarios, profile: Profile) -> list[Scenarios]:
     others = [*memories, load_profile("ddr5-cxl").tiers[-1]][0], [*drives, drive_of(profile)][0]
     taken = base_of(own).tier_names
     return [own] + [
-        {size: with_slower(scenario, tier) for size, scenario in own.items()}
+        {size: scenario.with_slower(tier) for size, scenario in own.items()}
         for tier in others
         # A name stands for one tier throughout a plan.
         if (len(slower) > 1 if tier in slower else tier.name not in taken)
@@ -65,21 +221,19 @@ def base_of(machine: Scenarios) -> Scenario:
     return next(iter(machine.values()))
 
 
-def _dram_alone(runner: Runner, base: Scenario) -> Trial:
-    """Return the trial of a machine with no slower tier. Its rows need no metadata."""
-    alone = with_slower(base)
-    everything = Candidate(Family("static", None), base.total_bytes)
-    (trial,) = runner.run({None: alone}, [Contender("static", "static", {})], [everything])
-    return dataclasses.replace(trial, metadata_bytes=0, total_dram_bytes=trial.dram_bytes)
-
-
 class Sizer:
     """Sizes machines against one target, beside DRAM alone."""
 
     def __init__(self, runner: Runner, base: Scenario, target: Target, prices: Prices) -> None:
         self._runner, self._target, self._prices = runner, target, prices
         self._load = base.load.samples_per_second
-        self._all_dram = _dram_alone(runner, base)
+        everything = Candidate(Family("static", None), base.total_bytes)
+        static = Contender("static", "static", {})
+        (trial,) = runner.run({None: base.with_slower()}, [static], [everything])
+        # Rows that never move need no metadata.
+        self._all_dram = dataclasses.replace(
+            trial, metadata_bytes=0, total_dram_bytes=trial.dram_bytes
+        )
         self._all_dram_bytes = {base.tier_names[0]: base.total_bytes}
 
     def dram_alone(self) -> Choice:
@@ -94,7 +248,7 @@ class Sizer:
         target = self._target.completed(self._load, self._all_dram, base.has_flash)
 
         def bought(candidate: Candidate) -> dict[str, int]:
-            return bytes_to_buy(machine[candidate.family.page_rows], candidate.dram_bytes)
+            return _bytes_to_buy(machine[candidate.family.page_rows], candidate.dram_bytes)
 
         def cost(candidate: Candidate) -> float:
             if self._prices.given is None:
@@ -108,16 +262,9 @@ class Sizer:
                 trials[candidate] = self._judged(trial, target, bought(candidate))
             return [candidate in trials and trials[candidate].reached for candidate in candidates]
 
-        best = cheapest(
-            Problem(
-                policies=[contender.name for contender in contenders],
-                page_sizes=list(machine),
-                total_bytes=base.total_bytes,
-                least_step_bytes=min(s.page_bytes for s in base.shapes.values() if s.rows),
-                cost=cost,
-                reaches=reaches,
-            )
-        )
+        names = [contender.name for contender in contenders]
+        sizes = base.total_bytes, base.least_page_bytes
+        best = DramSearch(names, list(machine), *sizes, cost, reaches).cheapest()
         shown = best or max(trials, key=lambda candidate: target.margin(trials[candidate]))
         ordered = sorted(trials.values(), key=lambda t: (t.page_rows or 0, t.policy, t.dram_bytes))
         return self._choice(bought(shown), target, best is not None, trials[shown], ordered)
@@ -145,14 +292,6 @@ class Sizer:
             halves_dram_bytes=_halves(target, setting, trials) if reached else None,
             trials=tuple(trials),
         )
-
-
-def with_slower(scenario: Scenario, *slower: Curve) -> Scenario:
-    """Return the scenario with these tiers after its first, each as large as is needed."""
-    profile = dataclasses.replace(scenario.profile, tiers=[scenario.profile.tiers[0], *slower])
-    return dataclasses.replace(
-        scenario, profile=profile, capacities_bytes=(None,) * (1 + len(slower))
-    )
 
 
 def _halves(target: Target, setting: Trial, trials: Sequence[Trial]) -> tuple[int, int] | None:

@@ -16,9 +16,11 @@ from tierstore._base.errors import (
     TierStoreError,
     UnknownNameError,
 )
-from tierstore._planning.inputs import as_list, as_mapping
+from tierstore._planning.scenario import Scenario
+from tierstore._planning.settings import as_list, as_mapping
 from tierstore.hardware import Profile
 from tierstore.policies import Policy, make_policy
+from tierstore.traces import Trace
 
 PolicySource = str | Policy | Callable[..., Policy]
 PolicySources = PolicySource | Sequence[PolicySource] | Mapping[str, PolicySource]
@@ -99,6 +101,19 @@ def name_contenders(policies: PolicySources, options: Options | None) -> list[Co
     if len(set(map(id, made))) < len(made):
         raise InvalidValueError("one policy object is given twice, and can serve only one store")
     return contenders
+
+
+def shown_settings(
+    trace: Trace, scenario: Scenario, contenders: Sequence[Contender]
+) -> dict[str, Any]:
+    """Return the ``settings`` of a result: all that it takes to get that result again."""
+    return {
+        "policies": [contender.name for contender in contenders],
+        "options": {contender.name: contender.resolved_options() for contender in contenders},
+        "trace": trace.description,
+        "format": trace.format,
+        **scenario.to_dict(),
+    }
 
 
 def _weights(profile: Profile) -> list[int]:

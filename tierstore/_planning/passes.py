@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,16 +11,16 @@ from numpy.typing import NDArray
 from tierstore._base.errors import CapacityError
 from tierstore._base.sizes import format_size
 from tierstore._engine.counts import PageCounts
-from tierstore._engine.engine import DryMover, Engine, EpochReport, LatencySource
+from tierstore._engine.engine import DryMover, Engine, EpochReport
 from tierstore._engine.protocol import Layout
 from tierstore._memory.linux import available_memory_bytes
 from tierstore._pipeline import Pipeline
 from tierstore._planning.contenders import Contender
-from tierstore._planning.ledger import Entry, Ledger
-from tierstore._planning.pricing import Pricing
+from tierstore._planning.cost_model import CostModel, DriveReads
 from tierstore._planning.results import PolicyResult
 from tierstore._planning.scenario import Scenario
-from tierstore._planning.steps import Reads, Step, to_steps
+from tierstore._planning.steps import EpochReads, Step, to_steps
+from tierstore._planning.totals import Totals
 from tierstore.policies import Policy, Static
 
 # Deep enough to hide the pause at each block of a file, and a fixed cost in memory.
@@ -30,68 +29,51 @@ _READ_AHEAD = 8
 _LEAST_LOOKUPS_READ_AHEAD = 1 << 16
 
 
-class Stage(Protocol):
-    """Where a policy's engine runs: in a real store, or with no rows behind it."""
+class Stage:
+    """Where a policy runs. This one has no rows: its engine is told what was read."""
 
-    engine: Engine
-    has_rows: bool
+    measured_seconds: float | None = None
+    """What the lookups after the warm-up took, where there are rows to look up."""
 
-    def serve(self, step: Step) -> float:
-        """Look the step's ids up, and return the seconds that took."""
+    def __init__(
+        self, scenario: Scenario, layout: Layout, policy: Policy, costs: CostModel
+    ) -> None:
+        self.engine = Engine(layout, policy, DryMover(), costs, scenario.budget_bytes)
 
-    def end_epoch(self, step: Step, upcoming: PageCounts | None) -> EpochReport:
+    def run_epoch(self, step: Step, upcoming: PageCounts | None) -> EpochReport:
         """Show the policy the step's reads, and make its moves."""
+        return self.engine.run_epoch(step.counts, upcoming)
 
     def close(self) -> None:
         """Give the rows' memory back."""
 
 
-OpenStage = Callable[[Scenario, Layout, Policy, LatencySource], Stage]
-
-
-class DryStage:
-    """An engine that is told what was read, and copies nothing."""
-
-    has_rows = False
-
-    def __init__(
-        self, scenario: Scenario, layout: Layout, policy: Policy, latencies: LatencySource
-    ) -> None:
-        self.engine = Engine(layout, policy, DryMover(), latencies, scenario.budget_bytes)
-
-    def serve(self, step: Step) -> float:
-        return 0.0
-
-    def end_epoch(self, step: Step, upcoming: PageCounts | None) -> EpochReport:
-        return self.engine.run_epoch(step.counts, upcoming)
-
-    def close(self) -> None:
-        pass
+OpenStage = Callable[[Scenario, Layout, Policy, CostModel], Stage]
 
 
 def run_pass(
     scenario: Scenario,
-    epochs: Iterable[Reads],
+    epochs: Iterable[EpochReads],
     contenders: Sequence[Contender],
-    open_stage: OpenStage = DryStage,
+    open_stage: OpenStage = Stage,
     on_samples: Callable[[int], object] = lambda samples: None,
 ) -> list[PolicyResult]:
     """Replay `epochs` for each contender. `on_samples` is told how far the pass has come."""
-    yardstick = Pricing(scenario)
+    yardstick = CostModel(scenario.profile, scenario.layout())
 
     def priced(step: Step) -> tuple[Step, float]:
-        return step, yardstick.all_dram_seconds(step)
+        return step, yardstick.all_dram_seconds(step.table_starts, step.counts.counts, step.misses)
 
     with contextlib.ExitStack() as stack:
-        runs = [_Run(scenario, contender, open_stage, stack) for contender in contenders]
+        runs = [_PolicyRun(scenario, contender, open_stage, stack) for contender in contenders]
         heat = None
         if scenario.warmup_samples and any(run.profiled for run in runs):
-            heat = np.zeros(scenario.layout().page_count, np.float32)
+            heat = np.zeros(scenario.page_count, np.float32)
         first = next(later := to_steps(epochs, scenario))
         unpriced = itertools.chain([first], later)
         steps: Iterable[tuple[Step, float]] = map(priced, unpriced)
         # Beside a real store, a busy thread would spoil the timing.
-        if open_stage is DryStage and first.counts.lookups >= _LEAST_LOOKUPS_READ_AHEAD:
+        if open_stage is Stage and first.counts.lookups >= _LEAST_LOOKUPS_READ_AHEAD:
             ahead = Pipeline(priced, lambda item: item, depth=_READ_AHEAD).map(unpriced)
             steps = stack.enter_context(contextlib.closing(ahead))
         for current, following in itertools.pairwise(itertools.chain(steps, [None])):
@@ -118,7 +100,7 @@ def check_dry_fits(scenario: Scenario, policy_count: int) -> None:
         )
 
 
-class _Run:
+class _PolicyRun:
     """One contender's part in a pass. A profiled one joins when the warm-up has been counted."""
 
     def __init__(
@@ -128,11 +110,12 @@ class _Run:
         open_stage: OpenStage,
         stack: contextlib.ExitStack,
     ) -> None:
-        self._scenario, self._contender = scenario, contender
-        self._open_stage, self._stack = open_stage, stack
-        self._layout, self._policy = scenario.layout(contender.dram_bytes), contender.make()
-        self._pricing = Pricing(scenario, contender.dram_bytes)
-        self._ledger = Ledger(scenario, self._layout)
+        self._scenario = scenario = scenario.with_dram(contender.dram_bytes)
+        self._contender, self._open_stage, self._stack = contender, open_stage, stack
+        self._layout, self._policy = scenario.layout(), contender.make()
+        drive = DriveReads(scenario) if scenario.has_flash else None
+        self._costs = CostModel(scenario.profile, self._layout, drive, scenario.load.request_calls)
+        self._totals = Totals(scenario)
         self._stage: Stage | None = None
         self.profiled = isinstance(self._policy, Static)
 
@@ -143,19 +126,17 @@ class _Run:
         heat: NDArray[np.float32] | None,
         all_dram_seconds: float,
     ) -> None:
-        self._pricing.begin_epoch(step)
+        self._costs.begin_epoch(step)
         with self._contender.blamed():
             if self._stage is None:
                 layout = dataclasses.replace(self._layout, heat=heat if self.profiled else None)
-                self._stage = self._open_stage(self._scenario, layout, self._policy, self._pricing)
+                self._stage = self._open_stage(self._scenario, layout, self._policy, self._costs)
                 self._stack.callback(self._stage.close)
-            measured_seconds = self._stage.serve(step)
-            report = self._stage.end_epoch(step, upcoming)
-        cost, work = self._pricing.cost, self._pricing.work
-        self._pricing.end_epoch(report.moves)
-        self._ledger.add(Entry(step, report, cost, work, all_dram_seconds, measured_seconds))
+            report = self._stage.run_epoch(step, upcoming)
+        self._costs.end_epoch(report.moves)
+        self._totals.add(step.reads, report, self._costs.last, all_dram_seconds)
 
     def result(self) -> PolicyResult:
         assert self._stage is not None
-        placement = self._stage.engine.placement
-        return self._ledger.result(self._contender.name, placement, self._stage.has_rows)
+        placement, seconds = self._stage.engine.placement, self._stage.measured_seconds
+        return self._totals.result(self._contender.name, placement, seconds)

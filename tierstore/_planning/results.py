@@ -1,6 +1,5 @@
 """What a replay returns."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -10,13 +9,11 @@ from numpy.typing import NDArray
 
 from tierstore._base.errors import UnknownNameError
 from tierstore._base.shapes import TableShape
+from tierstore._planning.plain import PYTHON_ONLY, to_plain
 from tierstore._planning.scenario import Scenario
 from tierstore.traces import Trace
 
 SCHEMA_VERSION = 1
-
-PYTHON_ONLY = {"json": False}
-"""Metadata of a field that is too long, or too raw, to print."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +25,7 @@ class Printable:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as the JSON of its command, in plain dicts, lists and numbers."""
-        return {"schema_version": SCHEMA_VERSION, **_plain(self)}
+        return {"schema_version": SCHEMA_VERSION, **to_plain(self)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +106,7 @@ class Half:
     modelled: Modelled
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Measured:
     """What the kernel took on this machine, on one thread, with every tier in ordinary memory."""
 
@@ -126,32 +123,11 @@ class Timeline:
         Where in the trace each stretch ends.
     bytes_moved
         From the start of the trace to there.
-    relative_to_all_dram
-        The modelled throughput in the stretch.
     """
 
     samples: tuple[int, ...]
     lookup_share: Mapping[str, tuple[float, ...]]
     bytes_moved: tuple[int, ...]
-    relative_to_all_dram: tuple[float, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Placement:
-    """The tier of every page of some tables, numbered across them."""
-
-    shapes: Mapping[str, TableShape]
-    tiers: NDArray[np.uint8]
-
-    def of_rows(self, table: str) -> NDArray[np.uint8]:
-        """Return the tier of each row of `table`."""
-        first = 0
-        for name, shape in self.shapes.items():
-            if name == table:
-                pages = self.tiers[first : first + shape.pages]
-                return np.repeat(pages, min(shape.page_rows, shape.rows))[: shape.rows]
-            first += shape.pages
-        raise UnknownNameError(f"no table is named {table!r}; there are {list(self.shapes)}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,11 +154,18 @@ class PolicyResult:
     measured: Measured | None
     timeline: Timeline = field(repr=False, metadata=PYTHON_ONLY)
     _halves: tuple[Half, ...] = field(repr=False, metadata=PYTHON_ONLY)
-    _placement: Placement = field(repr=False, compare=False, metadata=PYTHON_ONLY)
+    _shapes: Mapping[str, TableShape] = field(repr=False, metadata=PYTHON_ONLY)
+    _page_tiers: NDArray[np.uint8] = field(repr=False, compare=False, metadata=PYTHON_ONLY)
 
     def placement(self, table: str) -> NDArray[np.uint8]:
         """Return, for each row of `table`, the index of its tier at the end of the trace."""
-        return self._placement.of_rows(table)
+        first = 0
+        for name, shape in self._shapes.items():
+            if name == table:
+                pages = self._page_tiers[first : first + shape.pages]
+                return np.repeat(pages, min(shape.page_rows, shape.rows))[: shape.rows]
+            first += shape.pages
+        raise UnknownNameError(f"no table is named {table!r}; there are {list(self._shapes)}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,14 +176,3 @@ class Replay(Printable):
     tiers: tuple[TierSummary, ...]
     results: tuple[PolicyResult, ...]
     _scenario: Scenario = field(repr=False, compare=False, metadata=PYTHON_ONLY)
-
-
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        shown = (f.name for f in dataclasses.fields(value) if f.metadata.get("json", True))
-        return {name: _plain(getattr(value, name)) for name in shown}
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value

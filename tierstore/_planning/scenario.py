@@ -1,20 +1,22 @@
 """Everything about a replay but its policies: tables, tiers, hardware, load and epochs."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from tierstore._base.errors import InvalidValueError, UnknownNameError
 from tierstore._base.shapes import TableShape
-from tierstore._base.sizes import format_size, parse_size, round_up
+from tierstore._base.sizes import MIB, format_size, parse_size, round_up
 from tierstore._engine.layouts import build_layout
 from tierstore._engine.protocol import Layout
-from tierstore._planning.drives import Buffer
-from tierstore._planning.inputs import as_mapping, shapes_of
-from tierstore._planning.load import Load
-from tierstore._planning.settings import Settings, Size
+from tierstore._flash.ledger import Carver
+from tierstore._flash.region import HomeLayout, HomeRegion
+from tierstore._planning.queueing import Load
+from tierstore._planning.settings import Settings, Size, as_mapping
+from tierstore._store.tier import Tier
 from tierstore.hardware import Curve, Flash, Profile, load_profile
 from tierstore.traces import Trace
 
@@ -28,12 +30,15 @@ METADATA_BYTES_PER_PAGE = 13
 # A real cache would swallow a sample's whole model, which it could not do to the real one.
 _LARGEST_CACHE_SHARE = 0.01
 SCALED_CACHE = "The modelled CPU cache is scaled down"
+# Likewise a flash tier's buffer.
+_LEAST_BUFFERED_MODEL_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scenario:
-    """Checked and resolved. It holds no trace, and can be sent to another process."""
+    """What `settings` come to on one trace. It can be sent to another process."""
 
+    settings: Settings
     shapes: Mapping[str, TableShape]
     profile: Profile
     """It has a curve for each tier of the replay, under that tier's name."""
@@ -45,63 +50,50 @@ class Scenario:
     warmup_samples: int
     """Always the end of an epoch."""
     load: Load
-    seed: int
-    settings: Mapping[str, Any]
-    """Every setting as it was resolved, for a result to show."""
     warnings: tuple[str, ...]
 
     @classmethod
     def of(cls, trace: Trace, settings: Settings) -> Self:
         """Resolve `settings` for a trace."""
-        warnings = list(trace.warnings)
-        shapes = shapes_of(trace, settings.dim, settings.dtype, settings.page_rows)
+        warnings, shapes = list(trace.warnings), settings.shapes(trace)
         total_bytes = sum(shape.total_bytes for shape in shapes.values())
-        profile = _with_host(machine_of(settings), settings, total_bytes, warnings)
-        profile, sizes = _with_tiers(profile, settings, warnings)
-        capacities = {
-            name: None
-            if size is None
-            else parse_size(f"the size of tier {name!r}", size, total_bytes=total_bytes)
-            for name, size in sizes.items()
-        }
-        budget = parse_size("migration_budget", settings.migration_budget, total_bytes=total_bytes)
-        batch = int(settings.batch or 0) or (None if trace.epochs else DEFAULT_BATCH)
+        profile, sizes = _with_tiers(host_of(settings, total_bytes, warnings), settings, warnings)
+        in_bytes = functools.partial(parse_size, total_bytes=total_bytes)
+        batch = settings.batch or (None if trace.epochs else DEFAULT_BATCH)
         warmup_samples = _warmup_samples(trace, batch, settings.warmup, warnings)
-        load = Load.of(trace, settings, warmup_samples)
-        resolved = {
-            "trace": trace.description,
-            "format": trace.format,
-            "tiers": capacities,
-            "page_rows": settings.page_rows and int(settings.page_rows),
-            "samples_per_second": load.samples_per_second,
-            "request_samples": load.request_samples,
-            "request_calls": load.request_calls,
-            "batch": batch,
-            "warmup": float(settings.warmup),
-            "warmup_samples": warmup_samples,
-            "dim": int(settings.dim),
-            "dtype": settings.dtype,
-            "hardware": profile.name,
-            "cores": profile.cores,
-            "cpu_cache_bytes": profile.cpu_cache_bytes,
-            "migration_budget_bytes": budget,
-            "seed": int(settings.seed),
-            "size_bytes": total_bytes,
-            "tables": {name: dataclasses.asdict(shape) for name, shape in shapes.items()},
-        }
         return cls(
+            settings=settings,
             shapes=shapes,
             profile=profile,
-            capacities_bytes=tuple(capacities.values()),
-            budget_bytes=budget,
+            capacities_bytes=tuple(
+                None if size is None else in_bytes(f"the size of tier {name!r}", size)
+                for name, size in sizes.items()
+            ),
+            budget_bytes=in_bytes("migration_budget", settings.migration_budget),
             samples=trace.samples,
             batch=batch,
             warmup_samples=warmup_samples,
-            load=load,
-            seed=int(settings.seed),
-            settings=resolved,
+            load=Load.of(trace, settings, warmup_samples),
             warnings=tuple(warnings),
         )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the settings as they were resolved, for a result to show."""
+        sizes = "dram", "cpu_cache", "migration_budget"  # shown in bytes, under other keys
+        return {name: value for name, value in vars(self.settings).items() if name not in sizes} | {
+            "tiers": dict(zip(self.tier_names, self.capacities_bytes, strict=True)),
+            "samples_per_second": self.load.samples_per_second,
+            "request_samples": self.load.request_samples,
+            "request_calls": self.load.request_calls,
+            "batch": self.batch,
+            "warmup_samples": self.warmup_samples,
+            "hardware": self.profile.name,
+            "cores": self.profile.cores,
+            "cpu_cache_bytes": self.profile.cpu_cache_bytes,
+            "migration_budget_bytes": self.budget_bytes,
+            "size_bytes": self.total_bytes,
+            "tables": {name: dataclasses.asdict(shape) for name, shape in self.shapes.items()},
+        }
 
     @property
     def tier_names(self) -> tuple[str, ...]:
@@ -114,35 +106,71 @@ class Scenario:
         return sum(shape.total_bytes for shape in self.shapes.values())
 
     @property
+    def paged_bytes(self) -> int:
+        """The size of all pages, of which each table's last may be partly empty."""
+        return sum(shape.pages * shape.page_bytes for shape in self.shapes.values())
+
+    @property
+    def page_count(self) -> int:
+        """The pages of all tables."""
+        return sum(shape.pages for shape in self.shapes.values())
+
+    @property
+    def least_page_bytes(self) -> int:
+        """The size of the smallest page."""
+        return min(shape.page_bytes for shape in self.shapes.values() if shape.rows)
+
+    @property
     def has_flash(self) -> bool:
         """Whether a tier is on a drive."""
         return any(isinstance(tier, Flash) for tier in self.profile.tiers)
 
-    def metadata_bytes(self, dram_bytes: int | None = None) -> int:
+    @property
+    def buffer_bytes(self) -> int:
+        """A flash tier's room for the pages that it read last. A small model has none."""
+        if self.total_bytes < _LEAST_BUFFERED_MODEL_BYTES:
+            return 0
+        return HomeRegion(self._file_layout(), Carver()).log_bytes
+
+    @property
+    def metadata_bytes(self) -> int:
         """About what a store keeps in DRAM beside the rows: for its pages, and to read flash."""
-        buffer_bytes = 0
-        if self.has_flash:
-            faster_bytes = int(self.layout(dram_bytes).capacity_bytes[:-1].sum())
-            buffer_bytes = Buffer.of(self.shapes, faster_bytes).dram_bytes
-        return METADATA_BYTES_PER_PAGE * self._page_count + buffer_bytes
+        flash_bytes = self._file_layout().region_bytes if self.has_flash else 0
+        return METADATA_BYTES_PER_PAGE * self.page_count + flash_bytes
 
     @property
     def replay_bytes(self) -> int:
         """About what a dry replay keeps for each policy."""
-        return (METADATA_BYTES_PER_PAGE + 8 * self.has_flash) * self._page_count
+        return (METADATA_BYTES_PER_PAGE + 8 * self.has_flash) * self.page_count
 
-    @property
-    def _page_count(self) -> int:
-        return sum(shape.pages for shape in self.shapes.values())
+    def layout(self) -> Layout:
+        """Return what a policy is started with."""
+        return build_layout(self.shapes, self.capacities_bytes, seed=self.settings.seed)
 
-    def layout(self, dram_bytes: int | None = None) -> Layout:
-        """Return the layout, with another size for the first tier if one is given."""
-        first, *others = self.capacities_bytes
-        capacities = [first if dram_bytes is None else dram_bytes, *others]
-        return build_layout(self.shapes, capacities, seed=self.seed)
+    def with_dram(self, dram_bytes: int | None) -> Self:
+        """Return the scenario with another size for the first tier, if one is given."""
+        if dram_bytes is None:
+            return self
+        return dataclasses.replace(self, capacities_bytes=(dram_bytes, *self.capacities_bytes[1:]))
+
+    def with_slower(self, *slower: Curve) -> Self:
+        """Return the scenario with these tiers after its first, each as large as is needed."""
+        profile = dataclasses.replace(self.profile, tiers=[self.profile.tiers[0], *slower])
+        capacities = (None,) * len(profile.tiers)
+        return dataclasses.replace(self, profile=profile, capacities_bytes=capacities)
+
+    def _file_layout(self) -> HomeLayout:
+        return HomeLayout(
+            shapes=list(self.shapes.values()),
+            spans=[],
+            file_names=[],
+            direct=True,
+            is_own=True,
+            faster_bytes=int(self.layout().capacity_bytes[:-1].sum()),
+        )
 
 
-def machine_of(settings: Settings) -> Profile:
+def profile_of(settings: Settings) -> Profile:
     """Return the profile that `settings` name, unchanged."""
     hardware = settings.hardware
     return hardware if isinstance(hardware, Profile) else load_profile(hardware)
@@ -154,10 +182,9 @@ def drive_of(profile: Profile) -> Curve:
     return next(drives, None) or load_profile("nvme").tiers[-1]
 
 
-def _with_host(
-    profile: Profile, settings: Settings, total_bytes: int, warnings: list[str]
-) -> Profile:
-    cores, cpu_cache = settings.cores, settings.cpu_cache
+def host_of(settings: Settings, total_bytes: int, warnings: list[str]) -> Profile:
+    """Return the profile with the cores and the CPU cache that a model of this size is given."""
+    profile, cores, cpu_cache = profile_of(settings), settings.cores, settings.cpu_cache
     cache_bytes = min(profile.cpu_cache_bytes, int(_LARGEST_CACHE_SHARE * total_bytes))
     if cpu_cache is not None:
         cache_bytes = parse_size("cpu_cache", cpu_cache, total_bytes=total_bytes)
@@ -172,20 +199,32 @@ def _with_host(
     )
 
 
+def given_tiers(settings: Settings) -> tuple[dict[str, Size | None], set[str]]:
+    """Return the size of each tier that was given, and which of them were said to be files."""
+    tiers = settings.tiers
+    if isinstance(tiers, Sequence) and all(isinstance(tier, Tier) for tier in tiers):
+        in_files = {tier.name for tier in tiers if tier.in_place or tier.path}
+        return {tier.name: tier.capacity for tier in tiers}, in_files
+    return as_mapping("tiers", tiers), set()
+
+
 def _with_tiers(
     profile: Profile, settings: Settings, warnings: list[str]
 ) -> tuple[Profile, dict[str, Size | None]]:
     """Match the tiers that were given to the profile's: by name, or failing that by position."""
-    dram, given = settings.dram, as_mapping("tiers", settings.tiers)
+    dram, (given, in_files) = settings.dram, given_tiers(settings)
     known = [tier.name for tier in profile.tiers]
     drives = {tier.name for tier in profile.tiers if isinstance(tier, Flash)}
     if "dram" in given and "dram" not in known and len(given) == 1:
         given = {known[0]: given["dram"]}
     if dram is not None:
-        if known[0] in given or "dram" in given:
+        first = "dram" if "dram" in given else known[0]
+        if given.pop(first, None) is not None:
             raise InvalidValueError("the size of DRAM is given twice, as dram and as a tier")
-        given = {known[0]: dram, **given}
-    if flash := [name for name in given if name in drives or name.lower() in FLASH_NAMES]:
+        given = {first: dram, **given}
+    if flash := [
+        name for name in given if name in drives | in_files or name.lower() in FLASH_NAMES
+    ]:
         # The tiers given are then all there are: one left out would hold what flash is to hold.
         if (first := next(iter(given))) in flash or first in known[1:]:
             name = "dram" if "dram" in given else known[0]
@@ -207,10 +246,10 @@ def _with_tiers(
     for index, name in enumerate(given):
         if not name.strip():
             raise InvalidValueError("a tier's name must not be empty")
-        if name in known:
-            curve = profile.tiers[known.index(name)]
-        elif name in flash:
+        if name in flash and name not in drives:
             curve = drive_of(profile)
+        elif name in known:
+            curve = profile.tiers[known.index(name)]
         else:
             curve = memories[min(index, len(memories) - 1)]
             warnings.append(
@@ -223,13 +262,13 @@ def _with_tiers(
 
 def _warmup_samples(trace: Trace, batch: int | None, warmup: float, warnings: list[str]) -> int:
     """Round the warm-up up to whole epochs, but leave at least one to count."""
-    wanted = math.ceil(round(warmup * trace.samples, 6))  # 0.07 * 100 is just above 7
+    asked = math.ceil(round(warmup * trace.samples, 6))  # 0.07 * 100 is just above 7
     if batch is None:
         starts = sorted({0, *trace.epochs} - {trace.samples})
-        samples = next((start for start in starts if start >= wanted), starts[-1])
+        samples = next((start for start in starts if start >= asked), starts[-1])
     else:
-        samples = min(round_up(wanted, batch), (trace.samples - 1) // batch * batch)
-    if samples == 0 < wanted:
+        samples = min(round_up(asked, batch), (trace.samples - 1) // batch * batch)
+    if samples == 0 < asked:
         warnings.append(
             f"The trace's {trace.samples:,} samples make one epoch, so there is no warm-up and no "
             "policy can learn (lower --batch)."

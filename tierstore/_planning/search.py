@@ -31,20 +31,6 @@ class Candidate(NamedTuple):
     dram_bytes: int
 
 
-@dataclass(frozen=True)
-class Problem:
-    """What to search. `cost` is linear in the size of DRAM, or nearly."""
-
-    policies: Sequence[str]
-    page_sizes: Sequence[int | None]
-    """The first is surveyed at every size; the others are tried where they would be cheaper."""
-    total_bytes: int
-    least_step_bytes: int
-    cost: Callable[[Candidate], float]
-    reaches: Callable[[Sequence[Candidate]], Sequence[bool]]
-    """Tries some candidates, all at once."""
-
-
 def survey(families: Sequence[Family], total_bytes: int) -> list[Candidate]:
     """Return candidates that span the range from a sliver of the model to all of it."""
     sizes = {total_bytes if s == 1 else _rounded(total_bytes * s) for s in SURVEY_SHARES}
@@ -56,20 +42,25 @@ def four_fifths(dram_bytes: int) -> int:
     return dram_bytes * 4 // 5
 
 
-def cheapest(problem: Problem) -> Candidate | None:
-    """Return the cheapest candidate found to reach the target, or None if none did."""
-    return _Search(problem).run()
+@dataclass
+class DramSearch:
+    """What to search. `cost` is linear in the size of DRAM, or nearly."""
 
+    policies: Sequence[str]
+    page_sizes: Sequence[int | None]
+    """The first is surveyed at every size; the others are tried where they would be cheaper."""
+    total_bytes: int
+    least_step_bytes: int
+    cost: Callable[[Candidate], float]
+    reaches: Callable[[Sequence[Candidate]], Sequence[bool]]
+    """Tries some candidates, all at once."""
 
-class _Search:
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+    def cheapest(self) -> Candidate | None:
+        """Return the cheapest candidate found to reach the target, or None if none did."""
         self._reached: dict[Candidate, bool] = {}
-        self._families = [Family(p, rows) for rows in problem.page_sizes for p in problem.policies]
-
-    def run(self) -> Candidate | None:
-        total_bytes = self._problem.total_bytes
-        self._try(survey(self._families[: len(self._problem.policies)], total_bytes))
+        self._families = [Family(p, rows) for rows in self.page_sizes for p in self.policies]
+        total_bytes = self.total_bytes
+        self._try(survey(self._families[: len(self.policies)], total_bytes))
         while True:
             if (best := self._best()) is None:
                 if not self._try(survey(self._families, total_bytes)):
@@ -85,13 +76,13 @@ class _Search:
     def _try(self, candidates: Sequence[Candidate]) -> bool:
         """Try those that are new, and return whether there were any."""
         if new := [c for c in dict.fromkeys(candidates) if c not in self._reached]:
-            self._reached.update(zip(new, self._problem.reaches(new), strict=True))
+            self._reached.update(zip(new, self.reaches(new), strict=True))
         return bool(new)
 
     def _best(self) -> Candidate | None:
         bars = {family: max(self._misses(family), default=-1) for family in self._families}
         winners = [c for c in self._reached if c.dram_bytes > bars[c.family]]
-        return min(winners, key=lambda c: (self._problem.cost(c), c.dram_bytes), default=None)
+        return min(winners, key=lambda c: (self.cost(c), c.dram_bytes), default=None)
 
     def _misses(self, family: Family) -> list[int]:
         return [c.dram_bytes for c, ok in self._reached.items() if c.family == family and not ok]
@@ -100,7 +91,7 @@ class _Search:
         """Return two sizes between the best and the nearest miss below it, until those meet."""
         high = best.dram_bytes
         low = max((size for size in self._misses(best.family) if size < high), default=0)
-        if high - low <= max(TOLERANCE * high, self._problem.least_step_bytes):
+        if high - low <= max(TOLERANCE * high, self.least_step_bytes):
             return []
         # With no miss below, the answer may be orders of magnitude smaller.
         sizes = [low ** (1 - t) * high**t for t in (1 / 3, 2 / 3)] if low else [high / 8, high / 2]
@@ -108,7 +99,7 @@ class _Search:
 
     def _challengers(self, best: Candidate) -> list[Candidate]:
         """Return each other family at the largest size at which it would be clearly cheaper."""
-        cost, total = self._problem.cost, self._problem.total_bytes
+        cost, total = self.cost, self.total_bytes
         # The tolerance is on what DRAM adds, since every setting pays for the rest of the model.
         bar = cost(best) - TOLERANCE * (cost(best) - cost(Candidate(best.family, 0)))
         challengers = []

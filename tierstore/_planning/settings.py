@@ -1,59 +1,81 @@
-"""The settings that `replay` and `plan` share, as the user gives them."""
+"""The settings of a replay, and the other arguments that `replay`, `analyze` and `plan` share."""
+
+# ruff: noqa: RUF009 (_setting returns a field)
 
 import dataclasses
-import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
+
+import numpy as np
 
 from tierstore._base.checks import check_float, check_int
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
+from tierstore._base.shapes import TableShape, table_shape
+from tierstore._store.tier import Tier
 from tierstore.hardware import Profile
+from tierstore.traces import Trace, open_trace
 
 Size = int | str
-Function = TypeVar("Function", bound=Callable[..., Any])
+TraceSource = Trace | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Progress = Callable[[int, int], object]
+"""Called with the work done and its total."""
 
 MAX_REQUEST_SAMPLES = 1 << 24
 _LEAST_LOAD, _GREATEST_LOAD = 1e-6, 1e15
 
 
+def _setting(default: object, kind: type, metavar: str, help: str) -> Any:
+    return dataclasses.field(
+        default=default, metadata={"type": kind, "metavar": metavar, "help": help}
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """`replay` says what each means. What needs the trace is checked in `Scenario.of`."""
+    """Each field is a keyword of `replay` and `plan`, and the flag of that name.
 
-    dram: Size | None = None
-    tiers: Mapping[str, Size | None] | None = None
-    page_rows: int | None = None
-    samples_per_second: float | None = None
-    request_samples: int | None = None
-    batch: int | None = None
-    warmup: float = 0.25
-    dim: int = 128
-    dtype: str = "fp32"
-    hardware: Profile | str | os.PathLike[str] = "epyc9005-leo"
-    cores: int | None = None
-    cpu_cache: Size | None = None
-    migration_budget: Size = "256MiB"
-    seed: int = 0
+    What needs the trace is resolved and checked in `Scenario.of`.
+    """
+
+    dram: Size | None = _setting(None, str, "SIZE", "Short for --tier dram=SIZE. Default: 5%.")
+    tiers: Mapping[str, Size | None] | Sequence[Tier] | None = None
+    page_rows: int | None = _setting(None, int, "N", "A power of two. Default: as a store chooses.")
+    samples_per_second: float | None = _setting(None, float, "N", "The load. Default: as recorded.")
+    request_samples: int | None = _setting(
+        None, int, "N", "Samples in a request. Default: as recorded, or else 128."
+    )
+    batch: int | None = _setting(
+        None, int, "SAMPLES", "Samples in an epoch. Default: as recorded, or else 1024."
+    )
+    warmup: float = _setting(0.25, str, "SHARE", "The start of the trace, which is not counted.")
+    dim: int = _setting(128, int, "N", "Values in a row, unless the trace describes the table.")
+    dtype: str = _setting("fp32", str, "NAME", "The row format, such as int8, likewise.")
+    hardware: Profile | str | os.PathLike[str] = _setting(
+        "epyc9005-leo", str, "NAME|FILE", "The modelled machine."
+    )
+    cores: int | None = _setting(None, int, "N", "Its cores. Default: the profile's.")
+    cpu_cache: Size | None = _setting(
+        None, str, "SIZE", "Its cache. Default: the profile's, up to 1% of the model."
+    )
+    migration_budget: Size = _setting("256MiB", str, "SIZE", "The most that an epoch may move.")
+    seed: int = _setting(0, int, "N", "Seeds every random choice.")
 
     def __post_init__(self) -> None:
         check_int("seed", self.seed, 0)
-        if check_float("warmup", self.warmup, 0) >= 1:
-            raise InvalidValueError(
-                f"warmup must be a share of the trace below 1, not {self.warmup}"
-            )
+        warmup = check_share("warmup", self.warmup, "the trace, like 0.25 or 25%")
+        if not 0 <= warmup < 1:
+            raise InvalidValueError(f"warmup must be at least 0 and below 1, not {self.warmup}")
+        object.__setattr__(self, "warmup", warmup)
         if self.batch is not None:
             check_int("batch", self.batch, 1)
         if self.request_samples is not None:
             check_int("request_samples", self.request_samples, 1, MAX_REQUEST_SAMPLES)
-        if (load := self.samples_per_second) is not None:
-            if check_float("samples_per_second", load) <= 0:
-                raise InvalidValueError(f"samples_per_second must be above 0, not {load}")
-            check_float("samples_per_second", load, _LEAST_LOAD, _GREATEST_LOAD)
+        check_positive("samples_per_second", self.samples_per_second, _LEAST_LOAD, _GREATEST_LOAD)
 
     @classmethod
-    def given(cls, keywords: Mapping[str, Any]) -> Self:
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
         """Return the settings among a function's keywords, none of which may be unknown."""
         names = [field.name for field in dataclasses.fields(cls)]
         if unknown := [name for name in keywords if name not in names]:
@@ -62,28 +84,66 @@ class Settings:
             )
         return cls(**keywords)
 
+    def shapes(self, trace: Trace) -> dict[str, TableShape]:
+        """Return the shapes of a trace's tables.
 
-def parameters(annotations: Mapping[str, Any] | None = None) -> list[inspect.Parameter]:
-    """Return settings as keywords with their defaults: all, or those named in `annotations`."""
-    annotations = annotations or Settings.__annotations__
-    return [
-        inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=getattr(Settings, name), annotation=kind
-        )
-        for name, kind in annotations.items()
-    ]
+        A table's own `dim` and `dtype` are facts, and win. A recorded page size is only how that
+        store was set, so `page_rows` wins over it.
+        """
+        dim, dtype, page_rows = self.dim, self.dtype, self.page_rows
+        table_shape(1, dim, dtype, page_rows)  # a wrong option is refused even if no table uses it
+        return {
+            t.name: table_shape(t.rows, t.dim or dim, t.dtype or dtype, page_rows or t.page_rows)
+            for t in trace.tables
+        }
 
 
-def also_takes(
-    keywords: Iterable[inspect.Parameter], *, but: str = ""
-) -> Callable[[Function], Function]:
-    """Show `keywords` in place of a function's ``**``, where ``help`` and Typer look for them."""
+def as_trace(source: TraceSource, seed: int) -> Trace:
+    """Return `source` as a trace that has something to replay."""
+    trace = source if isinstance(source, Trace) else open_trace(source, seed=seed)
+    if trace.lookups == 0:
+        raise InvalidValueError(f"the trace has no lookups ({trace.description})")
+    return trace
 
-    def decorate(function: Function) -> Function:
-        signature = inspect.signature(function)
-        *own, _ = signature.parameters.values()
-        added = [p for p in keywords if p.name != but and p.name not in signature.parameters]
-        function.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
-        return function
 
-    return decorate
+def as_list(name: str, value: Any) -> list[Any]:
+    """Return one item, or several, as a list that is not empty."""
+    several = isinstance(value, Sequence | np.ndarray) and not isinstance(value, str | bytes)
+    if several and len(value) == 0:
+        raise InvalidValueError(f"{name} must not be empty")
+    return list(value) if several else [value]
+
+
+def as_mapping(name: str, value: object) -> dict[str, Any]:
+    """Return a mapping from names, or None, as a dict."""
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise InvalidTypeError(f"{name} must be a mapping from names, not {value!r}")
+    return dict(value)
+
+
+def check_share(name: str, value: float | str, of_what: str) -> float:
+    """Return the number that ``0.25``, ``"0.25"`` or ``"25%"`` stands for."""
+    if isinstance(value, str):
+        try:
+            value = float(value.strip().removesuffix("%")) / (100 if "%" in value else 1)
+        except ValueError:
+            raise InvalidValueError(f"{name} must be a share of {of_what}, not {value!r}") from None
+    return check_float(name, value)
+
+
+def check_positive(
+    name: str, value: float | None, least: float = 1e-12, greatest: float = 1e300
+) -> float | None:
+    """Return None, or a number above 0."""
+    if value is not None and check_float(name, value) <= 0:
+        raise InvalidValueError(f"{name} must be above 0, not {value}")
+    return None if value is None else check_float(name, value, least, greatest)
+
+
+def check_progress(progress: Progress | None) -> Progress:
+    """Return something to call, even if the caller asks for no progress."""
+    if progress is not None and not callable(progress):
+        raise InvalidTypeError(f"progress must be a function of (done, total), not {progress!r}")
+    return progress or (lambda done, total: None)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._engine.counts import PageCounts
-from tierstore._planning.load import Clock, Load
+from tierstore._planning.queueing import Load, SampleClock
 from tierstore._planning.scenario import Scenario
 from tierstore.hardware._cache import CpuCache
 from tierstore.traces import Batch, Trace
@@ -35,7 +35,7 @@ class Picks:
 
 
 @dataclass(frozen=True, eq=False)
-class Reads:
+class EpochReads:
     """What the samples from `start` to `stop` read. It is the same at every page size."""
 
     start: int
@@ -54,7 +54,7 @@ class Reads:
 class Step:
     """One epoch's reads, and the pages that they fall on."""
 
-    reads: Reads
+    reads: EpochReads
     counts: PageCounts
     misses: NDArray[np.float64]
     """For each page of `counts`, the reads that missed the CPU cache, whatever the placement."""
@@ -64,22 +64,22 @@ class Step:
     """Its positions are in `counts`."""
 
 
-def read_epochs(trace: Trace, scenario: Scenario) -> Iterator[Reads]:
+def read_epochs(trace: Trace, scenario: Scenario) -> Iterator[EpochReads]:
     """Yield the epochs of `trace`, holding one at a time."""
     first_rows = np.cumsum([0, *(table.rows for table in trace.tables)]).tolist()
     # 32 bits sort twice as fast.
     dtype: Any = np.uint32 if first_rows[-1] <= 1 << 32 else np.int64
-    start, load, clock = 0, scenario.load, Clock(trace)
+    start, load, clock = 0, scenario.load, SampleClock(trace)
     for batch in trace.batches(scenario.batch):
         parts = [batch.ids(f) + first_rows[table] for f, table in enumerate(trace.features)]
         ids: Ints = np.concatenate(parts, dtype=dtype, casting="unsafe")
         rows, counts = np.unique(ids, return_counts=True)
         stop, picks = start + batch.samples, _picks(load, start, batch, ids, rows)
-        yield Reads(start, stop, clock.seconds(start, stop, load), rows, counts, picks, batch)
+        yield EpochReads(start, stop, clock.seconds(start, stop, load), rows, counts, picks, batch)
         start = stop
 
 
-def to_steps(epochs: Iterable[Reads], scenario: Scenario) -> Iterator[Step]:
+def to_steps(epochs: Iterable[EpochReads], scenario: Scenario) -> Iterator[Step]:
     """Run each epoch through the modelled CPU cache, and add its rows up by page.
 
     The cache holds rows, not pages. A real one knows nothing of pages, and all-DRAM throughput
@@ -109,9 +109,9 @@ def to_steps(epochs: Iterable[Reads], scenario: Scenario) -> Iterator[Step]:
 def _picks(load: Load, start: int, batch: Batch, ids: Ints, rows: Ints) -> Picks | None:
     """Return the picked requests that begin in `batch`. One that overhangs is moved back in."""
     picked = slice(*np.searchsorted(load.picked_starts, [start, start + batch.samples]))
-    if len(wanted := load.picked_samples[picked]) == 0:
+    if len(whole := load.picked_samples[picked]) == 0:
         return None
-    sizes = np.minimum(wanted, batch.samples)
+    sizes = np.minimum(whole, batch.samples)
     firsts = np.minimum(load.picked_starts[picked] - start, batch.samples - sizes)
     bags = np.arange(0, len(batch.offsets) - 1, batch.samples)[:, None] + firsts
     lows = batch.offsets[bags].ravel()
@@ -120,7 +120,7 @@ def _picks(load: Load, start: int, batch: Batch, ids: Ints, rows: Ints) -> Picks
     requests = np.repeat(np.resize(np.arange(len(sizes)), len(lengths)), lengths)
     span = max(len(rows), 1)
     keys, counts = np.unique(requests * span + np.searchsorted(rows, ids[read]), return_counts=True)
-    return Picks(keys // span, keys % span, counts, wanted / sizes)
+    return Picks(keys // span, keys % span, counts, whole / sizes)
 
 
 def _by_page(picks: Picks, page_of_row: Ints) -> Picks:

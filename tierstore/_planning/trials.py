@@ -10,12 +10,13 @@ import numpy as np
 from tierstore._base.errors import CapacityError
 from tierstore._base.sizes import GIB, format_size
 from tierstore._planning.contenders import Contender
-from tierstore._planning.inputs import Progress
 from tierstore._planning.passes import check_dry_fits, run_pass
-from tierstore._planning.results import PYTHON_ONLY, Half, Modelled, Timeline
+from tierstore._planning.plain import PYTHON_ONLY
+from tierstore._planning.results import Half, Modelled, Timeline
 from tierstore._planning.scenario import Scenario
 from tierstore._planning.search import Candidate, Family, survey
-from tierstore._planning.steps import Ints, Picks, Reads, read_epochs
+from tierstore._planning.settings import Progress
+from tierstore._planning.steps import EpochReads, Ints, Picks, read_epochs
 from tierstore.traces import Trace
 
 MAX_KEPT_BYTES = GIB
@@ -61,11 +62,6 @@ class Trial:
     cost: float | None = None
     timeline: Timeline = field(repr=False, metadata=PYTHON_ONLY)
     _halves: tuple[Half, ...] = field(repr=False, metadata=PYTHON_ONLY)
-
-    @property
-    def highest_latency_ns(self) -> float:
-        """The modelled latency of the slowest tier that served lookups."""
-        return highest_latency_ns(self)
 
 
 def highest_latency_ns(outcome: Trial | Half) -> float:
@@ -144,10 +140,8 @@ def fits(scenario: Scenario, candidate: Candidate) -> bool:
     if None in (others := scenario.capacities_bytes[1:]):
         return True
     sizes = [candidate.dram_bytes, *filter(None, others)]
-    shapes = scenario.shapes.values()
-    spare_bytes = len(sizes) * max(shape.page_bytes for shape in shapes)
-    paged_bytes = sum(shape.pages * shape.page_bytes for shape in shapes)
-    return max(sizes) >= scenario.total_bytes or sum(sizes) >= paged_bytes + spare_bytes
+    spare_bytes = len(sizes) * max(shape.page_bytes for shape in scenario.shapes.values())
+    return max(sizes) >= scenario.total_bytes or sum(sizes) >= scenario.paged_bytes + spare_bytes
 
 
 @dataclass(frozen=True)
@@ -159,7 +153,9 @@ class _Task:
     candidates: Sequence[Candidate]
 
     def run(
-        self, epochs: Iterable[Reads], on_samples: Callable[[int], object] = lambda samples: None
+        self,
+        epochs: Iterable[EpochReads],
+        on_samples: Callable[[int], object] = lambda samples: None,
     ) -> list[Trial]:
         sized = [
             dataclasses.replace(self.contenders[c.family.policy], dram_bytes=c.dram_bytes)
@@ -169,21 +165,21 @@ class _Task:
         return [
             Trial(
                 policy=result.policy,
-                page_rows=candidate.family.page_rows,
-                dram_bytes=candidate.dram_bytes,
-                metadata_bytes=(metadata := self.scenario.metadata_bytes(candidate.dram_bytes)),
-                total_dram_bytes=candidate.dram_bytes + metadata,
+                page_rows=family.page_rows,
+                dram_bytes=dram_bytes,
+                metadata_bytes=(metadata := self.scenario.with_dram(dram_bytes).metadata_bytes),
+                total_dram_bytes=dram_bytes + metadata,
                 lookup_share=result.lookup_share,
                 bytes_moved=result.bytes_moved,
                 modelled=result.modelled,
                 timeline=result.timeline,
                 _halves=result._halves,
             )
-            for candidate, result in zip(self.candidates, results, strict=True)
+            for (family, dram_bytes), result in zip(self.candidates, results, strict=True)
         ]
 
 
-def _keep(epochs: Iterable[Reads]) -> list[Reads] | None:
+def _keep(epochs: Iterable[EpochReads]) -> list[EpochReads] | None:
     """Return the epochs in the narrowest integers that do, or None if they pass the limit."""
     kept, size_bytes = [], 0
     for reads in epochs:

@@ -8,12 +8,13 @@ from tierstore._planning.reports.document import (
     Chart,
     Document,
     Grid,
-    Section,
+    ReportSection,
     Series,
     counted,
+    list_settings,
     percent,
+    trace_line,
 )
-from tierstore._planning.reports.parts import list_settings, trace_line
 
 _SHOWN_SHARES = (0.01, 0.05, 0.2, 0.5)
 _CONCLUDING_SHARE = 0.05
@@ -43,10 +44,10 @@ def describe(analysis: Analysis) -> Document:
     )
 
 
-def _whole_model(analysis: Analysis) -> Section:
+def _whole_model(analysis: Analysis) -> ReportSection:
     curves = analysis.hit_curves
     names = [f"{curve.page_rows}-row pages" for curve in curves]
-    return Section(
+    return ReportSection(
         heading="Lookups served from DRAM, all tables together",
         grid=Grid(
             ["page\nrows", *_share_headers()],
@@ -69,7 +70,7 @@ def _whole_model(analysis: Analysis) -> Section:
     )
 
 
-def _tables(tables: Sequence[TableAnalysis]) -> Section:
+def _tables(tables: Sequence[TableAnalysis]) -> ReportSection:
     headers = ["table", "rows", "size", "lookups", "rows\nread", "bag\nmean", "bag\np99"]
     headers += ["top\n1%", "top\n10%", "Zipf", "drift"]
     rows = [
@@ -95,13 +96,13 @@ def _tables(tables: Sequence[TableAnalysis]) -> Section:
     ]
     if not all(table.rows_declared for table in tables):
         notes.append("A plus marks a lower bound: the table's true size was not declared.")
-    return Section(heading="Tables", grid=Grid(headers, rows), notes=notes)
+    return ReportSection(heading="Tables", grid=Grid(headers, rows), notes=notes)
 
 
-def _each_table(tables: Sequence[TableAnalysis]) -> Section:
+def _each_table(tables: Sequence[TableAnalysis]) -> ReportSection:
     busiest = sorted(tables, key=lambda table: -table.lookups)[:_MOST_CHARTED_TABLES]
     curves = {table.name: table.hit_curves[0] for table in busiest}
-    return Section(
+    return ReportSection(
         heading="Lookups served from DRAM, each table alone",
         grid=Grid(
             ["table", "page\nrows", *_share_headers()],

@@ -2,31 +2,27 @@
 
 from tierstore._base.sizes import format_size
 from tierstore._planning.choices import Choice
-from tierstore._planning.planner import Plan
+from tierstore._planning.plan import Plan
 from tierstore._planning.reports.document import (
     Chart,
     Document,
     Grid,
-    Section,
+    ReportSection,
     Series,
     compact,
     counted,
-    milliseconds,
-    percent,
-)
-from tierstore._planning.reports.parts import (
     fullest,
     list_settings,
     load_line,
+    milliseconds,
     model_line,
+    percent,
     throughput_chart,
     timeline_charts,
     trace_line,
     trial_label,
 )
-from tierstore._planning.scenario import FLASH_NAMES
-from tierstore._planning.store_call import exact_size
-from tierstore._planning.trials import Trial
+from tierstore._planning.trials import Trial, highest_latency_ns
 
 _SPOKEN = {"dram": "DRAM", "cxl": "CXL memory"}
 # Another machine is pointed out if it would save this much of the recommended one's cost.
@@ -36,7 +32,7 @@ _LEAST_SAVING = 0.1
 def describe(plan: Plan) -> Document:
     """Return what `plan` recommends, and the trials that bear it out."""
     choice = plan.choices[1]
-    sections = [_side_by_side(plan), *_to_paste(plan, choice), _evidence(plan, choice)]
+    sections = [_side_by_side(plan), *_to_paste(plan), _evidence(plan, choice)]
     return Document(
         title="tierstore plan",
         conclusion=_conclusion(plan, choice),
@@ -48,7 +44,7 @@ def describe(plan: Plan) -> Document:
             model_line(plan.settings),
         ],
         warnings=plan.warnings,
-        sections=[*sections, Section(heading="Plots", charts=_charts(plan, choice))],
+        sections=[*sections, ReportSection(heading="Plots", charts=_charts(plan, choice))],
         settings=list_settings(plan.settings),
     )
 
@@ -152,7 +148,7 @@ def _target_line(plan: Plan) -> str:
     return line
 
 
-def _side_by_side(plan: Plan) -> Section:
+def _side_by_side(plan: Plan) -> ReportSection:
     priced = plan.settings["prices"] is not None
     headers = ["", "total\nDRAM", "slower\ntier", *(["cost"] if priced else []), "cost vs\nDRAM"]
     limited = plan.target.max_request_ms is not None
@@ -190,21 +186,16 @@ def _side_by_side(plan: Plan) -> Section:
         notes.append(f"Assumed prices, as shares of DRAM's: {shares}. --price sets them.")
     limit_ms, grid = plan.target.max_request_ms, Grid(headers, rows)
     charts = [] if limit_ms is None else [_latency_chart(plan, plan.choices[1], limit_ms)]
-    return Section(heading="What to buy (modelled)", grid=grid, charts=charts, notes=notes)
+    return ReportSection(heading="What to buy (modelled)", grid=grid, charts=charts, notes=notes)
 
 
 def _money(cost: float) -> str:
     return f"{cost:,.{2 if cost >= 1 else 4}f}"
 
 
-def _to_paste(plan: Plan, choice: Choice) -> list[Section]:
-    if (chosen := plan.recommendation) is None:
+def _to_paste(plan: Plan) -> list[ReportSection]:
+    if plan.recommendation is None:
         return []
-    flags = f"--policy {chosen.policy} --dram {exact_size(chosen.dram_bytes)}"
-    if chosen.page_rows is not None:
-        flags += f" --page-rows {chosen.page_rows}"
-    if list(choice.tier_bytes)[1:] in ([name] for name in FLASH_NAMES):
-        flags += f" --tier {list(choice.tier_bytes)[1]}=100%"
     notes = ["weights maps each table to its array. Add any mode, padding_idx or keys that it has."]
     if "nodes[" in (plan.store_call or ""):
         notes[0] += (
@@ -213,21 +204,30 @@ def _to_paste(plan: Plan, choice: Choice) -> list[Section]:
         )
     if not plan.dram_alone:
         notes.append(
-            f"To check it, run tierstore replay with {flags} and the same flags for the trace, the "
-            "load, the machine and this policy."
+            f"To check it, run tierstore replay with {plan._replay_flags} and the same flags for "
+            "the trace, the load, the machine and this policy."
         )
     if not plan.dram_alone and (batch := plan.settings["batch"]):
         notes.append(
             f"The replays moved pages every {counted(batch, 'sample')}. If a store serves many "
             "more in one interval_seconds, plan again with a larger --batch."
         )
+    shared = (
+        "model.tierstore is what store.save writes; it keeps the row formats and page sizes. "
+        "share takes no options for the policy and no migration budget."
+    )
+    if "NODE" in (plan.share_command or ""):
+        shared += " Put the tier's NUMA node in place of NODE."
     return [
-        Section(heading="The store, for a PyTorch model", code=plan.torch_call),
-        Section(heading="The store, for arrays", code=plan.store_call, notes=notes),
+        ReportSection(heading="The store, for a PyTorch model", code=plan.torch_call),
+        ReportSection(heading="The store, for arrays", code=plan.store_call, notes=notes),
+        ReportSection(
+            heading="The store, for several processes", code=plan.share_command, notes=[shared]
+        ),
     ]
 
 
-def _evidence(plan: Plan, choice: Choice) -> Section:
+def _evidence(plan: Plan, choice: Choice) -> ReportSection:
     shown, first = choice.setting, next(iter(choice.tier_bytes))
     labelled = [(_role(plan), shown)]
     if plan.fifth_less is not None:
@@ -245,12 +245,12 @@ def _evidence(plan: Plan, choice: Choice) -> Section:
             percent(trial.lookup_share[first]),
             milliseconds(trial.modelled.request_latency_ms.p99),
             percent(trial.modelled.relative_to_all_dram),
-            f"{trial.highest_latency_ns:,.0f}",
+            f"{highest_latency_ns(trial):,.0f}",
             "yes" if trial.reached else "no",
         ]
         for label, trial in labelled
     ]
-    return Section(
+    return ReportSection(
         heading=f"Settings {_name(choice)}, from {counted(len(plan.trials), 'dry replay')}",
         grid=Grid(headers, rows, text_columns=2),
         notes=["A size is recommended only if every larger size of it also reached the target."],
@@ -277,7 +277,8 @@ def _rivals(choice: Choice) -> list[Trial]:
 
 def _charts(plan: Plan, choice: Choice) -> list[Chart]:
     shown, share = choice.setting, choice.target.relative_to_all_dram
-    level = ("target" if share else "all DRAM"), (share or 1) * plan.all_dram_lookups_per_second
+    all_dram = plan.choices[0].setting.modelled.lookups_per_second
+    level = ("target" if share else "all DRAM"), (share or 1) * all_dram
     point = (_role(plan), shown) if choice.reached else None
     return [
         throughput_chart(plan.trials, plan.settings, plan.trace, level, point),

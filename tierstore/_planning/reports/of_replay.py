@@ -1,21 +1,19 @@
 """The report of `replay`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from tierstore._base.sizes import format_size
 from tierstore._planning.reports.document import (
     Document,
     Grid,
-    Section,
+    ReportSection,
     compact,
     counted,
-    milliseconds,
-    percent,
-)
-from tierstore._planning.reports.parts import (
     list_settings,
     load_line,
+    milliseconds,
     model_line,
+    percent,
     throughput_chart,
     timeline_charts,
     trace_line,
@@ -26,14 +24,8 @@ from tierstore._planning.trials import Trial
 _TIE = 0.005
 
 
-def describe(
-    replay: Replay, sweep: Sequence[Trial] = (), timings: Mapping[str, float] | None = None
-) -> Document:
-    """Return how the policies compare.
-
-    `sweep` holds the same policies at other sizes of DRAM, and `timings` the ns a lookup of a
-    store and of its baselines.
-    """
+def describe(replay: Replay, sweep: Sequence[Trial] = ()) -> Document:
+    """Return how the policies compare. `sweep` holds them at other sizes of DRAM."""
     settings, first = replay.settings, replay.tiers[0]
     # Of policies that tie, the one that moves least is the better.
     best = max(
@@ -70,8 +62,7 @@ def describe(
         sections=[
             _comparison(replay),
             _requests(replay),
-            *([_timings(timings)] if timings else []),
-            Section(heading="Plots", charts=charts, notes=notes),
+            ReportSection(heading="Plots", charts=charts, notes=notes),
         ],
         settings=list_settings(settings),
     )
@@ -86,7 +77,7 @@ def _standing(best: PolicyResult, results: Sequence[PolicyResult]) -> str:
     return "is fastest: it " if others else ""
 
 
-def _comparison(replay: Replay) -> Section:
+def _comparison(replay: Replay) -> ReportSection:
     tiers = [tier.name for tier in replay.tiers]
     headers = ["policy", *(f"from\n{tier}" for tier in tiers), "rows\nmoved"]
     headers += ["modelled\nlookups/s", "vs all\nDRAM", f"modelled ns\n{'/'.join(tiers)}"]
@@ -97,7 +88,7 @@ def _comparison(replay: Replay) -> Section:
             "Measured: the kernel on one thread of this machine, every tier in ordinary memory "
             "and every id sampled."
         )
-    return Section(
+    return ReportSection(
         heading=f"After the warm-up: {counted(replay.results[0].lookups, 'lookup')}",
         grid=Grid(headers, [_row(result) for result in replay.results]),
         notes=notes,
@@ -121,7 +112,7 @@ def _times(ratio: float) -> str:
     return f"{ratio:.2f}" if ratio >= 0.1 else f"{ratio:.2g}"
 
 
-def _requests(replay: Replay) -> Section:
+def _requests(replay: Replay) -> ReportSection:
     tiers = [tier.name for tier in replay.tiers]
     headers = ["policy", "p50\nms", "p99\nms", "holds\nsamples/s"]
     headers += [*(f"{part}\nbusy" for part in (*tiers, "cores"))]
@@ -138,14 +129,4 @@ def _requests(replay: Replay) -> Section:
     ]
     idle = replay.settings["samples_per_second"] is None
     notes = ["Busy: at the highest load that the machine holds."] if idle else []
-    return Section(heading="Requests, modelled", grid=Grid(headers, rows), notes=notes)
-
-
-def _timings(timings: Mapping[str, float]) -> Section:
-    *_, baseline_ns = timings.values()
-    rows = [[name, f"{ns:.1f}", f"{baseline_ns / ns:.2f}x"] for name, ns in timings.items()]
-    return Section(
-        heading="Pooling, measured on this machine",
-        grid=Grid(["", "ns/lookup", "speed"], rows),
-        notes=["One thread, the same ids, medians of turns. Both tiers are ordinary memory."],
-    )
+    return ReportSection(heading="Requests, modelled", grid=Grid(headers, rows), notes=notes)

@@ -1,13 +1,48 @@
 """Writes a `Document` as one HTML page that needs no other file, no script and no network."""
 
 import base64
+import io
+import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jinja2
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MultipleLocator, NullFormatter
 
 from tierstore._base.files import explained, replacing
-from tierstore._planning.reports.document import Document, Grid, printable
-from tierstore._planning.reports.plots import Painter
+from tierstore._base.sizes import format_size, next_power_of_two
+from tierstore._planning.plain import printable
+from tierstore._planning.reports.document import Chart, Document, Grid, Unit, compact, milliseconds
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555")
+_DASHES = ("-", "--", ":", "-.")
+_LONGEST_LABEL = 40
+
+
+_FORMATS: dict[Unit, Callable[[float], str]] = {
+    "count": compact,
+    "rate": compact,
+    "share": lambda share: f"{share * 100:g}%",
+    "bytes": format_size,
+    "ms": milliseconds,
+}
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a table may be named $x$
+    "text.usetex": False,
+    "svg.fonttype": "none",  # the browser has glyphs for names that Matplotlib's font lacks
+    "svg.hashsalt": "tierstore",  # the same result gives the same file
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#e6e6e6",
+    "legend.frameon": False,
+}
 
 
 def write_page(document: Document, path: Path) -> None:
@@ -28,3 +63,86 @@ def write_page(document: Document, path: Path) -> None:
     )
     with explained(f"cannot write {path}"), replacing(str(path)) as file:
         file.write(page.encode())
+
+
+class Painter:
+    """Draws the charts of one report, keeping each name's colour from chart to chart."""
+
+    def __init__(self) -> None:
+        self._styles: dict[str, int] = {}
+
+    def draw(self, chart: Chart, image_format: str = "svg") -> bytes:
+        """Return the chart as the content of an ``svg`` or ``png`` file."""
+        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from")
+            figure = Figure(figsize=(8.6, 3.7), layout="constrained")
+            axes = figure.add_subplot()
+            self._draw_series(axes, chart)
+            _draw_marks(axes, chart)
+            _draw_axes(axes, chart)
+            image = io.BytesIO()
+            figure.savefig(image, format=image_format, dpi=110, metadata={"Date": None})
+        return image.getvalue()
+
+    def _draw_series(self, axes: Axes, chart: Chart) -> None:
+        for series in chart.series:
+            dash, colour = divmod(
+                self._styles.setdefault(series.name, len(self._styles)), len(_COLOURS)
+            )
+            axes.plot(
+                series.x,
+                series.y,
+                label=_label(series.name),
+                color=_COLOURS[colour],
+                linestyle=_DASHES[dash % len(_DASHES)],
+                linewidth=1.6,
+                marker="o" if chart.markers or len(series.x) == 1 else None,
+                markersize=3.5,
+            )
+
+
+def _draw_marks(axes: Axes, chart: Chart) -> None:
+    if chart.level is not None:
+        name, y = chart.level
+        axes.axhline(y, color="#333333", linestyle="--", linewidth=1, label=_label(name))
+    if chart.point is not None:
+        name, x, y = chart.point
+        axes.plot(x, y, "o", color="#111111", fillstyle="none", markersize=11, label=_label(name))
+    if chart.shade is not None and chart.shade[1] > 0:
+        axes.axvspan(0, chart.shade[1], color="#00000012", linewidth=0, label=chart.shade[0])
+
+
+def _draw_axes(axes: Axes, chart: Chart) -> None:
+    axes.set_title(printable(chart.title), loc="left", fontsize=11, fontweight="bold")
+    axes.set_xlabel(printable(chart.x_label))
+    axes.set_ylabel(printable(chart.y_label))
+    if chart.log_x:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    else:
+        axes.set_xlim(left=0)
+    top = 1.02 if chart.y_unit == "share" else max(axes.get_ylim()[1] * 1.04, 1)
+    if chart.y_unit == "ms":  # an overloaded machine is thousands of times slower
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if top < 100 else (1,)))
+    else:
+        axes.set_ylim(0, top)
+    if chart.y_unit == "bytes":
+        axes.yaxis.set_major_locator(MultipleLocator(next_power_of_two(int(top / 8))))
+    for axis, unit in ((axes.xaxis, chart.x_unit), (axes.yaxis, chart.y_unit)):
+        axis.set_major_formatter(_formatter(unit))
+        axis.set_minor_formatter(NullFormatter())
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
+
+
+def _formatter(unit: Unit) -> FuncFormatter:
+    return FuncFormatter(lambda value, _: _FORMATS[unit](value))
+
+
+def _label(name: str) -> str:
+    text = printable(name)
+    if len(text) > _LONGEST_LABEL:
+        text = text[: _LONGEST_LABEL - 3] + "..."
+    # Matplotlib leaves a label that starts with an underscore out of the legend.
+    return " " + text if text.startswith("_") else text

@@ -3,29 +3,27 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
-from tierstore._planning.cautions import cautions, reasons_it_is_short
-from tierstore._planning.choices import Choice, Sizer, base_of, machines, with_slower
-from tierstore._planning.contenders import Contender, Options, name_contenders
-from tierstore._planning.inputs import (
+from tierstore._base.sizes import format_size
+from tierstore._planning.choices import Choice, Prices, Sizer, Target, base_of, machines
+from tierstore._planning.contenders import Contender, Options, name_contenders, shown_settings
+from tierstore._planning.passes import check_dry_fits
+from tierstore._planning.plain import PYTHON_ONLY
+from tierstore._planning.results import Printable, TraceSummary
+from tierstore._planning.scenario import Scenario, given_tiers, profile_of
+from tierstore._planning.search import four_fifths
+from tierstore._planning.settings import (
     Progress,
+    Settings,
     TraceSource,
     as_list,
-    as_mapping,
     as_trace,
     check_progress,
 )
-from tierstore._planning.passes import check_dry_fits
-from tierstore._planning.prices import Prices
-from tierstore._planning.results import Printable, TraceSummary
-from tierstore._planning.scenario import Scenario, machine_of
-from tierstore._planning.search import four_fifths
-from tierstore._planning.settings import Settings, also_takes, parameters
-from tierstore._planning.store_call import store_call, torch_call
-from tierstore._planning.targets import Target
+from tierstore._planning.snippets import replay_flags, share_command, store_call, torch_call
 from tierstore._planning.trials import Runner, Scenarios, Trial
 from tierstore.traces import Trace
 
@@ -34,6 +32,15 @@ DEFAULT_PAGE_SIZES = (None, 1, 8, 64)
 
 # A machine that is shown only for comparison is tried with this alone, which halves its cost.
 _COMPARED_POLICY = Contender("frequency", "frequency", {})
+
+_LEAST_EPOCHS = 20
+_LEAST_READS_PER_ROW = 3
+_LEAST_WARMUP_READS_PER_PAGE = 2
+# A first half that needs this many times the second's DRAM was still learning.
+_LARGEST_FALL = 1.4
+# In skewed traffic, only about this share of the rows seen has been read often enough to rank.
+# A larger DRAM is then filled by chance, which matters if first reads are most of the misses.
+_RANKED_SHARE, _NEW_SHARE, _LEAST_MISS_SHARE = 1 / 3, 0.8, 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,16 +65,14 @@ class Plan(Printable):
         The recommendation with a fifth less DRAM, or None if it has none to lose.
     store_call, torch_call
         Python source that builds the recommended store, from arrays or from a torch model.
-    all_dram_cost
-        The price of the rows in the first tier alone, or None without prices.
+    share_command
+        The ``tierstore share`` line that serves a save from that store.
     trials
         Every setting of the recommended machine that was replayed.
     """
 
     trace: TraceSummary
     target: Target
-    all_dram_lookups_per_second: float
-    all_dram_cost: float | None
     recommendation: Trial | None
     dram_alone: bool
     too_short: bool
@@ -76,10 +81,11 @@ class Plan(Printable):
     fifth_less: Trial | None
     store_call: str | None
     torch_call: str | None
+    share_command: str | None
     trials: tuple[Trial, ...]
+    _replay_flags: str = field(repr=False, metadata=PYTHON_ONLY)
 
 
-@also_takes(parameters(), but="dram")
 def plan(
     trace: TraceSource,
     *,
@@ -124,14 +130,14 @@ def plan(
     progress
         Called with the work done and its total, which grows as the search narrows.
     """
-    given, progress = Settings.given(settings), check_progress(progress)
+    given, progress = Settings.from_keywords(settings), check_progress(progress)
     asked = Target.checked(target, max_request_ms, max_latency_ns)
     if executor is not None and not isinstance(executor, Executor):
         raise InvalidTypeError(f"executor must be a concurrent.futures.Executor, not {executor!r}")
     contenders = servable_contenders(policies, options)
     trace = as_trace(trace, given.seed)
     own = _scenarios(trace, given, page_rows)
-    offered = machines(own, machine_of(given))
+    offered = machines(own, profile_of(given))
     price_list = Prices(prices, [base_of(machine) for machine in offered])
     rivals = [i for i, machine in enumerate(offered) if price_list.cover(base_of(machine))] or [0]
 
@@ -147,26 +153,22 @@ def plan(
     fitted = {contender.name: contender.fitted_to(scenario.profile) for contender in contenders}
     is_dearer = chosen.total_dram_bytes >= scenario.total_bytes or (choice.relative_cost or 0) >= 1
     dram_alone = choice.reached and alone.reached and is_dearer
-    built = with_slower(base_of(own)) if dram_alone else scenario
-    source = built, fitted[chosen.policy], chosen.dram_bytes
-    short = reasons_it_is_short(trace, scenario, choice)
+    built = base_of(own).with_slower() if dram_alone else scenario.with_dram(chosen.dram_bytes)
+    source = built, fitted[chosen.policy]
+    short = _reasons_it_is_short(trace, scenario, choice)
     needs = choice.halves_dram_bytes and (*choice.halves_dram_bytes, chosen.total_dram_bytes)
     return Plan(
         settings={
-            "policies": list(fitted),
-            "options": {name: contender.resolved_options() for name, contender in fitted.items()},
-            **scenario.settings,
+            **shown_settings(trace, scenario, list(fitted.values())),
             "tiers": dict(zip(scenario.tier_names[1:], scenario.capacities_bytes[1:], strict=True)),
             "page_rows": list(own),
             "prices": price_list.given,
             "assumed_price_shares": price_list.assumed,
             "default_target": asked.is_open,
         },
-        warnings=(*base_of(own).warnings, *price_list.warnings, *cautions(choice, short)),
+        warnings=(*base_of(own).warnings, *price_list.warnings, *_cautions(choice, short)),
         trace=TraceSummary.of(trace),
         target=choice.target,
-        all_dram_lookups_per_second=alone.setting.modelled.lookups_per_second,
-        all_dram_cost=alone.cost,
         recommendation=chosen if choice.reached else None,
         dram_alone=dram_alone,
         too_short=bool(short),
@@ -175,20 +177,22 @@ def plan(
         fifth_less=_fifth_less(choice),
         store_call=store_call(*source) if choice.reached else None,
         torch_call=torch_call(*source) if choice.reached else None,
+        share_command=share_command(*source) if choice.reached else None,
         trials=choice.trials,
+        _replay_flags=replay_flags(*source),
     )
 
 
 def _scenarios(trace: Trace, given: Settings, page_rows: int | Sequence[int] | None) -> Scenarios:
     """Return the user's machine at each page size that differs from those before it."""
-    if given.dram is not None or "dram" in as_mapping("tiers", given.tiers):
+    if given.dram is not None or given_tiers(given)[0].get("dram") is not None:
         raise InvalidValueError("plan finds the size of DRAM, so it takes no size for DRAM itself")
     scenarios: dict[int | None, Scenario] = {}
     for size in DEFAULT_PAGE_SIZES if page_rows is None else as_list("page_rows", page_rows):
         scenario = Scenario.of(trace, dataclasses.replace(given, dram="100%", page_rows=size))
         check_dry_fits(scenario, 1)
         if all(scenario.shapes != other.shapes for other in scenarios.values()):
-            scenarios[scenario.settings["page_rows"]] = scenario
+            scenarios[size and int(size)] = scenario
     if len(scenario.tier_names) == 1:
         raise InvalidValueError(
             "plan finds the size of DRAM, so it needs a slower tier: use a profile that has one, "
@@ -199,8 +203,8 @@ def _scenarios(trace: Trace, given: Settings, page_rows: int | Sequence[int] | N
 
 def _fifth_less(choice: Choice) -> Trial | None:
     chosen = choice.setting
-    wanted = chosen.policy, chosen.page_rows, four_fifths(chosen.dram_bytes)
-    found = (t for t in choice.trials if (t.policy, t.page_rows, t.dram_bytes) == wanted)
+    smaller = chosen.policy, chosen.page_rows, four_fifths(chosen.dram_bytes)
+    found = (t for t in choice.trials if (t.policy, t.page_rows, t.dram_bytes) == smaller)
     return next(found, None) if choice.reached and chosen.dram_bytes else None
 
 
@@ -219,3 +223,59 @@ def servable_contenders(policies: str | Sequence[str], options: Options | None) 
                 "compare with it in a replay"
             )
     return contenders
+
+
+def _reasons_it_is_short(trace: Trace, scenario: Scenario, choice: Choice) -> list[str]:
+    """Return why a longer trace of the same traffic may well give another answer."""
+    reasons: list[str] = []
+    setting = choice.setting
+    if choice.reached and setting.dram_bytes == 0:  # there is no placement to learn
+        return reasons
+    if scenario.batch is None:
+        epochs = len(
+            {end for end in (*trace.epochs, trace.samples) if end > scenario.warmup_samples}
+        )
+    else:
+        epochs = len(range(scenario.warmup_samples, trace.samples, scenario.batch))
+    if epochs < _LEAST_EPOCHS:
+        reasons.append(f"the epochs after the warm-up number {epochs}, fewer than {_LEAST_EPOCHS}")
+    if not choice.reached:
+        return reasons
+    if (reads_per_row := trace.lookups / trace.distinct_rows) < _LEAST_READS_PER_ROW:
+        reasons.append(f"it reads each of its rows only {reads_per_row:.1f} times on average")
+    dram_share = setting.dram_bytes / scenario.total_bytes
+    dram_pages = round(dram_share * scenario.page_count)
+    warmup_reads = trace.lookups * scenario.warmup_samples // trace.samples
+    misses = max(1 - setting.lookup_share[scenario.tier_names[0]], _LEAST_MISS_SHARE)
+    if dram_pages > _RANKED_SHARE * trace.distinct_rows and 1 / reads_per_row > _NEW_SHARE * misses:
+        reasons.append(
+            f"DRAM would hold {dram_pages:,} pages, and it reads only {trace.distinct_rows:,} "
+            "rows, many of them too seldom to rank"
+        )
+    elif dram_share < 1 and warmup_reads < _LEAST_WARMUP_READS_PER_PAGE * dram_pages:
+        reasons.append(
+            f"the warm-up has about {warmup_reads:,} lookups to choose {dram_pages:,} pages by"
+        )
+    early, late = choice.halves_dram_bytes or (1, 1)
+    if early > _LARGEST_FALL * late:
+        reasons.append("the DRAM that it needs is still falling at its end")
+    return reasons
+
+
+def _cautions(choice: Choice, reasons: list[str]) -> list[str]:
+    """Return the warnings that go with a plan."""
+    found = []
+    if reasons:
+        found.append(f"The trace is too short to support the answer: {'; '.join(reasons)}.")
+    if choice.halves_dram_bytes is not None:
+        early, late = map(format_size, choice.halves_dram_bytes)
+        found.append(
+            f"The traffic has not settled: after the warm-up, its first half needs {early} of DRAM "
+            f"and its second {late}."
+        )
+    if choice.reached and choice.setting.policy == "static":
+        found.append(
+            "static was placed by the warm-up's counts. A new store has none, and does as well "
+            "only if it is opened from a save that holds learnt heat."
+        )
+    return found
