@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +14,18 @@ from tierstore._engine.answers import (
     check_moves,
     check_start,
     count_by_table_and_tier,
+    count_resident,
     tables_of_sorted,
 )
 from tierstore._engine.counts import PageCounts
-from tierstore._engine.layouts import common_tables
+from tierstore._engine.heat import Heat, heat_by_page, heat_by_table
+from tierstore._engine.layouts import check_page_count, common_tables
 from tierstore._engine.protocol import Epoch, Layout, Moves, Policy
+from tierstore._engine.tracking import UNTRACKED, Tracker
+
+_Result = TypeVar("_Result")
+# Keeps a page that was never read in memory when the policy starts anew, in place of another such.
+_LEAST_HEAT = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,10 +62,7 @@ class LatencySource(Protocol):
 
 
 class Mover(Protocol):
-    """Carries moves out."""
-
-    def place(self, placement: NDArray[np.uint8], resident_pages: NDArray[np.int64]) -> None:
-        """Put every page in its first tier."""
+    """Carries moves out. Their pages have the policy's numbers, which `Engine.pages_of` takes."""
 
     def move(self, moves: CheckedMoves) -> bool:
         """Make the moves, and return whether all are made.
@@ -67,20 +71,28 @@ class Mover(Protocol):
         and the same moves are given again.
         """
 
+    def retrack(self, pages: NDArray[np.int64], lay_out: Callable[[], _Result]) -> _Result:
+        """Call `lay_out`, and keep in memory those of the model's `pages` that it still tracks."""
+
 
 class DryMover:
     """A mover for placements that have no rows behind them."""
-
-    def place(self, placement: NDArray[np.uint8], resident_pages: NDArray[np.int64]) -> None:
-        """Copy nothing."""
 
     def move(self, moves: CheckedMoves) -> bool:
         """Copy nothing."""
         return True
 
+    def retrack(self, pages: NDArray[np.int64], lay_out: Callable[[], _Result]) -> _Result:
+        """Keep nothing."""
+        return lay_out()
+
 
 class Engine:
-    """Runs a policy over a layout and keeps the books. Callers run one epoch at a time."""
+    """Runs a policy over a model's pages, and counts what it does. One epoch runs at a time.
+
+    Over a file there is a `tracker`, and the policy numbers only the tracked pages. Otherwise its
+    numbers are the model's. The first placement is the caller's to carry out.
+    """
 
     def __init__(
         self,
@@ -89,26 +101,50 @@ class Engine:
         mover: Mover,
         latencies: LatencySource,
         budget_bytes: int,
+        *,
+        heat: Heat | None = None,
+        tracker: Tracker | None = None,
     ) -> None:
         self.layout = replace(layout, heat=None)  # it is large, and only for the policy's start
-        self.policy, self.budget_bytes = policy, budget_bytes
+        self.policy, self.budget_bytes, self.tracker = policy, budget_bytes, tracker
         self._mover, self._latencies = mover, latencies
-        self._placement, self.resident_pages = check_start(layout, policy.start(layout))
-        self.placement = _read_only(self._placement)
+        if tracker is None:
+            check_page_count(layout)
+            layout = layout if heat is None else replace(layout, heat=heat_by_page(layout, heat))
+        else:
+            heat = heat if layout.heat is None else heat_by_table(layout, layout.heat)
+            layout = tracker.lay_out(self.layout, heat)
+        self._placement, self._resident = check_start(layout, policy.start(layout))
         self.epochs = 0
         self.policy_errors = 0
         self.latency_ns = np.zeros(layout.tier_count)
         # Like resident_pages, these are [tables, tiers].
-        self.sampled_lookups = np.zeros(self.resident_pages.shape)
-        self.pages_moved_in = np.zeros_like(self.resident_pages)
-        self.pages_moved_out = np.zeros_like(self.resident_pages)
+        self.sampled_lookups = np.zeros(self._resident.shape)
+        self.pages_moved_in = np.zeros_like(self._resident)
+        self.pages_moved_out = np.zeros_like(self._resident)
         self.bytes_moved_in, self.bytes_moved_out = np.zeros((2, layout.tier_count), np.int64)
         self.step_began_at = self.longest_step_seconds = 0.0
         """Of calls of the policy. The first is 0 between them."""
         self._applied, self._steps = Moves(), 0
         self._unfinished: CheckedMoves | None = None
         self._migration_bytes = np.zeros(layout.tier_count, np.int64)
-        mover.place(self.placement, self.resident_pages)
+
+    @property
+    def policy_layout(self) -> Layout:
+        """The pages as the policy numbers them."""
+        return self.layout if self.tracker is None else self.tracker.layout
+
+    @property
+    def placement(self) -> NDArray[np.uint8]:
+        """The tier of each of the policy's pages."""
+        return _read_only(self._placement)
+
+    @property
+    def resident_pages(self) -> NDArray[np.int64]:
+        """``[tables, tiers]``, of all the model's pages."""
+        resident = self._resident.copy()
+        resident[:, -1] += np.diff(self.layout.page_offsets) - resident.sum(axis=1)
+        return resident
 
     @property
     def needs_foresight(self) -> bool:
@@ -117,9 +153,10 @@ class Engine:
 
     @property
     def policy_bytes(self) -> int:
-        """The memory that the policy says it keeps, or 0."""
-        size_bytes = getattr(self.policy, "state_bytes", 0)
-        return int(size_bytes) if isinstance(size_bytes, int | np.integer) else 0
+        """The memory of the placement, the tracker, and what the policy says it keeps."""
+        said = getattr(self.policy, "state_bytes", 0)
+        size_bytes = self._placement.nbytes + (self.tracker.size_bytes if self.tracker else 0)
+        return size_bytes + (int(said) if isinstance(said, int | np.integer) else 0)
 
     @property
     def has_unfinished_moves(self) -> bool:
@@ -135,18 +172,24 @@ class Engine:
         traffic = self.traffic(counts)
         self.sampled_lookups += traffic.lookups
         self.latency_ns = self._latencies.latency_ns(traffic)
-        epoch = self._epoch(traffic, upcoming if self.needs_foresight else None)
+        if self.tracker is not None:
+            counts, renamed = self.tracker.track(counts, self._placement)
+        epoch = self._epoch(counts, traffic, upcoming if self.needs_foresight else None)
         self.epochs, self._steps = self.epochs + 1, self._steps + 1
         self._applied, self._migration_bytes = Moves(), np.zeros_like(self._migration_bytes)
         try:
+            if self.tracker is not None:
+                self._forget(renamed)
             answer = self.ask(self.policy.step, epoch)
             moves = check_moves(
-                self.layout, self._placement, self.resident_pages, self.budget_bytes, answer
+                self.policy_layout, self._placement, self._resident, self.budget_bytes, answer
             )
         except BaseException:
             self.policy_errors += 1
             raise
         self._begin_moves(moves)
+        if self.tracker and not self._unfinished and self.tracker.is_crowded(self._resident):
+            self.restart(self.layout, self.policy, self.table_heat(or_tiers=True, in_memory=True))
         return EpochReport(traffic, self.latency_ns, moves)
 
     def finish_moves(self) -> bool:
@@ -162,7 +205,7 @@ class Engine:
         """Return some of the moves that were begun."""
         pages, tables = moves.pages[is_kept], moves.tables[is_kept]
         sources, targets = moves.sources[is_kept], moves.targets[is_kept]
-        resident = self.resident_pages + count_by_table_and_tier(self.layout, tables, targets)
+        resident = self._resident + count_by_table_and_tier(self.layout, tables, targets)
         resident -= count_by_table_and_tier(self.layout, tables, sources)
         return CheckedMoves(pages, tables, sources, targets, resident)
 
@@ -170,14 +213,18 @@ class Engine:
         """Forget the moves that were begun, of which the mover has `made` only a part."""
         self._record(made)
 
-    def restart(self, layout: Layout, policy: Policy) -> None:
-        """Start a policy anew on the same pages, and begin to move them to where it puts them."""
+    def restart(self, layout: Layout, policy: Policy, heat: Heat | None) -> None:
+        """Start a policy anew on the same model, and begin to move pages to where it puts them."""
         assert self._unfinished is None
-        placement, resident_pages = check_start(layout, self.ask(policy.start, layout))
+        if self.tracker is not None:
+            shown = self._retrack(self.tracker, layout, heat)
+        else:
+            shown = layout if heat is None else replace(layout, heat=heat_by_page(layout, heat))
+        placement, resident_pages = check_start(shown, self.ask(policy.start, shown))
         pages = np.flatnonzero(placement != self._placement)
-        tables, sources = tables_of_sorted(layout, pages), self._placement[pages]
+        tables, sources = tables_of_sorted(shown, pages), self._placement[pages]
         self._begin_moves(CheckedMoves(pages, tables, sources, placement[pages], resident_pages))
-        self.layout, self.policy, self._steps = replace(layout, heat=None), policy, 0
+        self.layout, self.policy, self._steps = layout, policy, 0
 
     def inherit(self, earlier: "Engine") -> None:
         """Count on from another engine, by table name."""
@@ -190,24 +237,50 @@ class Engine:
         self.pages_moved_out[ours] += earlier.pages_moved_out[theirs]
 
     def heat(self) -> NDArray[Any] | None:
-        """Return the policy's heat for each page, if it keeps any."""
-        method = getattr(self.policy, "heat", None)
+        """Return the policy's heat for each of its pages, if it keeps any."""
+        method, count = getattr(self.policy, "heat", None), len(self._placement)
         if not callable(method) or (answer := self.ask(method)) is None:
             return None
         heat = np.asarray(answer)
-        if heat.shape != (self.layout.page_count,) or heat.dtype.kind not in "fiu":
+        if heat.shape != (count,) or heat.dtype.kind not in "fiu":
             raise PolicyError(
-                f"heat() must return {self.layout.page_count} numbers, one for each page, "
+                f"heat() must return {count} numbers, one for each page, "
                 f"not {heat.dtype} of shape {heat.shape}"
             )
         return heat
 
+    def table_heat(self, *, or_tiers: bool = False, in_memory: bool = False) -> Heat | None:
+        """Return a copy of `heat`, or with `or_tiers`, if it has none, `tier_heat`.
+
+        With `in_memory`, a table that is not tracked whole lists only its pages in memory.
+        """
+        if (values := self.heat()) is None:
+            return self.tier_heat() if or_tiers else None
+        return self._by_table(values, in_memory)
+
+    def tier_heat(self) -> Heat:
+        """Return heat by which the pages in faster tiers are the hotter."""
+        return self._by_table((self.layout.tier_count - 1 - self._placement).astype(np.float32))
+
+    def forget(self, pages: NDArray[np.int64]) -> bool:
+        """Tell the policy of the model's ascending pages that are empty. Returns if it listens."""
+        numbers = self._numbers_of(pages)
+        return self._forget(np.sort(numbers[numbers != UNTRACKED]))
+
+    def pages_of(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return the model's page for each of the policy's ascending numbers."""
+        return numbers if self.tracker is None else self.tracker.pages_of(numbers)
+
+    def tiers_of(self, pages: NDArray[np.int64]) -> NDArray[np.uint8]:
+        """Return the tier of each of the model's ascending pages."""
+        tiers = self._placement.take(numbers := self._numbers_of(pages))
+        if self.tracker is not None:
+            tiers[numbers == UNTRACKED] = self.layout.tier_count - 1
+        return tiers
+
     def traffic(self, counts: PageCounts) -> Traffic:
         """Return what the tiers carry if these pages are read where they are now."""
-        tables, tiers = (
-            tables_of_sorted(self.layout, counts.pages),
-            self._placement.take(counts.pages),
-        )
+        tables, tiers = tables_of_sorted(self.layout, counts.pages), self.tiers_of(counts.pages)
         sampled = count_by_table_and_tier(self.layout, tables, tiers, counts.counts)
         lookups = sampled / (counts.sample_rate or 1.0)
         read_bytes = self.layout.row_bytes @ lookups
@@ -222,17 +295,52 @@ class Engine:
             self.step_began_at = 0.0
             self.longest_step_seconds = max(self.longest_step_seconds, time.monotonic() - began_at)
 
-    def _epoch(self, traffic: Traffic, upcoming: PageCounts | None) -> Epoch:
-        used_bytes = self.layout.page_bytes @ self.resident_pages
+    def _numbers_of(self, pages: NDArray[np.int64]) -> NDArray[np.int64]:
+        return pages if self.tracker is None else self.tracker.numbers_of(pages)
+
+    def _forget(self, numbers: NDArray[np.int64]) -> bool:
+        if not callable(forget := getattr(self.policy, "forget", None)):
+            return False
+        if len(numbers):
+            self.ask(forget, numbers)
+        return True
+
+    def _by_table(self, values: NDArray[Any], in_memory: bool = False) -> Heat:
+        if self.tracker is None:
+            return heat_by_table(self.layout, values.copy())
+        is_listed = self._placement < self.layout.tier_count - 1
+        if not in_memory:
+            is_listed |= values != 0
+        elif values.dtype.kind == "f":
+            values = np.where(is_listed & (values == 0), values.dtype.type(_LEAST_HEAT), values)
+        return self.tracker.heat_by_table(values, is_listed)
+
+    def _retrack(self, tracker: Tracker, layout: Layout, heat: Heat | None) -> Layout:
+        """Choose the tracked pages anew. A page in memory that is not among them leaves it."""
+        last = layout.tier_count - 1
+        pages = np.sort(tracker.pages_of(np.flatnonzero(self._placement != last)))
+        tiers, before = self.tiers_of(pages), self.resident_pages
+        try:
+            return self._mover.retrack(pages, lambda: tracker.lay_out(layout, heat))
+        finally:
+            numbers = tracker.numbers_of(pages)
+            self._placement = np.full(tracker.layout.page_count, last, np.uint8)
+            self._placement[numbers[numbers != UNTRACKED]] = tiers[numbers != UNTRACKED]
+            self._resident = count_resident(tracker.layout, self._placement)
+            change = self.resident_pages - before
+            self._count_moves(np.maximum(change, 0), np.maximum(-change, 0))
+
+    def _epoch(self, counts: PageCounts, traffic: Traffic, upcoming: PageCounts | None) -> Epoch:
+        layout = self.policy_layout
         return Epoch(
             index=self._steps,
-            lookups=traffic.counts.lookups,
-            sample_rate=traffic.counts.sample_rate,
-            pages=_read_only(traffic.counts.pages),
-            counts=_read_only(traffic.counts.counts),
+            lookups=counts.lookups,
+            sample_rate=counts.sample_rate,
+            pages=_read_only(counts.pages),
+            counts=_read_only(counts.counts),
             placement=self.placement,
             applied=self._applied if self._steps else Moves(),
-            free_bytes=_read_only(self.layout.capacity_bytes - used_bytes),
+            free_bytes=_read_only(layout.capacity_bytes - layout.page_bytes @ self._resident),
             traffic_bytes=_read_only(traffic.read_bytes),
             latency_ns=_read_only(self.latency_ns),
             budget_bytes=self.budget_bytes,
@@ -250,18 +358,21 @@ class Engine:
                 raise
 
     def _record(self, moves: CheckedMoves) -> None:
-        # What may run out of memory comes first, so that the books change all at once.
+        # What may run out of memory comes first, so that the counts change all at once.
         arrivals = count_by_table_and_tier(self.layout, moves.tables, moves.targets)
         departures = count_by_table_and_tier(self.layout, moves.tables, moves.sources)
-        bytes_in, bytes_out = self.layout.page_bytes @ arrivals, self.layout.page_bytes @ departures
         applied = Moves(_read_only(moves.pages), _read_only(moves.targets))
         self._placement[moves.pages] = moves.targets
-        self.resident_pages, self._applied, self._unfinished = moves.resident_pages, applied, None
+        self._resident, self._applied, self._unfinished = moves.resident_pages, applied, None
+        self._count_moves(arrivals, departures)
+
+    def _count_moves(self, arrivals: NDArray[np.int64], departures: NDArray[np.int64]) -> None:
+        bytes_in, bytes_out = self.layout.page_bytes @ arrivals, self.layout.page_bytes @ departures
         self.pages_moved_in += arrivals
         self.pages_moved_out += departures
         self.bytes_moved_in += bytes_in
         self.bytes_moved_out += bytes_out
-        self._migration_bytes = bytes_in + bytes_out
+        self._migration_bytes = self._migration_bytes + bytes_in + bytes_out
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:

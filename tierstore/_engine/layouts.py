@@ -27,10 +27,6 @@ def build_layout(
     so that a partly empty last page does not keep ``"100%"`` from holding the model.
     """
     pages = [shape.pages for shape in shapes.values()]
-    if sum(pages) > MAX_PAGES:
-        raise InvalidValueError(
-            f"the tables have {sum(pages):,} pages and the limit is {MAX_PAGES:,}: raise page_rows"
-        )
     if not 1 <= len(capacities_bytes) <= MAX_TIERS:
         raise InvalidValueError(
             f"there must be 1 to {MAX_TIERS} tiers, not {len(capacities_bytes)}"
@@ -53,6 +49,15 @@ def build_layout(
         heat=heat,
         seed=seed,
     )
+
+
+def check_page_count(layout: Layout) -> None:
+    """Refuse more pages than a policy, or a page table, can number."""
+    if layout.page_count > MAX_PAGES:
+        raise InvalidValueError(
+            f"the tables have {layout.page_count:,} pages and the limit is {MAX_PAGES:,}: "
+            "raise page_rows, or make the last tier a file"
+        )
 
 
 def common_tables(ours: Sequence[str], theirs: Sequence[str]) -> tuple[list[int], list[int]]:

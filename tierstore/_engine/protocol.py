@@ -15,6 +15,8 @@ def _no_pages() -> NDArray[np.int64]:
 class Layout:
     """The pages of a store and the room in its tiers. Tier 0 is the fastest.
 
+    Of a large model over a file, these are only the tracked pages, whose numbers are reused.
+
     Attributes
     ----------
     table_names
@@ -59,6 +61,11 @@ class Layout:
     def tier_count(self) -> int:
         """The number of tiers."""
         return len(self.capacity_bytes)
+
+    @property
+    def page_rows(self) -> NDArray[np.int64]:
+        """For each table, the rows of a page."""
+        return self.page_bytes // self.row_bytes
 
     def table_of(self, pages: NDArray[np.integer[Any]]) -> NDArray[np.intp]:
         """Return the index of each page's table."""
@@ -126,8 +133,8 @@ class Policy(Protocol):
 
     A policy may also have ``heat()``, which returns a number for each page: ``Store.save`` keeps
     it, and `Layout.heat` brings it back. ``forget(pages)``, if it has that, is told of the pages
-    whose keys were all deleted. ``state_bytes``, the memory that it keeps, counts as metadata. One
-    object serves one store, which calls `start` again after a resize or a reload.
+    that now hold other rows. ``state_bytes``, the memory that it keeps, counts as metadata. One
+    object serves one store, which calls `start` again when its layout changes.
     """
 
     def start(self, layout: Layout) -> NDArray[np.uint8]:

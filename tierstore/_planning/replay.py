@@ -14,6 +14,7 @@ from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import MIB, format_size
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import EpochReport
+from tierstore._engine.heat import heat_by_table
 from tierstore._engine.protocol import Layout, Policy
 from tierstore._memory.linux import available_memory_bytes
 from tierstore._planning.contenders import (
@@ -185,7 +186,7 @@ class _RealStage(Stage):
             tables,
             [Tier(name, size, emulated=index > 0) for index, (name, size) in enumerate(sizes)],
             policy,
-            heat=layout.heat,
+            heat=None if layout.heat is None else heat_by_table(layout, layout.heat),
             latencies=costs,
             interval_seconds=None,
             sample_rate=1,

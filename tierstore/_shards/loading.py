@@ -171,7 +171,7 @@ class Loader:
                 name: share.table(functools.partial(self._read, number, share))
                 for number, (name, share) in enumerate(shares.items())
             }
-            heat = heat_of(saved, list(shares.values()))
+            heat = heat_of(saved, shares)
             if earlier is not None:
                 heat = internal.carried_heat(earlier, tables, heat)
             return internal.assemble(tables, spec.tiers, spec.policy, heat=heat, **spec.options)

@@ -1,6 +1,6 @@
 """What one shard holds of a save: which rows, with which keys and heat, and how they are read."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,7 +8,8 @@ import numpy as np
 
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import MIB
-from tierstore._shards.bags import Floats, Ints
+from tierstore._engine.heat import Heat, TableHeat
+from tierstore._shards.bags import Ints
 from tierstore._shards.partition import KeyPartition, TablePartition
 from tierstore._store.keyed import Keys
 from tierstore._store.saving import SavedStore
@@ -79,20 +80,21 @@ def holders(table: Table, window: Window, cut: TablePartition | KeyPartition) ->
     return rows, cut.locate(ids)[0]
 
 
-def heat_of(saved: SavedStore, shares: Sequence[Share]) -> Floats | None:
+def heat_of(saved: SavedStore, shares: Mapping[str, Share]) -> Heat | None:
     """Return the heat of a shard's pages: each row brings its share of its saved page's."""
-    if saved.read_heat(0, 0) is None:
+    if (saved_heat := saved.heat) is None:
         return None
-    pieces, first_page = [], 0
-    for share in shares:
-        shape = share.shape
+    heat = {}
+    for name, share in shares.items():
+        shape, pieces = share.shape, [np.empty(0)]
+        by_page = saved_heat[name].by_page(share.saved_table.shape.pages)
         for start, stop in ranges(0, shape.rows, max(_STEP_ROWS, shape.page_rows)):
-            rows, heat = share.saved_rows(start, stop), np.zeros(stop - start)
-            pick(saved.read_heat, first_page + (rows >> shape.page_shift), in_order(rows), heat)
-            firsts = np.arange(0, len(rows), shape.page_rows)
-            pieces.append(np.add.reduceat(heat, firsts) / np.diff(firsts, append=len(rows)))
-        first_page += share.saved_table.shape.pages
-    return np.concatenate([np.empty(0), *pieces]).astype(np.float32)
+            rows, by_row = share.saved_rows(start, stop), np.zeros(stop - start)
+            by_row[rows >= 0] = by_page[rows[rows >= 0] >> shape.page_shift]
+            firsts = np.arange(0, len(by_row), shape.page_rows)
+            pieces.append(np.add.reduceat(by_row, firsts) / np.diff(firsts, append=len(by_row)))
+        heat[name] = TableHeat.of(shape.page_rows, np.concatenate(pieces).astype(np.float32))
+    return heat
 
 
 def ranges(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tierstore._base.formats import Packed
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import Engine, EpochReport
+from tierstore._engine.heat import Heat
 from tierstore._keys.given import read_keys
 from tierstore._memory.memory import TieredMemory
 from tierstore._store.owner import reloading
@@ -64,9 +65,7 @@ def find_rows(store: Store, table: str, keys: NDArray[np.int64]) -> NDArray[np.i
     return store._reader.read(find)
 
 
-def carried_heat(
-    store: Store, tables: Mapping[str, Table], saved_heat: NDArray[Any] | None
-) -> NDArray[Any]:
+def carried_heat(store: Store, tables: Mapping[str, Table], saved_heat: Heat | None) -> Heat:
     """Return the heat that `tables` would begin with, if the store reloaded them."""
     owner = store._owner_for("reload")
     heat = owner.epochs.heat(or_tiers=True)

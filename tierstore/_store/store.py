@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tierstore._base.checks import check_bool, check_float
 from tierstore._base.errors import InvalidTypeError, TierStoreError
 from tierstore._engine.engine import LatencySource
+from tierstore._engine.heat import Heat
 from tierstore._engine.protocol import Policy
 from tierstore._keys.given import read_keys
 from tierstore._memory import locks
@@ -394,7 +395,7 @@ class Store:
         tiers: object,
         policy: Any,
         *,
-        heat: NDArray[Any] | None = None,
+        heat: Heat | None = None,
         latencies: LatencySource | None = None,
         share: object = None,
         **options: Any,

@@ -9,7 +9,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from tierstore._base.errors import PolicyError, UnsupportedError
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import EpochReport
+from tierstore._engine.heat import Heat
 from tierstore._engine.protocol import Layout
 from tierstore._store.commands import CommandThread
 from tierstore._store.owner.generation import Generation, Setting
@@ -69,45 +70,45 @@ class Epochs:
         if self.thread.is_current:
             raise UnsupportedError(f"a policy cannot {action} the store during an epoch")
 
-    def heat(self, *, or_tiers: bool = False) -> NDArray[Any] | None:
+    def heat(self, *, or_tiers: bool = False) -> Heat | None:
         """Return a copy of the policy's heat. If it hangs, faster tiers count as hotter.
 
         With `or_tiers`, they also do for a policy that keeps no heat.
         """
-        generation = self.generation
+        engine = self.generation.engine
 
-        def ask() -> NDArray[Any] | None:
+        def ask() -> Heat | None:
             self._forget_freed()
-            heat = generation.engine.heat()
-            return None if heat is None else heat.copy()
+            return engine.table_heat(or_tiers=or_tiers)
 
         try:
-            heat = self.thread.call(ask, self._check_policy)
+            return self.thread.call(ask, self._check_policy)
         except PolicyHangsError:
-            heat, or_tiers = None, True
-        if heat is None and or_tiers:
-            return (len(generation.tiers) - 1 - generation.engine.placement).astype(np.float32)
-        return heat
+            return engine.tier_heat()
 
     @contextlib.contextmanager
-    def restarting(self, generation: Generation, layout: Layout) -> Iterator[None]:
+    def restarting(
+        self, generation: Generation, layout: Layout, heat: Heat | None = None
+    ) -> Iterator[None]:
         """Start the policy anew and follow its answer, ahead of the block. Use it within `call`.
 
-        If that or the block fails, the policy is started once more on what is being served.
+        The generation being served keeps its own heat. If the start or the block fails, the policy
+        is started once more on what is being served.
         """
         serving = self.generation
         self._finish_moves(serving)
         policy, served_layout = serving.engine.policy, serving.engine.layout
-        heat = self.heat(or_tiers=True)
+        served_heat = self.heat(or_tiers=True)
         try:
-            own_layout = replace(layout, heat=heat) if generation is serving else layout
-            generation.engine.restart(own_layout, policy)
+            generation.engine.restart(
+                layout, policy, served_heat if generation is serving else heat
+            )
             self._finish_moves(generation)
             yield
         except BaseException:
             with contextlib.suppress(Exception), self._publishing(serving):
                 self._finish_moves(serving)
-                serving.engine.restart(replace(served_layout, heat=heat), policy)
+                serving.engine.restart(served_layout, policy, served_heat)
             raise
 
     def close(self) -> None:
@@ -168,12 +169,7 @@ class Epochs:
         """Tell the policy of the pages whose keys were deleted, and return those that it forgot."""
         is_freed = self.generation.is_freed
         is_freed[pages := np.flatnonzero(is_freed)] = False
-        if not len(pages) or not callable(
-            forget := getattr(self.generation.engine.policy, "forget", None)
-        ):
-            return pages[:0]
-        self.generation.engine.ask(forget, pages)
-        return pages
+        return pages if len(pages) and self.generation.engine.forget(pages) else pages[:0]
 
     def _watch(self) -> float:
         self._is_hanging()
@@ -185,7 +181,7 @@ class Epochs:
         engine = getattr(generation, "engine", None)
         if engine is None or not (began_at := engine.step_began_at):
             return False
-        patience = _HANG_SECONDS + _HANG_SECONDS_A_PAGE * engine.layout.page_count
+        patience = _HANG_SECONDS + _HANG_SECONDS_A_PAGE * engine.policy_layout.page_count
         seconds = time.monotonic() - began_at
         longest = engine.longest_step_seconds
         if seconds < max(patience, min(_HANG_FACTOR * longest, longest + _NEEDED_SECONDS)):

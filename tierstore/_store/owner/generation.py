@@ -16,6 +16,7 @@ from tierstore._base.sizes import HUGE_PAGE_BYTES
 from tierstore._engine.answers import CheckedMoves
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import Engine, LatencySource, Traffic
+from tierstore._engine.heat import Heat
 from tierstore._engine.layouts import build_layout
 from tierstore._engine.protocol import Policy
 from tierstore._memory import linux
@@ -69,10 +70,10 @@ class Generation:
         tables: Mapping[str, Table],
         tiers: Sequence[Tier],
         policy: Policy,
-        heat: NDArray[Any] | None,
+        heat: Heat | None,
         earlier: "Generation | None" = None,
     ) -> None:
-        self._setting, self._tables, self.tiers = setting, tables, tuple(tiers)
+        self._setting, self.tiers = setting, tuple(tiers)
         self.change_seconds = 0.0
         """The CPU time of all changes so far."""
         options = setting.reader.options
@@ -84,7 +85,7 @@ class Generation:
             alignment = max((b.alignment_bytes for b in self._backings), default=HUGE_PAGE_BYTES)
             geometry = Geometry(self.shapes, min(alignment, USUAL_SLAB_BYTES), len(self._backings))
             capacities = provisioning.tier_capacities(tiers, self._backings, self.shapes, geometry)
-            layout = build_layout(shapes, capacities, heat=heat, seed=options.seed)
+            layout = build_layout(shapes, capacities, seed=options.seed)
             capacity_bytes = layout.capacity_bytes.tolist()
             arenas = provisioning.plan_arenas(tiers, self._backings, geometry, capacity_bytes)
             self._files = files = (
@@ -137,16 +138,17 @@ class Generation:
             rng, memory = np.random.default_rng(options.seed), self.memory
             self._probes = LiveLatencies(tiers, lambda t, n: memory.sample_addresses(t, n, rng))
             self.engine = Engine(
-                layout, policy, self, setting.latencies or self, options.budget_bytes
+                layout, policy, self, setting.latencies or self, options.budget_bytes, heat=heat
             )
+            self._load(tables)
             self.lookups.sampler.drain()  # compiles
             compile_changes(policy, self.segment.page_tables.address, has_keys=bool(self.indexes))
             self.segment.counters.copy_from(self.engine)
             self._resources = stack.pop_all()
 
-    def place(self, placement: NDArray[np.uint8], resident_pages: NDArray[np.int64]) -> None:
-        """Copy the tables in, and let go of them."""
-        tables, self._tables = self._tables, {}
+    def _load(self, tables: Mapping[str, Table]) -> None:
+        """Copy the pages in that the policy begins with in memory."""
+        placement, resident_pages = self.engine.placement, self.engine.resident_pages
         needed_bytes = self.memory.needed_bytes(resident_pages)
         provisioning.check_total(self.tiers, needed_bytes, self.segment.regions)
         files, homes = self._files, self.segment.homes
@@ -170,6 +172,9 @@ class Generation:
                 self.engine.drop_moves(made)
             raise
 
+    def retrack(self, pages: NDArray[np.int64], lay_out: Callable[[], Any]) -> Any:
+        raise NotImplementedError
+
     def latency_ns(self, traffic: Traffic) -> NDArray[np.float64]:
         """Probe the tiers of memory, while no slab can be given back. A disk's reads are timed."""
         latencies, homes = np.zeros(len(self.tiers)), self.segment.homes
@@ -187,7 +192,7 @@ class Generation:
         if (misses := homes.take_misses()) is None or counts.sample_rate == 1:
             return counts
         last = len(self.tiers) - 1
-        return with_exact_counts(counts, misses, lambda pages: self.engine.placement[pages] == last)
+        return with_exact_counts(counts, misses, lambda pages: self.engine.tiers_of(pages) == last)
 
     def change(self, work: Callable[[TieredMemory], Any]) -> Any:
         """Return ``work(memory)``, from the one thread that may use it."""
@@ -208,10 +213,7 @@ class Generation:
         """Publish how much memory the store has."""
         counters = self.segment.counters
         counters["committed_bytes"] = self.memory.committed_bytes()
-        # One byte a page is the placement that policies see.
-        counters["metadata_bytes"] = (
-            self.memory.metadata_bytes() + self.segment.page_tables.page_offsets[-1]
-        )
+        counters["metadata_bytes"] = self.memory.metadata_bytes()
 
     def close(self) -> None:
         """Wait for this process's lookups, and let go of everything."""

@@ -13,8 +13,6 @@ import os
 import time
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +22,7 @@ from tierstore._base.errors import InvalidValueError
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import format_size
 from tierstore._engine.engine import LatencySource
+from tierstore._engine.heat import Heat
 from tierstore._engine.protocol import Layout, Policy
 from tierstore._memory.slots import OWNER_SLOT, State
 from tierstore._store.commands import CommandThread
@@ -54,7 +53,7 @@ class Owner:
         tables: Mapping[str, Table],
         tiers: Sequence[Tier],
         policy: Policy,
-        heat: NDArray[Any] | None,
+        heat: Heat | None,
         latencies: LatencySource | None,
     ) -> None:
         if getattr(policy, "needs_foresight", False) and latencies is None:
@@ -99,10 +98,9 @@ class Owner:
 
         def command() -> None:
             heat, segment = self.epochs.heat(), self.generation.segment
-            layout = self.generation.engine.layout
             with self.updates.snapshot() as snapshot:
                 rows = functools.partial(read, snapshot)
-                save_segment(path, segment, heat, snapshot.keys, rows, layout)
+                save_segment(path, segment, heat, snapshot.keys, rows)
 
         self.epochs.check_caller("save")
         try:
@@ -157,7 +155,7 @@ class Owner:
         if (name := self._setting.name) is not None:
             name.release()
 
-    def _replace(self, tables: Mapping[str, Table], saved_heat: NDArray[Any] | None) -> None:
+    def _replace(self, tables: Mapping[str, Table], saved_heat: Heat | None) -> None:
         earlier = self.generation
         heat = reloading.carried_heat(earlier, self.epochs.heat(or_tiers=True), tables, saved_heat)
         # The policy goes on with the old tables during the load, and is left alone if that fails.
@@ -165,7 +163,7 @@ class Owner:
             later = Generation(self._setting, tables, earlier.tiers, Static(), heat, earlier)
 
         def switch() -> NDArray[np.int64]:
-            with self.epochs.restarting(later, replace(later.engine.layout, heat=heat)):
+            with self.epochs.restarting(later, later.engine.layout, heat):
                 self._changes.call(lambda: self._switch(earlier, later))
             return earlier.engine.layout.page_bytes @ earlier.engine.resident_pages
 

@@ -4,13 +4,11 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tierstore._base.errors import CapacityError, InvalidTypeError, InvalidValueError
-from tierstore._base.shapes import TableShape
+from tierstore._engine.heat import Heat, TableHeat
 from tierstore._engine.layouts import common_tables
 from tierstore._store.keyed import Keys
 from tierstore._store.owner.generation import Generation
@@ -26,7 +24,7 @@ from tierstore._store.tier import Tier
 @contextlib.contextmanager
 def opened(
     source: object, tiers: Sequence[Tier]
-) -> Iterator[tuple[Mapping[str, Table], NDArray[Any] | None]]:
+) -> Iterator[tuple[Mapping[str, Table], Heat | None]]:
     """Yield the tables of a save or of a mapping, and any heat that was saved with them."""
     if isinstance(source, str | bytes | os.PathLike):
         with read_store(source, in_place=tiers[-1].in_place, direct=tiers[-1].direct) as saved:
@@ -51,31 +49,17 @@ def advising_to_stream() -> Iterator[None]:
 
 
 def carried_heat(
-    earlier: Generation,
-    heat: NDArray[Any] | None,
-    tables: Mapping[str, Table],
-    saved_heat: NDArray[Any] | None,
-) -> NDArray[Any]:
-    """Return the new pages' heat: that of the same rows if their table was read, or as saved."""
+    earlier: Generation, heat: Heat | None, tables: Mapping[str, Table], saved_heat: Heat | None
+) -> Heat:
+    """Return the new tables' heat: that of the same rows if their table was read, or as saved."""
     assert heat is not None
-    offsets = np.cumsum([0, *(table.shape.pages for table in tables.values())])
-    carried = np.zeros(offsets[-1], heat.dtype)
-    if saved_heat is not None:
-        carried = saved_heat.astype(np.result_type(heat, saved_heat))
-    lookups = earlier.segment.buffers.totals()[0] + earlier.segment.counters["earlier_lookups"]
-    earlier_offsets = earlier.segment.page_tables.page_offsets
-    named = list(tables.items())
-    for ours, theirs in zip(
-        *common_tables(list(tables), list(earlier.segment.shapes)), strict=True
-    ):
-        if saved_heat is None or lookups[theirs]:
-            own = heat[earlier_offsets[theirs] : earlier_offsets[theirs + 1]]
-            name, table = named[ours]
-            if table._keys is not None and name in earlier.indexes:
-                own = _rekeyed(own, earlier, name, table._keys, table.shape)
-            else:
-                own = _repaged(own, earlier.shapes[theirs], table.shape)
-            carried[offsets[ours] : offsets[ours] + len(own)] = own
+    carried, segment = dict(saved_heat or {}), earlier.segment
+    lookups = segment.buffers.totals()[0] + segment.counters["earlier_lookups"]
+    for name, was_read in zip(segment.shapes, lookups, strict=True):
+        if name in tables and (saved_heat is None or was_read):
+            carried[name], keys = heat[name], tables[name]._keys
+            if keys is not None and name in earlier.indexes:
+                carried[name] = _rekeyed(heat[name], segment, name, keys)
     return carried
 
 
@@ -151,23 +135,12 @@ def stream(
     for_each_chunk("reloading", tables, write)
 
 
-def _rekeyed(
-    heat: NDArray[Any], earlier: Generation, name: str, keys: Keys, shape: TableShape
-) -> NDArray[Any]:
-    """Return the heat of a keyed table's new pages, each as its hottest key was."""
+def _rekeyed(heat: TableHeat, earlier: Segment, name: str, keys: Keys) -> TableHeat:
+    """Return the heat of a keyed table's new rows, each as its key's page had."""
+    shape = earlier.shapes[name]
+    by_page = heat.by_page(shape.pages)
     own_keys, rows = keys.read_all()
-    old_rows, carried = earlier.segment.keys.find(name, own_keys), np.zeros(shape.pages, heat.dtype)
-    is_known = old_rows >= 0
-    pages, old_shift = rows[is_known] >> shape.page_shift, earlier.segment.shapes[name].page_shift
-    np.maximum.at(carried, pages, heat[old_rows[is_known] >> old_shift])
-    return carried
-
-
-def _repaged(heat: NDArray[Any], old: TableShape, new: TableShape) -> NDArray[Any]:
-    """Return the heat of the new pages that have old rows. A larger one is as its hottest part."""
-    if new.page_rows < old.page_rows:
-        pages = min(new.pages, -(-old.rows // new.page_rows))
-        return heat[np.arange(pages) // (old.page_rows // new.page_rows)]
-    if new.page_rows > old.page_rows and len(heat):
-        heat = np.maximum.reduceat(heat, np.arange(0, len(heat), new.page_rows // old.page_rows))
-    return heat[: new.pages]
+    old_rows = earlier.keys.find(name, own_keys)
+    return TableHeat.of(
+        1, by_page[old_rows[old_rows >= 0] >> shape.page_shift], rows[old_rows >= 0]
+    )

@@ -1,25 +1,22 @@
 """Lets a save write the rows as they were when it began, while updates go on."""
 
 import collections
-import dataclasses
 import functools
 import heapq
 import itertools
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import MIB
-from tierstore._engine.protocol import Layout
+from tierstore._engine.heat import Heat
 from tierstore._store.keyed import Keys
 from tierstore._store.saving import write_store
 from tierstore._store.segment.segment import Segment
 from tierstore._store.table import Table
-from tierstore.policies import Static
 
 # Below this size, or past this share, reading the hot pages where they lie is about as fast.
 _LEAST_COPIED_MODEL_BYTES, _MOST_COPIED_SHARE = 32 * MIB, 1 / 4
@@ -77,10 +74,9 @@ class Snapshot:
 def save_segment(
     path: str | os.PathLike[str],
     segment: Segment,
-    heat: NDArray[Any] | None,
+    heat: Heat | None,
     keys: Mapping[str, Keys],
     read: Callable[[str, int, int], Packed],
-    layout: Layout | None = None,
 ) -> None:
     """Save a segment's tables, whose rows come from ``read(table, start, stop)``."""
     tables = {
@@ -94,17 +90,22 @@ def save_segment(
         for name, info in segment.tables.items()
     }
     homes, hot_pages = segment.homes, np.zeros(0, np.int64)
-    if homes is not None and heat is not None and layout is not None:
-        hot_pages = _hot_pages(layout, heat)
+    if homes is not None and heat is not None:
+        hot_pages = _hot_pages(segment, heat)
     write_store(path, tables, heat, hot_pages=hot_pages, direct=bool(homes and homes.layout.direct))
 
 
-def _hot_pages(layout: Layout, heat: NDArray[Any]) -> NDArray[np.int64]:
-    """Return the pages that were read and that a restart will put in memory, if a copy pays."""
-    total_bytes = layout.page_bytes @ np.diff(layout.page_offsets)
-    if total_bytes < _LEAST_COPIED_MODEL_BYTES:
-        return np.zeros(0, np.int64)
-    placement = Static().start(dataclasses.replace(layout, heat=heat))
-    pages = np.flatnonzero((placement < layout.tier_count - 1) & (heat > 0))
-    hot_bytes = layout.page_bytes @ np.diff(np.searchsorted(pages, layout.page_offsets))
-    return pages if hot_bytes <= _MOST_COPIED_SHARE * total_bytes else pages[:0]
+def _hot_pages(segment: Segment, heat: Heat) -> NDArray[np.int64]:
+    """Return the pages in memory that were read, if a copy of them would speed a restart up."""
+    total_bytes = sum(shape.total_bytes for shape in segment.shapes.values())
+    tables, last = segment.page_tables, len(segment.manifest.tiers) - 1
+    hot, hot_bytes = [np.zeros(0, np.int64)], 0
+    for table, (name, shape) in enumerate(segment.shapes.items()):
+        for pages, values in heat[name].chunks(heat[name].page_rows, shape.pages):
+            pages = pages[(values > 0) & (tables.tiers_of(table, pages) < last)]
+            hot.append(pages + tables.page_offsets[table])
+            hot_bytes += len(pages) * shape.page_bytes
+    pays = (
+        total_bytes >= _LEAST_COPIED_MODEL_BYTES and hot_bytes <= _MOST_COPIED_SHARE * total_bytes
+    )
+    return np.sort(np.concatenate(hot)) if pays else hot[0]

@@ -15,11 +15,12 @@ from tierstore._base.shapes import TableShape, table_shape
 from tierstore._base.sizes import KIB, MIB, ceil_div, format_size, round_up
 
 MAGIC = b"TIERSAVE"
-VERSION = 2
+VERSION = 3
 """The newest. A save is written in the oldest version that can hold it."""
-CHECKSUM = PAGE_NUMBER = np.dtype("<u4")
-KEY = np.dtype("<i8")
+CHECKSUM = np.dtype("<u4")
+KEY = LISTED_PAGE = np.dtype("<i8")
 HEAT, HOT_LIST, HOT_COPY = "the heat", "the list of hot pages", "the copy of hot pages"
+HEAT_LIST = "the list of pages that have heat"
 HEAT_DTYPES = ("float32", "float64", "int64", "uint64")
 
 # Sections start on a page of the page cache, so that rows of 2^n bytes never straddle two.
@@ -44,6 +45,13 @@ class TableEntry:
     """How many of its pages the hot copy has."""
     missing: str | None = None
     """What an unknown key gives, if the table is keyed."""
+    heat_pages: int | None = None
+    """How many of its pages are listed as having heat, or None if all have it, in order."""
+
+    @property
+    def heat_count(self) -> int:
+        """The length of its heat."""
+        return self.shape.pages if self.heat_pages is None else self.heat_pages
 
     @property
     def max_rows(self) -> int:
@@ -99,9 +107,9 @@ class Header:
     block_bytes: int = BLOCK_BYTES
 
     @property
-    def pages(self) -> int:
-        """The pages of all tables, which is the length of the heat."""
-        return sum(table.shape.pages for table in self.tables)
+    def hot_page(self) -> np.dtype[Any]:
+        """The type of a number in the list of hot pages."""
+        return LISTED_PAGE if self.version >= 3 else np.dtype("<u4")
 
     @property
     def hot_pages(self) -> int:
@@ -111,6 +119,8 @@ class Header:
     @property
     def version(self) -> int:
         """The oldest version that can hold it."""
+        if any(table.heat_pages is not None for table in self.tables):
+            return 3
         is_new = any(
             table.missing or table.shape.dtype in ("fp8", "bytes") for table in self.tables
         )
@@ -120,9 +130,12 @@ class Header:
         """Return the places of the sections that follow a header of this size."""
         sizes = [(f"table {table.name!r}", table.shape.total_bytes) for table in self.tables]
         if self.heat_dtype is not None:
-            sizes.append((HEAT, self.pages * np.dtype(self.heat_dtype).itemsize))
+            count = sum(table.heat_count for table in self.tables)
+            sizes.append((HEAT, count * np.dtype(self.heat_dtype).itemsize))
+            if listed := sum(table.heat_pages or 0 for table in self.tables):
+                sizes.append((HEAT_LIST, listed * LISTED_PAGE.itemsize))
         if self.hot_pages:
-            sizes.append((HOT_LIST, self.hot_pages * PAGE_NUMBER.itemsize))
+            sizes.append((HOT_LIST, self.hot_pages * self.hot_page.itemsize))
             sizes.append((HOT_COPY, sum(t.hot_pages * t.shape.page_bytes for t in self.tables)))
         for table in self.tables:
             if table.missing:
@@ -143,6 +156,7 @@ def encode_header(header: Header) -> bytes:
         {"name": t.name, **asdict(t.shape), "mode": t.mode, "padding_idx": t.padding_idx}
         | ({"hot_pages": t.hot_pages} if t.hot_pages else {})
         | ({"missing": t.missing} if t.missing else {})
+        | ({} if t.heat_pages is None else {"heat_pages": t.heat_pages})
         for t in header.tables
     ]
     fields = {"block_bytes": header.block_bytes, "heat_dtype": header.heat_dtype, "tables": tables}
@@ -211,7 +225,9 @@ def _parse_table(fields: Any) -> TableEntry:
         check_int("rows", shape.rows, int(missing == "row"))
         if padding_idx is not None:
             raise InvalidValueError("a keyed table has no padding_idx")
-    return TableEntry(fields["name"], shape, mode, padding_idx, hot_pages, missing)
+    if (heat_pages := fields.get("heat_pages")) is not None:
+        check_int("heat_pages", heat_pages, 0, shape.pages)
+    return TableEntry(fields["name"], shape, mode, padding_idx, hot_pages, missing, heat_pages)
 
 
 def _check_names(names: Iterable[object]) -> None:

@@ -14,15 +14,17 @@ from tierstore._base.errors import FileFormatError, InvalidValueError, StoreClos
 from tierstore._base.files import PathLike, check_path, explained, open_without_waiting
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import MIB, ceil_div, round_up
+from tierstore._engine.heat import Heat, TableHeat
 from tierstore._flash.checksums import block_checksums
 from tierstore._flash.files import advise
 from tierstore._store.keyed import Keys, KeysAndRows
 from tierstore._store.saving.header import (
     CHECKSUM,
     HEAT,
+    HEAT_LIST,
     HOT_LIST,
     KEY,
-    PAGE_NUMBER,
+    LISTED_PAGE,
     FileMap,
     Header,
     Section,
@@ -79,22 +81,21 @@ class SavedStore:
         }
 
     @property
-    def heat(self) -> NDArray[Any] | None:
-        """The heat of all pages, if the save has any. It is read each time, and not kept."""
-        return self.read_heat(0, self._header.pages)
+    def heat(self) -> Heat | None:
+        """The heat, if the save has any. It is read as it is used, until `close`."""
+        if self._header.heat_dtype is None:
+            return None
+        heat, dtype, first, first_listed = {}, np.dtype(self._header.heat_dtype), 0, 0
+        for table in self._header.tables:
+            read = functools.partial(self._read_heat, table, dtype, first, first_listed)
+            heat[table.name] = TableHeat(table.shape.page_rows, table.heat_count, dtype, read)
+            first, first_listed = first + table.heat_count, first_listed + (table.heat_pages or 0)
+        return heat
 
     @property
     def fingerprint(self) -> str:
         """A digest of the header and the checksums, which tells this save from another."""
         return hashlib.sha256(encode_header(self._header) + self._checksums.tobytes()).hexdigest()
-
-    def read_heat(self, start: int, stop: int) -> NDArray[Any] | None:
-        """Return the heat of a range of pages, which are numbered across tables."""
-        if self._header.heat_dtype is None:
-            return None
-        dtype = np.dtype(self._header.heat_dtype)
-        heat = self._read_items(self._map.section(HEAT), dtype.itemsize, start, stop)
-        return heat.view(dtype)[:, 0]
 
     def close(self) -> None:
         """Close the file. A mapping of it lasts as long as any table's ``source`` is in use."""
@@ -126,9 +127,9 @@ class SavedStore:
 
     def _read_hot_pages(self) -> NDArray[np.uint32]:
         if not self._header.hot_pages:
-            return np.zeros(0, PAGE_NUMBER)
+            return np.zeros(0, self._header.hot_page)
         section, tables = self._map.section(HOT_LIST), self._header.tables
-        pages = self._read_checked(section, 0, section.data_bytes).view(PAGE_NUMBER)
+        pages = self._read_checked(section, 0, section.data_bytes).view(self._header.hot_page)
         counts = np.diff(np.searchsorted(pages, np.cumsum([0, *(t.shape.pages for t in tables)])))
         if (pages[1:] <= pages[:-1]).any() or counts.tolist() != [t.hot_pages for t in tables]:
             raise FileFormatError(f"{self._path} is corrupted: {HOT_LIST} is invalid")
@@ -150,6 +151,26 @@ class SavedStore:
             source=source,
             keys=keys,
         )
+
+    def _read_heat(
+        self,
+        table: TableEntry,
+        dtype: np.dtype[Any],
+        first: int,
+        listed: int,
+        start: int,
+        stop: int,
+    ) -> tuple[NDArray[np.int64], NDArray[Any]]:
+        def read(label: str, kind: np.dtype[Any], skipped: int) -> NDArray[Any]:
+            span = kind.itemsize, skipped + start, skipped + stop
+            return self._read_items(self._map.section(label), *span).view(kind)[:, 0]
+
+        if table.heat_pages is None:
+            return np.arange(start, stop), read(HEAT, dtype, first)
+        pages = read(HEAT_LIST, LISTED_PAGE, listed)
+        if ((pages < 0) | (pages >= table.shape.pages)).any():
+            raise FileFormatError(f"{self._path} is corrupted: {HEAT_LIST} is invalid")
+        return pages, read(HEAT, dtype, first)
 
     def _read_keys(self, entry: TableEntry, start: int, stop: int) -> KeysAndRows:
         start, stop = min(start, entry.max_rows), min(stop, entry.max_rows)

@@ -7,19 +7,20 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.errors import InvalidValueError
 from tierstore._base.files import PathLike, check_path, explained, replacing
 from tierstore._base.sizes import MIB
+from tierstore._engine.heat import Heat, heat_dtype
 from tierstore._flash.checksums import block_checksums
 from tierstore._flash.files import advise
 from tierstore._store.keyed import Keys
 from tierstore._store.saving.header import (
     CHECKSUM,
     HEAT,
+    HEAT_LIST,
     HOT_COPY,
     HOT_LIST,
     KEY,
-    PAGE_NUMBER,
+    LISTED_PAGE,
     Header,
     Section,
     TableEntry,
@@ -35,7 +36,7 @@ _NO_PAGES = np.zeros(0, np.int64)
 def write_store(
     path: PathLike,
     tables: Mapping[str, Table],
-    heat: NDArray[Any] | None,
+    heat: Heat | None,
     *,
     hot_pages: NDArray[np.int64] = _NO_PAGES,
     direct: bool = False,
@@ -50,14 +51,10 @@ def write_store(
     firsts = np.cumsum([0, *(table.shape.pages for table in tables.values())])
     hot = np.split(hot_pages, np.searchsorted(hot_pages, firsts[1:-1]))
     entries = tuple(
-        TableEntry(
-            name, table.shape, table.mode, table.padding_idx, len(pages), table._info.missing
-        )
+        _entry(name, table, len(pages), None if heat is None else heat[name].count)
         for (name, table), pages in zip(tables.items(), hot, strict=False)
     )
-    header = Header(entries, None if heat is None else _heat_dtype(heat))
-    if heat is not None and heat.shape != (header.pages,):
-        raise InvalidValueError(f"heat must have shape ({header.pages},), not {heat.shape}")
+    header = Header(entries, None if heat is None else heat_dtype(heat).name)
     start = encode_header(header)
     file_map = header.file_map(len(start))
     with explained(f"cannot save to {path}, which is left as it was"), replacing(path) as file:
@@ -69,16 +66,19 @@ def write_store(
         ):
             _write_table(table, section, pages - first, sections.get(HOT_COPY))
         if heat is not None:
-            step = _CHUNK_BYTES // heat.itemsize
-            for first in range(0, len(heat), step):
-                sections[HEAT].add(heat[first : first + step].astype(header.heat_dtype))
+            _write_heat(heat, header, sections)
         if len(hot_pages):
-            sections[HOT_LIST].add(hot_pages.astype(PAGE_NUMBER))
+            sections[HOT_LIST].add(hot_pages.astype(header.hot_page))
         for entry, table in zip(entries, tables.values(), strict=True):
             if table._keys is not None:
                 _write_keys(table._keys, *(sections[label] for label in entry.key_labels))
         output.write_at(file_map.checksums_offset, output.checksums.data)
         output.leave_cache()
+
+
+def _entry(name: str, table: Table, hot_pages: int, heat_count: int | None) -> TableEntry:
+    settings = table.shape, table.mode, table.padding_idx, hot_pages, table._info.missing
+    return TableEntry(name, *settings, None if heat_count == table.shape.pages else heat_count)
 
 
 class _Output:
@@ -153,8 +153,9 @@ def _write_keys(keys: Keys, key_section: _SectionWriter, used_section: _SectionW
         used_section.add(np.packbits(is_used, bitorder="little"))
 
 
-def _heat_dtype(heat: NDArray[Any]) -> str:
-    """Return a stored type that loses nothing: a heat may be a count, or a time of last use."""
-    if heat.dtype.kind == "f":
-        return "float32" if heat.dtype.itemsize <= 4 else "float64"
-    return "uint64" if heat.dtype.kind == "u" else "int64"
+def _write_heat(heat: Heat, header: Header, sections: Mapping[str, _SectionWriter]) -> None:
+    for table in header.tables:
+        for pages, values in heat[table.name].chunks(heat[table.name].page_rows, table.shape.pages):
+            sections[HEAT].add(values.astype(header.heat_dtype))
+            if table.heat_pages:
+                sections[HEAT_LIST].add(pages.astype(LISTED_PAGE))
