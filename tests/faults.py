@@ -46,6 +46,13 @@ def before_each_saved_chunk(monkeypatch, function):
     _call_before(monkeypatch, Snapshot, "read", function)
 
 
+def before_each_streamed_chunk(monkeypatch, function):
+    """Call `function` before a streamed reload writes each chunk of a numbered table."""
+    from tierstore._store.owner.updates import Updates
+
+    _call_before(monkeypatch, Updates, "write", function)
+
+
 def stop_in_a_lookup(store):
     """Count a reader inside `store`, as if its process had stopped there. Returns how to resume."""
     slots = _segment(store).readers
@@ -75,8 +82,7 @@ def reuse_frames_at_once(monkeypatch):
 def hide_reloads_from_readers(monkeypatch):
     """Take out the notice to other processes that a model has been replaced."""
     monkeypatch.setattr("tierstore._memory.slots.Slots.announce", lambda *_: True)
-    # Or a reload would wait until readers had found it by themselves, and free rows under them.
-    monkeypatch.setattr("tierstore._memory.slots.Slots.are_idle", lambda _: False)
+    # Or a reload would wait until readers had found it by themselves.
     monkeypatch.setattr("tierstore._store.owner.owner._LEAVING_SECONDS", 0)
 
 

@@ -51,6 +51,13 @@ def command(
             "of both.",
         ),
     ] = False,
+    discard_changes: Annotated[
+        bool,
+        typer.Option(
+            "--discard-changes",
+            help="Take the name even if its workers hold updates that were never saved.",
+        ),
+    ] = False,
     metrics_port: Annotated[
         int | None,
         typer.Option(
@@ -73,7 +80,8 @@ def command(
         # Before the load, so that a port that is taken is found at once.
         metrics = None if metrics_port is None else _Metrics(metrics_port, stack)
         with contextlib.suppress(_Stopped), signals.stoppable():
-            store = stack.enter_context(Store.open(save, tiers, policy, share=name))
+            store = Store.open(save, tiers, policy, share=name, discard_changes=discard_changes)
+            stack.enter_context(store)
             ready = f"ready: process {os.getpid()} shares {_contents(store)} as {name!r}"
             if metrics is not None:
                 metrics.export(store)

@@ -65,6 +65,15 @@ def index_bytes(max_rows: int) -> int:
     return HEADER_BYTES + BUCKET_BYTES * bucket_count(max_rows)
 
 
+def list_keys(index: NDArray[np.uint8]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return the keys of an index and their rows, which ascend, without the writer's help."""
+    buckets = index[HEADER_BYTES:].reshape(-1, BUCKET_BYTES)
+    slots = buckets[:, ROWS_AT:REACH_AT].view(np.uint32)
+    # A writer that was killed while it moved a key has left it in two slots.
+    rows, places = np.unique(slots[slots > 0], return_index=True)
+    return buckets[:, :ROWS_AT].view(np.int64)[slots > 0][places], rows.astype(np.int64) - 1
+
+
 @primitive(_int(_int, _int, _int))
 def home_of(builder: Any, key: Any, seed: Any, buckets: Any) -> Any:
     """Return a number below `buckets` that depends on every bit of `key` and `seed`."""

@@ -6,6 +6,8 @@ import struct
 import sys
 import weakref
 
+# F_OFD_GETLK and so on, which a Python that was built with old headers lacks.
+_GET, _SET, _SET_WAITING = 36, 37, 38
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _open_files: "weakref.WeakSet[LockFile]" = weakref.WeakSet()
 
@@ -29,22 +31,22 @@ class LockFile:
     def try_lock(self, start: int, length: int = 1, *, shared: bool = False) -> bool:
         """Lock some bytes, and return whether that could be done at once."""
         try:
-            self._control("F_OFD_SETLK", fcntl.F_RDLCK if shared else fcntl.F_WRLCK, start, length)
+            self._control(_SET, fcntl.F_RDLCK if shared else fcntl.F_WRLCK, start, length)
         except (BlockingIOError, PermissionError):
             return False
         return True
 
     def lock(self, start: int) -> None:
         """Lock one byte, waiting for it if need be."""
-        self._control("F_OFD_SETLKW", fcntl.F_WRLCK, start, 1)
+        self._control(_SET_WAITING, fcntl.F_WRLCK, start, 1)
 
     def unlock(self, start: int, length: int = 1) -> None:
         """Free some bytes. A `length` of 0 reaches past the end."""
-        self._control("F_OFD_SETLK", fcntl.F_UNLCK, start, length)
+        self._control(_SET, fcntl.F_UNLCK, start, length)
 
     def locked_by_another(self, start: int, length: int = 1) -> range | None:
         """Return one range that another opening has locked and that overlaps these bytes."""
-        kind, _, first, size, _ = self._control("F_OFD_GETLK", fcntl.F_WRLCK, start, length)
+        kind, _, first, size, _ = self._control(_GET, fcntl.F_WRLCK, start, length)
         return None if kind == fcntl.F_UNLCK else range(first, first + (size or sys.maxsize))
 
     def close(self) -> None:
@@ -54,9 +56,9 @@ class LockFile:
             fcntl.flock(self._file, fcntl.LOCK_UN)
             self._file.close()
 
-    def _control(self, command: str, kind: int, start: int, length: int) -> tuple[int, ...]:
+    def _control(self, command: int, kind: int, start: int, length: int) -> tuple[int, ...]:
         request = _FLOCK.pack(kind, os.SEEK_SET, start, length, 0)
-        return _FLOCK.unpack(fcntl.fcntl(self._file, getattr(fcntl, command), request))
+        return _FLOCK.unpack(fcntl.fcntl(self._file, command, request))
 
 
 def close_inherited() -> None:

@@ -40,11 +40,11 @@ class State(enum.IntEnum):
 
     SERVING = 0
     REPLACED = 1
-    """The name has a newer segment, which readers move on to."""
+    """The name has a newer segment. This one keeps its rows while any process is attached."""
     ORPHANED = 2
     """The owner has closed. The rows stay, and a reader may open its gate again."""
     FREED = 3
-    """It was replaced, and its rows are gone."""
+    """It was replaced, and a process that takes a slot now may find no rows."""
 
 
 class Slots:
@@ -115,9 +115,17 @@ class Slots:
         except ValueError:  # another thread has just closed the file
             return False
 
-    def are_idle(self) -> bool:
-        """Return whether no living process has a reader inside. The gates must be closed."""
-        return not any(self._gates[slot, 1:].any() and self.is_held(slot) for slot in self.used())
+    def attached(self) -> int:
+        """Return how many living processes have a slot, besides the owner."""
+        return sum(self.is_held(slot) for slot in self.used() if slot != OWNER_SLOT)
+
+    def try_to_free(self) -> bool:
+        """Turn newcomers away if no process is attached, and return whether none ever will be."""
+        if self.attached():
+            return False
+        # A newcomer takes its slot and then reads the state, so one of the two sees the other.
+        self._state[0] = State.FREED
+        return self.locks is None or not self.locks.locked_by_another(1, MAX_PROCESSES - 1)
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[bool]:

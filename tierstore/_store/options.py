@@ -12,7 +12,15 @@ from tierstore._memory import linux
 MAX_THREADS = 4096
 THREADINGS = ("auto", "batch", "table")
 _LEAST_SAMPLE_RATE = 1e-9
-_OF_THE_OWNER = {"tiers", "policy", "interval_seconds", "sample_rate", "migration_budget", "share"}
+_OF_THE_OWNER = {
+    "tiers",
+    "policy",
+    "interval_seconds",
+    "sample_rate",
+    "migration_budget",
+    "share",
+    "discard_changes",
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Options:
     pin: bool
     out_of_range: str
     seed: int
+    discard_changes: bool
     chose_threads: bool
 
     @classmethod
@@ -42,6 +51,7 @@ class Options:
         pin: object = False,
         out_of_range: object = "raise",
         seed: object = 0,
+        discard_changes: object = False,
         **unknown: object,
     ) -> Self:
         """Return the options of a store of `total_bytes` of rows."""
@@ -59,6 +69,7 @@ class Options:
             pin=check_bool("pin", pin),
             out_of_range=check_choice("out_of_range", out_of_range, ("raise", "skip")),
             seed=check_int("seed", seed, 0),
+            discard_changes=check_bool("discard_changes", discard_changes),
             chose_threads=chose_threads,
         )
 

@@ -44,6 +44,8 @@ _FAMILIES = (
     _Family("epochs_total", "store", "epochs", "Epochs that the policy has run."),
     _Family("policy_errors_total", "store", "policy_errors", "Epochs in which the policy failed."),
     _Family("metadata_bytes", "store", "metadata_bytes", "Page tables, buffers and policy state."),
+    _Family("partly_reloaded", "store", "partly_reloaded", "1 if rows are of two models."),
+    _Family("outdated_processes", "store", "outdated_processes", "Those on a replaced model."),
 )
 
 

@@ -19,6 +19,7 @@ from tierstore._engine.heat import Heat
 from tierstore._engine.protocol import Policy
 from tierstore._keys.given import read_keys
 from tierstore._memory import locks
+from tierstore._memory.slots import OWNER_SLOT
 from tierstore._store.options import Options
 from tierstore._store.owner.owner import Owner
 from tierstore._store.owner.provisioning import check_tables
@@ -28,6 +29,7 @@ from tierstore._store.reader.lookups import Lookups
 from tierstore._store.reader.reader import Reader
 from tierstore._store.requests import TableInfo, bag_request, batch_request, out_array
 from tierstore._store.saving import read_store
+from tierstore._store.segment.manifest import note_unsaved_changes
 from tierstore._store.segment.names import SharedName
 from tierstore._store.stats import Stats, collect_stats
 from tierstore._store.tier import Tier, resolve_tiers
@@ -70,6 +72,8 @@ class Store:
     share
         A name by which this user's other processes on this machine `attach`. Forked children are
         attached already, and the store pickles as its name.
+    discard_changes
+        Take the name even if its attached processes hold updates that were never saved.
     """
 
     # No thread of the store refers to it, so one that is dropped is closed.
@@ -91,6 +95,7 @@ class Store:
         out_of_range: str = "raise",
         seed: int = 0,
         share: str | None = None,
+        discard_changes: bool = False,
     ) -> None:
         self._build(
             tables,
@@ -105,6 +110,7 @@ class Store:
             out_of_range=out_of_range,
             seed=seed,
             share=share,
+            discard_changes=discard_changes,
         )
 
     @classmethod
@@ -315,7 +321,7 @@ class Store:
         self._owner_for("delete from").updates.delete(table, keys)
 
     def reload(self, source: Any, *, atomic: bool = True) -> None:
-        """Serve other tables from now on, in every process. A reload that fails changes nothing.
+        """Serve other tables from now on, in every process.
 
         Heat carries over by table name, so the new model is hot at once.
 
@@ -324,9 +330,10 @@ class Store:
         source
             A save's path, or a mapping as `Store` takes. Tables may grow, come or go.
         atomic
-            Each call sees the old tables or the new, and memory must hold both for a while. With
-            False, tables of the same shapes are written over the old, and a call may see rows of
-            both.
+            Each call sees the old tables or the new, and memory must hold both for a while. A
+            failure changes nothing. With False, tables of the same shapes are written over the
+            old, and a call may see rows of both. If that stops part-way, rows of both remain, and
+            ``stats().partly_reloaded`` is true until a reload succeeds.
         """
         self._owner_for("reload").reload(source, check_bool("atomic", atomic))
 
@@ -349,13 +356,20 @@ class Store:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the rows as they are now, and the learnt heat, to one file, atomically.
 
-        Lookups and updates go on meanwhile.
+        Lookups and updates go on meanwhile. An attached process can save a store whose owner has
+        ended, without the heat.
         """
-        inherited = self._reader.inherited
-        if inherited is None or inherited.segment.keys.size_bytes:
+        if self._owner is not None:
             return self._owner_for("save").save(path)
-        segment = self._reader.read(lambda lookups: lookups.segment)  # nothing can change its rows
-        save_segment(path, segment, None, {}, segment.packed_range)
+
+        def save(lookups: Lookups) -> None:
+            segment = lookups.segment
+            if segment.manifest.is_shared and segment.readers.is_held(OWNER_SLOT):
+                raise self._reader.not_the_owner("save")
+            save_segment(path, segment, None, segment.keys.listed(), segment.packed_range)
+            note_unsaved_changes(segment.regions.file, False)
+
+        self._reader.read(save)
 
     def close(self) -> None:
         """Wait for running calls, end the threads and give the memory back. Safe to repeat."""

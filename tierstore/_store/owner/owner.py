@@ -24,7 +24,7 @@ from tierstore._base.sizes import format_size
 from tierstore._engine.engine import LatencySource
 from tierstore._engine.heat import Heat
 from tierstore._engine.protocol import Layout, Policy
-from tierstore._memory.slots import OWNER_SLOT, State
+from tierstore._memory.slots import State
 from tierstore._store.commands import CommandThread
 from tierstore._store.owner import provisioning, reloading
 from tierstore._store.owner.epochs import Epochs
@@ -38,8 +38,9 @@ from tierstore._store.tier import Tier
 from tierstore.policies import Static
 
 logger = logging.getLogger("tierstore")
-# Readers of a replaced generation have this long to leave before its memory is left to them.
-_LEAVING_SECONDS = 1.0
+# A reload waits so long for readers to leave the old model, and longer if it needs that memory.
+_LEAVING_SECONDS, _NEEDED_FACTOR = 1.0, 30
+_FREEING_SECONDS = 0.1
 _open_owners: "weakref.WeakSet[Owner]" = weakref.WeakSet()
 
 
@@ -64,9 +65,10 @@ class Owner:
         self._policy = policy = _unshared(policy)
         self._files, self._changes = CommandThread("files"), CommandThread("changes")
         self._setting = Setting(reader, name, self._changes, latencies)
+        self._replaced: list[reloading.Replaced] = []
         with contextlib.ExitStack() as stack:
             if name is not None:
-                name.claim()
+                name.claim(discard_changes=reader.options.discard_changes)
                 stack.callback(name.release)
             generation = Generation(self._setting, tables, tiers, policy, heat)
             stack.callback(generation.close)
@@ -98,7 +100,7 @@ class Owner:
 
         def command() -> None:
             heat, segment = self.epochs.heat(), self.generation.segment
-            with self.updates.snapshot() as snapshot:
+            with self.updates.settling(), self.updates.snapshot() as snapshot:
                 rows = functools.partial(read, snapshot)
                 save_segment(path, segment, heat, snapshot.keys, rows)
 
@@ -161,23 +163,26 @@ class Owner:
         # The policy goes on with the old tables during the load, and is left alone if that fails.
         with reloading.advising_to_stream():
             later = Generation(self._setting, tables, earlier.tiers, Static(), heat, earlier)
+        replaced = reloading.Replaced(earlier)
 
         def switch() -> NDArray[np.int64]:
             with self.epochs.restarting(later, later.engine.layout, heat):
-                self._changes.call(lambda: self._switch(earlier, later))
+                self._changes.call(lambda: self._switch(replaced, later))
             return earlier.engine.layout.page_bytes @ earlier.engine.resident_pages
 
         try:
             held_bytes = self.epochs.call(switch)
         finally:
-            is_freed = self._retire(earlier if self.generation is later else later)
+            unserved = replaced if self.generation is later else reloading.Replaced(later)
+            self._replaced.append(unserved)
+            self._wait_until_free(unserved, _LEAVING_SECONDS)
         if grown := provisioning.grown(later.tiers, later.engine.layout, held_bytes):
-            self._take_over(grown, is_freed)
+            self._take_over(grown, replaced)
 
-    def _take_over(self, layout: Layout, is_freed: bool) -> None:
+    def _take_over(self, layout: Layout, replaced: reloading.Replaced) -> None:
         """Grow into a replaced model's memory. The reload has succeeded, even if this fails."""
-        obstacle: object = "a stopped reader still holds it"
-        if is_freed:
+        obstacle: object = "an attached process still holds it"
+        if self._wait_until_free(replaced, _NEEDED_FACTOR * _LEAVING_SECONDS):
             try:
                 return self.epochs.call(lambda: self._lay_out(self.generation.tiers, layout))
             except Exception as error:
@@ -192,11 +197,13 @@ class Owner:
         resident_pages = generation.engine.resident_pages
         generation.change(lambda memory: memory.trim(resident_pages))
 
-    def _switch(self, earlier: Generation, later: Generation) -> None:
+    def _switch(self, replaced: reloading.Replaced, later: Generation) -> None:
+        earlier = replaced.generation
         self._setting.check_open()
         later.engine.inherit(earlier.engine)
         later.segment.counters.copy_from(later.engine)
         reloading.carry_counts(earlier.segment, later.segment)
+        replaced.carry_lookups(later.segment)
         self._publish(later)
         self.epochs.generation = later
         earlier.segment.readers.announce(State.REPLACED)
@@ -207,36 +214,40 @@ class Owner:
             name.publish(generation.segment.regions.file)
         self._setting.reader.switch(generation.lookups)
 
-    def _retire(self, generation: Generation) -> bool:
-        """Free a generation that is not served, even if an idle process still has it mapped.
+    def _wait_until_free(self, replaced: reloading.Replaced, seconds: float) -> bool:
+        """Return whether a replaced model is freed in time. If not, it is freed later."""
+        deadline = time.monotonic() + seconds
+        self._files.repeat(self._free_replaced, _FREEING_SECONDS)
+        while True:
+            self._free_replaced()
+            is_free = replaced not in self._replaced
+            if is_free or time.monotonic() >= deadline or self._setting.is_closing:
+                return is_free
+            time.sleep(_FREEING_SECONDS / 10)
 
-        Returns whether its memory is free now, which it is not while a reader is stuck in it.
-        """
-        segment, slots = generation.segment, generation.segment.readers
-        slots.close_gate()
-        deadline = time.monotonic() + _LEAVING_SECONDS
-        others = [slot for slot in slots.used() if slot != OWNER_SLOT]
-        while any(map(slots.is_held, others)) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        if generation is not self.generation and slots.state is State.REPLACED:
-            reloading.carry_lookups(segment, self.generation.segment)  # with the last calls
-        is_free = not segment.manifest.is_shared or slots.are_idle()
-        if segment.manifest.is_shared and is_free:
-            slots.announce(State.FREED)
-            for region in segment.large_regions:
-                region.release()
-        generation.close()
-        return is_free
+    def _free_replaced(self) -> float:
+        serving = self.generation.segment
+        self._replaced = [each for each in self._replaced if not each.try_to_free(serving)]
+        attached = (each.generation.segment.readers.attached() for each in self._replaced)
+        serving.counters["outdated_processes"] = sum(attached)
+        if not self._replaced:
+            self._files.stop_repeating()
+        return _FREEING_SECONDS
 
     def _release(self) -> None:
         generation = self.generation
+        self._files.stop_repeating()
         self._setting.reader.detach()  # a reload may have ended since `close` began
         self._changes.stop()
         self._changes.join()
         self.leave_name()
         generation.segment.readers.announce(State.ORPHANED)
         self.epochs.close()
+        while self._replaced:
+            self._replaced.pop().generation.close()
         generation.close()
+        if (name := self._setting.name) is not None:
+            name.clear_if_abandoned()  # if the last reader has left since `leave_name`
 
 
 def _unshared(policy: Policy) -> Policy:

@@ -1,4 +1,4 @@
-"""The steps of a reload: opening its source, carrying heat and counts over, and streaming."""
+"""The steps of a reload: opening its source, streaming, and what is left of the old model."""
 
 import contextlib
 import dataclasses
@@ -71,15 +71,38 @@ def carry_counts(earlier: Segment, later: Segment) -> None:
         later.counters[name][ours] = earlier.counters[name][theirs]
     if later.homes is not None and earlier.homes is not None:
         later.homes.inherit(earlier.homes)
-    carry_lookups(earlier, later)
+    for name in ("earlier_lookups", "earlier_skipped"):
+        later.counters[name][ours] = earlier.counters[name][theirs]
 
 
-def carry_lookups(earlier: Segment, later: Segment) -> None:
-    """Count the lookups of one generation in the next. Safe to repeat."""
-    ours, theirs = common_tables(list(later.shapes), list(earlier.shapes))
-    names = "earlier_lookups", "earlier_skipped"
-    for name, totals in zip(names, earlier.buffers.totals(), strict=True):
-        later.counters[name][ours] = (earlier.counters[name] + totals)[theirs]
+class Replaced:
+    """A generation that is no longer served, and that attached processes may still be reading."""
+
+    def __init__(self, generation: Generation) -> None:
+        self.generation = generation
+        self._carried = np.zeros((2, len(generation.shapes)), np.int64)
+
+    def carry_lookups(self, later: Segment) -> None:
+        """Add to a later generation's counts the lookups that none has yet been given."""
+        segment = self.generation.segment
+        totals = np.stack(segment.buffers.totals())
+        new, self._carried = totals - self._carried, totals
+        ours, theirs = common_tables(list(later.shapes), list(segment.shapes))
+        later.counters["earlier_lookups"][ours] += new[0, theirs]
+        later.counters["earlier_skipped"][ours] += new[1, theirs]
+
+    def try_to_free(self, serving: Segment) -> bool:
+        """Give the memory back if no process is attached, and return whether that was so."""
+        segment = self.generation.segment
+        segment.readers.close_gate()
+        is_free = segment.readers.try_to_free()
+        self.carry_lookups(serving)
+        if is_free:
+            if segment.manifest.is_shared:  # an idle forked child still has the file open
+                for region in segment.large_regions:
+                    region.release()
+            self.generation.close()
+        return is_free
 
 
 def read_whole(tables: Mapping[str, Table], check_open: Callable[[], None]) -> None:
@@ -129,10 +152,21 @@ def stream(
 
     keys = {name: table._keys.read_all()[0] for name, table in tables.items() if table._keys}
     read_whole(tables, check_open)
-    while keys:
-        name, kept = keys.popitem()
-        updates.delete(name, np.setdiff1d(updates.keys_of(name).read_all()[0], kept, True))
-    for_each_chunk("reloading", tables, write)
+    counters = generation.segment.counters
+    counters["partly_reloaded"] = True
+    try:
+        with updates.settling():
+            while keys:
+                updates.keep_keys(*keys.popitem())
+            for_each_chunk("reloading", tables, write)
+    except Exception as error:
+        note = "the reload stopped part-way, so rows are of two models until another succeeds"
+        if isinstance(error, OSError) and error.strerror:
+            error.strerror += f"; {note}"
+        else:
+            error.args = (f"{error}; {note}",)
+        raise
+    counters["partly_reloaded"] = False
 
 
 def _rekeyed(heat: TableHeat, earlier: Segment, name: str, keys: Keys) -> TableHeat:

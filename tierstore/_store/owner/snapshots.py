@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from tierstore._base.errors import UnsupportedError
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import MIB
 from tierstore._engine.heat import Heat
@@ -79,6 +80,11 @@ def save_segment(
     read: Callable[[str, int, int], Packed],
 ) -> None:
     """Save a segment's tables, whose rows come from ``read(table, start, stop)``."""
+    if segment.counters["partly_reloaded"]:
+        raise UnsupportedError(
+            "the store has rows of two models, since a streamed reload stopped part-way: "
+            "reload it before you save it"
+        )
     tables = {
         name: Table._from_reader(
             segment.shapes[name],

@@ -20,6 +20,7 @@ from tierstore._store.owner.free_rows import write_free_rows
 from tierstore._store.owner.generation import Generation
 from tierstore._store.owner.snapshots import Snapshot
 from tierstore._store.requests import find_bad_id
+from tierstore._store.segment.manifest import note_unsaved_changes
 from tierstore._store.table import RefusedRowError, encode_rows
 
 
@@ -29,6 +30,8 @@ class Updates:
     def __init__(self, changes: CommandThread, epochs: Epochs) -> None:
         self._changes, self._epochs = changes, epochs
         self._snapshot: Snapshot | None = None
+        self._count = 0
+        """The updates, upserts and deletes so far."""
 
     def update(self, name: str, ids: object, rows: object) -> None:
         """Replace rows, by number or by key, having checked all of them."""
@@ -70,12 +73,27 @@ class Updates:
         self._change(name, prepare)
 
     def write(self, name: str, rows: NDArray[np.int64], packed: Packed) -> None:
-        """Store packed rows by number."""
-        self._change(name, lambda generation: lambda: self._write(generation, name, rows, packed))
+        """For a streamed reload: store packed rows by number."""
+        generation = self._epochs.generation
+        generation.change(lambda _: self._write(generation, name, rows, packed))
 
     def write_keys(self, name: str, keys: NDArray[np.int64], packed: Packed) -> None:
-        """Store packed rows by key."""
-        self._change(name, lambda generation: lambda: self._upsert(generation, name, keys, packed))
+        """For a streamed reload: store packed rows by key."""
+        generation = self._epochs.generation
+        generation.change(lambda _: self._upsert(generation, name, keys, packed))
+
+    def keep_keys(self, name: str, keys: NDArray[np.int64]) -> None:
+        """For a streamed reload: delete all other keys."""
+        generation = self._epochs.generation
+        others = np.setdiff1d(self.keys_of(name).read_all()[0], keys, assume_unique=True)
+        generation.change(lambda _: self._delete(generation, name, others))
+
+    @contextlib.contextmanager
+    def settling(self) -> Iterator[None]:
+        """Around a save or a reload: if it succeeds, only changes since it began are unsaved."""
+        count, file = self._count, self._epochs.generation.segment.regions.file
+        yield
+        self._changes.call(lambda: note_unsaved_changes(file, self._count != count))
 
     def keys_of(self, name: str) -> Keys:
         """Return a keyed table's keys as they are now."""
@@ -105,6 +123,8 @@ class Updates:
         def make(generation: Generation, change: Callable[[], None]) -> bool:
             if is_served := generation is self._epochs.generation:
                 generation.change(lambda _: change())
+                self._count += 1
+                note_unsaved_changes(generation.segment.regions.file, True)
             return is_served
 
         while True:

@@ -10,18 +10,17 @@ from typing import BinaryIO
 
 from tierstore._base.errors import (
     MissingFileError,
-    StoreClosedError,
     TierStoreError,
     TierUnavailableError,
     UnsupportedError,
 )
 from tierstore._memory.regions import Regions
-from tierstore._memory.slots import OWNER_SLOT, Slots, State
+from tierstore._memory.slots import OWNER_SLOT, State
 from tierstore._store.commands import CommandThread
 from tierstore._store.options import Options
 from tierstore._store.reader.reader import NO_LOOKUPS, Reader
 from tierstore._store.requests import TableInfo
-from tierstore._store.segment.manifest import Manifest
+from tierstore._store.segment.manifest import Manifest, has_unsaved_changes
 from tierstore._store.segment.names import SharedName
 from tierstore._store.segment.segment import Segment
 
@@ -76,16 +75,11 @@ class Follower(Reader):
         """Wait for the name to have a store, and read it."""
         deadline = time.monotonic() + timeout_seconds
         while True:
-            named = self.name.inode()
             try:
                 return self.catch_up()
-            except NoOwnerError:
+            # The second, as when only an owner that was just killed could reach a tier's file.
+            except (NoOwnerError, TierUnavailableError):
                 if time.monotonic() >= deadline:
-                    raise
-            except TierUnavailableError:  # as when only a killed owner could reach a tier's file
-                if time.monotonic() >= deadline or (
-                    self.name.has_owner() and self.name.inode() == named
-                ):
                     raise
             time.sleep(_WATCH_SECONDS / 4)
 
@@ -144,9 +138,12 @@ class Follower(Reader):
         """Move on to the named generation if there is one, and return whether all is settled."""
         lookups, named = self.lookups, self.name.inode()
         segment = None if lookups is NO_LOOKUPS else lookups.segment
-        is_usable = segment is not None and _has_rows(segment.readers)
+        state = segment and segment.readers.state
+        has_owner = segment is not None and segment.readers.is_held(OWNER_SLOT)
+        # Rows that a living owner has replaced are out of date. Any others are better than none.
+        must_move = segment is None or (has_owner and state in (State.REPLACED, State.FREED))
         is_refused = self._refused[0] == named and time.monotonic() < self._refused[1]
-        if segment is None or (named != segment.inode and not (is_usable and is_refused)):
+        if segment is None or (named != segment.inode and (must_move or not is_refused)):
             try:
                 # An owner may have been killed just as it gave the name to a new generation.
                 is_member = segment is not None or self._inherited is not None
@@ -156,39 +153,43 @@ class Follower(Reader):
             except (TierStoreError, OSError) as error:
                 if self.name.inode() != named:  # and a reload has closed the files of that one
                     return False
-                if not is_usable:
+                if must_move:
                     raise
                 logger.error("cannot follow the new owner of %r: %s", self.name.name, error)
             self._refused = named, time.monotonic() + _RETRY_SECONDS
-        if segment is None or not is_usable:
-            if self.name.inode() != named:
-                return False
+        if self.name.inode() != named:
+            return False
+        if segment is None:
             raise NoOwnerError(
                 f"no store is shared under the name {self.name.name!r} by this user: start its "
-                "owner first, or give Store.attach a timeout_seconds"
+                "owner first, or give attach a timeout_seconds"
             )
-        if segment.readers.state is not State.SERVING:
-            if not _has_rows(segment.readers):  # it was replaced just now
-                return False
+        if state is not State.SERVING:
             segment.readers.reopen()
-        if not segment.readers.is_held(OWNER_SLOT) and self._look not in lookups.before:
+        if (not has_owner or state is not State.SERVING) and self._look not in lookups.before:
             lookups.before = (self._look, *lookups.before)
         return True
 
     def _read(self, file: BinaryIO) -> None:
+        """Switch to a segment, unless its owner has freed it."""
         try:
             manifest, start = Manifest.read(file, self.name.name)
         except BaseException:
             file.close()
             raise
         lookups = self.prepare(Segment(manifest, Regions(file, start, is_owner=False)))
-        if self.refusal is not None:  # by the collector or a signal handler, on this very thread
+        self._forget_inherited()
+        # It may have been closed by the collector or a signal handler, on this very thread.
+        if self.refusal is not None or lookups.segment.readers.state is State.FREED:
             lookups.close()
-            raise StoreClosedError("the store is closed")
+            return self.check_open()
         earlier = self.lookups
         self.switch(lookups)
-        self._forget_inherited()
         if earlier is not NO_LOOKUPS:
+            was = earlier.segment
+            is_new_owner = was.manifest.owner_pid != manifest.owner_pid
+            if is_new_owner and was.regions.file and has_unsaved_changes(was.regions.file):
+                logger.warning("a new owner of %r has dropped unsaved updates", self.name.name)
             earlier.close()
 
     def _look(self, *_: object) -> None:
@@ -216,8 +217,16 @@ class Follower(Reader):
             file.close()
 
 
-def _has_rows(slots: Slots) -> bool:
-    """Return whether a segment is being served or, if not, will keep its rows for good."""
-    has_owner = slots.is_held(OWNER_SLOT)  # first: an owner that is gone frees nothing more
-    state = slots.state
-    return state is not State.FREED and not (state is State.REPLACED and has_owner)
+class PinnedReader(Follower):
+    """Stays on the generation that had the name when it attached, in forked children too."""
+
+    def catch_up(self) -> None:
+        with self._lock:
+            self.check_open()
+            while not hasattr(self, "manifest"):
+                self._step()
+            if self.lookups is NO_LOOKUPS and (file := self._take_inherited()):
+                self._read(file)
+            if self.lookups is NO_LOOKUPS:
+                raise NoOwnerError(f"the rows that {self.name.name!r} had at the fork were freed")
+            self.lookups.segment.readers.reopen()

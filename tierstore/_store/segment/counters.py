@@ -28,6 +28,7 @@ class OwnerCounters:
     def __init__(self, regions: Regions, tables: int, tiers: int) -> None:
         fields = {
             "epochs policy_errors policy_hangs policy_bytes metadata_bytes": (),
+            "partly_reloaded outdated_processes": (),
             "capacity_bytes committed_bytes bytes_moved_in bytes_moved_out latency_ns": (tiers,),
             # The last two are from before the last reload.
             "rows_updated earlier_lookups earlier_skipped": (tables,),

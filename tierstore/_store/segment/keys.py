@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tierstore._base.raw import address_of
 from tierstore._base.sizes import CACHE_LINE_BYTES, HUGE_PAGE_BYTES, round_up
 from tierstore._kernels.records import KEYED
-from tierstore._keys.buckets import NO_ROW, index_bytes
+from tierstore._keys.buckets import NO_ROW, index_bytes, list_keys
 from tierstore._keys.index import KeyIndex, key_count
 from tierstore._keys.probe import find_rows
 from tierstore._memory.memory import TieredMemory
@@ -49,6 +49,14 @@ class KeyRegion:
         """Return the rows that keys have now, or `NO_ROW`."""
         memory = self._memory(name)  # which keeps the addresses valid
         return find_rows(address_of(memory), keys)
+
+    def listed(self) -> dict[str, Keys]:
+        """Return the keys of each keyed table, which nothing may be changing."""
+        return {
+            name: Keys.listed(*list_keys(self._memory(name)), info.rows, str(info.missing))
+            for name, info in self._tables.items()
+            if name in self._spans
+        }
 
     def new_index(self, name: str, keys: Keys, memory: TieredMemory) -> KeyIndex:
         """Fill a table's index, and return the writer's side of it."""

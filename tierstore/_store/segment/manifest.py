@@ -4,7 +4,7 @@ import json
 import os
 import struct
 from dataclasses import asdict, dataclass
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
 from tierstore._base.errors import UnsupportedError
 from tierstore._base.shapes import TableShape
@@ -16,7 +16,7 @@ from tierstore._store.tier import Tier
 MAGIC = b"TIERSHM\0"
 LAYOUT_VERSION = 3
 """Raise it with any change to the manifest, the regions, or a record that lies in them."""
-_PREAMBLE = struct.Struct("<8sII")  # magic, layout version, size of the JSON
+_PREAMBLE = struct.Struct("<8sII7x?")  # magic, layout version, size of the JSON, unsaved changes
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,12 @@ class Manifest:
     def encode(self) -> bytes:
         """Return the start of a shared segment's file."""
         text = json.dumps(asdict(self)).encode()
-        return _PREAMBLE.pack(MAGIC, LAYOUT_VERSION, len(text)) + text
+        return _PREAMBLE.pack(MAGIC, LAYOUT_VERSION, len(text), False) + text
 
     @classmethod
     def read(cls, file: BinaryIO, name: str) -> tuple[Self, int]:
         """Return the manifest of a shared segment, and the bytes that it takes."""
-        preamble = os.pread(file.fileno(), _PREAMBLE.size, 0).ljust(_PREAMBLE.size)
-        magic, version, size_bytes = _PREAMBLE.unpack(preamble)
+        magic, version, size_bytes, _ = _read_preamble(file)
         if (magic, version) != (MAGIC, LAYOUT_VERSION):
             found = f"layout version {version}" if magic == MAGIC else "an unknown layout"
             raise UnsupportedError(
@@ -75,3 +74,19 @@ class Manifest:
             "files": tuple(FileSpan(**file) for file in fields["files"]),
         }
         return cls(**fields), _PREAMBLE.size + size_bytes
+
+
+def has_unsaved_changes(file: BinaryIO) -> bool:
+    """Return whether a shared segment has had an update since it was loaded or saved."""
+    magic, version, _, is_unsaved = _read_preamble(file)
+    return (magic, version) == (MAGIC, LAYOUT_VERSION) and is_unsaved
+
+
+def note_unsaved_changes(file: BinaryIO | None, is_unsaved: bool) -> None:
+    """Record what `has_unsaved_changes` says. A private segment has no file, and no record."""
+    if file is not None:
+        os.pwrite(file.fileno(), bytes([is_unsaved]), _PREAMBLE.size - 1)
+
+
+def _read_preamble(file: BinaryIO) -> tuple[Any, ...]:
+    return _PREAMBLE.unpack(os.pread(file.fileno(), _PREAMBLE.size, 0).ljust(_PREAMBLE.size))
