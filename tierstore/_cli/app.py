@@ -4,7 +4,7 @@ import importlib
 import importlib.metadata
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -22,10 +22,7 @@ COMMANDS = {
     "calibrate": "Measure this machine's tiers into a hardware profile.",
     "pim": "Model pooling on processing-in-memory modules.",
 }
-"""Each is the function ``command`` of the module of that name beside this one.
-
-That module's ``SHARED_FLAGS``, if it has any, are added to the function's own.
-"""
+"""Each is ``command`` in the module of that name: a function, or a dataclass of flags to call."""
 
 EXIT_MISTAKE = 2
 
@@ -40,6 +37,7 @@ def run(arguments: Sequence[str]) -> int:
     arguments = list(arguments) or ["--help"]
     try:
         status = _build(arguments[0])(arguments, prog_name="tierstore", standalone_mode=False)
+        status = status() if callable(status) else status
     except Exception as error:
         if (sentence := _describe(error)) is None:
             raise
@@ -48,7 +46,7 @@ def run(arguments: Sequence[str]) -> int:
     return status if isinstance(status, int) else 0
 
 
-def _build(invoked: str) -> Any:
+def _build(invoked: str) -> typer.Typer:
     app = typer.Typer(
         add_completion=False,
         rich_markup_mode=None,
@@ -56,17 +54,13 @@ def _build(invoked: str) -> Any:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_root)
-    # Importing every command would load Arrow and Matplotlib just to print the help.
-    module = importlib.import_module(f"tierstore._cli.{invoked}") if invoked in COMMANDS else None
     for name, summary in COMMANDS.items():
-        if module is not None and name == invoked:
-            app.command(name)(module.command)
+        # Importing every command would load Numba, Arrow and Matplotlib just to print the help.
+        if name == invoked:
+            app.command(name)(importlib.import_module(f"tierstore._cli.{name}").command)
         else:
             app.command(name, short_help=summary)(_misplaced)
-    group = typer.main.get_group(app)
-    if module is not None:
-        group.commands[invoked].params += getattr(module, "SHARED_FLAGS", [])
-    return group
+    return app
 
 
 def _print_version(asked: bool) -> None:

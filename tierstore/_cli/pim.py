@@ -1,23 +1,23 @@
 """``tierstore pim``: would memory that pools its own rows pay for this trace?"""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from tierstore._base.sizes import format_size
-from tierstore._cli import planning as flags
-from tierstore._cli import trace_options
 from tierstore._cli.output import (
-    JsonFlag,
     print_json,
     print_table,
     print_text,
     print_warnings,
     progress,
 )
+from tierstore._cli.planning import ModelFlags, option
 from tierstore._pim.compare import PimOptions, compare
 from tierstore._pim.timing import ASSUMED, PimProfile, read_profile
+from tierstore._planning.settings import Settings
 
 _STAGES = {
     "ids_in_ns": "sending ids",
@@ -26,53 +26,51 @@ _STAGES = {
 }
 
 
-SHARED_FLAGS = flags.shared_flags(
-    "batch", "warmup", "dim", "hardware", "cores", "cpu_cache", "seed"
-)
+@dataclass(kw_only=True)
+class PimCommand(ModelFlags):
+    """Compare three ways to fill processing-in-memory banks with the CPU. Times are modelled."""
 
-
-def command(
-    context: typer.Context,
-    traces: trace_options.RequiredTraces,
     cached_sums: Annotated[
         float,
-        flags.option("--cached-sums", "RATIO", "The most cached sums for each row of a table."),
-    ] = 1.0,
+        option("--cached-sums", "RATIO", "The most cached sums for each row of a table."),
+    ] = 1.0
     banks: Annotated[
         int | None,
-        flags.option("--banks", "N", "Default: 256, or as many modules of 128 as the tables need."),
-    ] = None,
+        option("--banks", "N", "Default: 256, or as many modules of 128 as the tables need."),
+    ] = None
     column_slices: Annotated[
         int | None,
-        flags.option(
+        option(
             "--column-slices", "N", "Banks that share a row. Default: the fastest on the warm-up."
         ),
-    ] = None,
+    ] = None
     link: Annotated[
         float | None,
-        flags.option("--link", "GB/S", "The link between the host and all banks. Assumed: 10."),
-    ] = None,
+        option("--link", "GB/S", "The link between the host and all banks. Assumed: 10."),
+    ] = None
     profile: Annotated[
-        Path | None, flags.option("--profile", "FILE.toml", "The banks' sizes and times.")
-    ] = None,
-    dry: Annotated[bool, typer.Option("--dry", help="Count reads, and pool no rows.")] = False,
-    json: JsonFlag = False,
-) -> None:
-    """Compare three ways to fill processing-in-memory banks with the CPU. Times are modelled."""
-    given = flags.Given(context)
-    figures: dict[str, Any] = {} if profile is None else read_profile(profile)
-    changes = {"banks": banks, "link_gb_per_second": link}
-    figures |= {name: value for name, value in changes.items() if value is not None}
-    memory, options = PimProfile(**figures), PimOptions(cached_sums, column_slices, dry)
-    trace = given.trace(traces)
-    with progress("Pooling") as update:
-        report = compare(trace, given.settings, memory, options, update)
-    report["assumed"] = [name for name in ASSUMED if name not in figures]
-    print_warnings(report["warnings"])
-    if json:
-        print_json(report)
-    else:
-        _print_report(report)
+        Path | None, option("--profile", "FILE.toml", "The banks' sizes and times.")
+    ] = None
+    dry: Annotated[bool, typer.Option("--dry", help="Count reads, and pool no rows.")] = False
+
+    def __call__(self) -> None:
+        figures: dict[str, Any] = {} if self.profile is None else read_profile(self.profile)
+        changes = {"banks": self.banks, "link_gb_per_second": self.link}
+        figures |= {name: value for name, value in changes.items() if value is not None}
+        settings, memory = Settings(**self.settings()), PimProfile(**figures)
+        options = PimOptions(self.cached_sums, self.column_slices, self.dry)
+        trace = self.trace()
+        with progress("Pooling") as update:
+            report = compare(trace, settings, memory, options, update)
+        report["assumed"] = [name for name in ASSUMED if name not in figures]
+        print_warnings(report["warnings"])
+        if self.as_json:
+            print_json(report)
+        else:
+            _print_report(report)
+
+
+command = PimCommand
 
 
 def _print_report(report: dict[str, Any]) -> None:

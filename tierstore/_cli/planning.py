@@ -1,20 +1,23 @@
-"""What the commands that answer from a trace share: their flags, and how a result is shown."""
+"""What the commands that answer from a trace share: their flags, and how a result is shown.
+
+Such a command is a dataclass, so that it can inherit flags. Typer builds it, and `app` calls it.
+"""
 
 import ast
 import dataclasses
-import inspect
 import os
 import textwrap
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
-from typer.core import TyperOption
 
 from tierstore._base.errors import InvalidValueError, MissingFileError
 from tierstore._cli import output
 from tierstore._cli import trace_options as reading
 from tierstore._cli.tiers import parse_tiers
+from tierstore._planning.plain import to_plain
 from tierstore._planning.reports.document import Document
 from tierstore._planning.results import Printable
 from tierstore._planning.settings import Settings
@@ -30,96 +33,144 @@ def option(flag: str, metavar: str, help: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=help)
 
 
-Policies = Annotated[
-    list[str] | None,
-    option("--policy", "A,B", "Policies: names, module:Class or file.py:Class."),
-]
-Set = Annotated[
-    list[str] | None, option("--set", "POLICY.OPTION=VALUE", "An option of a policy. Repeats.")
-]
-Report = Annotated[
-    Path | None, option("--report", "FILE.html", "Also write a self-contained page with plots.")
-]
-Tiers = Annotated[
-    list[str] | None,
-    option(
-        "--tier",
-        "NAME=WHAT",
-        "A tier's capacity, place or both, as for share. Repeats. flash=100% is a drive.",
-    ),
-]
+@dataclass(kw_only=True)
+class ReadingFlags:
+    """The flags whose values go to `open_trace`."""
+
+    format: reading.Format = None
+    columns: reading.Columns = None
+    bag: reading.Bag = None
+    time: reading.Time = None
+    tables: reading.Tables = None
+
+    def how_to_read(self) -> dict[str, Any]:
+        """Return them as keywords."""
+        return {name: getattr(self, name) for name in ReadingFlags.__annotations__}
 
 
-def _how_to_read(
-    format: reading.Format = None,
-    columns: reading.Columns = None,
-    bag: reading.Bag = None,
-    time: reading.Time = None,
-    tables: reading.Tables = None,
-) -> None:
-    """Declare the flags whose values go to `open_trace`."""
+@dataclass(kw_only=True)
+class TraceFlags(ReadingFlags):
+    """Here and below, a flag that has the name of a field of `Settings` sets it."""
+
+    traces: reading.RequiredTraces
+    seed: reading.Seed = Settings.seed
+    dim: Annotated[int, option("--dim", "N", "Values in a row, unless the table is described.")] = (
+        Settings.dim
+    )
+    as_json: output.JsonFlag = False
+
+    def settings(self) -> dict[str, Any]:
+        """Return the settings as keywords. A slip is reported now, and not after a long read."""
+        given = {name: value for name, value in vars(self).items() if hasattr(Settings, name)}
+        if "tiers" in given:
+            given["tiers"] = parse_tiers(given["tiers"])
+        Settings(**given)
+        return given
+
+    def trace(self) -> Trace:
+        """Return the trace in the files given, or the built-in one."""
+        how = self.how_to_read()
+        if self.traces:
+            with output.progress("Reading"):
+                return open_trace(self.traces, seed=self.seed, **how)
+        if idle := [name.replace("_", "-") for name, value in how.items() if value is not None]:
+            raise InvalidValueError(f"--{idle[0]} says how to read a trace, and no trace is given")
+        with output.progress("Generating"):
+            return generate(seed=self.seed)
 
 
-def shared_flags(*names: str, but: tuple[str, ...] = ()) -> list[Any]:
-    """Return the flags of these `Settings`, or of all, and those that say how to read a trace.
+@dataclass(kw_only=True)
+class ModelFlags(TraceFlags):
+    """The flags of a command that runs a trace on a modelled machine."""
 
-    Their values are no arguments of the command: `Given` has them.
-    """
-    flags: list[Any] = [
-        TyperOption(
-            param_decls=[f"--{field.name.replace('_', '-')}"],
-            default=field.default,
-            show_default=True,
-            **field.metadata,
-        )
-        for field in dataclasses.fields(Settings)
-        if field.metadata and field.name not in but and (not names or field.name in names)
-    ]
-    holder = typer.Typer(add_completion=False)
-    holder.command()(_how_to_read)
-    flags += typer.main.get_command(holder).params
-    for flag in flags:
-        flag.expose_value = False
-        flag.callback = lambda context, flag, value: context.meta.update({flag.name: value})
-    return flags
+    batch: Annotated[
+        int | None,
+        option("--batch", "SAMPLES", "Samples at a time. Default: as recorded, or 1024."),
+    ] = None
+    warmup: Annotated[
+        str, option("--warmup", "SHARE", "The start of the trace, which is not counted.")
+    ] = str(Settings.warmup)
+    hardware: Annotated[str, option("--hardware", "NAME|FILE", "The modelled machine.")] = str(
+        Settings.hardware
+    )
+    cores: Annotated[int | None, option("--cores", "N", "Its cores. Default: the profile's.")] = (
+        None
+    )
+    cpu_cache: Annotated[
+        str | None,
+        option("--cpu-cache", "SIZE", "Its cache. Default: the profile's, up to 1% of the model."),
+    ] = None
 
 
-class Given:
-    """The values of a command's `shared_flags`. A slip is reported at once, before a long read."""
+@dataclass(kw_only=True)
+class ReportFlags(TraceFlags):
+    """The flags of a command whose result can be a page."""
 
-    def __init__(self, context: typer.Context, tiers: list[str] | None = None) -> None:
-        values: dict[str, Any] = context.meta | ({"tiers": parse_tiers(tiers)} if tiers else {})
-        self._how = {name: values[name] for name in inspect.signature(_how_to_read).parameters}
-        self.keywords = {name: values[name] for name in vars(Settings()) if name in values}
-        self.settings = Settings(**self.keywords)
+    dtype: Annotated[
+        str, option("--dtype", "NAME", "The row format, unless the table is described.")
+    ] = Settings.dtype
+    report: Annotated[
+        Path | None, option("--report", "FILE.html", "Also write a self-contained page with plots.")
+    ] = None
 
-    def trace(self, paths: list[Path] | None) -> Trace:
-        """Return the trace in these files, or the built-in one."""
-        if not paths and (idle := [name for name, value in self._how.items() if value is not None]):
-            raise InvalidValueError(
-                f"--{idle[0].replace('_', '-')} says how to read a trace, and no trace is given"
-            )
-        with output.progress("Reading" if paths else "Generating"):
-            if paths:
-                return open_trace(paths, seed=self.settings.seed, **self._how)
-            return generate(seed=self.settings.seed)
+    def __post_init__(self) -> None:
+        if self.report is not None:
+            _check_report_path(self.report)
 
     def noted_in(self, result: Result) -> Result:
         """Return `result`, whose settings now say how its trace was read."""
-        how = {name: value for name, value in self._how.items() if name not in result.settings}
-        how["tables_file"] = self._how["tables"]  # "tables" holds their shapes
-        how.pop("tables", None)
-        return dataclasses.replace(result, settings={**result.settings, **how})
+        how = self.how_to_read()
+        del how["format"]  # the result has the one that was found
+        how["tables_file"] = how.pop("tables")
+        return dataclasses.replace(result, settings={**result.settings, **to_plain(how)})
+
+    def show(self, result: Printable, document: Document) -> None:
+        """Print the result first, so that a page that cannot be written does not lose it."""
+        output.print_warnings(document.warnings)
+        if self.as_json:
+            output.print_json(result.to_dict())
+        else:
+            _print(document)
+        if self.report is not None:
+            from tierstore._planning.reports.page import write_page  # Matplotlib is slow to load
+
+            write_page(document, self.report)
+            output.print_message(f"Wrote {self.report}")
 
 
-def _split_names(values: list[str] | None) -> list[str]:
-    """Return the items of a flag that takes ``A,B`` and may repeat."""
-    return [name.strip() for value in values or [] for name in value.split(",") if name.strip()]
+@dataclass(kw_only=True)
+class ReplayFlags(ModelFlags, ReportFlags):
+    """The flags of `replay` that `plan` has too."""
 
+    policy: Annotated[
+        list[str] | None, option("--policy", "A,B", "Names, module:Class or file.py:Class.")
+    ] = None
+    options: Annotated[
+        list[str] | None, option("--set", "POLICY.OPTION=VALUE", "An option of a policy. Repeats.")
+    ] = None
+    tiers: Annotated[
+        list[str] | None,
+        option("--tier", "NAME=WHAT", "A tier, as for share. Repeats. flash=100% is a drive."),
+    ] = None
+    samples_per_second: Annotated[
+        float | None, option("--samples-per-second", "N", "The load. Default: as recorded.")
+    ] = None
+    request_samples: Annotated[
+        int | None, option("--request-samples", "N", "In a request. Default: as recorded, or 128.")
+    ] = None
+    migration_budget: Annotated[
+        str, option("--migration-budget", "SIZE", "The most that an epoch may move.")
+    ] = str(Settings.migration_budget)
 
-def parse_policies(values: list[str] | None, default: tuple[str, ...]) -> list[str]:
-    """Return the policies of ``--policy``."""
-    return _split_names(values) if values else list(default)
+    def policies(self, default: tuple[str, ...]) -> tuple[list[str], dict[str, dict[str, Any]]]:
+        """Return the policies, and the options of each. A value that is no literal stays text."""
+        options: dict[str, dict[str, Any]] = {}
+        for key, text in parse_pairs("--set", "POLICY.OPTION=VALUE", self.options).items():
+            policy, _, name = key.rpartition(".")  # the policy may be file.py:Class
+            if not policy or not name:
+                raise InvalidValueError(f"--set takes POLICY.OPTION=VALUE, not {key}={text}")
+            options.setdefault(policy, {})[name.replace("-", "_")] = _literal(text)
+        return _split_names(self.policy) if self.policy else list(default), options
 
 
 def parse_pairs(flag: str, form: str, values: list[str] | None) -> dict[str, str]:
@@ -135,17 +186,6 @@ def parse_pairs(flag: str, form: str, values: list[str] | None) -> dict[str, str
     return pairs
 
 
-def parse_options(values: list[str] | None) -> dict[str, dict[str, Any]]:
-    """Return the options of ``--set`` for each policy. A value that is no literal stays text."""
-    options: dict[str, dict[str, Any]] = {}
-    for key, text in parse_pairs("--set", "POLICY.OPTION=VALUE", values).items():
-        policy, _, name = key.rpartition(".")  # the policy may be file.py:Class
-        if not policy or not name:
-            raise InvalidValueError(f"--set takes POLICY.OPTION=VALUE, not {key}={text}")
-        options.setdefault(policy, {})[name.replace("-", "_")] = _literal(text)
-    return options
-
-
 def parse_page_sizes(text: str) -> list[int]:
     """Return the numbers of ``--page-rows A,B``."""
     try:
@@ -154,10 +194,13 @@ def parse_page_sizes(text: str) -> list[int]:
         raise InvalidValueError(f"--page-rows takes numbers like 1,8,64, not {text!r}") from None
 
 
-def check_report_path(path: Path | None) -> None:
+def _split_names(values: list[str] | None) -> list[str]:
+    """Return the items of a flag that takes ``A,B`` and may repeat."""
+    return [name.strip() for value in values or [] for name in value.split(",") if name.strip()]
+
+
+def _check_report_path(path: Path) -> None:
     """Refuse a page that could not be written, before the work that it would show is done."""
-    if path is None:
-        return
     # The suffix also keeps `--report *.csv`, with its name forgotten, from overwriting a trace.
     if path.suffix.lower() not in (".html", ".htm") or (path.exists() and not path.is_file()):
         raise InvalidValueError(f"--report takes a file that ends in .html, not {str(path)!r}")
@@ -165,20 +208,6 @@ def check_report_path(path: Path | None) -> None:
         raise MissingFileError(f"there is no folder {path.parent} to write the report in")
     if not os.access(path.parent, os.W_OK):
         raise InvalidValueError(f"the report cannot be written: {path.parent} is read-only")
-
-
-def show(result: Printable, document: Document, as_json: bool, report: Path | None) -> None:
-    """Print the result first, so that a page that cannot be written does not lose it."""
-    output.print_warnings(document.warnings)
-    if as_json:
-        output.print_json(result.to_dict())
-    else:
-        _print(document)
-    if report is not None:
-        from tierstore._planning.reports.page import write_page  # Matplotlib takes a while to load
-
-        write_page(document, report)
-        output.print_message(f"Wrote {report}")
 
 
 def _print(document: Document) -> None:

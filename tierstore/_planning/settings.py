@@ -1,7 +1,5 @@
 """The settings of a replay, and the other arguments that `replay`, `analyze` and `plan` share."""
 
-# ruff: noqa: RUF009 (_setting returns a field)
-
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -26,41 +24,27 @@ MAX_REQUEST_SAMPLES = 1 << 24
 _LEAST_LOAD, _GREATEST_LOAD = 1e-6, 1e15
 
 
-def _setting(default: object, kind: type, metavar: str, help: str) -> Any:
-    return dataclasses.field(
-        default=default, metadata={"type": kind, "metavar": metavar, "help": help}
-    )
-
-
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Each field is a keyword of `replay` and `plan`, and the flag of that name.
+    """The keywords of `replay` and `plan`, and their flags. `replay` says what each means.
 
     What needs the trace is resolved and checked in `Scenario.of`.
     """
 
-    dram: Size | None = _setting(None, str, "SIZE", "Short for --tier dram=SIZE. Default: 5%.")
+    dram: Size | None = None
     tiers: Mapping[str, Size | None] | Sequence[Tier] | None = None
-    page_rows: int | None = _setting(None, int, "N", "A power of two. Default: as a store chooses.")
-    samples_per_second: float | None = _setting(None, float, "N", "The load. Default: as recorded.")
-    request_samples: int | None = _setting(
-        None, int, "N", "Samples in a request. Default: as recorded, or else 128."
-    )
-    batch: int | None = _setting(
-        None, int, "SAMPLES", "Samples in an epoch. Default: as recorded, or else 1024."
-    )
-    warmup: float = _setting(0.25, str, "SHARE", "The start of the trace, which is not counted.")
-    dim: int = _setting(128, int, "N", "Values in a row, unless the trace describes the table.")
-    dtype: str = _setting("fp32", str, "NAME", "The row format, such as int8, likewise.")
-    hardware: Profile | str | os.PathLike[str] = _setting(
-        "epyc9005-leo", str, "NAME|FILE", "The modelled machine."
-    )
-    cores: int | None = _setting(None, int, "N", "Its cores. Default: the profile's.")
-    cpu_cache: Size | None = _setting(
-        None, str, "SIZE", "Its cache. Default: the profile's, up to 1% of the model."
-    )
-    migration_budget: Size = _setting("256MiB", str, "SIZE", "The most that an epoch may move.")
-    seed: int = _setting(0, int, "N", "Seeds every random choice.")
+    page_rows: int | None = None
+    samples_per_second: float | None = None
+    request_samples: int | None = None
+    batch: int | None = None
+    warmup: float = 0.25
+    dim: int = 128
+    dtype: str = "fp32"
+    hardware: Profile | str | os.PathLike[str] = "epyc9005-leo"
+    cores: int | None = None
+    cpu_cache: Size | None = None
+    migration_budget: Size = "256MiB"
+    seed: int = 0
 
     def __post_init__(self) -> None:
         check_int("seed", self.seed, 0)
