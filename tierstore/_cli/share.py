@@ -26,9 +26,9 @@ _WAKE_SECONDS = 0.5
 
 
 def command(
-    save: Annotated[Path, typer.Argument(metavar="SAVE", help="A file that Store.save wrote.")],
+    save: Annotated[Path, typer.Argument(metavar="SAVE", help="A save of a store or a model.")],
     name: Annotated[
-        str, typer.Option("--name", metavar="NAME", help="What workers give to Store.attach.")
+        str, typer.Option("--name", metavar="NAME", help="What workers give to attach.")
     ],
     tier: Annotated[
         list[str] | None,
@@ -183,8 +183,9 @@ def _reload(store: Store, save: Path, *, atomic: bool) -> bool:
 
 
 def _contents(store: Store) -> str:
-    count = len(store.tables)
-    return f"{count} table{'s' * (count > 1)} ({format_size(store.stats().resident_bytes)})"
+    count, stats = len(store.tables), store.stats()
+    tables = f"{count} table{'s' * (count > 1)} ({format_size(stats.resident_bytes)})"
+    return f"{tables} of version {stats.version}" if stats.version else tables
 
 
 @contextlib.contextmanager

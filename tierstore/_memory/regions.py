@@ -7,6 +7,9 @@ import os
 from dataclasses import dataclass
 from typing import BinaryIO, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tierstore._base.errors import CapacityError
 from tierstore._base.sizes import HUGE_PAGE_BYTES, format_size, round_up
 from tierstore._memory import linux
@@ -86,6 +89,14 @@ class Region:
     def allocate(self, *, huge_pages: bool = False) -> None:
         """Give all of it memory. It still reads as zeros."""
         self.supply.allocate(self.address, self.memory.size_bytes, huge_pages=huge_pages)
+
+    def copy(self, size_bytes: int) -> NDArray[np.uint8]:
+        """Return a copy of its start. That of a shared region is made as it is written to."""
+        if not isinstance(supply := self.supply, SharedSupply):
+            return self.memory.array(np.uint8)[:size_bytes].copy()
+        descriptor, offset = supply.file.fileno(), self.address - supply.origin
+        mapping = mmap.mmap(descriptor, size_bytes, access=mmap.ACCESS_COPY, offset=offset)
+        return np.frombuffer(mapping, np.uint8)
 
     def release(self) -> None:
         """Take all its memory back, from every process."""

@@ -1,5 +1,6 @@
 """What the rest of the package may do with a store, beyond its public methods."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,8 +14,12 @@ from tierstore._engine.heat import Heat
 from tierstore._keys.given import read_keys
 from tierstore._memory.memory import TieredMemory
 from tierstore._store.owner import reloading
+from tierstore._store.reader.follower import PinnedReader
 from tierstore._store.reader.lookups import Lookups
+from tierstore._store.reader.reader import Reader
 from tierstore._store.reader.threads import ThreadPool
+from tierstore._store.saving import ModelState
+from tierstore._store.segment.manifest import Manifest
 from tierstore._store.store import Store
 from tierstore._store.table import Table
 
@@ -76,6 +81,38 @@ def row_address(store: Store, table: str, row: int) -> int:
     """Return where a row is now."""
     segment = store._reader.read(lambda lookups: lookups.segment)
     return segment.page_tables.row_address(segment.index_of(table), row)
+
+
+def save_model(store: Store, path: str | os.PathLike[str], state: NDArray[np.uint8]) -> str:
+    """Save the store with a model's other state, and return the save's version."""
+    return store._save(path, state)
+
+
+def reader_of(store: Store) -> Reader:
+    """Return the reader, whose ``manifest`` is another object after each reload."""
+    return store._reader
+
+
+def contents(store: Store) -> tuple[Manifest, ModelState | None]:
+    """Return what one generation holds: its tables, and a copy of a whole model's other state."""
+    return store._reader.read(lambda each: (each.segment.manifest, each.segment.model_state()))
+
+
+def updated_rows(store: Store, table: str) -> int:
+    """Return how many rows have been updated since the table was loaded, counting repeats."""
+    segment = store._reader.read(lambda lookups: lookups.segment)
+    updated = segment.counters["rows_updated"] - segment.counters["earlier_updated"]
+    return int(updated[segment.index_of(table)])
+
+
+def attach_pinned(name: str, timeout_seconds: float, options: Mapping[str, Any]) -> Store:
+    """Attach to the tables that have a name now, and follow no reload and no new owner."""
+    return Store._attach(PinnedReader, name, timeout_seconds, options)
+
+
+def generation_id(store: Store) -> int | None:
+    """Return the `SharedName.inode` of the tables that a shared store reads."""
+    return store._reader.read(lambda lookups: lookups.segment.inode)
 
 
 def finish_prefetches(store: Store) -> None:

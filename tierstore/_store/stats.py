@@ -91,6 +91,8 @@ class Stats:
     """Those that use the store now. A process counts once for each time that it has attached."""
     generation: int = 0
     """How many atomic reloads this owner has made."""
+    version: str | None = None
+    """What `tierstore.torch.save` returned, if the store holds a whole model."""
     partly_reloaded: bool = False
     """Whether a streamed reload is running or was cut short, so that rows are of two models."""
     outdated_processes: int = 0
@@ -169,6 +171,7 @@ def collect_stats(segment: Segment, sampler: Sampler) -> Stats:
         owner_pid=segment.manifest.owner_pid if slots.is_held(OWNER_SLOT) else None,
         processes=sum(map(slots.is_held, slots.used())),
         generation=segment.manifest.generation,
+        version=segment.manifest.version,
         partly_reloaded=bool(counters["partly_reloaded"]),
         outdated_processes=int(counters["outdated_processes"]),
     )

@@ -28,7 +28,7 @@ from tierstore._store.reader.follower import Follower
 from tierstore._store.reader.lookups import Lookups
 from tierstore._store.reader.reader import Reader
 from tierstore._store.requests import TableInfo, bag_request, batch_request, out_array
-from tierstore._store.saving import read_store
+from tierstore._store.saving import ModelState, read_store
 from tierstore._store.segment.manifest import note_unsaved_changes
 from tierstore._store.segment.names import SharedName
 from tierstore._store.stats import Stats, collect_stats
@@ -134,7 +134,8 @@ class Store:
             read_store(path, in_place=resolved[-1].in_place, direct=resolved[-1].direct)
         ) as saved:
             store = cls.__new__(cls)
-            store._build(saved.tables, resolved, policy, heat=saved.heat, share=share, **options)
+            options |= {"heat": saved.heat, "state": saved.read_state(), "share": share}
+            store._build(saved.tables, resolved, policy, **options)
             return store
 
     @classmethod
@@ -153,12 +154,7 @@ class Store:
         options
             ``threads``, ``threading``, ``pin`` and ``out_of_range``, as for `Store`.
         """
-        reader = Follower(Options.for_reading(**options), SharedName(name, "name"))
-        reader.attach(check_float("timeout_seconds", timeout_seconds, 0))
-        store = cls.__new__(cls)
-        store._reader = reader
-        _open_stores.add(store)
-        return store
+        return cls._attach(Follower, name, timeout_seconds, options)
 
     @property
     def tables(self) -> Mapping[str, TableInfo]:
@@ -357,19 +353,10 @@ class Store:
         """Write the rows as they are now, and the learnt heat, to one file, atomically.
 
         Lookups and updates go on meanwhile. An attached process can save a store whose owner has
-        ended, without the heat.
+        ended, without the heat. A store that was opened from a whole model's save writes that
+        save's dense layers too.
         """
-        if self._owner is not None:
-            return self._owner_for("save").save(path)
-
-        def save(lookups: Lookups) -> None:
-            segment = lookups.segment
-            if segment.manifest.is_shared and segment.readers.is_held(OWNER_SLOT):
-                raise self._reader.not_the_owner("save")
-            save_segment(path, segment, None, segment.keys.listed(), segment.packed_range)
-            note_unsaved_changes(segment.regions.file, False)
-
-        self._reader.read(save)
+        self._save(path, None)
 
     def close(self) -> None:
         """Wait for running calls, end the threads and give the memory back. Safe to repeat."""
@@ -410,6 +397,7 @@ class Store:
         policy: Any,
         *,
         heat: Heat | None = None,
+        state: ModelState | None = None,
         latencies: LatencySource | None = None,
         share: object = None,
         **options: Any,
@@ -419,9 +407,35 @@ class Store:
         name = None if share is None else SharedName(share)
         reader = Reader(settings) if name is None else Follower(settings, name, is_owners=True)
         resolved, policy = resolve_tiers(tiers), make_policy(policy)
-        self._owner = Owner(reader, name, checked, resolved, policy, heat, latencies)
+        self._owner = Owner(reader, name, checked, resolved, policy, heat, state, latencies)
         self._reader = reader
         _open_stores.add(self)
+
+    @classmethod
+    def _attach(
+        cls, kind: type[Follower], name: str, timeout_seconds: float, options: Mapping[str, Any]
+    ) -> Self:
+        reader = kind(Options.for_reading(**options), SharedName(name, "name"))
+        reader.attach(check_float("timeout_seconds", timeout_seconds, 0))
+        store = cls.__new__(cls)
+        store._reader = reader
+        _open_stores.add(store)
+        return store
+
+    def _save(self, path: str | os.PathLike[str], state: NDArray[np.uint8] | None) -> str:
+        if self._owner is not None:
+            return self._owner_for("save").save(path, state)
+
+        def save(lookups: Lookups) -> str:
+            segment = lookups.segment
+            if segment.manifest.is_shared and segment.readers.is_held(OWNER_SLOT):
+                raise self._reader.not_the_owner("save")
+            keys = segment.keys.listed()
+            version = save_segment(path, segment, None, keys, segment.packed_range, state)
+            note_unsaved_changes(segment.regions.file, False)
+            return version
+
+        return self._reader.read(save)
 
     def _owner_for(self, action: str) -> Owner:
         """Return the owner, or raise if it is in another process."""

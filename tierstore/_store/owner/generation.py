@@ -31,6 +31,7 @@ from tierstore._store.owner.compiling import compile_changes
 from tierstore._store.owner.latencies import LiveLatencies
 from tierstore._store.owner.loading import load_over_homes, load_tables
 from tierstore._store.reader.reader import Reader
+from tierstore._store.saving import ModelState
 from tierstore._store.segment.homing import HomeFiles
 from tierstore._store.segment.manifest import Manifest
 from tierstore._store.segment.names import SharedName
@@ -71,6 +72,7 @@ class Generation:
         tiers: Sequence[Tier],
         policy: Policy,
         heat: Heat | None,
+        state: ModelState | None,
         earlier: "Generation | None" = None,
     ) -> None:
         self._setting, self.tiers = setting, tuple(tiers)
@@ -97,6 +99,8 @@ class Generation:
             manifest = Manifest(
                 generation=earlier.segment.manifest.generation + 1 if earlier else 0,
                 owner_pid=os.getpid(),
+                version=state.version if state else None,
+                state_bytes=len(state.data) if state else 0,
                 is_shared=is_shared,
                 tables={name: table._info for name, table in tables.items()},
                 tiers=self.tiers,
@@ -111,6 +115,9 @@ class Generation:
             self.segment: Segment = Segment(manifest, self._new_regions(manifest), files)
             self.lookups = setting.reader.prepare(self.segment)
             stack.callback(self.lookups.close)
+            if state is not None:
+                self.segment.state.allocate()
+                self.segment.state.memory.array(np.uint8)[: len(state.data)] = state.data
             # Those who read the earlier generation must find room in this one.
             for slot in earlier.segment.readers.used() if earlier else ():
                 self.segment.readers.allocate_payload(slot)

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore import policies
-from tierstore._base.errors import InvalidValueError
+from tierstore._base.errors import InvalidValueError, UnsupportedError
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import format_size
 from tierstore._engine.engine import LatencySource
@@ -32,6 +32,7 @@ from tierstore._store.owner.generation import Generation, Setting
 from tierstore._store.owner.snapshots import Snapshot, save_segment
 from tierstore._store.owner.updates import Updates
 from tierstore._store.reader.reader import Reader
+from tierstore._store.saving import ModelState
 from tierstore._store.segment.names import SharedName
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier
@@ -55,6 +56,7 @@ class Owner:
         tiers: Sequence[Tier],
         policy: Policy,
         heat: Heat | None,
+        state: ModelState | None,
         latencies: LatencySource | None,
     ) -> None:
         if getattr(policy, "needs_foresight", False) and latencies is None:
@@ -70,7 +72,7 @@ class Owner:
             if name is not None:
                 name.claim(discard_changes=reader.options.discard_changes)
                 stack.callback(name.release)
-            generation = Generation(self._setting, tables, tiers, policy, heat)
+            generation = Generation(self._setting, tables, tiers, policy, heat, state)
             stack.callback(generation.close)
             self._publish(generation)
             self.epochs = Epochs(self._setting, generation)
@@ -89,8 +91,8 @@ class Owner:
         """The tables being served."""
         return self.epochs.generation
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the rows as they are now, and the heat. An interrupted caller abandons the file."""
+    def save(self, path: str | os.PathLike[str], state: NDArray[np.uint8] | None) -> str:
+        """Do `save_segment` with the rows as they are now. An interrupted caller abandons it."""
         is_wanted = True
 
         def read(snapshot: Snapshot, name: str, start: int, stop: int) -> Packed:
@@ -98,15 +100,15 @@ class Owner:
                 raise InterruptedError("the save was abandoned")
             return snapshot.read(name, start, stop)
 
-        def command() -> None:
+        def command() -> str:
             heat, segment = self.epochs.heat(), self.generation.segment
             with self.updates.settling(), self.updates.snapshot() as snapshot:
                 rows = functools.partial(read, snapshot)
-                save_segment(path, segment, heat, snapshot.keys, rows)
+                return save_segment(path, segment, heat, snapshot.keys, rows, state)
 
         self.epochs.check_caller("save")
         try:
-            self._files.call(command)
+            return self._files.call(command)
         finally:
             is_wanted = False
 
@@ -130,13 +132,18 @@ class Owner:
         def command() -> None:
             check_open, tiers = self._setting.check_open, self.generation.tiers
             check_open()
-            with reloading.opened(source, tiers) as (tables, saved_heat):
+            with reloading.opened(source, tiers) as (tables, saved_heat, state):
                 if not atomic:
+                    if state or self.generation.segment.manifest.version:
+                        raise UnsupportedError(
+                            "a whole model, with its dense layers, can only be swapped at once: "
+                            "reload without atomic=False (or --stream)"
+                        )
                     return reloading.stream(self.generation, tables, self.updates, check_open)
                 # Or a lookup would be the first to meet a bad block. Arrays have no checksums.
                 if tiers[-1].in_place and not isinstance(source, Mapping):
                     reloading.read_whole(tables, check_open)
-                self._replace(tables, saved_heat)
+                self._replace(tables, saved_heat, state)
 
         self.epochs.check_caller("reload")
         self._files.call(command)
@@ -157,12 +164,14 @@ class Owner:
         if (name := self._setting.name) is not None:
             name.release()
 
-    def _replace(self, tables: Mapping[str, Table], saved_heat: Heat | None) -> None:
+    def _replace(
+        self, tables: Mapping[str, Table], saved_heat: Heat | None, state: ModelState | None
+    ) -> None:
         earlier = self.generation
         heat = reloading.carried_heat(earlier, self.epochs.heat(or_tiers=True), tables, saved_heat)
         # The policy goes on with the old tables during the load, and is left alone if that fails.
         with reloading.advising_to_stream():
-            later = Generation(self._setting, tables, earlier.tiers, Static(), heat, earlier)
+            later = Generation(self._setting, tables, earlier.tiers, Static(), heat, state, earlier)
         replaced = reloading.Replaced(earlier)
 
         def switch() -> NDArray[np.int64]:

@@ -15,7 +15,7 @@ from tierstore._store.owner.generation import Generation
 from tierstore._store.owner.loading import for_each_chunk
 from tierstore._store.owner.provisioning import check_tables
 from tierstore._store.owner.updates import Updates, check_writable
-from tierstore._store.saving import read_store
+from tierstore._store.saving import ModelState, read_store
 from tierstore._store.segment.segment import Segment
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier
@@ -24,13 +24,13 @@ from tierstore._store.tier import Tier
 @contextlib.contextmanager
 def opened(
     source: object, tiers: Sequence[Tier]
-) -> Iterator[tuple[Mapping[str, Table], Heat | None]]:
-    """Yield the tables of a save or of a mapping, and any heat that was saved with them."""
+) -> Iterator[tuple[Mapping[str, Table], Heat | None, ModelState | None]]:
+    """Yield the tables of a save or of a mapping, and any heat and state saved with them."""
     if isinstance(source, str | bytes | os.PathLike):
         with read_store(source, in_place=tiers[-1].in_place, direct=tiers[-1].direct) as saved:
-            yield saved.tables, saved.heat
+            yield saved.tables, saved.heat, saved.read_state()
     elif isinstance(source, Mapping):
-        yield check_tables(source), None
+        yield check_tables(source), None, None
     else:
         raise InvalidTypeError(
             f"source must be a save's path or map names to tables, and is a {type(source).__name__}"
@@ -71,6 +71,7 @@ def carry_counts(earlier: Segment, later: Segment) -> None:
         later.counters[name][ours] = earlier.counters[name][theirs]
     if later.homes is not None and earlier.homes is not None:
         later.homes.inherit(earlier.homes)
+    later.counters["earlier_updated"] = later.counters["rows_updated"]
     for name in ("earlier_lookups", "earlier_skipped"):
         later.counters[name][ours] = earlier.counters[name][theirs]
 
@@ -166,7 +167,7 @@ def stream(
         else:
             error.args = (f"{error}; {note}",)
         raise
-    counters["partly_reloaded"] = False
+    counters["earlier_updated"], counters["partly_reloaded"] = counters["rows_updated"], False
 
 
 def _rekeyed(heat: TableHeat, earlier: Segment, name: str, keys: Keys) -> TableHeat:

@@ -78,13 +78,19 @@ def save_segment(
     heat: Heat | None,
     keys: Mapping[str, Keys],
     read: Callable[[str, int, int], Packed],
-) -> None:
-    """Save a segment's tables, whose rows come from ``read(table, start, stop)``."""
+    state: NDArray[np.uint8] | None = None,
+) -> str:
+    """Save a segment's tables, whose rows come from ``read(table, start, stop)``.
+
+    `state` takes the place of the segment's own. Returns the save's fingerprint.
+    """
     if segment.counters["partly_reloaded"]:
         raise UnsupportedError(
             "the store has rows of two models, since a streamed reload stopped part-way: "
             "reload it before you save it"
         )
+    if state is None and (own := segment.model_state()):
+        state = own.data
     tables = {
         name: Table._from_reader(
             segment.shapes[name],
@@ -98,7 +104,8 @@ def save_segment(
     homes, hot_pages = segment.homes, np.zeros(0, np.int64)
     if homes is not None and heat is not None:
         hot_pages = _hot_pages(segment, heat)
-    write_store(path, tables, heat, hot_pages=hot_pages, direct=bool(homes and homes.layout.direct))
+    direct = bool(homes and homes.layout.direct)
+    return write_store(path, tables, heat, hot_pages=hot_pages, direct=direct, state=state)
 
 
 def _hot_pages(segment: Segment, heat: Heat) -> NDArray[np.int64]:

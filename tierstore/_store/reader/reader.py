@@ -72,7 +72,8 @@ class Reader:
     def switch(self, lookups: Lookups) -> None:
         """Have calls read another segment from now on."""
         self.recordings.follow(lookups, lookups.segment.shapes)
-        self.lookups, self.manifest = lookups, lookups.segment.manifest
+        # In this order: whoever has read the new segment finds its manifest afterwards.
+        self.manifest, self.lookups = lookups.segment.manifest, lookups
         lookups.thread_pool = self.thread_pool
 
     def detach(self) -> None:

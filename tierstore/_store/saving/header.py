@@ -1,13 +1,15 @@
 """The header of a save, and where it implies that everything else lies."""
 
+import hashlib
 import json
 import struct
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tierstore._base.checks import check_choice, check_int
 from tierstore._base.errors import FileFormatError, InvalidValueError, TierStoreError
@@ -21,6 +23,7 @@ CHECKSUM = np.dtype("<u4")
 KEY = LISTED_PAGE = np.dtype("<i8")
 HEAT, HOT_LIST, HOT_COPY = "the heat", "the list of hot pages", "the copy of hot pages"
 HEAT_LIST = "the list of pages that have heat"
+STATE = "the model's other state"
 HEAT_DTYPES = ("float32", "float64", "int64", "uint64")
 
 # Sections start on a page of the page cache, so that rows of 2^n bytes never straddle two.
@@ -31,6 +34,14 @@ MAX_BLOCK_BYTES = 64 * MIB
 MAX_HEADER_BYTES = 64 * MIB
 
 _PREAMBLE = struct.Struct("<8sIII")  # magic, version, size of the JSON, CRC-32 of the JSON
+
+
+class ModelState(NamedTuple):
+    """What a save of a whole model has beside its tables. The store only keeps it."""
+
+    version: str
+    """The `fingerprint` of the save."""
+    data: NDArray[np.uint8]
 
 
 @dataclass(frozen=True)
@@ -105,6 +116,7 @@ class Header:
     tables: tuple[TableEntry, ...]
     heat_dtype: str | None
     block_bytes: int = BLOCK_BYTES
+    state_bytes: int = 0
 
     @property
     def hot_page(self) -> np.dtype[Any]:
@@ -119,7 +131,7 @@ class Header:
     @property
     def version(self) -> int:
         """The oldest version that can hold it."""
-        if any(table.heat_pages is not None for table in self.tables):
+        if self.state_bytes or any(table.heat_pages is not None for table in self.tables):
             return 3
         is_new = any(
             table.missing or table.shape.dtype in ("fp8", "bytes") for table in self.tables
@@ -141,6 +153,8 @@ class Header:
             if table.missing:
                 key_sizes = table.max_rows * KEY.itemsize, ceil_div(table.max_rows, 8)
                 sizes += zip(table.key_labels, key_sizes, strict=True)
+        if self.state_bytes:
+            sizes.append((STATE, self.state_bytes))
         sections, offset, blocks = [], header_bytes, 0
         for label, data_bytes in sizes:
             section = Section(label, offset, data_bytes, blocks)
@@ -160,6 +174,8 @@ def encode_header(header: Header) -> bytes:
         for t in header.tables
     ]
     fields = {"block_bytes": header.block_bytes, "heat_dtype": header.heat_dtype, "tables": tables}
+    if header.state_bytes:
+        fields["state_bytes"] = header.state_bytes
     text = json.dumps(fields).encode()
     text = text.ljust(round_up(_PREAMBLE.size + len(text), ALIGNMENT_BYTES) - _PREAMBLE.size)
     if len(text) > MAX_HEADER_BYTES:
@@ -168,6 +184,13 @@ def encode_header(header: Header) -> bytes:
             f"the limit in a save is {format_size(MAX_HEADER_BYTES)}"
         )
     return _PREAMBLE.pack(MAGIC, header.version, len(text), zlib.crc32(text)) + text
+
+
+def fingerprint(header: Header, checksums: NDArray[np.uint32]) -> str:
+    """Return 16 hex digits that tell one save from another."""
+    digest = hashlib.sha256(encode_header(header))
+    digest.update(checksums.data)
+    return digest.hexdigest()[:16]
 
 
 def read_header(read: Callable[[int], bytes], path: str) -> tuple[Header, FileMap]:
@@ -209,6 +232,7 @@ def _parse(fields: Any) -> Header:
         tables,
         None if heat_dtype is None else check_choice("heat_dtype", heat_dtype, HEAT_DTYPES),
         check_int("block_bytes", fields["block_bytes"], ALIGNMENT_BYTES, MAX_BLOCK_BYTES),
+        check_int("state_bytes", fields.get("state_bytes", 0), 0),
     )
 
 

@@ -1,7 +1,6 @@
 """Reads a save. No byte is served before the block that holds it has matched its checksum."""
 
 import functools
-import hashlib
 import mmap
 import os
 import stat
@@ -25,11 +24,13 @@ from tierstore._store.saving.header import (
     HOT_LIST,
     KEY,
     LISTED_PAGE,
+    STATE,
     FileMap,
     Header,
+    ModelState,
     Section,
     TableEntry,
-    encode_header,
+    fingerprint,
     read_header,
 )
 from tierstore._store.table import Table
@@ -92,10 +93,17 @@ class SavedStore:
             first, first_listed = first + table.heat_count, first_listed + (table.heat_pages or 0)
         return heat
 
+    def read_state(self) -> ModelState | None:
+        """Return the model's other state, if this is a save of a whole model."""
+        if not (size_bytes := self._header.state_bytes):
+            return None
+        data = self._read_checked(self._map.section(STATE), 0, size_bytes)
+        return ModelState(self.fingerprint, data)
+
     @property
     def fingerprint(self) -> str:
         """A digest of the header and the checksums, which tells this save from another."""
-        return hashlib.sha256(encode_header(self._header) + self._checksums.tobytes()).hexdigest()
+        return fingerprint(self._header, self._checksums)
 
     def close(self) -> None:
         """Close the file. A mapping of it lasts as long as any table's ``source`` is in use."""

@@ -21,10 +21,12 @@ from tierstore._store.saving.header import (
     HOT_LIST,
     KEY,
     LISTED_PAGE,
+    STATE,
     Header,
     Section,
     TableEntry,
     encode_header,
+    fingerprint,
 )
 from tierstore._store.table import Table
 
@@ -40,12 +42,13 @@ def write_store(
     *,
     hot_pages: NDArray[np.int64] = _NO_PAGES,
     direct: bool = False,
-) -> None:
+    state: NDArray[np.uint8] | None = None,
+) -> str:
     """Replace `path` with a save of `tables`, whose rows must not change meanwhile.
 
     Whatever goes wrong, `path` is afterwards the whole old file or the whole new one. The
     ascending `hot_pages` are written a second time, side by side. With `direct`, the file is kept
-    out of the page cache.
+    out of the page cache. Returns the save's fingerprint.
     """
     path = check_path(path)
     firsts = np.cumsum([0, *(table.shape.pages for table in tables.values())])
@@ -54,7 +57,8 @@ def write_store(
         _entry(name, table, len(pages), None if heat is None else heat[name].count)
         for (name, table), pages in zip(tables.items(), hot, strict=False)
     )
-    header = Header(entries, None if heat is None else heat_dtype(heat).name)
+    heat_type = None if heat is None else heat_dtype(heat).name
+    header = Header(entries, heat_type, state_bytes=0 if state is None else len(state))
     start = encode_header(header)
     file_map = header.file_map(len(start))
     with explained(f"cannot save to {path}, which is left as it was"), replacing(path) as file:
@@ -72,8 +76,12 @@ def write_store(
         for entry, table in zip(entries, tables.values(), strict=True):
             if table._keys is not None:
                 _write_keys(table._keys, *(sections[label] for label in entry.key_labels))
+        if state is not None:
+            for at in range(0, len(state), _CHUNK_BYTES):
+                sections[STATE].add(state[at : at + _CHUNK_BYTES])
         output.write_at(file_map.checksums_offset, output.checksums.data)
         output.leave_cache()
+    return fingerprint(header, output.checksums)
 
 
 def _entry(name: str, table: Table, hot_pages: int, heat_count: int | None) -> TableEntry:

@@ -30,8 +30,8 @@ class OwnerCounters:
             "epochs policy_errors policy_hangs policy_bytes metadata_bytes": (),
             "partly_reloaded outdated_processes": (),
             "capacity_bytes committed_bytes bytes_moved_in bytes_moved_out latency_ns": (tiers,),
-            # The last two are from before the last reload.
-            "rows_updated earlier_lookups earlier_skipped": (tables,),
+            # The last three are from before the last reload.
+            "rows_updated earlier_updated earlier_lookups earlier_skipped": (tables,),
             "resident_pages pages_moved_in pages_moved_out": (tables, tiers),
             "sampled_lookups reported_lookups": (tables, tiers),
         }

@@ -26,6 +26,9 @@ class Manifest:
     generation: int
     owner_pid: int
     is_shared: bool
+    version: str | None
+    """That of a whole model, whose other state takes `state_bytes`."""
+    state_bytes: int
     tables: dict[str, TableInfo]
     tiers: tuple[Tier, ...]
     arena_offsets: tuple[int, ...]

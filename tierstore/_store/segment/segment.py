@@ -24,6 +24,7 @@ from tierstore._memory.page_table import PageTables
 from tierstore._memory.regions import Regions
 from tierstore._memory.slots import Slots
 from tierstore._store.requests import check_table_name
+from tierstore._store.saving import ModelState
 from tierstore._store.segment.buffers import Buffers
 from tierstore._store.segment.counters import OwnerCounters
 from tierstore._store.segment.homing import HomeFiles
@@ -56,6 +57,7 @@ class Segment:
             stack.callback(self.readers.close)
             self.buffers = Buffers(self.readers, manifest)
             self.counters = OwnerCounters(regions, len(shapes), len(manifest.tiers))
+            self.state = regions.region(manifest.state_bytes)
             # Where a huge page is very large, a small store is better off without.
             total_bytes = sum(shape.total_bytes for shape in shapes)
             self.rows = regions.region(
@@ -85,6 +87,12 @@ class Segment:
     def index_of(self, name: object) -> int:
         """Return a table's number."""
         return self._indices[check_table_name(name, self._indices)]
+
+    def model_state(self) -> ModelState | None:
+        """Return a copy of a whole model's other state. It takes no memory if that is shared."""
+        if (version := self.manifest.version) is None:
+            return None
+        return ModelState(version, self.state.copy(self.manifest.state_bytes))
 
     def placement(self, name: str) -> NDArray[np.uint8]:
         """Return the tier of each row of a table."""
