@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tierstore._engine.protocol import Epoch, Layout, Moves
 from tierstore.policies._learned import STORAGE_NS, Learned
+from tierstore.policies._parts.placing import fast_pages
 from tierstore.policies._parts.shortlist import Shortlist, checked_reads
 from tierstore.policies._parts.steering import Advice, CacheGuess, Steering
 
@@ -21,11 +22,12 @@ _COARSE_SHARE = 0.005
 # At the limit, what counts is the share that each page carries now, not its rank in the long run.
 _HALVINGS_AT_LIMIT = 1 / 3
 
-
 # A forecast of the next epoch earns its keep only if moves are cheap. When a copy costs this many
 # sampled ids, it and the plain counts have an equal say.
 _CAUTION_COUNTS = 0.1
-_SLOW_SAY = 0.5  # of the plain counts' say, while the first tier is under its limit
+# While the first tier is under its limit, the slow count has up to half of the plain counts' say.
+# It only lags where epochs are large, so that is halved at this many ids for each page of the tier.
+_SLOW_SAY, _AMPLE_IDS_PER_PAGE = 0.5, 20
 
 # With no queue a move must lead by one read, and by this many more if all the load were copies. A
 # queue that was there from the first epoch cannot be seen, and copies would only lengthen it.
@@ -92,7 +94,8 @@ class CxlAware(Learned):
         # For each table, the sampled ids whose reads cost as much as one transfer of a page.
         transfer_counts = layout.page_bytes / layout.row_bytes * epoch.sample_rate
         caution = 1 - _CAUTION_COUNTS / (_CAUTION_COUNTS + transfer_counts.min())
-        slow_say = 0 if self._at_limit else _SLOW_SAY * caution
+        ampleness = read_counts.sum() / (_AMPLE_IDS_PER_PAGE * fast_pages(layout))
+        slow_say = 0 if self._at_limit else _SLOW_SAY * caution / (1 + ampleness)
         listed.score_counts(self._forecast.counts(listed.pages, (slow_say, caution - slow_say)))
         reads = self._memory_reads(epoch, listed, steering)
         advice = steering.advise(epoch, reads.tier_bytes, reads.cool_bytes)
@@ -120,7 +123,10 @@ class CxlAware(Learned):
                 else:  # hot pages shift the most traffic for each copy
                     listed.demote(listed.hottest_first(positions[~is_coarse]), tier, down)
                     listed.demote(listed.hottest_first(positions[is_coarse]), tier, down)
-        self._promote(listed, positions, epoch, repay)
+        # Pages with no history are the first to be displaced, and their reads then join the queue.
+        is_queued_below = advice.reads_to_repay and not self._at_limit
+        lost_count = self._forecast.unread_count if is_queued_below else 0.0
+        self._promote(listed, positions, epoch, repay, lost_count)
 
         moves, moved = listed.moves(), listed.moved()
         tables, scores = listed.tables[moved], listed.scores[moved]

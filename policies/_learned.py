@@ -76,14 +76,18 @@ class Learned:
         self._forecast.forget(checked_pages(self._layout, pages))
 
     def _promote(
-        self, listed: Shortlist, positions: NDArray[np.int64], epoch: Epoch, reads: float
+        self,
+        listed: Shortlist,
+        positions: NDArray[np.int64],
+        epoch: Epoch,
+        reads: float,
+        extra_count: float = 0.0,
     ) -> None:
-        """Promote pages that earn a move, if it costs so many `reads` for each of their rows."""
+        """Promote pages that earn a move, which costs `reads` for each row, and `extra_count`."""
         cost = reads * epoch.sample_rate * self._layout.page_bytes / self._layout.row_bytes
-        lead = _LEAST_LEAD + (_PRICED_LEAD + _SAMPLED_LEAD * (1 - epoch.sample_rate)) * _price(
-            epoch
-        )
-        listed.promote_leaders(positions, np.maximum(self._margin, cost), 1 + lead)
+        lead = _PRICED_LEAD + _SAMPLED_LEAD * (1 - epoch.sample_rate)
+        ratio = 1 + _LEAST_LEAD + lead * _price(epoch)
+        listed.promote_leaders(positions, np.maximum(self._margin, cost + extra_count), ratio)
 
 
 def _price(epoch: Epoch) -> float:

@@ -37,6 +37,9 @@ _WEIGHT_EPOCHS, _CLASS_EPOCHS = 4.0, 32.0
 # An epoch with fewer sampled ids than this is a part of an epoch to those memories.
 _FULL_EPOCH_IDS = 1024
 
+# A page that was worth more than this would most likely have been read by now.
+_MOST_UNREAD_COUNT = 2.0
+
 _READS, _EXPECTED, _HELD = 0, 1, 2
 _TINY = 1e-30  # keeps faded evidence above the denormal numbers, which are slow
 
@@ -80,6 +83,12 @@ class Forecast:
     def total_count(self) -> float:
         """The score that stands for all reads."""
         return float(self._history.totals[UNIT])
+
+    @property
+    def unread_count(self) -> float:
+        """What a page with no history is worth: an equal part of the reads that such pages get."""
+        unread_pages = len(self._history.words) - int(self._history.read_pages[0])
+        return min(self.novelty * self.total_count / max(unread_pages, 1), _MOST_UNREAD_COUNT)
 
     def observe(self, pages: NDArray[np.int64], counts: Floats, least_halvings: float = 0) -> None:
         """Learn from an epoch's reads of ascending `pages`, and add them to the history."""

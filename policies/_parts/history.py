@@ -61,6 +61,8 @@ class History(NamedTuple):
     """The decayed count of all pages, at each of the three rates."""
     clock: NDArray[np.int64]
     """The newest stamp, and the epochs so far."""
+    read_pages: NDArray[np.int64]
+    """Its one entry is the number of words that are not 0."""
 
 
 def new_history(layout: Layout) -> History:
@@ -74,6 +76,7 @@ def new_history(layout: Layout) -> History:
         sums=np.zeros((_STAMPS, groups, COUNT_CLASSES, 2)),
         totals=np.zeros(3),
         clock=np.zeros(2, np.int64),
+        read_pages=np.zeros(1, np.int64),
     )
     if layout.heat is not None:
         scale = 2.0 ** max(0, math.frexp(greatest_heat(layout))[1] - _GREATEST_EXPONENT)
@@ -119,7 +122,7 @@ def rounded(count: float) -> float:
 def _add(
     history: History, pages: NDArray[np.int64], counts: Floats, sampled: float, kept: Floats
 ) -> None:
-    words, offsets, age_ids, decay, sums, totals, clock = history
+    words, offsets, age_ids, decay, sums, totals, clock, _ = history
     if sampled == 0:
         return
     now = clock[_NEWEST] + 1
@@ -145,8 +148,8 @@ def _add(
         fast_code = _encode(fast * decay[stamp, FAST] + counts[index], rounding)
         new = now << _STAMP_SHIFT | slow_code << _COUNT_BITS | fast_code
         words[page] = new
-        _count(sums, group, old, -1.0)
-        _count(sums, group, new, 1.0)
+        _count(history, group, old, -1)
+        _count(history, group, new, 1)
 
 
 @borrowing
@@ -154,16 +157,17 @@ def forget(history: History, pages: NDArray[np.int64], tables: NDArray[np.intp])
     """Make `pages`, which are in `tables`, as if never read."""
     words, sums = history.words, history.sums
     for index, page in enumerate(pages):
-        _count(sums, tables[index] % sums.shape[1], np.int64(words[page]), -1.0)
+        _count(history, tables[index] % sums.shape[1], np.int64(words[page]), -1)
         words[page] = 0
 
 
 @inline
-def _count(sums: Floats, group: int, word: int, sign: float) -> None:
+def _count(history: History, group: int, word: int, sign: int) -> None:
     # Stamp 0 collects rubbish, which its decay of 0 hides.
     stamp, kind, slow, fast = unpack(word)
-    sums[stamp, np.uint64(group), kind, SLOW] += sign * slow
-    sums[stamp, np.uint64(group), kind, FAST] += sign * fast
+    history.sums[stamp, np.uint64(group), kind, SLOW] += sign * slow
+    history.sums[stamp, np.uint64(group), kind, FAST] += sign * fast
+    history.read_pages[0] += sign * (word != 0)
 
 
 @inline
@@ -191,13 +195,13 @@ def _inherit(
         kept[np.uint64(warm)] = words[index]
         warm += words[index] != 0
     for word in kept[:warm]:
-        _count(history.sums, group, np.int64(word), 1.0)
+        _count(history, group, np.int64(word), 1)
 
 
 @borrowing
 def _merge_stamps(history: History, renamed: NDArray[np.uint32]) -> None:
     """If all stamps are used, give each run of about one age the age and decay of its oldest."""
-    words, _, age_ids, decay, sums, _, clock = history
+    words, _, age_ids, decay, sums, _, clock, _ = history
     if clock[_NEWEST] < _STAMPS - 1:
         return
     kept, least_age = 0, np.inf

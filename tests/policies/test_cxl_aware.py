@@ -170,3 +170,15 @@ def test_it_balances_when_a_few_pages_have_all_the_traffic():
     rig = Rig("cxl-aware", layout_of(50, [50, 50]), profile=machine())
     _, speeds = rig.run(np.full(50, 1 / 50), 50)
     assert speeds[25:].mean() > 0.95 * best_split(machine()).gb_per_s
+
+
+@pytest.mark.parametrize(("pages", "is_promoted"), [(500, False), (50_000, True)])
+def test_under_load_a_page_with_no_history_is_worth_its_part_of_the_new_reads(pages, is_promoted):
+    # 300 pages are read for the first time. The fewer are left, the sooner each will be read too.
+    rig, counts = (
+        Rig("cxl-aware", layout_of(pages, [100, pages]), latency_ns=[110, 2000]),
+        np.zeros(pages),
+    )
+    counts[100:400], counts[400] = 1, 4
+    rig.step(counts)
+    assert (rig.placement[400] == 0) == is_promoted

@@ -110,3 +110,4 @@ def test_words_follow_exact_decayed_counts_through_merges_of_stamps():
     assert held == pytest.approx(exact, rel=0.25, abs=0.05)
     assert held.sum(axis=0) == pytest.approx(exact.sum(axis=0), rel=0.02)
     assert (past.sums.sum(axis=(1, 2)) * past.decay).sum(axis=0) == pytest.approx(held.sum(axis=0))
+    assert past.read_pages == np.count_nonzero(past.words)

@@ -76,3 +76,10 @@ def test_with_a_fifth_in_dram_cxl_aware_leads_or_stays_close():
 def test_with_room_for_everything_cxl_aware_still_uses_both_tiers(name):
     best = best_split(load_profile()).gb_per_s / solve(load_profile(), [1, 0]).gb_per_s
     assert speeds(name, 100, ["cxl-aware"], cpu_cache=0)[0] >= max(1.5, 0.95 * best)
+
+
+@pytest.mark.parametrize(("name", "percent"), [("web07", 20), ("web07", 75), ("baskets", 20)])
+def test_on_narrow_cxl_it_keeps_up_with_static_and_frequency(name, percent):
+    policies = ["cxl-aware", "static", "frequency"]
+    ours, *others = speeds(name, percent, policies, hardware="narrow-cxl", cpu_cache=0)
+    assert ours > 0.97 * max(others)
