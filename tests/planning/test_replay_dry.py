@@ -237,6 +237,7 @@ def test_progress_rises_to_its_total():
         ({"dram": "1%", "tiers": {"dram": "2%"}}, "given twice"),
         ({"tiers": {"drma": "2%"}}, "no tier 'drma'"),
         ({"tiers": {"cxl": "2%"}}, "the tiers hold"),
+        ({"tiers": {"flash": "50%", "cxl": None}}, "must be the last"),
         ({"page_rows": 3}, "power of two"),
         ({"page_rows": 0}, "page_rows must be at least 1"),
         ({"batch": 0}, "batch must be at least 1"),
@@ -269,3 +270,19 @@ def test_page_metadata_that_does_not_fit_is_refused_at_once(monkeypatch):
     monkeypatch.setattr("tierstore._planning.passes.available_memory_bytes", lambda: 1000)
     with pytest.raises(MemoryError, match="--page-rows"):
         dry(small_trace())
+
+
+def test_over_a_file_a_model_of_a_terabyte_takes_the_memory_that_its_dram_needs(tmp_path):
+    rows = 7 * 10**9
+    hot = np.random.default_rng(0).integers(rows, size=64)
+    trace = trace_of(tmp_path, {"t": {"rows": rows, "dim": 40}}, t=[hot.tolist()] * 64)
+    options = {"dram": "1MiB", "tiers": {"flash": None}, "page_rows": 1, "batch": 8}
+    dry(small_trace(), tiers={"flash": None})  # compiles
+    tracemalloc.start()
+    try:
+        results = dry(trace, policies="static,frequency", **options).results
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert [result.lookup_share["dram"] for result in results] == [1, 1]
+    assert peak_bytes < 400e6

@@ -77,3 +77,14 @@ def test_a_recording_replays_at_its_own_epochs_to_the_stores_placement(tmp_path)
     assert result.settings["batch"] is None
     assert result.results[0].rows_moved > 0
     assert np.array_equal(result.results[0].placement("t"), live)
+
+
+def test_they_agree_over_a_file_whose_pages_are_not_all_tracked(tmp_path):
+    rows = 1 << 20
+    ids = np.random.default_rng(0).zipf(1.2, (1024, 8)) * 7919 % rows
+    trace = trace_of(tmp_path, {"t": {"rows": rows, "dim": 2}}, t=ids.tolist())
+    options = {"page_rows": 1, "batch": 128, "dram": 8 * 100, "tiers": {"flash": None}}
+    static, frequency = assert_alike(trace, policies="static,frequency", **options)
+    for result in static, frequency:
+        assert result.placement("t")[7919] == 0 and (result.placement("t") == 0).sum() == 100
+        assert result.lookup_share["dram"] > 0.5

@@ -21,6 +21,8 @@ from tierstore.hardware._solver import bytes_in_flight, settle
 
 # Assumed. It matters only when nearly every read hits the cache, and keeps that case finite.
 _CACHE_LATENCY_NS = 15.0
+# Enough that few of the pages in a flash tier's buffer share a slot.
+_SLOTS_FOR_A_PIECE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,10 +77,10 @@ class CostModel:
         pieces = drive.piece_bytes if drive else layout.page_bytes
         asked = np.where(self._on_flash, pieces[:, None], layout.row_bytes[:, None])
         self._fetch_bytes = -(-asked // units) * units  # [tables, tiers]
-        self._page_bytes = -(-layout.page_bytes[:, None] // units) * units
-        self._promoted_bytes: Floats = np.zeros(len(tiers))
+        self._page_bytes = -(-layout.page_bytes // units[-1]) * units[-1]
+        self._promoted_bytes = 0.0
         nothing = np.zeros(asked.shape)
-        self._idle_ns = self.price(nothing, nothing, self._promoted_bytes).latency_ns
+        self._idle_ns = self.price(nothing, nothing, np.zeros(len(tiers))).latency_ns
 
     def begin_epoch(self, step: Step) -> None:
         """Say which epoch the engine is about to run."""
@@ -105,13 +107,11 @@ class CostModel:
             self.last = dataclasses.replace(cost, work=work)
         return cost.latency_ns
 
-    def end_epoch(self, moves: CheckedMoves) -> None:
-        """Note what the moves read from drives. A drive keeps every row, so none is written."""
+    def end_epoch(self, moves: CheckedMoves, pages: Ints) -> None:
+        """Note what the moves of these pages read from the drive. It keeps every row anyway."""
         if self._drive is not None:
-            read = self._drive.lacks(moves.pages, moves.tables)
-            tables, tiers = moves.tables[read], moves.sources[read]
-            sizes = self._page_bytes[tables, tiers]
-            self._promoted_bytes = np.bincount(tiers, sizes, len(self._on_flash)).astype(float)
+            read = self._on_flash[moves.sources] & self._drive.lacks(pages, moves.tables)
+            self._promoted_bytes = float(self._page_bytes[moves.tables[read]].sum())
 
     def all_dram_seconds(self, table_starts: Ints, counts: Ints, misses: Floats) -> float:
         """Price reads with every row in the first tier. Each table's begin at its start."""
@@ -173,18 +173,15 @@ class CostModel:
         return self._calls * profile.call_ns + _by_request(picks, each_ns)
 
     def _drive_work(self, picks: Picks, traffic: Traffic, fetched: Floats) -> tuple[Floats, Floats]:
-        sizes, calls = np.zeros((2, len(picks.scales), len(self._on_flash)))
+        sizes, calls = np.zeros((2, len(picks.scales)))
         if self._drive is not None:
             at = picks.positions
-            tables, tiers = traffic.tables[at], traffic.tiers[at]
-            per_lookup = fetched[at] / traffic.counts.counts[at]
+            tables, per_lookup = traffic.tables[at], fetched[at] / traffic.counts.counts[at]
             reads = self._drive.of_request(tables, picks.counts, per_lookup)
-            each = reads * self._fetch_bytes[tables, tiers]
-            for tier in np.flatnonzero(self._on_flash):
-                sizes[:, tier] = _by_request(picks, each * (tiers == tier))
-                if self._calls > 1:  # they are taken to be spread evenly over its tables
-                    shares = _tables_share(picks, tables, reads * (tiers == tier))
-                    calls[:, tier] = self._calls * shares
+            reads *= self._on_flash[traffic.tiers[at]]
+            sizes = _by_request(picks, reads * self._fetch_bytes[tables, -1])
+            if self._calls > 1:  # they are taken to be spread evenly over its tables
+                calls = self._calls * _tables_share(picks, tables, reads)
         return sizes, calls
 
 
@@ -201,8 +198,9 @@ class DriveReads:
         self._is_one_piece = self.piece_bytes == [shape.page_bytes for shape in shapes]
         self._log_bytes = scenario.buffer_bytes
         self._random = np.random.default_rng(scenario.settings.seed)
-        # For each page, how many bytes must have been read for it to have left the buffer.
-        self._leaves_at = np.zeros(scenario.page_count * bool(self._log_bytes), np.int64)
+        # A hash table of a page, and how many bytes must have been read for it to leave the buffer.
+        slots = _SLOTS_FOR_A_PIECE * self._log_bytes // self.piece_bytes.min() | 1
+        self._buffered = np.zeros((min(slots, scenario.page_count), 2), np.int64)
         self._bytes_read = 0
         self._picked_pages = self._picked_lookups = 1
 
@@ -215,7 +213,7 @@ class DriveReads:
                 order,
                 pages,
                 self.piece_bytes[tables],
-                self._leaves_at,
+                self._buffered,
                 self._bytes_read,
                 self._log_bytes,
             )
@@ -234,9 +232,10 @@ class DriveReads:
     def lacks(self, pages: Ints, tables: Ints) -> NDArray[np.bool_]:
         """Return which pages a promotion must read."""
         if self._log_bytes:
-            gone = self._leaves_at[pages] <= self._bytes_read
+            held, leaves_at = self._buffered[pages % len(self._buffered)].T
+            gone = (held != pages) | (leaves_at <= self._bytes_read)
         else:
-            gone = ~np.isin(pages, self._epoch_pages, assume_unique=True)
+            gone = ~np.isin(pages, self._epoch_pages)
         return gone | ~self._is_one_piece[tables]
 
 
@@ -257,13 +256,14 @@ def _add_up(
 
 @jit
 def _read(
-    order: Ints, pages: Ints, sizes: Ints, leaves_at: Ints, bytes_read: int, log_bytes: int
+    order: Ints, pages: Ints, sizes: Ints, buffered: Ints, bytes_read: int, log_bytes: int
 ) -> tuple[Floats, int]:
     """Look the pages up in `order`, through a buffer that drops what was read first."""
     reads = np.zeros(len(pages))
     for index in order:
-        if leaves_at[pages[index]] <= bytes_read:
-            leaves_at[pages[index]] = bytes_read + log_bytes
+        slot = buffered[pages[index] % len(buffered)]
+        if slot[0] != pages[index] or slot[1] <= bytes_read:
+            slot[0], slot[1] = pages[index], bytes_read + log_bytes
             bytes_read += sizes[index]
             reads[index] += 1
     return reads, bytes_read

@@ -1,7 +1,6 @@
 """One pass over a trace, which feeds any number of policies."""
 
 import contextlib
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
@@ -12,11 +11,13 @@ from tierstore._base.errors import CapacityError
 from tierstore._base.sizes import format_size
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import DryMover, Engine, EpochReport
-from tierstore._engine.protocol import Layout
+from tierstore._engine.heat import Heat, TableHeat
+from tierstore._engine.tracking import Tracker
 from tierstore._memory.linux import available_memory_bytes
 from tierstore._pipeline import Pipeline
 from tierstore._planning.contenders import Contender
 from tierstore._planning.cost_model import CostModel, DriveReads
+from tierstore._planning.counting import Tally
 from tierstore._planning.results import PolicyResult
 from tierstore._planning.scenario import Scenario
 from tierstore._planning.steps import EpochReads, Step, to_steps
@@ -36,9 +37,15 @@ class Stage:
     """What the lookups after the warm-up took, where there are rows to look up."""
 
     def __init__(
-        self, scenario: Scenario, layout: Layout, policy: Policy, costs: CostModel
+        self, scenario: Scenario, policy: Policy, costs: CostModel, heat: Heat | None
     ) -> None:
-        self.engine = Engine(layout, policy, DryMover(), costs, scenario.budget_bytes)
+        layout, budget_bytes = scenario.layout(), scenario.budget_bytes
+        # A bound on all policies must not be held back by the tracker's choice of pages.
+        is_tracked = scenario.has_flash and not getattr(policy, "needs_foresight", False)
+        tracker = Tracker(layout) if is_tracked else None
+        self.engine = Engine(
+            layout, policy, DryMover(), costs, budget_bytes, heat=heat, tracker=tracker
+        )
 
     def run_epoch(self, step: Step, upcoming: PageCounts | None) -> EpochReport:
         """Show the policy the step's reads, and make its moves."""
@@ -48,7 +55,7 @@ class Stage:
         """Give the rows' memory back."""
 
 
-OpenStage = Callable[[Scenario, Layout, Policy, CostModel], Stage]
+OpenStage = Callable[[Scenario, Policy, CostModel, Heat | None], Stage]
 
 
 def run_pass(
@@ -66,9 +73,7 @@ def run_pass(
 
     with contextlib.ExitStack() as stack:
         runs = [_PolicyRun(scenario, contender, open_stage, stack) for contender in contenders]
-        heat = None
-        if scenario.warmup_samples and any(run.profiled for run in runs):
-            heat = np.zeros(scenario.page_count, np.float32)
+        warmup_reads, heat, is_profiled = Tally(), None, any(run.profiled for run in runs)
         first = next(later := to_steps(epochs, scenario))
         unpriced = itertools.chain([first], later)
         steps: Iterable[tuple[Step, float]] = map(priced, unpriced)
@@ -80,8 +85,10 @@ def run_pass(
             assert current is not None
             step, all_dram_seconds = current
             warming = step.reads.start < scenario.warmup_samples
-            if warming and heat is not None:
-                heat[step.counts.pages] += step.counts.counts
+            if is_profiled and warming:
+                warmup_reads.add(np.repeat(step.counts.pages, step.counts.counts))
+            elif is_profiled and heat is None and scenario.warmup_samples:
+                heat = _heat(scenario, *warmup_reads.totals())
             upcoming = None if following is None else following[0].counts
             for run in runs:
                 if not (run.profiled and warming):
@@ -95,9 +102,20 @@ def check_dry_fits(scenario: Scenario, policy_count: int) -> None:
     needed, available = policy_count * scenario.replay_bytes, available_memory_bytes()
     if available is not None and needed > available:
         raise CapacityError(
-            f"following every page takes about {format_size(needed)} and "
+            f"following the pages takes about {format_size(needed)} and "
             f"{format_size(available)} is available: raise --page-rows, or run fewer policies"
         )
+
+
+def _heat(scenario: Scenario, pages: NDArray[np.int64], counts: NDArray[np.int64]) -> Heat:
+    """Return the counts of some ascending pages as each table's heat."""
+    heat, layout = {}, scenario.layout()
+    bounds = np.searchsorted(pages, layout.page_offsets)
+    for table, name in enumerate(layout.table_names):
+        own, first = slice(*bounds[table : table + 2]), layout.page_offsets[table]
+        values = counts[own].astype(np.float32)
+        heat[name] = TableHeat.of(int(layout.page_rows[table]), values, pages[own] - first)
+    return heat
 
 
 class _PolicyRun:
@@ -112,9 +130,9 @@ class _PolicyRun:
     ) -> None:
         self._scenario = scenario = scenario.with_dram(contender.dram_bytes)
         self._contender, self._open_stage, self._stack = contender, open_stage, stack
-        self._layout, self._policy = scenario.layout(), contender.make()
+        layout, self._policy = scenario.layout(), contender.make()
         drive = DriveReads(scenario) if scenario.has_flash else None
-        self._costs = CostModel(scenario.profile, self._layout, drive, scenario.load.request_calls)
+        self._costs = CostModel(scenario.profile, layout, drive, scenario.load.request_calls)
         self._totals = Totals(scenario)
         self._stage: Stage | None = None
         self.profiled = isinstance(self._policy, Static)
@@ -123,20 +141,20 @@ class _PolicyRun:
         self,
         step: Step,
         upcoming: PageCounts | None,
-        heat: NDArray[np.float32] | None,
+        heat: Heat | None,
         all_dram_seconds: float,
     ) -> None:
         self._costs.begin_epoch(step)
         with self._contender.blamed():
             if self._stage is None:
-                layout = dataclasses.replace(self._layout, heat=heat if self.profiled else None)
-                self._stage = self._open_stage(self._scenario, layout, self._policy, self._costs)
+                heat = heat if self.profiled else None
+                self._stage = self._open_stage(self._scenario, self._policy, self._costs, heat)
                 self._stack.callback(self._stage.close)
             report = self._stage.run_epoch(step, upcoming)
-        self._costs.end_epoch(report.moves)
+        self._costs.end_epoch(report.moves, self._stage.engine.pages_of(report.moves.pages))
         self._totals.add(step.reads, report, self._costs.last, all_dram_seconds)
 
     def result(self) -> PolicyResult:
         assert self._stage is not None
-        placement, seconds = self._stage.engine.placement, self._stage.measured_seconds
-        return self._totals.result(self._contender.name, placement, seconds)
+        engine, seconds = self._stage.engine, self._stage.measured_seconds
+        return self._totals.result(self._contender.name, engine, seconds)

@@ -1,7 +1,7 @@
 """Requests: when they come, how busy they keep the machine, and how long they take.
 
 Each core runs one worker, which takes the next request in line and keeps it to the end. The
-worker first asks each drive for all the blocks that the request needs, and then pools. A request
+worker first asks the drive for all the blocks that the request needs, and then pools. A request
 of several calls waits for the drive again in each call that reads it.
 """
 
@@ -133,12 +133,12 @@ def _runs(gaps: Floats) -> Floats:
 
 @dataclass(frozen=True, eq=False)
 class Work:
-    """For each of some requests, a core's time, and what it asks of each tier that is a drive."""
+    """For each of some requests, a core's time, and what it asks of the drive."""
 
     core_ns: Floats
     drive_bytes: Floats
     drive_calls: Floats
-    """How many of its calls wait for the drive, if any does."""
+    """How many of its calls wait for the drive, if it makes several."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,34 +157,34 @@ class Server:
         self, profile: Profile, load: Load, demand: Demand, works: Sequence[Work], seed: int
     ) -> None:
         self._profile, self._load, self._demand = profile, load, demand
-        self._core_ns = np.concatenate([work.core_ns for work in works])
-        drives = {k: tier for k, tier in enumerate(profile.tiers) if isinstance(tier, Flash)}
-        drive_bytes = np.concatenate([work.drive_bytes for work in works])[:, list(drives)]
-        # A request may have a share of a read that several need. It makes the read or it does not.
         self._random = np.random.default_rng(seed)
-        blocks = drive_bytes / [drive.block_bytes for drive in drives.values()]
-        self._reads = np.ascontiguousarray(np.floor(blocks + self._random.random(blocks.shape)))
-        self._submit_ns = np.array([drive.submit_us * 1e3 for drive in drives.values()])
-        # Moves come all through the epoch, and leave the requests the rest of the drive.
-        moving = [demand.moved_bytes[k] / drive.block_bytes for k, drive in drives.items()]
-        rates = np.array([drive.reads_per_second for drive in drives.values()])
-        free = rates - np.multiply(moving, load.samples_per_second or 0)
-        self._read_ns = 1e9 / np.maximum(free, _LEAST_FREE_SHARE * rates)
-        each_ns = np.maximum(1e9 / rates, self._submit_ns)
-        # In each later call, one read takes the drive's whole latency and not just its turn.
-        calls = np.concatenate([work.drive_calls for work in works])[:, list(drives)]
-        whole_ns = np.maximum([drive.latency_us * 1e3 for drive in drives.values()], each_ns)
-        self._again_ns = np.maximum(np.minimum(calls, self._reads) - 1, 0) * (whole_ns - each_ns)
-        further_ns = (self._reads - 1) * each_ns + self._again_ns
+        self._core_ns = np.concatenate([work.core_ns for work in works])
         # The arrivals pass through the picked requests in order, and each has its own luck.
         self._picks = np.arange(ARRIVALS) * len(self._core_ns) // ARRIVALS
-        self._first_ns = np.empty((ARRIVALS, len(drives)))
-        for column, drive in enumerate(drives.values()):
-            self._first_ns[:, column] = self._random.permutation(_first_reads_ns(drive))
-        waits_ns = (self._first_ns + further_ns[self._picks]) * (self._reads[self._picks] > 0)
-        self._wait_ns = waits_ns.max(axis=1, initial=0)
+        self._reads, self._again_ns = np.zeros((2, len(self._core_ns)))
+        self._first_ns, self._wait_ns = np.zeros((2, ARRIVALS))
+        self._read_ns = self._submit_ns = 0.0
+        if isinstance(drive := profile.tiers[-1], Flash):
+            self._wait_for(drive, works)
         call_ns = load.request_calls * profile.call_ns + float(self._wait_ns.mean())
         self._own_ns = call_ns / load.request_samples + profile.lookup_ns * demand.lookups
+
+    def _wait_for(self, drive: Flash, works: Sequence[Work]) -> None:
+        # A request may have a share of a read that several need. It makes the read or it does not.
+        blocks = np.concatenate([work.drive_bytes for work in works]) / drive.block_bytes
+        self._reads = np.floor(blocks + self._random.random(len(blocks)))
+        # Moves come all through the epoch, and leave the requests the rest of the drive.
+        rate, load = drive.reads_per_second, self._load.samples_per_second or 0
+        free = rate - self._demand.moved_bytes[-1] / drive.block_bytes * load
+        self._read_ns = 1e9 / max(free, _LEAST_FREE_SHARE * rate)
+        self._submit_ns = drive.submit_us * 1e3
+        each_ns = max(1e9 / rate, self._submit_ns)
+        # In each later call, one read takes the drive's whole latency and not just its turn.
+        calls = np.minimum(np.concatenate([work.drive_calls for work in works]), self._reads)
+        self._again_ns = np.maximum(calls - 1, 0) * max(drive.latency_us * 1e3 - each_ns, 0)
+        further_ns = (self._reads - 1) * each_ns + self._again_ns
+        self._first_ns = self._random.permutation(_first_reads_ns(drive))
+        self._wait_ns = (self._first_ns + further_ns[self._picks]) * (self._reads[self._picks] > 0)
 
     def utilisation(self, samples_per_second: float) -> tuple[list[float], float]:
         """Return the share of each tier's peak that a load takes, and the share of the cores."""
@@ -249,27 +249,21 @@ def _simulate(
     core_ns: Floats,
     reads: Floats,
     first_ns: Floats,
-    read_ns: Floats,
-    submit_ns: Floats,
+    read_ns: float,
+    submit_ns: float,
     workers: int,
 ) -> Floats:
-    """Return each request's time from its arrival to its end.
-
-    `reads` and `first_ns` are ``[requests, drives]``.
-    """
-    workers_free, drives_free = [0.0] * workers, np.zeros(len(read_ns))
+    """Return each request's time from its arrival to its end."""
+    workers_free, drive_free = [0.0] * workers, 0.0
     latencies_ns, now = np.empty(len(gaps_ns)), 0.0
     for i in range(len(gaps_ns)):
         now += gaps_ns[i]
-        queued = max(workers_free[0] - now, 0.0)
-        ready = queued  # times are from the arrival, so that a long gap costs no precision
-        for d in range(len(read_ns)):
-            if reads[i, d] > 0:
-                turn = max(drives_free[d] - now, queued)
-                drives_free[d] = now + turn + reads[i, d] * read_ns[d]
-                further = reads[i, d] - 1
-                last = max(turn + further * read_ns[d], queued + further * submit_ns[d])
-                ready = max(ready, last + first_ns[i, d])
+        # Times are from the arrival, so that a long gap costs no precision.
+        ready = max(workers_free[0] - now, 0.0)
+        if reads[i] > 0:
+            turn, further = max(drive_free - now, ready), reads[i] - 1
+            drive_free = now + turn + reads[i] * read_ns
+            ready = max(turn + further * read_ns, ready + further * submit_ns) + first_ns[i]
         latencies_ns[i] = ready + core_ns[i]
         heapq.heapreplace(workers_free, now + latencies_ns[i])
     return latencies_ns

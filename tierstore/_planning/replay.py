@@ -1,5 +1,6 @@
 """`replay`: compares policies on a trace, in a real store or with no rows."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -14,8 +15,8 @@ from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import MIB, format_size
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import EpochReport
-from tierstore._engine.heat import heat_by_table
-from tierstore._engine.protocol import Layout, Policy
+from tierstore._engine.heat import Heat
+from tierstore._engine.protocol import Policy
 from tierstore._memory.linux import available_memory_bytes
 from tierstore._planning.contenders import (
     Contender,
@@ -27,7 +28,7 @@ from tierstore._planning.contenders import (
 from tierstore._planning.cost_model import CostModel
 from tierstore._planning.passes import Stage, check_dry_fits, run_pass
 from tierstore._planning.results import PolicyResult, Replay, TierSummary, TraceSummary
-from tierstore._planning.scenario import Scenario
+from tierstore._planning.scenario import METADATA_BYTES_PER_PAGE, Scenario
 from tierstore._planning.settings import Progress, Settings, TraceSource, as_trace, check_progress
 from tierstore._planning.steps import Step, read_epochs
 from tierstore._store import internal
@@ -145,7 +146,14 @@ def _run_real(
     for contender in contenders:
         epochs = read_epochs(trace, scenario)
         results += run_pass(scenario, epochs, [contender], open_stage, report)
-    return results
+    if scenario.tracked_pages == scenario.page_count:
+        return results
+    # Over a file the policy would see fewer pages than it saw here, so only the times stand.
+    tracked = _run_dry(trace, scenario, contenders, lambda done, total: None)
+    return [
+        dataclasses.replace(dry, measured=real.measured)
+        for dry, real in zip(tracked, results, strict=True)
+    ]
 
 
 def _size_warnings(scenario: Scenario, dram_bytes: int) -> list[str]:
@@ -175,18 +183,19 @@ class _RealStage(Stage):
     """A store that sees every id, and whose slower tiers are emulated."""
 
     def __init__(
-        self, trace: Trace, scenario: Scenario, layout: Layout, policy: Policy, costs: CostModel
+        self, trace: Trace, scenario: Scenario, policy: Policy, costs: CostModel, heat: Heat | None
     ) -> None:
         tables = {
             name: Table._from_reader(shape, _invented_rows(shape), mode="sum", padding_idx=None)
             for name, shape in scenario.shapes.items()
         }
+        layout = scenario.layout()
         sizes = zip(scenario.tier_names, layout.capacity_bytes.tolist(), strict=True)
         self._store = internal.assemble(
             tables,
             [Tier(name, size, emulated=index > 0) for index, (name, size) in enumerate(sizes)],
             policy,
-            heat=None if layout.heat is None else heat_by_table(layout, layout.heat),
+            heat=heat,
             latencies=costs,
             interval_seconds=None,
             sample_rate=1,
@@ -222,7 +231,7 @@ def _check_real_fits(scenario: Scenario, trace: Trace) -> None:
     needed = (
         scenario.paged_bytes * (1 + _STORE_SLACK_SHARE)
         + _STORE_SLACK_BYTES
-        + scenario.metadata_bytes
+        + METADATA_BYTES_PER_PAGE * scenario.page_count
         + min(scenario.batch or 0, scenario.samples) * pooled_bytes
     )
     if (available := available_memory_bytes()) is not None and needed > available:

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.errors import UnknownNameError
-from tierstore._base.shapes import TableShape
 from tierstore._planning.plain import PYTHON_ONLY, to_plain
 from tierstore._planning.scenario import Scenario
 from tierstore.traces import Trace
@@ -130,6 +129,29 @@ class Timeline:
     bytes_moved: tuple[int, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class PageTiers:
+    """The `tiers` of all pages, or of some `pages`, with the others in the last tier."""
+
+    scenario: Scenario
+    pages: NDArray[np.int64] | None
+    tiers: NDArray[np.uint8]
+
+    def of_rows(self, table: str) -> NDArray[np.uint8]:
+        """Return the tier of each row of `table`."""
+        shapes, layout = self.scenario.shapes, self.scenario.layout()
+        if table not in shapes:
+            raise UnknownNameError(f"no table is named {table!r}; there are {list(shapes)}")
+        shape, first = shapes[table], layout.page_offsets[layout.table_names.index(table)]
+        if self.pages is None:
+            tiers = self.tiers[first : first + shape.pages]
+        else:
+            tiers = np.full(shape.pages, layout.tier_count - 1, np.uint8)
+            own = (first <= self.pages) & (self.pages < first + shape.pages)
+            tiers[self.pages[own] - first] = self.tiers[own]
+        return np.repeat(tiers, min(shape.page_rows, shape.rows))[: shape.rows]
+
+
 @dataclass(frozen=True, kw_only=True)
 class PolicyResult:
     """How one policy did after the warm-up.
@@ -154,18 +176,11 @@ class PolicyResult:
     measured: Measured | None
     timeline: Timeline = field(repr=False, metadata=PYTHON_ONLY)
     _halves: tuple[Half, ...] = field(repr=False, metadata=PYTHON_ONLY)
-    _shapes: Mapping[str, TableShape] = field(repr=False, metadata=PYTHON_ONLY)
-    _page_tiers: NDArray[np.uint8] = field(repr=False, compare=False, metadata=PYTHON_ONLY)
+    _placement: PageTiers = field(repr=False, compare=False, metadata=PYTHON_ONLY)
 
     def placement(self, table: str) -> NDArray[np.uint8]:
         """Return, for each row of `table`, the index of its tier at the end of the trace."""
-        first = 0
-        for name, shape in self._shapes.items():
-            if name == table:
-                pages = self._page_tiers[first : first + shape.pages]
-                return np.repeat(pages, min(shape.page_rows, shape.rows))[: shape.rows]
-            first += shape.pages
-        raise UnknownNameError(f"no table is named {table!r}; there are {list(self._shapes)}")
+        return self._placement.of_rows(table)
 
 
 @dataclass(frozen=True, kw_only=True)

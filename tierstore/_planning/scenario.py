@@ -12,6 +12,7 @@ from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import MIB, format_size, parse_size, round_up
 from tierstore._engine.layouts import build_layout
 from tierstore._engine.protocol import Layout
+from tierstore._engine.tracking import TRACKED_BYTES, tracked_pages
 from tierstore._flash.ledger import Carver
 from tierstore._flash.region import HomeLayout, HomeRegion
 from tierstore._planning.queueing import Load
@@ -58,6 +59,10 @@ class Scenario:
         warnings, shapes = list(trace.warnings), settings.shapes(trace)
         total_bytes = sum(shape.total_bytes for shape in shapes.values())
         profile, sizes = _with_tiers(host_of(settings, total_bytes, warnings), settings, warnings)
+        if early := [tier.name for tier in profile.tiers[:-1] if isinstance(tier, Flash)]:
+            raise InvalidValueError(
+                f"tier {early[0]!r} is on a drive, so it must be the last: choose with --tier"
+            )
         in_bytes = functools.partial(parse_size, total_bytes=total_bytes)
         batch = settings.batch or (None if trace.epochs else DEFAULT_BATCH)
         warmup_samples = _warmup_samples(trace, batch, settings.warmup, warnings)
@@ -122,8 +127,13 @@ class Scenario:
 
     @property
     def has_flash(self) -> bool:
-        """Whether a tier is on a drive."""
-        return any(isinstance(tier, Flash) for tier in self.profile.tiers)
+        """Whether the last tier is on a drive, as no other may be."""
+        return isinstance(self.profile.tiers[-1], Flash)
+
+    @property
+    def tracked_pages(self) -> int:
+        """How many pages a policy is shown: over a file, about three times those in memory."""
+        return int(tracked_pages(self.layout()).sum()) if self.has_flash else self.page_count
 
     @property
     def buffer_bytes(self) -> int:
@@ -141,7 +151,7 @@ class Scenario:
     @property
     def replay_bytes(self) -> int:
         """About what a dry replay keeps for each policy."""
-        return (METADATA_BYTES_PER_PAGE + 8 * self.has_flash) * self.page_count
+        return (TRACKED_BYTES if self.has_flash else METADATA_BYTES_PER_PAGE) * self.tracked_pages
 
     def layout(self) -> Layout:
         """Return what a policy is started with."""

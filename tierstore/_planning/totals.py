@@ -3,16 +3,16 @@
 import collections
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidValueError
-from tierstore._engine.engine import EpochReport
+from tierstore._engine.engine import Engine, EpochReport
 from tierstore._planning.cost_model import EpochCost
 from tierstore._planning.queueing import Demand, Floats, Server, Work
 from tierstore._planning.results import (
     Half,
     Measured,
     Modelled,
+    PageTiers,
     Percentiles,
     PolicyResult,
     Timeline,
@@ -67,14 +67,16 @@ class Totals:
             sums.moved_bytes += cost.moved_bytes
             sums.works += [cost.work] if cost.work else []
 
-    def result(
-        self, policy: str, placement: NDArray[np.uint8], measured_seconds: float | None
-    ) -> PolicyResult:
+    def result(self, policy: str, engine: Engine, measured_seconds: float | None) -> PolicyResult:
         """Return what the epochs add up to."""
         total = self._total
         if (lookups := round(total.lookups.sum())) == 0:
             raise InvalidValueError("the trace has no lookups after its warm-up: lower warmup")
         halves = self._halves if all(h.works and h.lookups.any() for h in self._halves) else []
+        pages, tiers = None, engine.placement
+        if engine.tracker is not None:
+            in_memory = np.flatnonzero(tiers < engine.layout.tier_count - 1)
+            pages, tiers = engine.pages_of(in_memory), tiers[in_memory]
         return PolicyResult(
             policy=policy,
             lookups=lookups,
@@ -86,8 +88,7 @@ class Totals:
             measured=Measured(measured_seconds * 1e9 / lookups) if measured_seconds else None,
             timeline=self._timeline(),
             _halves=tuple(Half(self._shares(half), self._modelled(half)) for half in halves),
-            _shapes=self._scenario.shapes,
-            _page_tiers=placement,
+            _placement=PageTiers(self._scenario, pages, tiers),
         )
 
     def _modelled(self, sums: _Sums) -> Modelled:

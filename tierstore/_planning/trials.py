@@ -10,7 +10,7 @@ import numpy as np
 from tierstore._base.errors import CapacityError
 from tierstore._base.sizes import GIB, format_size
 from tierstore._planning.contenders import Contender
-from tierstore._planning.passes import check_dry_fits, run_pass
+from tierstore._planning.passes import run_pass
 from tierstore._planning.plain import PYTHON_ONLY
 from tierstore._planning.results import Half, Modelled, Timeline
 from tierstore._planning.scenario import Scenario
@@ -110,7 +110,8 @@ class Runner:
         for page_rows, scenario in scenarios.items():
             fitted = {each.name: each.fitted_to(scenario.profile) for each in contenders}
             alike = [c for c in candidates if c.family.page_rows == page_rows]
-            size = max(_PASS_BYTES // scenario.replay_bytes, 1)
+            largest = scenario.with_dram(max((c.dram_bytes for c in alike), default=None))
+            size = max(_PASS_BYTES // largest.replay_bytes, 1)
             if self._executor is not None:
                 size = min(size, _SETTINGS_PER_TASK)
             for first in range(0, len(alike), size):
@@ -129,9 +130,13 @@ def sweep(
     trace: Trace, scenario: Scenario, contenders: Sequence[Contender], progress: Progress
 ) -> list[Trial]:
     """Return dry replays of each contender at every size of DRAM that can hold the model."""
-    check_dry_fits(scenario, 1)
+    room_bytes = max(_PASS_BYTES, scenario.replay_bytes)  # over a file, more DRAM takes more
     families = [Family(contender.name, None) for contender in contenders]
-    candidates = [c for c in survey(families, scenario.total_bytes) if fits(scenario, c)]
+    candidates = [
+        c
+        for c in survey(families, scenario.total_bytes)
+        if fits(scenario, c) and scenario.with_dram(c.dram_bytes).replay_bytes <= room_bytes
+    ]
     return Runner(trace, scenario, None, progress).run({None: scenario}, contenders, candidates)
 
 
