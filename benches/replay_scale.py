@@ -48,7 +48,7 @@ def generated(folder, workload, samples):
     """Return a native trace, written by another process so that this one stays small."""
     path = folder / f"{workload}-{samples}.parquet"
     if not path.exists():
-        options = ["--workload", workload, "--samples", str(samples), "--output", str(path)]
+        options = ["--workload", workload, "--samples", str(samples), str(path)]
         subprocess.run([*_COMMAND, "generate", *options], check=True, stdout=subprocess.DEVNULL)
     return path
 

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from tierstore._base.files import PathLike
 from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import MIB
-from tierstore.traces._core.blocks import BLOCK_LOOKUPS, Bags, Block, RequestTimes
-from tierstore.traces._core.recording_file import RecordingFile
+from tierstore.traces._blocks import BLOCK_LOOKUPS, Bags, Block, RequestTimes
+from tierstore.traces._native import RecordingFile
 
 BUFFER_BYTES = 64 * MIB
 _CALL_BYTES = 512

@@ -11,8 +11,8 @@ import pytest
 from tests.support import need
 from tests.traces.trace_support import refusal, samples_of, sized, totals
 from tierstore.traces import open_trace
-from tierstore.traces._parsing import arrays as stored_arrays
-from tierstore.traces._parsing import files
+from tierstore.traces._formats import arrays as stored_arrays
+from tierstore.traces._formats import source
 
 INDICES = np.array([4, 5, 6, 7, 8, 9])
 OFFSETS = np.array([0, 2, 2, 3, 3, 3, 3, 4, 6, 6])
@@ -120,11 +120,15 @@ def test_criteo_as_arrays_has_a_table_for_each_column(write, arrays):
     assert (samples_of(trace), trace.warnings) == (IDS[:, :, None].tolist(), ())
 
 
-def test_an_array_that_could_be_one_table_says_so(tmp_path):
+def test_declarations_and_names_settle_what_an_array_holds(tmp_path):
     np.save(path := tmp_path / "ids.npy", IDS[:, :5])
-    assert "read as a table" in open_trace(path).warnings[0]
+    assert samples_of(open_trace(path, tables=sized("item"))) == IDS[:, None, :5].tolist()
+    assert len(open_trace(path, tables=sized("table_0")).tables) == 5
+    assert len(open_trace(path, columns="0-2").tables) == 3
     np.save(path, IDS[0])
     assert totals(open_trace(path)) == (1, 26, 26, 26)
+    np.save(path := tmp_path / "day_0_sparse.npy", IDS)
+    assert totals(open_trace(path)) == (26, 3, 78, 78)
 
 
 @pytest.mark.parametrize("shape", [(1 << 40, 0), (1 << 16, 1 << 24, 0), (1 << 40, 1, 0)])
@@ -133,7 +137,7 @@ def test_endless_empty_bags_are_refused(write, shape):
 
 
 def test_what_unpacks_without_end_is_refused(write, monkeypatch):
-    monkeypatch.setattr(files, "_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(source, "_UNPACKED_BYTES", 1000)
     content = npz(np.savez_compressed, indices=np.zeros(1 << 23, np.int8))
     assert "unpacks past the limit" in refusal(write(gzip.compress(content)))
 
@@ -155,9 +159,10 @@ def test_a_whole_file_of_something_else_is_not_called_damaged(write, arrays):
 
 
 @pytest.mark.slow
-def test_ids_past_float32_are_flagged(write):
-    trace = open_trace(write(torch_file(INDICES * 2**24)))
-    assert "floats too short" in trace.warnings[0]
+def test_ids_past_float32_are_refused(write):
+    assert "lost its last digits" in refusal(write(torch_file(INDICES * 2**24)))
+    assert "lost its last digits" in refusal(write(npz(indices=np.float32([2**24]))))
+    assert open_trace(write(npz(indices=np.float32([2**24 - 1])))).lookups == 1
 
 
 def test_a_pickle_cannot_call_anything(write, tmp_path):

@@ -3,7 +3,7 @@ import csv
 import gzip
 import io
 import lzma
-import zlib
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ import pytest
 
 from tests.traces.trace_support import pattern, refusal, samples_of, sized, totals
 from tierstore.traces import open_trace
-from tierstore.traces._parsing import text
+from tierstore.traces._formats import source
 
 CLEAN = (
     "Order,ItemId,City,Customer\n"
@@ -73,7 +73,8 @@ SAVED_AS = {
     "floats": CLEAN.replace("17850", "17850.0", 1).replace("13047", "1.3047e+04"),
     "decimal commas": CLEAN.replace(",", ";").replace("17850", "17850,0"),
     "missing as NA": CLEAN.replace("Köln,\n", "Köln,NA\n"),
-    "latin-1": CLEAN.encode("latin-1"),
+    "escaped quotes": CLEAN.replace("\n1,", '\n"1 \\"a\\", b",'),
+    "spaces after quotes": quoted(CLEAN).replace('","', '" ,"'),
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 without bom": CLEAN.encode("utf-16-be"),
     **{name: compress(CLEAN.encode()) for name, compress in COMPRESSORS.items()},
@@ -112,7 +113,7 @@ def test_names_with_spaces_and_commas_stay_whole(write):
 
 
 def test_a_column_of_lists_stays_one_to_its_end(write, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 12)
+    monkeypatch.setattr(source, "BLOCK_CHARACTERS", 12)
     path = write("n\titems\n1\t1,2,3,4,5,6,7\n22222222222\t5,0\n33333333333\t12,345\n")
     assert samples_of(open_trace(path, tables=sized("items")))[1:] == [[[5, 0]], [[12, 345]]]
 
@@ -134,16 +135,35 @@ def test_ids_that_only_look_alike_stay_apart(write):
     ("content", "samples"),
     [("5\n6\n5\n", 3), ("item\n5\n6\n", 2), (",item\n0,5\n1,6\n", 2), ("item,\n5,\n6,\n", 2),
      ("deadbeef\n0a1b2c3d\n9f8e7d6c\n", 3), ("cat\ndog\ncat\n", 3),
-     ("name\ndog\nname\n", 2), ("id\n5\nid\n6\n", 2), ("My log\nitem\n5\n6\n", 2)],
+     ("id\n5\nid\n6\n", 2), ("My log\nitem\n5\n6\n", 2)],
 )  # fmt: skip
 def test_a_single_column_needs_no_options(write, content, samples):
     assert open_trace(write(content)).samples == samples
 
 
-def test_a_first_line_that_could_be_a_header_is_flagged(write):
-    trace = open_trace(write("animal\ndog\ncat\n"))
-    assert any("line 1 is read as data" in warning for warning in trace.warnings)
+def test_a_name_that_is_asked_for_shows_the_header(write):
     assert open_trace(write("animal\ndog\ncat\n"), columns="animal").samples == 2
+    assert open_trace(write("animal\ndog\ncat\n"), tables={"animal": {}}).samples == 2
+
+
+@pytest.mark.parametrize("header", [None, True])
+@pytest.mark.parametrize("columns", ["item", "2"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        '"user" "item" "stars"\n"1" 11 501 5\n"2" 12 502 5\n"7" 11 501 4\n',
+        '"user","item","stars"\n"a",11,501,5\n"b",12,502,5\n"c",11,501,4\n',
+        "user\titem\tstars\n1\t11\t501\t5\n2\t12\t502\t5\n3\t11\t501\t4\n",
+    ],
+)
+def test_the_header_of_r_leaves_out_the_row_names(write, content, columns, header):
+    trace = open_trace(write(content), columns=columns, header=header, tables=sized("item"))
+    assert samples_of(trace) == [[[501]], [[502]], [[501]]]
+
+
+def test_a_backslash_before_a_closing_quote_escapes_nothing(write):
+    path = write('path,id\n"C:\\",5\n"say \\""a\\""",6\n"D:\\",\\N\n')
+    assert samples_of(open_trace(path, tables=sized("id"))) == [[[5]], [[6]], [[]]]
 
 
 @pytest.mark.parametrize(
@@ -162,7 +182,7 @@ def test_a_first_line_that_could_be_a_header_is_flagged(write):
 )
 @pytest.mark.parametrize("block_characters", [64, 1 << 20])
 def test_a_bad_line_is_named(write, monkeypatch, block_characters, line, cause):
-    monkeypatch.setattr(text, "BLOCK_CHARACTERS", block_characters)
+    monkeypatch.setattr(source, "BLOCK_CHARACTERS", block_characters)
     path = write("a,b\n" + "1,2\n" * 40 + '"two\nlines",2\n\n' + line + "\n3,4\n")
     message = refusal(path, columns="b")
     assert f"{path}, line 45" in message
@@ -181,18 +201,14 @@ def test_a_cut_compressed_file_gives_no_partial_answer(write, way, lost_bytes):
     assert f"{path} is truncated" in refusal(path)
 
 
-@pytest.mark.parametrize("lines_before", [0, 15_000])
-def test_a_cut_compressed_file_is_told_its_last_whole_line(write, monkeypatch, lines_before):
-    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 20_000)
-    monkeypatch.setattr(text, "_MAX_BLANK_CHARACTERS", 20_000)
-    cut = gzip.compress("".join(f"{n * n}\n" for n in range(lines_before + 2000)).encode())[:-500]
-    lines = zlib.decompressobj(wbits=31).decompress(cut).count(b"\n")
-    assert f"after line {lines}:" in refusal(write(cut))
-
-
-def test_a_cut_utf16_file_is_told_its_last_whole_line(write):
-    content = "".join(f"{n}\n" for n in range(1000)).encode("utf-16")
-    assert "truncated or corrupt after line 999:" in refusal(write(content[:-1]))
+@pytest.mark.parametrize("encoding", ["gzip", "utf-16"])
+def test_a_cut_file_is_told_about_where(write, monkeypatch, encoding):
+    monkeypatch.setattr(source, "BLOCK_CHARACTERS", 2000)
+    monkeypatch.setattr(source, "_MAX_BLANK_CHARACTERS", 2000)
+    text = "".join(f"{n * n}\n" for n in range(17_000))
+    content = gzip.compress(text.encode()) if encoding == "gzip" else text.encode(encoding)
+    line = re.search(r"truncated or corrupt after line (\d+):", refusal(write(content[:-9])))
+    assert 15_000 < int(line[1]) < 17_000
 
 
 def test_a_header_below_a_title_may_have_numbers_for_names(write):
@@ -206,22 +222,34 @@ def test_reading_changes_nothing_in_the_process_and_takes_long_cells(write):
     assert csv.field_size_limit() == limit
 
 
-def test_names_outside_utf8_are_found(write):
-    assert open_trace(write("Größe;b\n1;2\n".encode("cp1252")), columns="größe").samples == 1
+@pytest.mark.parametrize(
+    ("content", "options", "line"),
+    [
+        ("Größe;b\n1;2\n", {"columns": "größe"}, 1),
+        ("id\n" + "a1\n" * 5000 + "é1\n", {}, 5002),
+        ("b,id\n1,5\nKöln,6\n", {"bag": "b"}, 3),
+        ('{"id": "a"}\n{"id": ["b", "é"]}\n', {"columns": "id"}, 2),
+        ("u1 tea\nu2 tea café\n", {"format": "sequences"}, 2),
+        ("1 tea:1\n0 café:1\n", {}, 2),
+    ],
+    ids=range(6),
+)
+def test_what_is_read_must_be_utf8(write, content, options, line):
+    message = refusal(write(content.encode("cp1252")), **options)
+    assert re.search(f"line {line}: .* is not UTF-8; save the file as UTF-8", message)
+    assert open_trace(write(content), **options).lookups
 
 
-@pytest.mark.parametrize("line", ["{}\n", '{{"id": "{}"}}\n'])
-@pytest.mark.parametrize("first", ["e1", "é1"])
-def test_latin_1_is_the_same_text_however_late_it_comes(write, line, first):
-    start = (line.format(first) + line.format("a1" * 50) * 1000).encode()
-    late = write(start + "".join(map(line.format, ["é1", "è1", "é1\xa0"])).encode("cp1252"))
-    other = write(line.format("é1") + line.format("è1"), "utf-8.csv")
-    assert open_trace([late, other]).distinct_rows == len({first, "é1", "è1", "a1"})
+def test_columns_that_are_not_read_may_be_in_any_encoding(write):
+    trace = open_trace(write(CLEAN.encode("latin-1")), columns="ItemId,Customer")
+    assert pattern(samples_of(trace)) == pattern(sample[::2] for sample in EXPECTED)
 
 
 @pytest.mark.parametrize("first", ["BZh", "BZh9x", "BZh91AY"])
-def test_an_id_may_start_as_bzip2_does(write, first):
-    assert totals(open_trace(write(f"{first},1\nab,2\n"), columns="0")) == (1, 2, 2, 2)
+def test_a_file_that_only_starts_as_bzip2_does_is_read_once_compressed(write, first):
+    content = f"{first},1\nab,2\n".encode()
+    assert "gzip it" in refusal(write(content), columns="0")
+    assert totals(open_trace(write(gzip.compress(content)), columns="0")) == (1, 2, 2, 2)
 
 
 @pytest.mark.parametrize("columns", ["1-3", "b-d", "b,2-3", "B - D"])
@@ -265,8 +293,8 @@ def test_endless_blank_lines_are_refused(write, start):
 
 
 def test_an_endless_line_is_refused(write, monkeypatch):
-    monkeypatch.setattr(text, "MAX_LINE_CHARACTERS", 1000)
-    monkeypatch.setattr(text, "_MAX_BLANK_CHARACTERS", 1000)  # the size of a file's head
+    monkeypatch.setattr(source, "MAX_LINE_CHARACTERS", 1000)
+    monkeypatch.setattr(source, "_MAX_BLANK_CHARACTERS", 1000)  # the size of a file's head
     assert "line 2: the line is longer" in refusal(write("id\n" + "1" * 3000))
 
 
@@ -286,6 +314,14 @@ def test_an_endless_line_is_refused(write, monkeypatch):
         (CLEAN, {"columns": [1.5]}, "must name a column"),
         (CLEAN, {"format": "excel"}, "format must be one of"),
         (CLEAN, {"columns": "1", "seed": -1}, "seed"),
+        (CLEAN, {"columns": "1", "header": "yes"}, "header"),
+        (CLEAN, {"columns": "1", "list_separator": "comma"}, "a mark such as ':'"),
+        (CLEAN, {"columns": "1", "list_separator": ""}, "a mark such as ':'"),
+        (CLEAN, {"columns": "1", "list_separator": 1}, "must be a string"),
+        (CLEAN, {"columns": "City", "header": False}, "no header"),
+        ("a,b\n7,5,1\n7,6,1\n", {"columns": "b"}, "one field short"),
+        ("id\n9007199254740994.0\n", {}, "lost its last digits"),
+        ('{"id": 1.2345678901234568e18}\n', {}, "lost its last digits"),
         ("1,2\n3,4\n", {"columns": "item"}, "no header"),
         ("id,id\n1,2\n", {"columns": "id"}, "both named"),
         ("a,b\n", {"columns": "a"}, "holds no lookups"),

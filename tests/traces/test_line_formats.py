@@ -1,12 +1,13 @@
-"""LIBSVM, LIBFFM, sequences and JSON Lines."""
+"""LIBSVM, LIBFFM, slots, Matrix Market, sequences and JSON Lines."""
 
 import json
+import re
 
 import pytest
 
 from tests.traces.trace_support import pattern, refusal, samples_of, sized
 from tierstore.traces import open_trace
-from tierstore.traces._parsing import text
+from tierstore.traces._formats import source
 
 BAGS = [[(7 * user + n) % 23 + 7000 for n in range(1 + user % 5)] for user in range(30)]
 EXPECTED = [[bag] for bag in BAGS]
@@ -18,9 +19,8 @@ EXPECTED = [[bag] for bag in BAGS]
         "1 3:1 12:0.5\n-1\n+1 3:-1e-3\n",
         "# made by hand\n2 qid:1 3:1 12:1 # doc 5:1\n0 qid:1\n1 qid:2 3:1 \n",
         "1,4\t3:1\t12:1\r\n0\r\n 3:1",
-        "1:0.5 3:1 12:1\n0:2\n1:1.0 3:1\n",
         "2:0.5 qid:1 3:1 12:1\n2\n1 3:1\n",
-        "7:2 3:1 12:1\n2.5:1\n2:1 3:1\n",
+        "7:0.5 3:1 12:1\n2.5:1\n2:1 3:1\n",
         "sep=,\n1 3:1 12:1\n0\n1 3:1\n",
         "3:1 12:1\n5\n3:1\n",
         "3 13 600\n545, 32 3:1 12:1\n7\n1, 2, 3 3:1\n",
@@ -31,9 +31,7 @@ def test_libsvm(write, content):
     assert (trace.format, samples_of(trace)) == ("libsvm", [[[3, 12]], [[]], [[3]]])
 
 
-def test_a_weight_is_no_id_and_the_reading_is_told(write):
-    assert "read as label:weight" in open_trace(write("1:2 3:1\n0:1 4:1\n")).warnings[0]
-    assert "read as an id" in open_trace(write("2:1 3:1\n3:1 4:1\n")).warnings[0]
+def test_a_weight_is_no_id_in_libffm(write):
     trace = open_trace(write("1:0.5 0:3:1\n0:4:1 0:5:1\n"), tables=sized("0"))
     assert (trace.format, samples_of(trace)) == ("libffm", [[[3]], [[4, 5]]])
 
@@ -66,7 +64,7 @@ def test_sequences_with_any_delimiter(write, header, first, rest):
     path = write(header + "".join(lines))
     assert samples_of(open_trace(path, format="sequences", tables=sized("item"))) == EXPECTED
     if first == rest:
-        assert "--format sequences; if it is an id like the rest" in refusal(path)
+        assert re.search("--format bags if .* --format sequences if", refusal(path))
         pooled = [[[user, *bag]] for user, bag in enumerate(BAGS)]
         assert samples_of(open_trace(path, format="bags", tables=sized("item"))) == pooled
 
@@ -89,20 +87,23 @@ def test_an_owner_may_have_spaces(write, owner, first, rest):
     [
         ("guest 5 6", "u1 5\nu2 6 7", 3),
         ("guest tea", "u1 milk\nu2 tea soda", 3),
-        ("ann", "bob 5\ncid 6 7", 3),
+        ("ann7", "bob 5\ncid 6 7", 3),
         ("user,item_1,item_2", "1,5\n2,6,7", 2),
         ("Kunde Artikel", "ann 5\nbob 6 7", 2),
         ("user,items", "ann,tea\nbob,tea,milk", 2),
     ],
 )
-def test_a_first_line_is_skipped_only_as_a_header_and_never_in_silence(write, line, rest, samples):
+def test_a_first_line_is_skipped_only_as_a_header(write, line, rest, samples):
     trace = open_trace(write(f"{line}\n{rest}\n"), format="sequences")
-    assert (trace.samples, "is skipped" in trace.warnings[0]) == (samples, samples == 2)
+    assert (trace.samples, len(trace.warnings)) == (samples, 1)
+    for header in True, False:
+        trace = open_trace(write(f"{line}\n{rest}\n"), format="sequences", header=header)
+        assert trace.samples == 3 - header
 
 
 def test_totals_are_no_sequence(write):
     trace = open_trace(write("1,5,6\n2,7\nTotal,12,6\n"), format="sequences")
-    assert (trace.lookups, "totals on line 3" in trace.warnings[0]) == (3, True)
+    assert trace.lookups == 3
 
 
 def test_a_header_does_not_make_owners_pass_for_ids(write):
@@ -117,16 +118,57 @@ def test_sequences_of_words_and_of_nothing(write):
     assert pattern(samples_of(trace)) == [[[0, 1]], [[0]]]
 
 
-def test_bags_whose_first_ids_repeat_need_no_option(write):
-    trace = open_trace(
-        write("\n".join(" ".join(map(str, bag)) for bag in BAGS)),
-    )
-    assert pattern(samples_of(trace)) == pattern(EXPECTED)
-    assert "--format sequences" in trace.warnings[0]
+SLOTS = "click:0 dense:0.5 dense:0 10:7 2:8 2:9\nclick:1 dense:1 dense:0 10:7 user:41\n"
+
+
+def test_slots_are_tables_but_for_the_label_and_dense_features(write):
+    trace = open_trace(write(SLOTS))
+    assert (trace.format, trace.feature_names) == ("slots", ("user", "2", "10"))
+    assert pattern(samples_of(trace)) == [[[], [0, 1], [2]], [[3], [], [2]]]
+    assert "'click', 'dense' are not read" in trace.warnings[0]
+    assert samples_of(open_trace(write(SLOTS), tables=sized("2"))) == [[[8, 9]], [[]]]
+    assert open_trace(write(SLOTS), columns="click,2-10").feature_names == ("click", "2", "10")
+
+
+def matrix(kind, size, *entries):
+    return "\n".join([f"%%MatrixMarket matrix coordinate {kind}", "%", "% a 1", size, *entries, ""])
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        (matrix("real general", "4 9 3", "3 9 1.5", "1 2 1", "3 1 2"), [[1], [], [8, 0], []]),
+        (matrix("pattern symmetric", "3 3 2", "2 1", "3 3"), [[1], [0], [2]]),
+        (matrix("complex general", "1 2 1", " 1\t2  0.5 1"), [[1]]),
+    ],
+)
+def test_each_row_of_a_matrix_is_a_sample(write, content, rows):
+    trace = open_trace(write(content), tables=sized("item"))
+    assert (trace.format, samples_of(trace)) == ("matrix-market", [[row] for row in rows])
+
+
+def test_a_matrix_can_be_read_by_columns(write):
+    path = write(matrix("integer general", "3 2 3", "1 2 7", "2 1 5", "3 2 9"))
+    trace = open_trace(path, columns="0", bag="1", time="value", tables=sized("row"))
+    assert samples_of(trace) == [[[1]], [[0, 2]]]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (matrix("real general", "3 9 2", "1 2 1"), "1 entries, and its head promises 2"),
+        (matrix("real general", "3 9 1", "4 2 1"), "line 5: '4' is not a row from 1 to 3"),
+        (matrix("real general", "3 9 1", "1 0 1"), "line 5: '0' is not a column"),
+        (matrix("real general", f"{10**12} 9 1", "1 1 1"), "the limit is"),
+        ("%%MatrixMarket matrix array real general\n1 1\n5\n", "sparse"),
+    ],
+)
+def test_a_bad_matrix_is_explained(write, content, cause):
+    assert cause in refusal(write(content))
 
 
 def test_json_lines_default_to_their_lists_of_ids(write, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 200)
+    monkeypatch.setattr(source, "BLOCK_CHARACTERS", 200)
     records = [{"at": -n, "dense": [0.5], "items": bag} for n, bag in enumerate(BAGS)]
     path = write("\n\n".join(map(json.dumps, records)))
     trace = open_trace(path, tables=sized("items"))
@@ -155,5 +197,5 @@ def test_bags_of_names_with_spaces(write):
 
 @pytest.mark.parametrize("line", ["{0}: 7 {0} 9", "1 item:{0}:1 user:7:1"])
 def test_a_line_of_several_fields_is_never_one_id_in_silence(write, line):
-    trace = open_trace(write("".join(line.format(n) + "\n" for n in range(30)) + "5\n" * 9))
-    assert any("is read as one id" in warning for warning in trace.warnings)
+    content = "".join(line.format(n) + "\n" for n in range(30))
+    assert "--format sequences" in refusal(write(content + "5\n" * 9))

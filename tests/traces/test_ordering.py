@@ -6,9 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.traces.trace_support import refusal, samples_of, sized
+from tierstore.traces import _ordering as ordering
 from tierstore.traces import open_trace
-from tierstore.traces._core import ordering
-from tierstore.traces._parsing import text
+from tierstore.traces._formats import source
 
 MOMENTS = [
     datetime.datetime(2024, 2, 1, 9, 5),
@@ -39,6 +39,16 @@ def test_dates_sort_as_dates_however_they_are_spelled(write, spelling):
     "times",
     [
         ["1/1/24 1:00 PM", "1/1/24 12:59 AM", "1/1/24 12:00:00.5 pm", "1/1/24, 12:00:00.25 PM"],
+        [
+            f"Sun Oct 27 2024 {at}"
+            for at in (
+                "02:10:00 GMT+0100 (Central European Standard Time)",
+                "02:50:00 GMT+0300",
+                "00:55:00 GMT+0000",
+                "02:50:00 GMT+0200 (CEST)",
+            )
+        ],
+        [f"Sun Nov 03 {at} 2024" for at in ("01:20 PST", "01:10 PDT", "01:05 PST", "01:50 PDT")],
         ["100", "-5", "20", "9"],
         ["45323.4", "45291", "45293,6", "4.52933e4"],
         [1_700_000_000_000_000_000 + n for n in (4, 1, 3, 2)],
@@ -91,7 +101,7 @@ def test_a_record_without_a_bag_is_named(write):
 @pytest.mark.parametrize(("bag", "time"), [("b", None), (None, "t"), ("b", "t")])
 @pytest.mark.parametrize("latest", [3, 10_000])
 def test_sorting_on_disk_equals_sorting_in_memory(write, monkeypatch, bag, time, latest):
-    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 5000)
+    monkeypatch.setattr(source, "BLOCK_CHARACTERS", 5000)
     monkeypatch.setattr(ordering, "_RANGE_LOOKUPS", 500)
     monkeypatch.setattr(ordering, "_FENCE_RECORDS", 16)
     monkeypatch.setattr(ordering, "_MEMORY_BYTES", 1000)

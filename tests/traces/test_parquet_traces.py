@@ -10,8 +10,8 @@ import pytest
 
 from tests.traces.trace_support import pattern, refusal, samples_of, sized
 from tierstore.traces import TraceTable, generate, open_trace, write_trace
-from tierstore.traces._core import blocks
-from tierstore.traces._parsing import source
+from tierstore.traces import _blocks as blocks
+from tierstore.traces._formats import source
 
 
 @pytest.fixture
@@ -54,6 +54,7 @@ def test_any_writer_can_make_a_native_file(parquet):
         pa.array([["7"], [], ["9"], ["7"]]),
         pa.array([[7], [None], [9], [7]], pa.list_(pa.int32(), 1)),
         pa.array([b"7", None, b"9", b"7"]),
+        pa.array([b"[7]", b"[]", b"9|", b"7"]),
     ],
     ids=lambda column: str(column.type),
 )
@@ -61,6 +62,13 @@ def test_ids_of_every_type(parquet, column):
     path, expected = parquet({"id": column}), [[[7]], [[]], [[9]], [[7]]]
     assert samples_of(open_trace(path, tables=sized("id"))) == expected
     assert pattern(samples_of(open_trace(path))) == pattern(expected)
+
+
+def test_binary_cells_hold_lists_unless_they_are_hashes(parquet):
+    assert open_trace(parquet({"id": [b"1,2", b"3|4|5"]})).lookups == 5
+    assert open_trace(parquet({"id": [b"1:2", b"3"]}), list_separator=":").lookups == 3
+    assert "--list-separator ':'" in refusal(parquet({"id": [b"1:2", b"3"]}))
+    assert open_trace(parquet({"id": [b"\0,\0\1", b"\0|\0\2", b"\xff,\xfe"]})).lookups == 3
 
 
 def test_unsigned_hashes_keep_every_bit(parquet):

@@ -19,8 +19,7 @@ from tests.traces.test_criteo import LINES
 from tests.traces.trace_support import pattern, samples_of
 from tierstore._base.errors import TierStoreError
 from tierstore.traces import open_trace
-from tierstore.traces._core.ids import TEXT, parse_integers
-from tierstore.traces._core.numbering import KeyIndex
+from tierstore.traces._ids import TEXT, KeyIndex, parse_integers
 
 pytestmark = pytest.mark.slow
 
@@ -34,6 +33,8 @@ ORIGINALS = {
     "npz": lambda: npz(indices=INDICES, offsets=OFFSETS, lengths=LENGTHS),
     "npy": lambda: zipfile.ZipFile(io.BytesIO(npz(ids=LENGTHS))).read("ids.npy"),
     "libffm": lambda: b"1 0:5:1 2:7:0.5\n0 0:6:1\n",
+    "slots": lambda: b"click:1 a:7 a:8 2:x\nclick:0 a:7\n",
+    "matrix": lambda: b"%%MatrixMarket matrix coordinate real symmetric\n3 3 2\n2 1 1\n3 3 .5\n",
     "jsonl": lambda: b'{"a": [1, "x"], "b": 2}\n{"a": null}\n',
     "torch": torch_file,
     "old torch": lambda: torch_file(_use_new_zipfile_serialization=False),
@@ -46,6 +47,10 @@ OPTIONS = [
     {"columns": "0", "time": 1},
     {"tables": {"t": {"rows": 9, "columns": [0], "modulo": True}}},
     *({"format": name} for name in ("criteo", "sequences", "bags", "libsvm", "libffm", "jsonl")),
+    {"format": "slots"},
+    {"header": True, "list_separator": ":"},
+    {"header": False, "list_separator": " ", "format": "bags"},
+    {"header": True, "format": "sequences"},
 ]
 PIECES = st.sampled_from(
     [

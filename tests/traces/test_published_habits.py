@@ -1,7 +1,6 @@
 """Habits of the programs that write this field's files."""
 
 import io
-import json
 import tarfile
 
 import numpy as np
@@ -31,7 +30,7 @@ def test_libsvm_without_labels_keeps_a_bias_and_ids_in_any_order(write, header, 
 
 
 def test_a_weighted_label_may_be_the_same_throughout(write):
-    assert open_trace(write("0:0.5 3:1\n" * 9)).lookups == 9
+    assert open_trace(write("0:0.5 3:1\n" * 9), format="libsvm-weighted").lookups == 9
 
 
 def test_a_label_before_a_comma_is_no_part_of_an_id(write):
@@ -46,6 +45,11 @@ def test_a_label_before_a_comma_is_no_part_of_an_id(write):
         lines("user:{},", ","),
         lines("2024-01-01T10:{:02}:00 ", " "),
         lines("{} -> ", " "),
+        lines("({0},9)\t", "\t"),
+        lines("({0}, 9),", ","),
+        lines("[u {}] ", " "),
+        lines("({}, [", ", ").replace("\n", "])\n"),
+        lines("('u{}', [", ", ", "'{}'").replace("\n", "]),\n"),
         lines("{}^", "^"),
         lines("{}\t", "^"),
         lines("{}\x01", "\x02", "B{}X"),
@@ -121,10 +125,6 @@ def test_lists_that_cannot_be_ids_are_no_default(tmp_path):
     table = pa.table({"items": BAGS, "at": times, "events": [[{"kind": 1}]] * len(BAGS)})
     pq.write_table(table, tmp_path / "log.parquet")
     assert open_trace(tmp_path / "log.parquet").feature_names == ("items",)
-
-
-def test_one_json_object_of_all_users_is_not_read_in_silence(write):
-    assert "is one object" in open_trace(write(json.dumps(dict(enumerate(BAGS))))).warnings[0]
 
 
 def test_arrays_saved_one_after_another_are_refused(write):

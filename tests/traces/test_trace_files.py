@@ -6,7 +6,7 @@ import pytest
 
 from tests.traces.trace_support import pattern, refusal, samples_of, sized
 from tierstore.traces import open_trace
-from tierstore.traces._raw import KEY_TYPES
+from tierstore.traces._formats.raw import KEY_TYPES
 
 
 def test_a_folder_is_read_in_natural_order(write, tmp_path):
@@ -67,8 +67,10 @@ def test_raw_keys_are_never_guessed(write, format, first):
     assert "name their type with --format" in refusal(write(keys.tobytes()))
 
 
-def test_a_key_may_start_as_gzip_does(write):
-    assert open_trace(write(b"\x1f\x8b\1\0" * 3), format="int32-le").samples == 3
+def test_keys_that_only_start_as_gzip_does_are_read_once_compressed(write):
+    content = b"\x1f\x8b\1\0" * 3
+    assert "gzip it" in refusal(write(content), format="int32-le")
+    assert open_trace(write(gzip.compress(content)), format="int32-le").samples == 3
 
 
 def test_a_name_does_not_make_a_file_compressed(write):

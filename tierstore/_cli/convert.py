@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from tierstore._base.errors import InvalidValueError
+from tierstore._base.errors import InvalidValueError, MissingFileError
 from tierstore._base.sizes import format_size
 from tierstore._cli import output
-from tierstore._cli.trace_options import Bag, Columns, Format, RequiredTraces, Seed, Tables, Time
+from tierstore._cli import trace_options as reading
 from tierstore.traces import Trace, open_trace, write_trace
-from tierstore.traces._parquet import is_plain
-from tierstore.traces._parsing.files import check_target, list_files
+from tierstore.traces._formats.parquet import is_plain
+from tierstore.traces._open import list_files
 
 _SHOWN_TABLES = 30
 _OTHER_FORMATS = {".csv", ".tsv", ".txt", ".json", ".toml", ".npz", ".pt", ".gz", ".xz", ".zst"}
@@ -19,45 +19,48 @@ _OTHER_FORMATS |= {".jsonl", ".npy", ".libsvm", ".ffm"}
 
 
 def command(
-    traces: RequiredTraces,
+    traces: reading.RequiredTraces,
     target: Annotated[
-        Path | None,
-        typer.Option(
-            "--output",
-            "--out",
-            "-o",
-            metavar="FILE",
-            help="The file to write. Without this flag: the last argument, if it is a new file.",
-        ),
+        Path | None, typer.Option("--output", metavar="FILE", help="The file to write.")
     ] = None,
-    format: Format = None,
-    columns: Columns = None,
-    bag: Bag = None,
-    time: Time = None,
-    tables: Tables = None,
-    seed: Seed = 0,
+    format: reading.Format = None,
+    columns: reading.Columns = None,
+    bag: reading.Bag = None,
+    time: reading.Time = None,
+    tables: reading.Tables = None,
+    header: reading.Header = None,
+    list_separator: reading.ListSeparator = None,
+    seed: reading.Seed = 0,
     as_json: output.JsonFlag = False,
 ) -> None:
     """Write any trace in the native format: Parquet, with row numbers for ids."""
     if target is None:
-        # `convert day*.parquet` must not write over the last day.
-        if len(traces) < 2 or traces[-1].exists():
-            raise InvalidValueError("name the file to write with --output FILE.parquet")
-        *traces, target = traces
+        raise InvalidValueError("name the file to write with --output FILE.parquet")
     inputs = [*list_files(traces), *([tables] if tables and tables.exists() else [])]
     if target.exists() and any(target.samefile(path) for path in inputs):
         raise InvalidValueError(f"{target} is one of the files to read; write to another")
     check_output(target)
     with output.progress("Reading"):
         trace = open_trace(
-            traces, format=format, columns=columns, bag=bag, time=time, tables=tables, seed=seed
+            traces,
+            format=format,
+            columns=columns,
+            bag=bag,
+            time=time,
+            tables=tables,
+            header=header,
+            list_separator=list_separator,
+            seed=seed,
         )
     write_and_report(trace, target, as_json=as_json)
 
 
 def check_output(target: Path) -> None:
     """Refuse a name that suggests another format, or that was meant as a log to read."""
-    check_target(target)
+    if target.exists() and not target.is_file():
+        raise InvalidValueError(f"{target} is not a regular file; name a file to write to")
+    if not target.parent.is_dir():
+        raise MissingFileError(f"there is no folder {target.parent} to write {target.name} in")
     suffix = target.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise InvalidValueError(

@@ -10,7 +10,7 @@ from tierstore._cli import output
 from tierstore._cli.convert import check_output, write_and_report
 from tierstore._cli.trace_options import Seed
 from tierstore.traces import generate
-from tierstore.traces._generated.workloads import WORKLOADS
+from tierstore.traces._generate import WORKLOADS
 
 
 def _count(help: str) -> Any:
@@ -22,11 +22,8 @@ def _share(help: str) -> Any:
 
 
 def command(
-    file: Annotated[
+    path: Annotated[
         Path | None, typer.Argument(metavar="FILE", help="The Parquet file to write.")
-    ] = None,
-    target: Annotated[
-        Path | None, typer.Option("--output", "--out", "-o", metavar="FILE", help="Same as FILE.")
     ] = None,
     workload: Annotated[
         str,
@@ -50,8 +47,7 @@ def command(
     as_json: output.JsonFlag = False,
 ) -> None:
     """Write a seeded, generated trace. Settings left out are the workload's own."""
-    path = file or target
-    if path is None or (file and target):
+    if path is None:
         raise InvalidValueError("name one file to write, as in: tierstore generate trace.parquet")
     check_output(path)
     if path.name in WORKLOADS and not path.exists():

@@ -42,6 +42,8 @@ class ReadingFlags:
     bag: reading.Bag = None
     time: reading.Time = None
     tables: reading.Tables = None
+    header: reading.Header = None
+    list_separator: reading.ListSeparator = None
 
     def how_to_read(self) -> dict[str, Any]:
         """Return them as keywords."""

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from tierstore.traces._formats import FORMATS
+
 
 def _option(flag: str, metavar: str, help: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=help, rich_help_panel="Reading a trace")
@@ -27,9 +29,8 @@ Format = Annotated[
     _option(
         "--format",
         "NAME",
-        "native, parquet, delimited, jsonl, sequences, bags, libsvm, libffm, criteo, "
-        "dlrm_datasets, npz, npy, oracle-general, int32-be, int64-be, int32-le or int64-le. "
-        "Default: told from the content.",
+        "Default: told from the content. "
+        + " ".join(f"{name}: {format.holds}." for name, format in FORMATS.items()),
     ),
 ]
 Columns = Annotated[
@@ -59,5 +60,18 @@ Tables = Annotated[
         "Each table's true rows, dim and dtype, the columns that share it, and whether ids are "
         "taken modulo its rows.",
     ),
+]
+Header = Annotated[
+    bool | None,
+    typer.Option(
+        "--header/--no-header",
+        help="Whether each text file has a header, where its first line could be either.",
+        show_default=False,
+        rich_help_panel="Reading a trace",
+    ),
+]
+ListSeparator = Annotated[
+    str | None,
+    _option("--list-separator", "MARK", "What parts the ids in a cell, or none if each is one id."),
 ]
 Seed = Annotated[int, typer.Option("--seed", metavar="N", help="Seeds every random choice.")]

@@ -1,37 +1,50 @@
 """JSON Lines: an object on each line, whose values are ids or lists of ids."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from tierstore._base.errors import FileFormatError
-from tierstore.traces._core.ids import BadValue, blaming
-from tierstore.traces._parsing.cells import CellReader
-from tierstore.traces._parsing.source import Records, Selection, Source, choose_columns
-from tierstore.traces._parsing.text import BLOCK_CHARACTERS, read_blocks
+from tierstore.traces._formats.cells import CellReader
+from tierstore.traces._formats.source import Records, Source, TraceFile
+from tierstore.traces._ids import BadValue, blaming
 
 # Numbers stay text, so that no id passes through a float.
 _AS_TEXT = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+_NOT_A_RECORD = (
+    "JSON Lines has one whole object on each line, and this is not one: look for a stray comma, "
+    "a wrong quote or a cut line, or convert a JSON array with jq -c '.[]'"
+)
 
 
-def read(path: Path, selection: Selection) -> Source:
-    blocks = (objects for objects, _ in _objects(path, json.JSONDecoder()) if objects)
+def fits(file: TraceFile) -> bool:
+    """Other JSON fits too, so that it is refused as what it is."""
+    pattern = r"""\s*+((#|//).*+\s*+)*+(\[\s*)?\{\s*(["'].*["']\s*:|\}\s*\{\s*")"""
+    return bool(re.match(pattern, file.head))
+
+
+def read(file: TraceFile) -> Source:
+    blocks = (objects for objects, _ in _objects(file, json.JSONDecoder()) if objects)
     first = next(blocks, [])
     items = [item for record in first for item in record.items()]
     names = list(dict.fromkeys(name for name, _ in items))
     lists = {name for name, value in items if type(value) is list}
     lists -= {name for name, value in items if type(value) is list and not _are_ids(value)}
-    positions, bag, time, warnings = choose_columns(path, selection, names, lists=list(lists))
+    positions, bag, time, warnings = file.choose_columns(names, lists=list(lists))
     features = tuple(names[at] for at in positions)
-    if len(first) == 1 < len(features) and not selection.columns and not any(blocks):
-        warnings.append(f"{path.name} is one object, read as one sample with a table for each key.")
+    told = file.options.names or file.options.format
+    if len(first) == 1 < len(features) and not told and not any(blocks):
+        raise FileFormatError(
+            f"{file.path} is one object; pass --format jsonl if it is one sample with a table for "
+            "each key; if its keys are samples, write an object on a line for each"
+        )
 
     def records() -> Iterator[Records]:
-        readers = {name: CellReader() for name in features}
-        for objects, locate in _objects(path, _AS_TEXT):
+        readers = {name: CellReader(file.options.list_separator) for name in features}
+        for objects, locate in _objects(file, _AS_TEXT):
             with blaming(locate):
                 block = [reader.typed(_column(objects, name)) for name, reader in readers.items()]
                 ordering = [
@@ -39,7 +52,7 @@ def read(path: Path, selection: Selection) -> Source:
                 ]
             yield Records(block, locate, *ordering)
 
-    return Source(features, records, positions, warnings=warnings)
+    return Source(records, features, positions, warnings)
 
 
 def _are_ids(values: list[Any]) -> bool:
@@ -48,19 +61,18 @@ def _are_ids(values: list[Any]) -> bool:
 
 
 def _objects(
-    path: Path, decoder: json.JSONDecoder
+    file: TraceFile, decoder: json.JSONDecoder
 ) -> Iterator[tuple[list[dict[str, Any]], Callable[[int], str]]]:
-    for first, text in read_blocks(path, BLOCK_CHARACTERS):
+    for first, text in file.text():
         objects, lines = [], []
         for number, line in enumerate(text.split("\n"), first):
             if (line := line.strip(" \t\ufeff\x1a")) and not line.startswith(("#", "//")):
                 try:
                     objects.append({**decoder.decode(line)})
                 except (ValueError, TypeError, RecursionError):
-                    problem = "JSON Lines has one whole object on each line, and this is not one"
-                    raise FileFormatError(f"{path}, line {number}: {problem}") from None
+                    raise file.fault(number, _NOT_A_RECORD) from None
                 lines.append(number)
-        yield objects, lambda record, lines=lines: f"{path}, line {lines[record]}"  # type: ignore[misc]
+        yield objects, lambda record, lines=lines: f"{file.path}, line {lines[record]}"  # type: ignore[misc]
 
 
 def _column(objects: list[dict[str, Any]], name: str) -> pa.Array:

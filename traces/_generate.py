@@ -9,12 +9,11 @@ from typing import Any
 
 from tierstore._base.checks import check_choice, check_float, check_int
 from tierstore._base.errors import InvalidValueError
-from tierstore.traces._core.blocks import Block, block_samples
-from tierstore.traces._core.declarations import MAX_ROWS, Declaration
-from tierstore.traces._core.numbering import Numbering
-from tierstore.traces._core.trace import Trace
-from tierstore.traces._generated.popularity import Popularity
-from tierstore.traces._generated.reuse import Reuse, fit_tables, misfit
+from tierstore.traces._blocks import Block, block_samples
+from tierstore.traces._ids import Numbering
+from tierstore.traces._popularity import Popularity, Reuse, fit_tables, misfit
+from tierstore.traces._tables import MAX_ROWS, Declaration
+from tierstore.traces._trace import Trace
 
 MAX_TABLES = 4096
 MAX_BAG_SIZE = 1 << 16

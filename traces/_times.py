@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import functools
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +14,9 @@ from dateutil import parser
 from numpy.typing import NDArray
 
 from tierstore._base.errors import FileFormatError
-from tierstore.traces._core.blocks import Ints
-from tierstore.traces._core.ids import BadValue, refuse_any, show
-from tierstore.traces._parsing.cells import matches
+from tierstore.traces._blocks import Ints
+from tierstore.traces._formats.cells import matches
+from tierstore.traces._ids import BadValue, refuse_any, show
 
 _NUMBER = r"^[+-]?(\d{1,30}([.,]\d{0,30})?|\.\d{1,30})([eE][+-]?\d{1,2})?$"
 _GROUPED = r"^[1-9]\d{0,2},\d{3}$"  # the comma could be a decimal point, or part thousands
@@ -29,7 +28,10 @@ _TIME_OF_DAY = re.compile(
     r"(?i)(?:^|,? +|(?<=\d)T|(?<=/\d{4}):)"
     r"(2[0-3]|[01]?\d):([0-5]\d)(?::([0-5]\d)(?:[.,](\d{1,9}))?)?( ?[ap]m)?"
 )
+# JavaScript's "GMT+0200 (its name)" is ahead of UTC. dateutil would read it as POSIX does: behind.
+_BEFORE_OFFSET = re.compile(r"(?:GMT|UTC) ?([+-][\d:]+)( \(.*\))?")
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+_LEAP_YEAR = datetime.datetime(1972, 1, 1)
 _INVALID = np.iinfo(np.int64).min
 _DAY_NS = 86_400 * 10**9
 
@@ -165,8 +167,9 @@ def _parse(text: str, spelling: str = "") -> int:
         if "%" in spelling:
             moment = datetime.datetime.strptime(text, spelling)
         elif len(text) <= 100 and re.search(r"\d", text) and _DATE.search(text):
-            with warnings.catch_warnings(action="ignore"):  # of zone names, which it leaves out
-                moment = parser.parse(text, default=datetime.datetime(1972, 1, 1))
+            moment = parser.parse(
+                _BEFORE_OFFSET.sub(r" \1", text), default=_LEAP_YEAR, tzinfos=_zone_seconds
+            )
         else:
             return _INVALID
         moment = moment.replace(tzinfo=moment.tzinfo or datetime.UTC)
@@ -174,3 +177,9 @@ def _parse(text: str, spelling: str = "") -> int:
     except (ValueError, ArithmeticError, re.error):
         return _INVALID
     return nanoseconds if abs(nanoseconds) < (1 << 63) - _DAY_NS else _INVALID
+
+
+def _zone_seconds(name: str | None, offset_seconds: int | None) -> int:
+    """A zone with only a name counts as UTC, or as an hour ahead in summer, whatever ours is."""
+    summer = re.fullmatch("[A-Z]+DT|[CEW]EST|BST", name or "")
+    return 3600 * bool(summer) if offset_seconds is None else offset_seconds

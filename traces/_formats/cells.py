@@ -1,23 +1,31 @@
 """From a column of cells to bags of ids: lists, missing values, and ids that became floats."""
 
-from dataclasses import dataclass
+import contextlib
+import re
+from dataclasses import dataclass, field
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tierstore.traces._core.blocks import Bags
-from tierstore.traces._core.ids import BadValue, by_sample, refuse_any, string_buffers
+from tierstore.traces._blocks import Bags
+from tierstore.traces._formats.source import choices
+from tierstore.traces._ids import BadValue, by_sample, refuse_any, string_buffers
 
+NO_LISTS = "none"
+MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", r"\N"}
+_MISSING = pa.array(MISSING)
 _TEXT = pa.string(), pa.large_string(), pa.string_view()
-_MISSING = pa.array(
-    ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", r"\N"]
-)
+_BINARY = pa.binary(), pa.large_binary()
 _BRACKETED = r"(?s)^(\[.*\]|\{.*\}|\([^()]*,[^()]*\))$"
 _NUMBERED = r"[\w.+-]*\d[\w.+-]*"
 # Without brackets, "BANK CHARGES" and "Korea, Republic of" must stay whole.
 _BARE_LIST = rf"\||^\S*[,;]\S*$|^{_NUMBERED}([,;\s]+{_NUMBERED})+$"
+_MARKS = "-:/_~#&+*=@!$%>"
+_JOINED = rf"^[A-Za-z]*\d+(( ?[{_MARKS}]{{1,2}} ?[A-Za-z]*\d+)+|(\.\d+){{2,}})$"
+_LONG_FLOAT = r"^-?(\d{16,40}\.0+|\d\.\d+[eE](1[6-9]|[2-9]\d))$"
 _GROUPED = r"^-?[1-9]\d{0,2}([, ]\d{3})+([.,]0+)?$"
 _DECIMAL_COMMA = r"^-?\d+,0+$"
 _SCIENTIFIC = r"^-?\d([.,]\d{1,40})?[eE]\+\d{1,2}$"
@@ -26,33 +34,47 @@ _LOST_DIGITS = "which may have lost its last digits; export ids as integers or t
 
 @dataclass
 class CellReader:
-    """Reads one column, a stretch at a time. If `split`, a cell of text may hold a list."""
+    """Reads one column, a stretch at a time."""
 
-    split: bool = True
+    separator: str | None = None
+    """What parts the ids in a cell, or `NO_LISTS`. If None, the cells must show it."""
     holds_lists: bool = False
     """Whether the column is known to have lists without brackets."""
+    _mark_counts: set[int] = field(default_factory=set)
 
     def text(self, cells: pa.Array) -> Bags:
         """Return the ids in trimmed cells of text."""
         cells = cells.fill_null("")
-        bags = Bags(np.arange(len(cells) + 1), cells)
-        if self.split and _holds(cells, b"[]{(|,; \t\n^\x02"):
+        if self.separator is None:
+            if _holds(cells, f"{_MARKS}.".encode()):
+                self._refuse_joined(cells)
             if _holds(cells, b"^\x02"):  # FuxiCTR's lists, and Hive's
                 cells = pc.replace_substring_regex(cells, r"(\d)\^|\x02", r"\1|")
-            bags = self._split_lists(cells)
-        return _clean(bags)
+            if _holds(cells, b"[]{(|,; \t\n"):
+                return _clean(self._split_lists(cells))
+        elif self.separator != NO_LISTS:
+            bracketed = _bracketed(cells) if _holds(cells, b"[]{(") else np.zeros(len(cells), bool)
+            cells = pc.replace_substring(cells, self.separator, "\x1f")
+            return _clean(_split(cells, bracketed, bracketed))
+        return _clean(Bags.singles(cells))
 
     def typed(self, values: pa.Array) -> Bags:
         """Return the ids in an Arrow column of any type that can hold them."""
         if pa.types.is_dictionary(values.type):
             values = values.dictionary_decode()
+        # Hive and Impala store text as binary. Hashes have control bytes, or are not UTF-8.
+        if values.type in _BINARY and not _holds(
+            values, bytes([0, 1, *range(3, 9), *range(14, 32)])
+        ):
+            with contextlib.suppress(pa.ArrowInvalid):
+                values = values.cast(pa.large_string())
         if values.type in _TEXT:
             return self.text(pc.utf8_trim_whitespace(values.cast(pa.large_string())))
         if is_list(values.type):
             lengths = pc.list_value_length(values).fill_null(0).to_numpy()
             bags = Bags.from_lengths(lengths, values.flatten())
         else:
-            bags = Bags(np.arange(len(values) + 1), values)
+            bags = Bags.singles(values)
         if pa.types.is_dictionary(bags.ids.type):
             bags = Bags(bags.offsets, bags.ids.dictionary_decode())
         if bags.ids.null_count or pa.types.is_floating(bags.ids.type):
@@ -68,24 +90,42 @@ class CellReader:
         # One cell cannot tell a list from a number with separators, but a column of them can.
         if bare.any() and not self.holds_lists:
             if matches(cells, f"{_DECIMAL_COMMA}|{_SCIENTIFIC}")[bare].all():
-                return Bags(np.arange(len(cells) + 1), pc.replace_substring(cells, ",", "."))
+                return Bags.singles(pc.replace_substring(cells, ",", "."))
             if matches(cells, _GROUPED)[bare].all() and not matches(cells, r"^\d{4}").any():
-                advice = "write ids without separators, or lists as [1, 234] or 1|234"
-                choices = "one id with a thousands separator or a list"
-                refuse_any(bare, cells, f"{{}} is ambiguous: it could be {choices}; {advice}")
+                _refuse_as_ambiguous(bare, cells, "," if _holds(cells, b",") else " ")
             self.holds_lists = True
         if not (bracketed | bare).any():
-            return Bags(np.arange(len(cells) + 1), cells)
-        return _split(cells, bracketed, bare)
+            return Bags.singles(cells)
+        return _split(cells, bracketed, bracketed | bare)
+
+    def _refuse_joined(self, cells: pa.Array) -> None:
+        """Numbers joined by a mark are one id, such as a date, only if all have as many parts."""
+        if (joined := matches(cells, _JOINED)).any():
+            example = cells[joined.argmax()].as_py()
+            prefix, mark = re.findall(r"([A-Za-z]*)\d+([\W_]+)", example)[0]
+            alike = matches(cells, rf"^{prefix}\d+({re.escape(mark)}{prefix}\d+)*$")
+            if 2 * alike.sum() > np.count_nonzero(~_are_missing(cells)):
+                self._mark_counts.update(
+                    pc.count_substring(cells.filter(alike), mark).unique().tolist()
+                )
+                if len(self._mark_counts) > 1:
+                    _refuse_as_ambiguous(joined, cells, mark.strip())
 
 
-def whole_numbers(values: NDArray[np.floating], *, exact: bool = True) -> NDArray[np.int64]:
-    """Return ids that were stored as floats. If `exact`, refuse any that may have lost digits."""
+def _refuse_as_ambiguous(bad: NDArray[np.bool_], cells: pa.Array, mark: str) -> None:
+    readings = {
+        f"--list-separator '{mark}'": "it is a list",
+        f"--list-separator {NO_LISTS}": "it is one id",
+    }
+    refuse_any(bad, cells, f"{{}} is ambiguous; {choices(readings)}")
+
+
+def whole_numbers(values: NDArray[np.floating]) -> NDArray[np.int64]:
+    """Return ids that were stored as floats, unless any may have lost digits."""
     whole = (np.abs(values) < 2.0**63) & (values == np.floor(values))
     refuse_any(~whole, values, "the id {} is not a whole number of 64 bits")
-    if exact:
-        large = np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)
-        refuse_any(large, values, f"the id {{}} is stored as {values.dtype}, {_LOST_DIGITS}")
+    large = np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)
+    refuse_any(large, values, f"the id {{}} is stored as {values.dtype}, {_LOST_DIGITS}")
     return values.astype(np.int64)
 
 
@@ -107,7 +147,7 @@ def _plain_ids(ids: pa.Array) -> object:
         return whole_numbers(ids.to_numpy())
     if pa.types.is_decimal(type_):  # how Spark writes unsigned 64-bit integers
         return pc.replace_substring_regex(ids.cast(pa.string()), r"\.0+$", "")
-    if type_ in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(type_):
+    if type_ in _BINARY or pa.types.is_fixed_size_binary(type_):
         return ids
     raise BadValue(f"values of type {type_} cannot be ids")
 
@@ -115,42 +155,58 @@ def _plain_ids(ids: pa.Array) -> object:
 def _bracketed(cells: pa.Array) -> NDArray[np.bool_]:
     bracketed = matches(cells, _BRACKETED)
     opened = matches(cells, r"^\[[^\]]*$") | matches(cells, r"^[^\[]*\d\]$")
-    refuse_any(opened, cells, "the list {} lacks a bracket: it is cut short, or needs quotes")
+    advice = f"it is cut short, or needs quotes; if it is one id, pass --list-separator {NO_LISTS}"
+    refuse_any(opened, cells, f"the list {{}} lacks a bracket: {advice}")
     shortened = bracketed & matches(cells, r"[\s,]\.\.\.[\s,]")
     refuse_any(shortened, cells, "the list {} was shortened with ... when written")
     return bracketed
 
 
-def _split(cells: pa.Array, bracketed: NDArray[np.bool_], bare: NDArray[np.bool_]) -> Bags:
-    inner = pc.if_else(bracketed, pc.utf8_slice_codeunits(cells, 1, -1), cells)
-    # NumPy prints ['a' 'b'] and [1 2]; spaces part ids only where nothing else does.
-    inner = pc.replace_substring_regex(inner, r"""['"]\s+['"]""", ",")
-    spaced = ~matches(inner, r"""[,;|'"]""")
-    marked = pc.if_else(
-        spaced,
-        pc.replace_substring_regex(inner, r"\s+", "\x1f"),
-        pc.replace_substring_regex(inner, r"[,;|]", "\x1f"),
-    )
-    lists = pc.split_pattern(pc.if_else(bracketed | bare, marked, cells), "\x1f")
+def _split(cells: pa.Array, bracketed: NDArray[np.bool_], listed: NDArray[np.bool_]) -> Bags:
+    """Split the `listed` cells at their punctuation, and every cell at each unit separator."""
+    if listed.any():
+        inner = pc.if_else(bracketed, pc.utf8_slice_codeunits(cells, 1, -1), cells)
+        # NumPy prints ['a' 'b'] and [1 2]; spaces part ids only where nothing else does.
+        inner = pc.replace_substring_regex(inner, r"""['"]\s+['"]""", ",")
+        marked = pc.if_else(
+            matches(inner, r"""[,;|'"\x1f]"""),
+            pc.replace_substring_regex(inner, r"[,;|]", "\x1f"),
+            pc.replace_substring_regex(inner, r"\s+", "\x1f"),
+        )
+        cells = pc.if_else(listed, marked, cells)
+    lists = pc.split_pattern(cells, "\x1f")
     ids = pc.utf8_trim(lists.flatten(), " \t\n'\"")
     if _holds(ids, b"("):  # a list of NumPy's scalars
         ids = pc.replace_substring_regex(ids, r"^np\.\w+\((-?[\d.]+)\)$", r"\1")
     return Bags(lists.offsets.to_numpy().astype(np.int64), ids)
 
 
+def _are_missing(cells: pa.Array) -> NDArray[np.bool_]:
+    return np.asarray(pc.is_in(cells, _MISSING.cast(cells.type)))
+
+
 def _clean(bags: Bags) -> Bags:
-    missing = np.asarray(pc.is_in(bags.ids, _MISSING.cast(bags.ids.type)))
-    if missing.any():
+    if (missing := _are_missing(bags.ids)).any():
         bags = bags.filter(~missing)
     ids = bags.ids
     if _holds(ids, b"+") and (scientific := matches(ids, _SCIENTIFIC)).any():
         with by_sample(chosen := bags.filter(scientific)):
             ids = pc.replace_with_mask(ids, scientific, _spell_out(chosen.ids))
     if _holds(ids, b"."):
+        long = matches(ids, _LONG_FLOAT)
+        if all(_may_be_rounded(number.as_py()) for number in ids.filter(long)):
+            with by_sample(bags):
+                refuse_any(long, ids, f"the id {{}} was a float, {_LOST_DIGITS}")
         # "17.000" is left alone: beside "17.850" it is seventeen thousand.
         pattern = r"^(-?\d+)\.(?:0{1,2}|0{4,})$|^(-?\d{4,}|0)\.000$"
         ids = pc.replace_substring_regex(ids, pattern, r"\1\2")
     return Bags(bags.offsets, ids)
+
+
+def _may_be_rounded(number: str) -> bool:
+    """Tell whether a float64 too large to be an exact id could have been written so."""
+    value = float(number)
+    return abs(value) >= 2**53 and ("e" in number.lower() or Decimal(number) == value)
 
 
 def _spell_out(ids: pa.Array) -> pa.Array:

@@ -27,6 +27,10 @@ class Bags:
         np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
         return cls(offsets, ids)
 
+    @classmethod
+    def singles(cls, ids: Any) -> "Bags":
+        return cls(np.arange(len(ids) + 1), ids)
+
     @property
     def samples(self) -> int:
         return len(self.offsets) - 1

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tierstore._base.checks import check_int
 from tierstore._base.errors import InvalidValueError
-from tierstore.traces._core.blocks import Bags, Block, RequestTimes, recut
+from tierstore.traces._blocks import Bags, Block, RequestTimes, recut
 
 
 @dataclass(frozen=True)

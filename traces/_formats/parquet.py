@@ -1,7 +1,6 @@
 """Parquet: the native format, and any other log with columns of ids or of lists of ids."""
 
 import contextlib
-import dataclasses
 import os
 import re
 from collections.abc import Iterator
@@ -13,12 +12,11 @@ import pyarrow.parquet as pq
 
 from tierstore._base.errors import FileFormatError, UnsupportedError
 from tierstore._base.sizes import MIB
-from tierstore.traces._core.blocks import RequestTimes, block_samples
-from tierstore.traces._core.ids import blaming
+from tierstore.traces._blocks import RequestTimes, block_samples
+from tierstore.traces._formats.cells import CellReader, is_list
+from tierstore.traces._formats.source import Records, Source, TraceFile, is_damage
+from tierstore.traces._ids import blaming
 from tierstore.traces._native import read_metadata
-from tierstore.traces._parsing.cells import CellReader, is_list
-from tierstore.traces._parsing.files import is_damage, open_seekable
-from tierstore.traces._parsing.source import Records, Selection, Source, choose_columns, counting
 
 MAGIC = b"PAR1"
 
@@ -29,16 +27,19 @@ def is_plain(path: Path) -> bool:
         return file.read(len(MAGIC)) == MAGIC
 
 
-def read(path: Path, selection: Selection) -> Source:
-    with _open(path) as file:
-        schema, stored = file.schema_arrow, read_metadata(path, file.metadata.metadata or {})
+def fits(file: TraceFile) -> bool:
+    return file.start.startswith(MAGIC) and not re.fullmatch(rb"[ -~\s]+", file.start[:16])
+
+
+def read(file: TraceFile) -> Source:
+    path = file.path
+    with _open(file) as opened:
+        schema, stored = opened.schema_arrow, read_metadata(path, opened.metadata.metadata or {})
     names, tables = schema.names, stored.get("declarations", ())
     if time_column := stored.pop("time_column", None):
-        stored["times"] = _read_times(path, schema, time_column)
+        stored["times"] = _read_times(file, schema, time_column)
     lists = [column for table in tables for column in table.columns if column in names]
-    positions, bag, time, warnings = choose_columns(
-        path,
-        dataclasses.replace(selection, declared=()) if lists else selection,
+    positions, bag, time, warnings = (file.undeclared() if lists else file).choose_columns(
         names,
         lists=lists or [field.name for field in schema if _holds_id_lists(field)],
         ignored=[name for name in names if name == time_column or name[:8] == "__index_"],
@@ -51,26 +52,26 @@ def read(path: Path, selection: Selection) -> Source:
         raise FileFormatError(f"{path} has two columns named {twice[0]!r}")
 
     def records() -> Iterator[Records]:
-        readers = {name: CellReader() for name in features}
-        for before, batch in _batches(path, wanted):
-            locate, block = counting(path, "row", before), []
+        readers = {name: CellReader(file.options.list_separator) for name in features}
+        for before, batch in _batches(file, wanted):
+            locate, block = file.counting("row", before), []
             for name, reader in readers.items():
                 with blaming(locate, name):
                     block.append(reader.typed(batch.column(name)))
             ordering = (None if at is None else batch.column(names[at]) for at in (bag, time))
             yield Records(block, locate, *ordering)
 
-    return Source(features, records, positions, warnings, **stored)
+    return Source(records, features, positions, warnings, **stored)
 
 
-def _read_times(path: Path, schema: pa.Schema, name: str) -> RequestTimes:
+def _read_times(file: TraceFile, schema: pa.Schema, name: str) -> RequestTimes:
     if schema.names.count(name) != 1 or schema.field(name).type != pa.int64():
-        raise FileFormatError(f"{path} lacks its int64 column of times, {name!r}")
+        raise FileFormatError(f"{file.path} lacks its int64 column of times, {name!r}")
     time_ns, starts, samples = [np.empty(0, np.int64)], [], 0
-    for before, batch in _batches(path, [name]):
+    for before, batch in _batches(file, [name]):
         column, samples = batch.column(0), before + batch.num_rows
         if not before and not column[0].is_valid:
-            raise FileFormatError(f"{path}, row 1: the first sample has no time")
+            raise FileFormatError(f"{file.path}, row 1: the first sample has no time")
         time_ns.append(column.drop_null().to_numpy())
         starts.append(before + np.flatnonzero(column.is_valid()))
     return RequestTimes(np.concatenate(time_ns), np.concatenate([*starts, [samples]]))
@@ -82,26 +83,27 @@ def _holds_id_lists(field: pa.Field) -> bool:
     return is_list(field.type) and not any(test(field.type.value_type) for test in others)
 
 
-def _batches(path: Path, columns: list[str]) -> Iterator[tuple[int, pa.RecordBatch]]:
+def _batches(file: TraceFile, columns: list[str]) -> Iterator[tuple[int, pa.RecordBatch]]:
     """Yield batches, each with the number of rows before it."""
-    rows = 0
-    with _open(path) as file:
+    rows, path = 0, file.path
+    with _open(file) as opened:
         # One row group at a time: asked for them all, Arrow keeps what it has read until the end.
-        for index in range(file.num_row_groups):
-            group = file.metadata.row_group(index)
+        for index in range(opened.num_row_groups):
+            group = opened.metadata.row_group(index)
             values = sum(group.column(column).num_values for column in range(group.num_columns))
             size = block_samples(group.num_rows, values, len(columns))
-            for batch in file.iter_batches(size, [index], columns, use_threads=is_plain(path)):
+            for batch in opened.iter_batches(size, [index], columns, use_threads=is_plain(path)):
                 yield rows, batch
                 rows += batch.num_rows
-        if rows != file.metadata.num_rows:
+        if rows != opened.metadata.num_rows:
             raise FileFormatError(f"{path} is corrupt: its rows stop after row {rows}")
 
 
 @contextlib.contextmanager
-def _open(path: Path) -> Iterator[pq.ParquetFile]:
+def _open(file: TraceFile) -> Iterator[pq.ParquetFile]:
+    path = file.path
     # Arrow's threads may read only its own kind of file: for one of Python's they need the GIL.
-    with pa.OSFile(os.fsencode(path)) if is_plain(path) else open_seekable(path) as stream:
+    with pa.OSFile(os.fsencode(path)) if is_plain(path) else file.open_seekable() as stream:
         try:
             yield pq.ParquetFile(
                 stream, buffer_size=MIB // 4, pre_buffer=False, page_checksum_verification=True

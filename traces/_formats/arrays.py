@@ -1,9 +1,11 @@
-"""Arrays inside files, read a piece at a time: the common ground of NumPy's and torch's files."""
+"""Arrays inside files, mapped and read a piece at a time. NumPy's are never unpickled."""
 
 import contextlib
 import errno
+import io
 import math
 import mmap
+import re
 import struct
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -11,17 +13,18 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from tierstore._base.errors import FileFormatError
 from tierstore._base.sizes import MIB
-from tierstore.traces._core.blocks import Bags, Ints, block_samples
-from tierstore.traces._core.ids import BadValue
-from tierstore.traces._core.names import find_columns
-from tierstore.traces._parsing.cells import whole_numbers
-from tierstore.traces._parsing.files import is_damage, open_seekable, unpack
-from tierstore.traces._parsing.source import Records, Selection, Source, check_empty_bags, counting
+from tierstore.traces._blocks import Bags, Ints, block_samples
+from tierstore.traces._formats.cells import whole_numbers
+from tierstore.traces._formats.source import Records, Source, TraceFile, check_empty_bags, is_damage
+from tierstore.traces._ids import BadValue
+from tierstore.traces._tables import find_columns, listing
 
+NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
 MAX_FEATURES = 1 << 16
 Array = NDArray[Any]
 
@@ -39,12 +42,11 @@ class Features(NamedTuple):
 class Archive:
     """A file, and the members of a zip file, mapped into memory."""
 
-    def __init__(self, path: Path, file: IO[bytes]) -> None:
-        self.path = path
-        self.warnings: list[str] = []
+    def __init__(self, file: TraceFile, stream: IO[bytes]) -> None:
+        self._file = file
         self.maps: list[mmap.mmap] = []
-        self.content = self._map(file)
-        self._zip = zipfile.ZipFile(file) if self.content[:2] == b"PK" else None
+        self.content = self._map(stream)
+        self._zip = zipfile.ZipFile(stream) if self.content[:2] == b"PK" else None
         self.names = self._zip.namelist() if self._zip else []
 
     def member(self, name: str) -> memoryview:
@@ -54,7 +56,7 @@ class Archive:
         entry = self._zip.getinfo(name)
         with self._zip.open(entry) as stream:
             if entry.compress_type != zipfile.ZIP_STORED and entry.file_size:
-                with unpack(stream, self.path) as copy:
+                with self._file.unpack(stream) as copy:
                     return self._map(copy)
             while entry.CRC and stream.read(MIB):  # torch may leave checksums out, as zeros
                 pass
@@ -79,26 +81,18 @@ def view(content: memoryview, dtype: np.dtype[Any], shape: Sequence[int], **layo
     return np.ndarray(shape, dtype, content, **layout)
 
 
-def read_archive(path: Path, selection: Selection, load: Callable[[Archive], Features]) -> Source:
+def read_archive(file: TraceFile, load: Callable[[Archive], Features]) -> Source:
     """Return a source, to be read once, of the features that `load` finds in a file."""
-    with open_seekable(path) as file, _blaming(path):
-        archive = Archive(path, file)
+    with file.open_seekable() as stream, _blaming(path := file.path):
+        archive = Archive(file, stream)
         unread = [(load(archive), archive.maps)]
     names, samples, lookups, _ = unread[0][0]
-    warnings = archive.warnings
     check_empty_bags(path, samples * len(names), lookups)
-    positions = find_columns(path, selection.columns, names) or tuple(range(len(names)))
+    positions = find_columns(path, file.options.columns, names) or tuple(range(len(names)))
 
     def whole(bags: Bags) -> Bags:
         ids = np.array(bags.ids)
-        if ids.dtype.kind == "f":
-            if np.abs(ids).max(initial=0) > 2 ** (np.finfo(ids.dtype).nmant + 1):
-                warnings.append(
-                    f"{path.name} stores ids as floats too short for them, so rows that were "
-                    "neighbours may have become one."
-                )
-            ids = whole_numbers(ids, exact=False)
-        return Bags(bags.offsets, ids)
+        return Bags(bags.offsets, whole_numbers(ids) if ids.dtype.kind == "f" else ids)
 
     def records() -> Iterator[Records]:
         (*_, read), maps = unread.pop()  # so that unpacked files go with this
@@ -108,9 +102,9 @@ def read_archive(path: Path, selection: Selection, load: Callable[[Archive], Fea
                 block = [whole(read(at, start, min(start + step, samples))) for at in positions]
             for pages in maps:
                 pages.madvise(mmap.MADV_DONTNEED)
-            yield Records(block, counting(path, "sample", start))
+            yield Records(block, file.counting("sample", start))
 
-    return Source(tuple(names[at] for at in positions), records, positions, warnings=warnings)
+    return Source(records, tuple(names[at] for at in positions), positions)
 
 
 @contextlib.contextmanager
@@ -196,3 +190,84 @@ def _table_names(count: int, names: Sequence[str]) -> Sequence[str]:
 
 def _integers(values: Array) -> Ints:
     return whole_numbers(values) if values.dtype.kind == "f" else values.astype(np.int64)
+
+
+def fits_npy(file: TraceFile) -> bool:
+    # A table that is declared by a name of its own can only be the one that bags read.
+    return file.start.startswith(NPY_MAGIC) and not (fits_bags(file) and file.options.declared)
+
+
+def fits_bags(file: TraceFile) -> bool:
+    """Tell whether this is a 2-D array of which nothing says that its columns are tables."""
+    shape = re.match(rb"(?s)\x93NUMPY.*?'shape': \(\d+, (\d+)\)", file.start[:256])
+    if not shape or shape[1] == b"1" or file.options.columns:
+        return False
+    is_criteo = shape[1] == b"26" and "sparse" in file.path.name  # as TorchRec saves it
+    return not (is_criteo or any(re.fullmatch(r"(table_)?\d+", n) for n in file.options.declared))
+
+
+def read_npy(file: TraceFile, *, bags: bool = False) -> Source:
+    def load(archive: Archive) -> Features:
+        ids = _array(archive.content)
+        if _header(archive.content)[0][ids.nbytes :][: len(NPY_MAGIC)] == NPY_MAGIC:
+            raise BadValue("it holds several arrays, one after another; save each in its own file")
+        return dense(ids if ids.ndim == 3 else ids.T if ids.ndim == 2 and not bags else [ids])
+
+    return read_archive(file, load)
+
+
+def read_bags(file: TraceFile) -> Source:
+    return read_npy(file, bags=True)
+
+
+def fits_npz(file: TraceFile) -> bool:
+    return file.start.startswith(ZIP_MAGIC) and b".npy" in file.start
+
+
+def read_npz(file: TraceFile) -> Source:
+    return read_archive(file, _load_npz)
+
+
+def _load_npz(archive: Archive) -> Features:
+    stored = {name.removesuffix(".npy"): name for name in archive.names}
+    members = {key.lower(): name for key, name in stored.items()}
+
+    def array(*keys: str) -> Array | None:
+        return next((_array(archive.member(members[key])) for key in keys if key in members), None)
+
+    if (indices := array("indices")) is not None:
+        if "format" in members and archive.member(members["format"])[-3:] in (b"csc", b"bsr"):
+            raise BadValue("a sparse matrix must be stored by rows: save its tocsr()")
+        offsets, lengths = array("offsets", "indptr"), array("lengths")
+        names = _names(archive.member(members["tables"])) if "tables" in members else []
+        if offsets is None and lengths is None:
+            return dense(indices if indices.ndim == 3 else [indices], names)
+        return jagged(indices, offsets, lengths, names)
+    if (ids := array("x_cat", "x_cat_t")) is not None:  # Criteo, as facebookresearch/dlrm saves it
+        return dense(ids.T if "x_cat" in members else ids)
+    if not (stored and all(map(str.isdecimal, stored))):  # else as MLPerf does, a table in each
+        raise BadValue(
+            "it needs an array named indices or X_cat, or arrays named 0, 1 and so on, and it has "
+            + (listing(list(stored)) or "none")
+        )
+    names = sorted(stored, key=int)
+    return dense([_array(archive.member(stored[name])) for name in names], names)
+
+
+def _header(content: memoryview) -> tuple[memoryview, tuple[int, ...], bool, np.dtype[Any]]:
+    head = io.BytesIO(content[:MIB])
+    first = npy.read_magic(head) == (1, 0)
+    header = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(head)
+    return content[head.tell() :], *header
+
+
+def _array(content: memoryview) -> Array:
+    data, shape, fortran, dtype = _header(content)
+    return view(data, dtype, shape, order="F" if fortran else "C")
+
+
+def _names(content: memoryview) -> list[str]:
+    data, _, _, dtype = _header(content)
+    if dtype.kind not in "US" or len(data) > 16 * MIB:
+        raise BadValue("its array named tables must hold the tables' names as strings")
+    return np.frombuffer(data, dtype).astype(str).tolist()

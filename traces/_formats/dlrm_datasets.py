@@ -7,17 +7,25 @@ stand-ins that describe tensors, so nothing of the file's choosing runs, and tor
 import io
 import pickle
 import pickletools
-from pathlib import Path
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tierstore._base.sizes import MIB
-from tierstore.traces._core.ids import BadValue
-from tierstore.traces._parsing.arrays import Archive, Array, Features, jagged, read_archive, view
-from tierstore.traces._parsing.source import Selection, Source
+from tierstore.traces._formats.arrays import (
+    ZIP_MAGIC,
+    Archive,
+    Array,
+    Features,
+    jagged,
+    read_archive,
+    view,
+)
+from tierstore.traces._formats.source import Source, TraceFile
+from tierstore.traces._ids import BadValue
 
-LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+_LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 """The pickled number that starts a file in the format that torch wrote before zip."""
 
 _MAX_PICKLE_BYTES = MIB  # three tensors take some 300 bytes
@@ -39,8 +47,14 @@ class _Tensor(NamedTuple):
     strides: tuple[int, ...]
 
 
-def read(path: Path, selection: Selection) -> Source:
-    return read_archive(path, selection, _load)
+def fits(file: TraceFile) -> bool:
+    if file.start.startswith(ZIP_MAGIC) and b".npy" not in file.start:
+        return bool(re.search(rb"data\.pkl|/version|/\.format_version", file.start))
+    return _LEGACY_MAGIC in file.start[:32]
+
+
+def read(file: TraceFile) -> Source:
+    return read_archive(file, _load)
 
 
 def _load(archive: Archive) -> Features:
@@ -71,7 +85,7 @@ def _load_zip(archive: Archive) -> tuple[Any, dict[str, Array]]:
 
 def _load_legacy(archive: Archive) -> tuple[Any, dict[str, Array]]:
     head = io.BytesIO(archive.content[:_MAX_PICKLE_BYTES])
-    if LEGACY_MAGIC not in head.getvalue()[:32]:
+    if _LEGACY_MAGIC not in head.getvalue()[:32]:
         raise BadValue("it was not written by torch.save")
     # The magic number, a version, a note on the machine, the tensors, and the order of their data.
     *_, (saved, types), (keys, _) = (_unpickle(head) for _ in range(5))

@@ -7,48 +7,50 @@ have lost their trailing tabs.
 import re
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tierstore._base.errors import FileFormatError, UnknownNameError
-from tierstore.traces._core.blocks import Bags
-from tierstore.traces._core.ids import NEGATIVE, blaming, parse_integers, refuse_any
-from tierstore.traces._core.names import find_columns, fold
-from tierstore.traces._parsing.sniffing import COMMENT, Dialect, sniff
-from tierstore.traces._parsing.source import Records, Selection, Source
-from tierstore.traces._parsing.text import read_head, read_rows
+from tierstore.traces._blocks import Bags
+from tierstore.traces._formats.delimited import Dialect, sniff
+from tierstore.traces._formats.source import Records, Source, TraceFile
+from tierstore.traces._formats.text import read_rows
+from tierstore.traces._ids import NEGATIVE, blaming, parse_integers, refuse_any
+from tierstore.traces._tables import find_columns, fold
 
 _COUNTS = 13
 _NAMES = [f"C{number}" for number in range(1, 27)]
 _HASH = re.compile(r"[0-9a-fA-F]{8}")
 
 
-def recognises(path: Path, selection: Selection) -> bool:
+def fits(file: TraceFile) -> bool:
     """Tell whether a file is Criteo's, and nothing but its id columns is asked for."""
     try:
-        return bool(read(path, selection, only_hashed=True))
+        return bool(_HASH.search(file.head) and read(file, only_hashed=True))
     except (FileFormatError, UnknownNameError):
         return False
 
 
-def read(path: Path, selection: Selection, *, only_hashed: bool = False) -> Source:
+def read(file: TraceFile, *, only_hashed: bool = False) -> Source:
     """If `only_hashed`, refuse a copy whose ids do not look as Criteo published them."""
-    dialect = sniff(path, among=[max("\t,;|", key=read_head(path).count)])
+    path, dialect = file.path, sniff(file, among=[max("\t,;|", key=file.head.count)])
     head, names = dialect.records, _column_names(dialect)
     pairs = (pair for cells in head for pair in zip(names, cells, strict=False))
     ids, width = [cell for name, cell in pairs if cell and name in _NAMES], len(names)
     hashes, decimal = sum(bool(_HASH.fullmatch(cell)) for cell in ids), all(map(str.isdigit, ids))
-    fits = 2 * sum(width - 8 <= len(cells) <= width + 1 for cells in head) >= len(head)
-    hashed = fits and hashes > 0.9 * len(ids) and not decimal
+    wide = 2 * sum(width - 8 <= len(cells) <= width + 1 for cells in head) >= len(head)
+    hashed = wide and hashes > 0.9 * len(ids) and not decimal
     if not names or (only_hashed and not hashed):
         raise FileFormatError(
             f"{path}, line 1: this is not Criteo's layout of a label, 13 counts and 26 "
             "hexadecimal ids; read other logs with --format delimited and --columns"
         )
-    positions, first_id = find_columns(path, selection.columns or _NAMES, names), names.index("C1")
+    positions, first_id = (
+        find_columns(path, file.options.columns or _NAMES, names),
+        names.index("C1"),
+    )
     if others := [at for at in positions if names[at] not in _NAMES]:
         raise UnknownNameError(f"column {others[0]} of {path} holds no ids; C1 is at {first_id}")
     # One short line among many whole ones is damage, not a habit of whatever wrote the file.
@@ -57,8 +59,7 @@ def read(path: Path, selection: Selection, *, only_hashed: bool = False) -> Sour
     base = 10 if decimal and hashes < len(ids) else 16  # some copies are renumbered
 
     def records() -> Iterator[Records]:
-        skipped = COMMENT if dialect.commented else None
-        for rows in read_rows(path, dialect.delimiter, dialect.first_line, skipped):
+        for rows in read_rows(file, dialect.delimiter, dialect.first_line, dialect.rewrite):
             # pandas numbers the columns of a frame that has no names.
             rows = rows.without_header(dialect.header or [str(at) for at in range(width)])
             least = np.full(len(rows), first_id if stripped else width)
@@ -70,7 +71,7 @@ def read(path: Path, selection: Selection, *, only_hashed: bool = False) -> Sour
                 block = [_ids(rows.column(at), names[at], base, at == last) for at in positions]
             yield Records(block, rows.locate)
 
-    return Source(tuple(names[at] for at in positions), records, positions)
+    return Source(records, tuple(names[at] for at in positions), positions)
 
 
 def _column_names(dialect: Dialect) -> list[str]:

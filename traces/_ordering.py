@@ -1,6 +1,6 @@
 """Putting samples in order, for ``--bag``, ``--time`` and the recordings of several workers.
 
-This is a distribution sort. Records wait in a spool, are dealt into ranges of their sort key,
+This is a distribution sort. Records wait in a spool, are spread over ranges of their sort key,
 and each range is sorted in memory. Only the table of bags grows with the trace.
 """
 
@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.sizes import MIB
-from tierstore.traces._core.blocks import (
+from tierstore.traces._blocks import (
     BLOCK_LOOKUPS,
     Bags,
     Block,
@@ -25,8 +25,9 @@ from tierstore.traces._core.blocks import (
     count_lookups,
     join_blocks,
 )
-from tierstore.traces._core.numbering import KeyIndex
+from tierstore.traces._ids import KeyIndex
 
+_MEMORY_BYTES = 16 * MIB
 _RANGE_LOOKUPS = 2 * BLOCK_LOOKUPS
 _FENCE_RECORDS = 256
 """One key in this many is kept in memory, to choose the ranges."""
@@ -46,7 +47,7 @@ class Sorter:
         bags = zeros if bag_keys is None else self._bags.add(bag_keys)
         columns = [bags, *np.broadcast_to(zeros if times is None else times, (2, len(zeros)))]
         self._size += count_lookups(block) + len(zeros) * len(block)
-        self._spool.put([*block, *map(_column, columns)])
+        self._spool.put([*block, *map(Bags.singles, columns)])
 
     def samples(self, reading: int) -> Iterator[Block]:
         """Yield the samples, ordered by that reading of the times."""
@@ -62,21 +63,21 @@ class Sorter:
         parts = np.array_split(np.sort(np.concatenate(fences)), self._size // _RANGE_LOOKUPS + 1)
         bounds = np.unique([part[0] for part in parts if len(part)])
 
-        dealt, ranges = Spool(), defaultdict(list)
+        spread, ranges = Spool(), defaultdict(list)
         for block, keys in keyed():
             # A key that equals a bound has a range to itself, which needs no sorting: a column
             # of dates, with millions of records to each, still streams.
-            homes = np.searchsorted(bounds, keys, "left") + np.searchsorted(bounds, keys, "right")
-            order = np.argsort(homes, kind="stable")
-            for members in np.split(order, np.flatnonzero(np.diff(homes[order])) + 1):
-                piece = [bags.take(members) for bags in (*block, _column(keys))]
-                ranges[int(homes[members[0]])].append(dealt.put(piece))
+            slots = np.searchsorted(bounds, keys, "left") + np.searchsorted(bounds, keys, "right")
+            order = np.argsort(slots, kind="stable")
+            for members in np.split(order, np.flatnonzero(np.diff(slots[order])) + 1):
+                piece = [bags.take(members) for bags in (*block, Bags.singles(keys))]
+                ranges[int(slots[members[0]])].append(spread.put(piece))
 
-        for home, tickets in sorted(ranges.items()):
-            if home % 2 and ranks is None:
-                yield from (dealt.get(ticket)[:-1] for ticket in tickets)
+        for slot, tickets in sorted(ranges.items()):
+            if slot % 2 and ranks is None:
+                yield from (spread.get(ticket)[:-1] for ticket in tickets)
             else:
-                *block, key_column = join_blocks([dealt.get(ticket) for ticket in tickets])
+                *block, key_column = join_blocks([spread.get(ticket) for ticket in tickets])
                 yield _sorted(block, key_column.ids, merge=ranks is not None)
 
     def _rank_bags(self, reading: int) -> Ints:
@@ -87,10 +88,6 @@ class Sorter:
         ranks = np.empty_like(earliest)
         ranks[np.argsort(earliest, kind="stable")] = np.arange(len(ranks))
         return ranks
-
-
-def _column(values: Ints) -> Bags:
-    return Bags(np.arange(len(values) + 1), values)
 
 
 def _sorted(block: Block, keys: Ints, *, merge: bool) -> Block:
@@ -133,9 +130,6 @@ class Merged:
 
     def _time_of(self, samples: Ints) -> Ints:
         return self._as_read.time_ns[self._as_read.bounds.searchsorted(samples, "right") - 1]
-
-
-_MEMORY_BYTES = 16 * MIB
 
 
 class Spool:

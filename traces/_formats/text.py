@@ -1,0 +1,185 @@
+"""From lines of text to rows of cells, each row with its line number."""
+
+import contextlib
+import csv
+import io
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tierstore._base.errors import FileFormatError
+from tierstore.traces._blocks import Bags, Ints
+from tierstore.traces._formats.source import MAX_LINE_CHARACTERS, TraceFile
+from tierstore.traces._ids import string_buffers
+
+BLANKS = " "
+"""The delimiter that stands for any run of spaces and tabs."""
+SINGLE = "\x1e"
+"""The delimiter of a file with one column: a character that text does not hold."""
+
+COMMENT = re.compile(r"^(?:#+(?:[ \t].*|$)|% [^,;|\t\n]*$)", re.MULTILINE)
+_PADDING = " \t\n\xa0\ufeff\u200b\x1a"
+# Most TSV is written without quoting, so a title there may start with a quotation.
+_QUOTATION = re.compile(r'"(?<![^\t\n]")(?=[^"\t\n](?:[^"\t\n]|"")*+" *+[^\t\n])')
+_TOTALS = re.compile(r"(Grand )?(Totals?|TOTALS?|Sum|SUM):?\n[-\d., \n]*|\(\d+ rows?( affected)?\)")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The records in a stretch of text, blank ones left out."""
+
+    path: Path
+    cells: Bags
+    lines: Ints
+    unterminated: bool = False
+    """Whether the file ends in the last of these records, with no line break."""
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def column(self, position: int) -> pa.Array:
+        """Return one cell of each record; empty where the record is too short."""
+        at = pa.array(self.cells.offsets[:-1] + position, mask=self.cells.lengths <= position)
+        return self.cells.ids.take(at).fill_null("")
+
+    def select(self, keep: NDArray[np.bool_]) -> "Rows":
+        if keep.all():
+            return self
+        cells = self.cells.take(np.flatnonzero(keep))
+        return Rows(self.path, cells, self.lines[keep], self.unterminated and keep[-1])
+
+    def without_header(self, header: Sequence[str]) -> "Rows":
+        """Drop the header where it comes again, as it does in files joined with ``cat``."""
+        if len(header) <= 1 and not re.search(r"\d", str(self.column(0)[:10].to_pylist())):
+            return self  # in a lone column of words, its name may be one of them
+        repeated = np.full(len(self), bool(header))
+        for position, name in enumerate(header):
+            if repeated.any():
+                repeated &= np.asarray(pc.equal(self.column(position), name))
+        return self.select(~repeated)
+
+    def without_first(self, dropped: Any) -> Bags:
+        """Return the cells, without the first of each record that `dropped` marks."""
+        keep = np.ones(len(self.cells.ids), np.bool_)
+        keep[self.cells.offsets[:-1]] = np.logical_not(dropped)
+        return self.cells.filter(keep)
+
+    def check_widths(self, least: Any, most: int) -> None:
+        """Refuse a record with too few cells, or with anything in those past `most`."""
+        ends, widths = self.cells.offsets[1:] - 1, self.cells.lengths
+        wrong = short = widths < least
+        if (extra := np.maximum(widths - most, 0)).any():
+            filled = np.cumsum(pc.binary_length(self.cells.ids))
+            wrong = short | (filled[ends] > filled[ends - extra])
+        if wrong.any():
+            record = wrong.argmax()
+            cut = self.unterminated and record == len(self) - 1 and short[record]
+            cause = "; the file seems to be truncated" if cut else ""
+            problem = f"expected {most} fields but found {widths[record]}{cause}"
+            raise FileFormatError(f"{self.locate(record)}: {problem}")
+
+    def to_lists(self) -> list[list[str]]:
+        return pa.LargeListArray.from_arrays(self.cells.offsets, self.cells.ids).to_pylist()
+
+    def locate(self, record: int) -> str:
+        return f"{self.path}, line {self.lines[record]}"
+
+
+def without_comments(text: str) -> str:
+    return COMMENT.sub("", text) if "#" in text or "%" in text else text
+
+
+def split(path: Path, head: str, delimiter: str) -> Rows:
+    """Return the records in the start of a file, forgiving bad quotes."""
+    rows, rest = _split(path, head, delimiter, 1)
+    return _split(path, head, delimiter, 1, strict=False)[0] if rest else rows
+
+
+def read_rows(
+    file: TraceFile,
+    delimiter: str,
+    line: int = 1,
+    rewrite: Callable[[str], str] = str,
+    characters: int | None = None,
+) -> Iterator[Rows]:
+    """Yield the records from `line` on. `rewrite` changes the text first, but keeps its lines."""
+    rest = ""
+    for _, text in file.text(line, characters):
+        rows, rest = _split(file.path, text := rest + rewrite(text), delimiter, line)
+        if len(rows):
+            yield rows
+        line += text.count("\n") - rest.count("\n")
+        if len(rest) > MAX_LINE_CHARACTERS:
+            break
+    if rest:
+        raise file.fault(line, 'a quote is misplaced or never closed; within quotes, write it ""')
+
+
+def without_totals(stretches: Iterator[Rows]) -> Iterator[Rows]:
+    """Leave out the last record if it is a spreadsheet's sums, a database's count or a remark."""
+    for rows, following in itertools.pairwise(itertools.chain[Any](stretches, [None])):
+        if following is None and len(rows) > 1:
+            text = "\n".join(rows.cells.slice(len(rows) - 1, len(rows)).ids.to_pylist())
+            remark = re.match("# [A-Za-z]", text) and rows.column(0)[-2].as_py().isdigit()
+            if remark or _TOTALS.fullmatch(text):
+                rows = rows.select(rows.lines < rows.lines[-1])
+        yield rows
+
+
+def _split(
+    path: Path, text: str, delimiter: str, line: int, *, strict: bool = True
+) -> tuple[Rows, str]:
+    """Return the whole records in `text`, and the rest of it, from a bad or open quote on."""
+    # Between "::", a quote is part of a film's title.
+    if quoted := '"' in text and len(delimiter) == 1:
+        spellings = [text]
+        if '\\"' in text:  # an escaped quote, unless the text also reads as standard CSV
+            spellings.append(re.sub(r'\\[\\"]', lambda pair: pair[0].replace('\\"', '""'), text))
+        readings = (_split_quoted(spelling, delimiter, strict) for spelling in spellings)
+        cells, starts = max(readings, key=lambda reading: reading[1][-1])
+        rest = "".join(text.split("\n", starts[-1])[starts[-1] :])
+    else:
+        lines = pc.split_pattern(pa.array([text.removesuffix("\n")]), "\n").flatten()
+        if delimiter == BLANKS:
+            lists = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines))
+        else:
+            lists = pc.split_pattern(lines, delimiter)
+        cells = Bags(lists.offsets.to_numpy().astype(np.int64), lists.flatten())
+        starts, rest = np.arange(len(lines) + 1), ""
+    if quoted or any(mark in text for mark in _PADDING if mark not in (delimiter, "\n")):
+        cells = Bags(cells.offsets, pc.utf8_trim(cells.ids, _PADDING))
+    filled = np.diff(string_buffers(cells.ids)[1][cells.offsets]) > 0
+    return Rows(path, cells, line + starts[:-1], not text.endswith("\n")).select(filled), rest
+
+
+def _split_quoted(text: str, delimiter: str, strict: bool) -> tuple[Bags, Ints]:
+    """Return the records before any fault, and the number of lines before each and after all."""
+    if delimiter == BLANKS:
+        text = "\n".join(map(str.strip, text.replace("\t", " ").split("\n")))
+    elif '" ' in text:
+        text = re.sub(rf'" +(?={re.escape(delimiter)}|\n|$)', '"', text)
+    if delimiter == "\t":
+        text = _QUOTATION.sub('\ufeff"', text)  # behind padding, the quote opens nothing
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict
+    )
+    cells: list[str] = []
+    offsets, starts = [0], [0]
+    limit = csv.field_size_limit(MAX_LINE_CHARACTERS)
+    try:
+        with contextlib.suppress(csv.Error):
+            for record in reader:
+                cells += record
+                offsets.append(len(cells))
+                starts.append(reader.line_num)
+    finally:
+        csv.field_size_limit(limit)  # it is the whole process's
+    return Bags(np.array(offsets), pa.array(cells, pa.string())), np.array(starts)

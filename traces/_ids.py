@@ -1,0 +1,290 @@
+"""From ids as readers find them (integers or strings) to row numbers."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tierstore._base.errors import FileFormatError
+from tierstore._base.jit import inline, jit
+from tierstore._base.sizes import next_power_of_two
+from tierstore.traces._blocks import Bags, Block, Ints, count_lookups
+from tierstore.traces._tables import Declaration, listing
+from tierstore.traces._trace import Trace, TraceTable
+
+_U = np.uint64
+_MAX_BITMAP_ROWS = 1 << 32
+_LOWER_BOUNDS = (
+    "Sizes are lower bounds: a trace shows only the rows that it touched, and the true row count "
+    "of {} is not declared (see --tables)."
+)
+
+UNDECODED = "\uffff"
+"""Stands in text for a byte that is not UTF-8. Unicode keeps it for such uses."""
+NOT_UTF8 = "is not UTF-8; save the file as UTF-8, or convert it with iconv -f WINDOWS-1252 -t UTF-8"
+
+# What a string turned out to be. A padded number ("007") can be a row number, but as a name it
+# differs from "7".
+NUMBER, PADDED, NEGATIVE, TEXT = range(4)
+
+
+class BadValue(Exception):
+    """A whole file holds a value that cannot be used. Whoever knows the place reports it."""
+
+    def __init__(self, problem: str, position: int = 0) -> None:
+        super().__init__(problem)
+        self.position = position
+
+
+@contextlib.contextmanager
+def blaming(locate: Callable[[int], str], column: str | None = None) -> Iterator[None]:
+    """Turn a `BadValue` into an error that says where its record is."""
+    try:
+        yield
+    except BadValue as bad:
+        within = "" if column is None else f", column {column!r}"
+        raise FileFormatError(f"{locate(bad.position)}{within}: {bad}") from None
+
+
+@contextlib.contextmanager
+def by_sample(bags: Bags) -> Iterator[None]:
+    """Turn the position of a `BadValue` among the ids of `bags` into that of its sample."""
+    try:
+        yield
+    except BadValue as bad:
+        bad.position = int(np.searchsorted(bags.offsets, bad.position, side="right")) - 1
+        raise
+
+
+def refuse_any(bad: NDArray[np.bool_], values: Any, problem: str) -> None:
+    """Raise `BadValue` for the first of `values` that `bad` marks. It stands for ``{}``."""
+    if bad.any():
+        position = int(bad.argmax())
+        raise BadValue(problem.replace("{}", show(values, position), 1), position)
+
+
+def show(values: Any, position: int) -> str:
+    """Return a value of a NumPy or Arrow array for a message: quoted if text, and short."""
+    value = values[position]
+    text = repr(value.item() if isinstance(value, np.generic) else value.as_py())
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def string_buffers(strings: pa.Array) -> tuple[NDArray[np.uint8], Ints]:
+    """Return the bytes of `strings`, and the offsets that cut them apart."""
+    strings = strings.cast(pa.large_binary())
+    if not len(strings):
+        return np.empty(0, np.uint8), np.zeros(1, np.int64)
+    _, offsets, data = strings.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(strings) + 1, strings.offset * 8)
+    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
+
+
+def parse_integers(strings: pa.Array, base: int = 10) -> tuple[NDArray[Any], ...]:
+    """Return each string's number (two's complement, with no float in between), hash and kind."""
+    data, offsets = string_buffers(strings)
+    if strings.type in (pa.string(), pa.large_string()) and data.max(initial=0) >= 0xEF:
+        shown = pc.replace_substring(strings, UNDECODED, "?")
+        refuse_any(np.asarray(pc.not_equal(shown, strings)), shown, f"{{}} {NOT_UTF8}")
+    parsed = tuple(np.empty(len(strings), type_) for type_ in (_U, _U, np.uint8))
+    _parse(np.require(data, requirements="W"), offsets, base, *parsed)
+    return parsed
+
+
+def to_keys(ids: Any) -> Ints:
+    """Return a 64-bit key for each id. The integer 7 and the string "7" get the same."""
+    if isinstance(ids, np.ndarray):
+        return ids.astype(np.int64, copy=False)
+    numbers, hashes, kinds = parse_integers(ids)
+    return np.where((kinds == NUMBER) | (kinds == NEGATIVE), numbers, hashes).view(np.int64)
+
+
+def to_rows(ids: Any, table: str, rows: int, modulo: bool) -> Ints:
+    """Return the row of each id in a table of declared size."""
+    if isinstance(ids, np.ndarray):
+        unsigned = ids.dtype.kind == "u"
+        numbers = ids.astype(_U if unsigned else np.int64, copy=False)
+        if modulo:
+            return (numbers % rows).view(np.int64)
+    else:
+        numbers, hashes, kinds = parse_integers(ids)
+        if modulo:
+            wrapped = (np.where(kinds == TEXT, hashes, numbers) % rows).view(np.int64)
+            return np.where(kinds == NEGATIVE, numbers.view(np.int64) % rows, wrapped)
+        numbers[kinds == TEXT] = rows
+    refuse_any(
+        numbers.view(_U) >= rows,
+        ids,
+        f"id {{}} is not a row of table {table!r}, which has {rows:,} rows; correct its rows in "
+        "--tables, or set modulo = true there if ids are hashes or names",
+    )
+    return numbers.view(np.int64)
+
+
+@inline
+def mix(state: Any, value: Any) -> Any:
+    """Return 64 well-mixed bits of both arguments, by SplitMix64's finaliser."""
+    bits = _U(state) + (_U(value) + _U(1)) * _U(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> _U(30))) * _U(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> _U(27))) * _U(0x94D049BB133111EB)
+    return bits ^ (bits >> _U(31))
+
+
+@jit
+def _parse(data: Any, offsets: Ints, base: int, numbers: Any, hashes: Any, kinds: Any) -> None:
+    largest = _U(0xFFFFFFFFFFFFFFFF) // _U(base)
+    for index in range(len(kinds)):
+        start, stop = offsets[index], offsets[index + 1]
+        negative = stop - start > 1 and data[start] == 45  # "-"
+        first = start + negative
+        number, digest, whole = _U(0), mix(stop - start, negative), stop > start
+        for position in range(first, stop):
+            byte = np.int64(data[position])
+            digest = mix(digest, byte)
+            digit = byte - 48 if byte <= 57 else (byte | 32) - 87 if byte >= 65 else -1
+            grown = number * _U(base) + _U(digit)
+            whole &= 0 <= digit < base and number <= largest and grown >= _U(digit)
+            number = grown
+        if not whole or (negative and number > _U(1) << _U(63)):
+            kinds[index] = TEXT
+        elif negative:
+            kinds[index], number = NEGATIVE, _U(0) - number
+        else:
+            kinds[index] = PADDED if stop - start > 1 and data[start] == 48 else NUMBER
+        numbers[index], hashes[index] = number, digest
+
+
+class Numbering:
+    """Sees a trace once, in order, and then knows its tables.
+
+    A table of declared size arrives as row numbers. Any other arrives as keys, which `add`
+    numbers as first seen and `to_rows` then shuffles: left in that order, the hot rows would lie
+    side by side and flatter every page size.
+    """
+
+    def __init__(self, feature_tables: Sequence[Declaration]) -> None:
+        index_of = {table: index for index, table in enumerate(dict.fromkeys(feature_tables))}
+        self.features = tuple(index_of[table] for table in feature_tables)
+        self.samples = self.lookups = 0
+        self._tables = list(index_of)
+        self._seen = [
+            KeyIndex() if t.rows is None or t.rows > _MAX_BITMAP_ROWS else RowSet(t.rows)
+            for t in self._tables
+        ]
+        self._readers: list[list[int]] = [[] for _ in self._tables]
+        for feature, table in enumerate(self.features):
+            self._readers[table].append(feature)
+        self._shuffles: dict[int, Ints] = {}
+
+    def add(self, block: Block) -> Block:
+        """Count `block`, and return it with each key replaced by its number."""
+        self.samples += block[0].samples
+        self.lookups += count_lookups(block)
+        numbered = list(block)
+        for table, seen, features in zip(self._tables, self._seen, self._readers, strict=True):
+            if isinstance(seen, RowSet) or table.rows is not None:
+                for feature in features:
+                    seen.add(block[feature].ids)
+            else:
+                numbers = _number(seen, [block[feature] for feature in features])
+                for feature, ids in zip(features, numbers, strict=True):
+                    numbered[feature] = Bags(block[feature].offsets, ids)
+        return numbered
+
+    def finish(self, seed: int = 0, *, warnings: Iterable[str], **fields: Any) -> Trace:
+        """Choose the rows, and return the trace, which has these other `fields`."""
+        tables = []
+        for index, (table, seen) in enumerate(zip(self._tables, self._seen, strict=True)):
+            if (rows := table.rows) is None:
+                rows = seen.count
+                self._shuffles[index] = np.random.default_rng([seed, index]).permutation(rows)
+            shape = rows, table.dim, table.dtype, table.page_rows
+            declared = table.rows is not None and not table.lower_bound
+            tables.append(TraceTable(table.name, *shape, declared, seen.count))
+        if unsized := listing([table.name for table in tables if not table.declared], 3):
+            warnings = *warnings, _LOWER_BOUNDS.format(unsized)
+        self._seen = []
+        fields |= {"samples": self.samples, "lookups": self.lookups, "warnings": tuple(warnings)}
+        return Trace(tables=tuple(tables), features=self.features, **fields)
+
+    def to_rows(self, block: Block) -> Block:
+        """Return a block that `add` returned, with row numbers throughout."""
+        return [
+            Bags(bags.offsets, self._shuffles[table][bags.ids]) if table in self._shuffles else bags
+            for bags, table in zip(block, self.features, strict=True)
+        ]
+
+
+class KeyIndex:
+    """Numbers 64-bit keys from 0, in the order in which they are first seen."""
+
+    _STEP = 1 << 16
+    """Keys added between checks for room, so that the table's size follows the distinct keys."""
+
+    def __init__(self) -> None:
+        self._slots = np.zeros((0, 2), np.int64)  # a key, and its number plus one
+        self.count = 0
+
+    def add(self, keys: Ints) -> Ints:
+        """Return the number of each key."""
+        numbers = keys.astype(np.int64)
+        for part in np.split(numbers, range(self._STEP, len(keys), self._STEP)):
+            if (least := (self.count + len(part)) * 3 // 2 + 1) > len(self._slots):
+                used = self._slots[self._slots[:, 1] > 0]
+                known = np.empty(self.count, np.int64)
+                known[used[:, 1] - 1] = used[:, 0]
+                self._slots = np.zeros((next_power_of_two(least), 2), np.int64)
+                _number_in_place(self._slots, 0, known)
+            self.count = _number_in_place(self._slots, self.count, part)
+        return numbers
+
+
+class RowSet:
+    """Counts the distinct rows of a table of known size, in one bit a row."""
+
+    def __init__(self, rows: int) -> None:
+        self._bits = np.zeros(rows // 8 + 1, np.uint8)
+        self.count = 0
+
+    def add(self, rows: Ints) -> None:
+        """Note `rows`, which the caller has checked against the table's size."""
+        self.count += _mark_rows(self._bits, np.require(rows, np.int64, ["C", "W"]))
+
+
+def _number(index: KeyIndex, features: list[Bags]) -> list[Ints]:
+    if len(features) == 1:
+        return [index.add(features[0].ids)]
+    # Sample by sample, or the numbers would depend on where the blocks happen to be cut.
+    samples = np.concatenate([np.arange(bags.samples).repeat(bags.lengths) for bags in features])
+    keys, order = np.concatenate([bags.ids for bags in features]), samples.argsort(kind="stable")
+    keys[order] = index.add(keys[order])
+    return np.split(keys, np.cumsum([len(bags.ids) for bags in features])[:-1])
+
+
+@jit
+def _number_in_place(slots: Ints, count: int, keys: Ints) -> int:
+    mask = len(slots) - 1
+    for position in range(len(keys)):
+        key = keys[position]
+        slot = np.int64(mix(0, key)) & mask
+        while slots[slot, 1] != 0 and slots[slot, 0] != key:
+            slot = (slot + 1) & mask
+        if slots[slot, 1] == 0:
+            count += 1
+            slots[slot, 0], slots[slot, 1] = key, count
+        keys[position] = slots[slot, 1] - 1
+    return count
+
+
+@jit
+def _mark_rows(bits: NDArray[np.uint8], rows: Ints) -> int:
+    new = 0
+    for row in rows:
+        byte = bits[row >> 3]
+        new += 1 - ((byte >> (row & 7)) & 1)
+        bits[row >> 3] = byte | (1 << (row & 7))
+    return new
