@@ -5,6 +5,7 @@ cannot be made or seen that way. Each function imports what it touches, so a cha
 part fails only the tests that need it, and is mended here.
 """
 
+import contextlib
 import os
 
 # Faults
@@ -69,6 +70,120 @@ def may_race_with_close(filename):
     """Return whether a source file has code that takes locks on the caller's thread."""
     names = "store commands owner/owner reader/reader reader/threads reader/lookups"
     return filename.endswith(tuple(f"_store/{name}.py" for name in names.split()))
+
+
+# A file tier
+
+
+def report_alignment(monkeypatch, size_bytes):
+    """Have every file system ask for direct I/O in multiples of this, as ZFS does."""
+    monkeypatch.setattr("tierstore._flash.files._alignment", lambda _: size_bytes)
+
+
+@contextlib.contextmanager
+def failing_reads(store):
+    """Have the first file of a store's tier give a real EIO, as the start of this one does."""
+    descriptor = _segment(store).file_tier.layout.files[0].descriptor
+    good = os.dup(descriptor)
+    with open("/proc/self/mem", "rb") as failing:
+        os.dup2(failing.fileno(), descriptor)
+    try:
+        yield
+    finally:
+        os.dup2(good, descriptor)
+        os.close(good)
+
+
+def before_each_first_read(monkeypatch, function):
+    """Call `function`, on the thread that reads ahead, before each batch that fills memory."""
+    from tierstore._flash.tier import FileTier
+
+    _call_before(monkeypatch, FileTier, "read_first_pages", function)
+
+
+def before_each_step_of_a_write(monkeypatch, function):
+    """Call `function` before an update publishes a batch, writes it, and withdraws it."""
+    from tierstore._flash.reader import FileReader
+    from tierstore._flash.tier import FileTier
+
+    _call_before(monkeypatch, FileReader, "turn_patches", function)
+    _call_before(monkeypatch, FileTier, "_write", function)
+
+
+def recent_reads(store):
+    """Return the bytes of the log of recent reads, for a test to spoil."""
+    return _segment(store).file_tier._region["log"].view("u1")
+
+
+def shrink_file_buffers(monkeypatch):
+    """Make the log of recent reads wrap, and an update take many batches."""
+    monkeypatch.setattr("tierstore._flash.layout._MOST_LOG_BYTES", 1 << 20)
+    monkeypatch.setattr("tierstore._flash.tier.MOST_PATCHES", 100)
+
+
+def fill_in_small_batches(monkeypatch, size_bytes):
+    monkeypatch.setattr("tierstore._store.owner.filling._SEARCHED_BYTES", 1 << 20)
+    monkeypatch.setattr("tierstore._store.owner.filling._BATCH_BYTES", size_bytes)
+
+
+def promote_in_small_batches(monkeypatch):
+    monkeypatch.setattr("tierstore._memory.promotions._BATCH_PAGES", 100)
+
+
+def copy_hot_pages_of_small_models(monkeypatch):
+    monkeypatch.setattr("tierstore._store.owner.snapshots._LEAST_COPIED_MODEL_BYTES", 0)
+
+
+def hot_copy_of(path):
+    """Return the offset and the size of a save's copy of its hot pages."""
+    from tierstore._store.saving.header import HOT_COPY, read_header
+
+    with open(path, "rb") as file:
+        section = read_header(file.read, path)[1].section(HOT_COPY)
+    return section.offset, section.data_bytes
+
+
+def finish_prefetches(store):
+    store._reader.prefetcher.wait()
+
+
+def waiting_hint_bytes(store):
+    return sum(store._reader.prefetcher._waiting_bytes.copy())
+
+
+def watch_closing(store):
+    """Return a function that says whether the store's owner has begun to close."""
+    setting = store._owner_for("close")._setting
+    return lambda: setting.is_closing
+
+
+def counts_of_an_epoch(store):
+    """Run an epoch, and return the counts that the policy was shown."""
+    from tierstore._store import internal
+
+    return internal.run_epoch(store).traffic.counts
+
+
+def report_compiling(function):
+    """From now on, call `function` with each function that is compiled or loaded from the cache."""
+    from tierstore._base import jit
+
+    load = jit._Cache.load_overload
+    jit._Cache.load_overload = lambda *given: function(given[0]._function) or load(*given)
+
+
+def table_of_parts(parts, scales):
+    """Return an FP8 table as a checkpoint gives it: values in `parts`, and their scales apart."""
+    import numpy as np
+
+    from tierstore._base.formats import FP8
+    from tierstore._base.shapes import table_shape
+    from tierstore._store.table import Table
+
+    values = np.concatenate(parts)
+    rows = FP8.assemble(values, np.broadcast_to(scales.reshape(-1, 1), (len(values), 1)))
+    shape = table_shape(*values.shape, "fp8")
+    return Table._from_reader(shape, lambda a, b: rows[a:b], source=parts, scales=scales)
 
 
 # Safeguards taken out, to show that the stress test notices

@@ -95,7 +95,7 @@ def _tierstore(
     join()
     dram = max(limit_bytes - _BYTES_A_PAGE * heat.size - _BUFFER_BYTES, 0)
     options = {"heat": heat.ravel(), "threads": threads, "migration_budget": _MIGRATION_BUDGET}
-    with read_store(path, in_place=True, direct=True) as saved:
+    with read_store(path, direct=True) as saved:
         store = internal.assemble(saved.tables, model.tiers(dram), "cxl-aware", **options)
     print(f"tierstore's DRAM tier: {dram // MIB} MiB")
     return (

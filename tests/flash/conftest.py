@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+import tierstore as ts
 from tests.support import missing
-from tierstore._flash.queues import ENGINE_VARIABLE, ENGINES, why_engine_fails
 
 
 @pytest.fixture
@@ -14,9 +14,13 @@ def folder():
         yield Path(name)
 
 
-@pytest.fixture(params=ENGINES)
-def engine(request, monkeypatch):
-    if reason := why_engine_fails(request.param):
-        missing(f"{request.param} ({reason})")
-    monkeypatch.setenv(ENGINE_VARIABLE, request.param)
+@pytest.fixture(params=["io_uring", "aio", "pread"])
+def engine(request, monkeypatch, folder):
+    monkeypatch.setenv("TIERSTORE_FLASH_ENGINE", request.param)
+    try:
+        ts.Store({"t": [[0.0]]}, [ts.Tier("flash", path=folder)]).close()
+    except ts.TierStoreError as error:
+        if "cannot be had" not in str(error):
+            raise
+        missing(str(error))
     return request.param

@@ -3,13 +3,10 @@
 import contextlib
 import errno
 import gc
-import mmap
 import os
 import re
-import resource
+import shutil
 import signal
-import subprocess
-import sys
 import threading
 import time
 
@@ -17,16 +14,21 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from tests.flash.models import ROWS, WEIGHTS, direct, flash_of, on_flash, open_store
-from tests.support import ROOT
-from tierstore._flash.reader import FileReader
-from tierstore._memory import promotions
-from tierstore._store.owner import filling, snapshots
-from tierstore._store.saving import reader as save_reader
-from tierstore._store.saving.header import HOT_COPY, read_header
+from tests import faults
+from tests.flash.models import (
+    ROWS,
+    WEIGHTS,
+    direct,
+    files_limited_to,
+    flash_of,
+    on_flash,
+    open_store,
+    own_file_in,
+    serves,
+)
 from tierstore.policies import Moves
 
-FILES = {"save": "save", "mapped save": "save", "npy": "a.npy", "mapped npy": "a.npy"}
+FILES = {"save": "save", "buffered save": "save", "npy": "a.npy", "buffered npy": "a.npy"}
 LAST = ROWS - 1
 
 
@@ -36,36 +38,21 @@ def spoil_last_row(folder, kind):
         os.pwrite(file.fileno(), b"spoilt", start + 400 * LAST)
 
 
-def serves(store, ids, name="a"):
-    return np.array_equal(store.gather(name, ids), WEIGHTS[name][ids])
-
-
-@contextlib.contextmanager
-def files_limited_to(size_bytes):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
-@pytest.mark.parametrize("kind", ["save", "mapped save", "npy"])
+@pytest.mark.parametrize("kind", list(FILES))
 def test_a_truncated_file(engine, folder, kind):
     with open_store(folder, kind) as store:
         in_dram, placement = np.flatnonzero(store.placement("a") == 0), store.placement("a")
-        store.gather("a", [LAST] * 50)
         os.truncate(folder / FILES[kind], 8192)
-        for call in (lambda: store.gather("a", [LAST]), store.rebalance):
+        for call in (lambda: store.gather("a", [LAST]), lambda: store.resize("dram", "100%")):
             with pytest.raises(ts.TierStoreError, match=f"{FILES[kind]} was truncated"):
                 call()
         assert np.array_equal(store.placement("a"), placement) and serves(store, in_dram)
 
 
-@pytest.mark.parametrize("kind", ["save", "mapped save"])
+@pytest.mark.parametrize("kind", ["save", "buffered save"])
 def test_an_overwritten_save_serves_all_but_the_blocks_that_changed(folder, kind):
     with open_store(folder, kind) as store:
-        assert serves(store, np.arange(ROWS))
+        assert serves(store, np.arange(LAST))  # which reads the last row's block too
         spoil_last_row(folder, kind)
         with pytest.raises(ts.TierStoreError, match=r"save is corrupted.*table 'a'"):
             store.gather("a", [5000, LAST])
@@ -82,8 +69,71 @@ def test_an_overwritten_npy_is_refused_until_a_reload(folder):
         assert store.gather("a", [LAST]).tobytes().startswith(b"spoilt")
 
 
+def copy_with_times(path):
+    np.save(other := path.with_name("other.npy"), -WEIGHTS["a"])
+    shutil.copystat(path, other)
+    shutil.copy2(other, path)
+
+
+def change_one_row_and_hide_it(path):
+    os.chmod(path, 0o600)
+    spoil_last_row(path.parent, "npy")
+    os.utime(path, (1, 1))
+    os.chmod(path, 0o640)
+
+
+@pytest.mark.parametrize("kind", ["npy", "buffered npy"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda path: np.save(path, -WEIGHTS["a"]),
+        lambda path: np.save(path, WEIGHTS["a"][:10]),
+        copy_with_times,
+        change_one_row_and_hide_it,
+    ],
+)
+def test_no_row_of_a_file_that_was_written_over_is_served(folder, kind, change):
+    name = f"flash-{os.getpid()}"
+    with open_store(folder, kind, share=name) as owner, ts.Store.attach(name) as early:
+        time.sleep(0.02)  # file times may tick only every few milliseconds
+        change(folder / "a.npy")
+        with ts.Store.attach(name) as late:
+            for store in (late, early, owner):
+                with pytest.raises(ts.TierStoreError, match=r"a\.npy was (overwritten|truncated)"):
+                    store.gather("a", [LAST])
+
+
+@pytest.mark.parametrize("kind", ["save", "npy"])
+def test_chmod_ln_mv_and_a_new_file_under_the_name_are_harmless(folder, kind):
+    path, other, name = folder / FILES[kind], folder / "other", f"flash-{os.getpid()}"
+    changes = [
+        lambda: path.chmod(0o400),
+        lambda: path.chmod(0o400),
+        lambda: (os.link(path, other), other.unlink()),
+        lambda: (path.rename(other), other.rename(path)),
+        lambda: (other.write_bytes(b"new"), other.replace(path)),
+    ]
+    with open_store(folder, kind, share=name) as owner:
+        for number, change in enumerate(changes):
+            time.sleep(0.02)
+            change()
+            with ts.Store.attach(name) as attached:
+                assert serves(attached, [LAST - number]) and serves(owner, [9000 + number])
+
+
+def test_a_block_that_decays_in_the_tiers_own_file_is_neither_served_nor_saved(folder):
+    with open_store(folder, "own") as store:
+        assert serves(store, np.arange(LAST))
+        with open(own_file_in(folder), "r+b") as file:
+            os.pwrite(file.fileno(), b"x", file.read().find(WEIGHTS["a"][LAST].tobytes()))
+        for call in (lambda: store.gather("a", [LAST]), lambda: store.save(folder / "copy")):
+            with pytest.raises(ts.TierStoreError, match=f"{folder} is corrupted.*table 'a'"):
+                call()
+        assert serves(store, np.arange(LAST)) and os.listdir(folder) == []
+
+
 @pytest.mark.parametrize("kind", list(FILES))
-def test_save_vouches_for_no_bytes_that_changed_under_it(folder, kind):
+def test_a_save_takes_no_bytes_that_changed_under_it(folder, kind):
     with open_store(folder, kind) as store:
         assert serves(store, np.arange(ROWS))
         spoil_last_row(folder, kind)
@@ -93,8 +143,7 @@ def test_save_vouches_for_no_bytes_that_changed_under_it(folder, kind):
 
 
 @pytest.mark.parametrize("is_direct", [True, False])
-def test_a_block_damaged_before_opening_is_found_at_first_use(folder, monkeypatch, is_direct):
-    monkeypatch.setattr(save_reader, "_CHECKED_AT_ONCE_BYTES", 0)
+def test_a_block_damaged_before_opening_is_found_at_first_use(folder, is_direct):
     open_store(folder, "save").close()
     spoil_last_row(folder, "save")
     tiers = [ts.Tier("dram", "10%"), ts.Tier("flash", in_place=True, direct=is_direct)]
@@ -111,8 +160,8 @@ def test_a_block_damaged_before_opening_is_found_at_first_use(folder, monkeypatc
 @pytest.fixture
 def warm(folder, monkeypatch):
     """A save with a copy of its hot pages, which is loaded in about 35 batches."""
-    monkeypatch.setattr(snapshots, "_LEAST_COPIED_MODEL_BYTES", 0)
-    monkeypatch.setattr(filling, "_BATCH_BYTES", 1 << 14)
+    faults.copy_hot_pages_of_small_models(monkeypatch)
+    faults.fill_in_small_batches(monkeypatch, 1 << 14)
     with open_store(folder, "save") as store:
         store.gather("a", np.arange(0, ROWS, 20))
         store.rebalance()
@@ -134,15 +183,14 @@ def leaving_nothing_open():
 
 
 def before_reads(monkeypatch, action):
-    """Call `action` on the thread that reads ahead, with each fetch's number. Returns those."""
-    fetch, numbers = FileReader.fetch, []
+    """Call `action` on the thread that reads ahead, with each batch's number. Returns those."""
+    numbers = []
 
-    def fetching(*arguments):
+    def reading():
         numbers.append(len(numbers))
         action(numbers[-1])
-        fetch(*arguments)
 
-    monkeypatch.setattr(FileReader, "fetch", fetching)
+    faults.before_each_first_read(monkeypatch, reading)
     return numbers
 
 
@@ -150,8 +198,8 @@ def before_reads(monkeypatch, action):
 @pytest.mark.parametrize(("share", "size"), [(0, 6), (0.5, 100_000), (1, 6)])
 def test_damage_anywhere_in_the_hot_copy_fails_a_load_in_place(warm, share, size):
     with ts.Store.open(warm, direct(), interval_seconds=None) as store, open(warm, "r+b") as file:
-        copy = read_header(file.read, warm)[1].section(HOT_COPY)
-        os.pwrite(file.fileno(), b"x" * size, copy.offset + int(share * (copy.data_bytes - size)))
+        offset, copy_bytes = faults.hot_copy_of(warm)
+        os.pwrite(file.fileno(), b"x" * size, offset + int(share * (copy_bytes - size)))
         for load in (
             lambda: ts.Store.open(warm, direct()),  # from the copy alone
             lambda: ts.Store.open(warm, direct("20%")),
@@ -181,12 +229,12 @@ def test_closing_ends_a_reload_and_its_reads(warm, monkeypatch):
     def close(number):
         if number == 5:
             closer.start()
-            while not setting.is_closing:
+            while not is_closing():
                 time.sleep(0.001)
 
     with leaving_nothing_open():
         store = ts.Store.open(warm, direct())
-        closer, setting = threading.Thread(target=store.close), store._owner_for("")._setting
+        closer, is_closing = threading.Thread(target=store.close), faults.watch_closing(store)
         numbers = before_reads(monkeypatch, close)
         with pytest.raises(ts.TierStoreError, match="closed"):
             store.reload(warm)
@@ -212,11 +260,12 @@ def test_an_epoch_that_meets_a_bad_block_does_not_hold_up_the_next(folder):
 
 @pytest.mark.parametrize(("change", "policy"), [("resize", "frequency"), ("epoch", "cxl-aware")])
 def test_moves_that_meet_a_fault_part_way_hold_up_nothing(folder, monkeypatch, change, policy):
-    monkeypatch.setattr(promotions, "_BATCH_PAGES", 100)
+    faults.promote_in_small_batches(monkeypatch)
     open_store(folder, "save").close()
     tiers = [ts.Tier("dram", "5%"), ts.Tier("cxl", "5%", emulated=True), direct()[1]]
     with ts.Store.open(folder / "save", tiers, policy, interval_seconds=None) as store:
         store.gather("a", np.tile(np.arange(ROWS - 900, ROWS), 8 * (change == "epoch")))
+        faults.recent_reads(store)[:] = 1  # so that promotions go to the file
         spoil_last_row(folder, "save")
         with pytest.raises(ts.TierStoreError, match="save is corrupted"):
             store.rebalance() if change == "epoch" else store.resize("dram", "95%")
@@ -234,14 +283,10 @@ def test_moves_that_meet_a_fault_part_way_hold_up_nothing(folder, monkeypatch, c
 
 
 def test_a_disk_error(engine, folder):
-    with open_store(folder, "own") as store, open("/proc/self/mem", "rb") as failing:
-        descriptor = store._reader.lookups.segment.homes.reader.descriptor(0)
-        good = os.dup(descriptor)
-        os.dup2(failing.fileno(), descriptor)  # its first pages give a real EIO
-        with pytest.raises(ts.TierStoreError, match=re.escape(f"{folder}: Input")) as caught:
-            store.gather("a", on_flash(store)[:500])
-        os.dup2(good, descriptor)
-        os.close(good)
+    with open_store(folder, "own") as store:
+        message = f"cannot read table 'a'.*{re.escape(str(folder))}: Input"
+        with faults.failing_reads(store), pytest.raises(ts.TierStoreError, match=message) as caught:
+            store.gather("a", on_flash(store)[:900:3])
         assert caught.value.errno == errno.EIO and serves(store, np.arange(ROWS))
 
 
@@ -257,29 +302,23 @@ def test_a_full_disk_changes_nothing(folder):
         assert serves(store, np.arange(ROWS)) and os.listdir(folder) == []
 
 
-def test_what_cannot_be_read_directly_is_refused_by_name(folder):
-    np.save(folder / "a.npy", WEIGHTS["a"])
-    changed = np.load(folder / "a.npy", mmap_mode="c")
-    changed[7] = 0
-    for weights in (WEIGHTS["a"], changed):
-        with pytest.raises(ValueError, match="table 'a' must be an unchanged mapping of a file"):
-            ts.Store({"a": weights}, direct())
+def test_a_folder_that_cannot_be_used_is_refused_by_name(folder):
     with pytest.raises(ts.TierStoreError, match=r"direct I/O.*/dev/shm.*tmpfs"):
         ts.Store(WEIGHTS, [ts.Tier("flash", path="/dev/shm")])
     with pytest.raises(FileNotFoundError, match="absent"):
         ts.Store(WEIGHTS, [ts.Tier("flash", path=folder / "absent")])
 
 
-def test_a_forked_child_reads_flash_until_its_parent_writes_there(folder):
+def test_a_forked_child_reads_a_table_until_its_parent_updates_it(folder):
     with open_store(folder, "own") as store:
         (to_child, from_parent), (to_parent, from_child) = os.pipe(), os.pipe()
         if not (child := os.fork()):
             try:
-                os.write(from_child, bytes([serves(store, np.arange(ROWS))]))
+                os.write(from_child, bytes([serves(store, np.arange(LAST))]))
                 os.read(to_child, 1)
-                with pytest.raises(ts.TierStoreError, match="overwritten"):
+                with pytest.raises(ts.TierStoreError, match=r"table 'a'.*share=NAME"):
                     store.gather("a", [LAST])
-                os._exit(0)
+                os._exit(not serves(store, np.arange(ROWS), "b"))
             finally:
                 os._exit(1)
         os.close(from_child)
@@ -291,58 +330,8 @@ def test_a_forked_child_reads_flash_until_its_parent_writes_there(folder):
             os.close(descriptor)
 
 
-def advice_flags(path):
-    """Return the advice on each of this process's mappings of a file."""
-    with open("/proc/self/smaps") as file:
-        found = re.findall(rf"{re.escape(str(path))}\n(?:.*\n)+?VmFlags:(.*)", file.read())
-    return ["".join({"rr", "sr"} & set(line.split())) for line in found]
-
-
-def test_an_attached_store_advises_its_own_mapping(folder):
-    name = f"flash-{os.getpid()}"
-    with open_store(folder, "mapped npy", share=name), ts.Store.attach(name):
-        assert advice_flags(folder / "a.npy") == ["rr", "rr"]
-
-
-@pytest.mark.parametrize(("advice", "flag"), [(mmap.MADV_NORMAL, ""), (mmap.MADV_SEQUENTIAL, "sr")])
-def test_closing_the_last_store_gives_a_mapping_its_advice_back(folder, advice, flag):
-    np.save(folder / "a.npy", WEIGHTS["a"])
-    tables, tiers = {"a": np.load(folder / "a.npy", mmap_mode="r")}, [ts.Tier("f", in_place=True)]
-    tables["a"].base.madvise(advice)
-    first = ts.Store(tables, tiers)
-    with ts.Store(tables, tiers):
-        first.close()
-        assert advice_flags(folder / "a.npy") == ["rr"]
-    assert advice_flags(folder / "a.npy") == [flag]
-
-
-FORBIDDING = """
-import ctypes, struct, sys
-from tierstore._flash import calls
-from tierstore._flash.queues import engine_in_use
-
-def forbid(number):  # as Docker's default profile does, with EPERM
-    steps = (0x20, 0, 0, 0), (0x15, 0, 1, number), (6, 0, 0, 0x50001), (6, 0, 0, 0x7FFF0000)
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    prctl, word = ctypes.CDLL(None).prctl, ctypes.c_long
-    assert prctl(38, *map(word, (1, 0, 0, 0))) == 0
-    assert prctl(22, word(2), struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
-
-for number in (calls.IO_URING_SETUP, calls.IO_SETUP):
-    forbid(number)
-    print(engine_in_use())
-"""
-
-
-@pytest.mark.slow
-def test_where_an_engine_is_forbidden_the_next_is_used():
-    found = subprocess.run([sys.executable, "-c", FORBIDDING], capture_output=True, cwd=ROOT)
-    assert found.stdout.split() == [b"aio", b"pread"], found.stderr
-
-
-@pytest.mark.parametrize("kind", ["save", "mapped save"])
-def test_a_reload_refuses_damage_in_rows_that_would_stay_in_the_file(folder, kind, monkeypatch):
-    monkeypatch.setattr(save_reader, "_CHECKED_AT_ONCE_BYTES", 0)
+@pytest.mark.parametrize("kind", ["save", "buffered save"])
+def test_a_reload_refuses_damage_in_rows_that_would_stay_in_the_file(folder, kind):
     (later := folder / "later").mkdir()
     with open_store(folder, kind) as store:
         (later / "save").write_bytes((folder / "save").read_bytes())

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 
 import tierstore as ts
+from tests import faults
 from tests.flash.models import ROWS, WEIGHTS, direct, flash_of, on_flash, open_store, resident_pages
-from tests.stores import run_python
+from tests.processes import run_python
 from tests.support import ROOT, need
-from tierstore._store import internal
-from tierstore._store.owner import filling, snapshots
 
 
 def batch(seed, count=3000):
@@ -28,7 +27,7 @@ def in_memory():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["save", "npy", "own", "own buffered", "mapped save"])
+@pytest.mark.parametrize("kind", ["save", "npy", "own", "own buffered", "buffered save"])
 def test_results_have_the_bits_of_a_store_in_memory(folder, in_memory, kind):
     with open_store(folder, kind, threads=2, threading="batch") as store:
         for seed in range(3):
@@ -87,10 +86,10 @@ def test_the_policy_sees_every_miss_however_thin_the_sample(folder):
     with open_store(folder, "own") as store:
         missed, hit = on_flash(store)[::7], np.flatnonzero(store.placement("a") == 0)[0]
         store.prefetch(missed + 1, [0, len(missed)], tables=["a"])
-        internal.finish_prefetches(store)
+        faults.finish_prefetches(store)
         store.lookup("a", np.full(1_000_000, hit), [0])
         store.gather("a", np.append(missed, missed[0]))
-        counts = internal.run_epoch(store).traffic.counts
+        counts = faults.counts_of_an_epoch(store)
     assert counts.pages.tolist() == [hit, *missed] and counts.sample_rate == 1
     assert counts.counts[1:].tolist() == [2] + [1] * (len(missed) - 1)
     assert counts.counts[0] == pytest.approx(1_000_000, rel=0.1)
@@ -111,7 +110,7 @@ def test_a_direct_save_is_opened_by_reading_little_and_leaves_nothing_cached(fol
 @pytest.mark.slow
 @pytest.mark.parametrize("is_direct", [True, False])
 def test_a_restart_reads_the_hot_rows_in_large_requests(folder, monkeypatch, is_direct):
-    monkeypatch.setattr(snapshots, "_LEAST_COPIED_MODEL_BYTES", 0)
+    faults.copy_hot_pages_of_small_models(monkeypatch)
     hot = np.arange(ROWS - 1, 0, -40)
     with open_store(folder, "save") as store:
         for name in WEIGHTS:
@@ -120,7 +119,7 @@ def test_a_restart_reads_the_hot_rows_in_large_requests(folder, monkeypatch, is_
         store.save(folder / "warm")
     tiers = [ts.Tier("dram", "10%"), ts.Tier("flash", in_place=True, direct=is_direct)]
     with ts.Store.open(folder / "warm", tiers, interval_seconds=None) as store:
-        assert not is_direct or flash_of(store).reads < len(hot) / 10
+        assert flash_of(store).reads < len(hot) / 10
         for name, weights in WEIGHTS.items():
             assert (store.placement(name)[hot] == 0).all()
             assert np.array_equal(store.gather(name, np.arange(ROWS)), weights)
@@ -129,9 +128,8 @@ def test_a_restart_reads_the_hot_rows_in_large_requests(folder, monkeypatch, is_
 @pytest.mark.slow
 @pytest.mark.parametrize("dram", ["2%", "10%", "30%"])
 def test_a_restart_fills_any_tiers_in_many_batches(folder, monkeypatch, dram):
-    monkeypatch.setattr(snapshots, "_LEAST_COPIED_MODEL_BYTES", 0)
-    monkeypatch.setattr(filling, "_SEARCHED_BYTES", 1 << 20)
-    monkeypatch.setattr(filling, "_BATCH_BYTES", 1 << 15)
+    faults.copy_hot_pages_of_small_models(monkeypatch)
+    faults.fill_in_small_batches(monkeypatch, 1 << 15)
     with open_store(folder, "save") as store:
         store.lookup_batch(*batch(0))
         store.save(folder / "warm")
@@ -153,14 +151,14 @@ def test_a_prefetched_batch_needs_no_read_and_is_not_counted(folder, in_memory):
         ids, offsets = batch(0)
         store.prefetch(ids, offsets)
         ids[:] = 0  # the caller's array is its own again at once
-        internal.finish_prefetches(store)
+        faults.finish_prefetches(store)
         before = store.stats()
         assert np.array_equal(store.lookup_batch(*batch(0)), in_memory.lookup_batch(*batch(0)))
         assert before.lookups == 0 and flash_of(store).reads == before.tiers["flash"].reads
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["own", "mapped save", "memory"])
+@pytest.mark.parametrize("kind", ["own", "buffered save", "memory"])
 def test_hints_that_are_wrong_or_too_many_cost_only_time(folder, in_memory, kind, caplog):
     threads = threading.active_count()
     with open_store(folder, kind) as store:
@@ -169,7 +167,7 @@ def test_hints_that_are_wrong_or_too_many_cost_only_time(folder, in_memory, kind
         for seed in range(30):
             store.prefetch(*batch(seed, 100_000))
         assert np.array_equal(store.lookup_batch(*batch(1)), in_memory.lookup_batch(*batch(1)))
-        assert sum(store._reader.prefetcher._waiting_bytes.copy()) <= 16 << 20
+        assert faults.waiting_hint_bytes(store) <= 16 << 20
         with pytest.raises(KeyError, match="no table 'c'"):
             store.prefetch([0], [0, 1], tables=["c"])
     assert threading.active_count() == threads and not caplog.records
@@ -222,7 +220,7 @@ def test_threads_see_whole_rows_that_never_go_back_while_updates_and_epochs_run(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["save", "own", "mapped save"])
+@pytest.mark.parametrize("kind", ["save", "own", "buffered save"])
 def test_an_attached_store_reads_the_file_and_teaches_the_owner(folder, kind):
     name = f"flash-{os.getpid()}"
     with open_store(folder, kind, share=name) as owner, ts.Store.attach(name) as attached:
@@ -272,16 +270,15 @@ _CHANGED = """
     import sys
     import numpy as np
     import tierstore as ts
-    from tierstore._base import jit
-    from tierstore._store.owner import snapshots
+    from pytest import MonkeyPatch
+    from tests import faults
 
-    snapshots._LEAST_COPIED_MODEL_BYTES = 0
+    faults.copy_hot_pages_of_small_models(MonkeyPatch())
     folder, rows, ids = sys.argv[1], np.ones((999, 16), np.float32), np.arange(999)
     place = {"path": folder} if sys.argv[2] == "flash" else {"emulated": True}
     tiers = [ts.Tier("dram", "10%"), ts.Tier("slow", **place)]
     with ts.Store({"a": ts.Table(rows, keys=ids)}, tiers, interval_seconds=None) as store:
-        load = jit._Cache.load_overload  # which comes before any compiling
-        jit._Cache.load_overload = lambda *given: print(given[0]._function) or load(*given)
+        faults.report_compiling(print)
         store.gather("a", ids)
         store.delete("a", ids[:500])
         store.upsert("a", [-1], rows[:1])
@@ -326,7 +323,7 @@ def test_the_metrics_give_the_disks_counters_for_the_flash_tier_alone(folder):
         store.gather("a", ids)
         store.gather("a", ids)
         flash = flash_of(store)
-        store.update("a", ids[:1], np.ones((1, 100)))
+        store.update("a", ids[:1] + 1, np.ones((1, 100)))
 
         def value(name, tier="flash"):
             labels = {"tier": tier, "emulated": "false"}

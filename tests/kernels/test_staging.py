@@ -55,7 +55,7 @@ def staged_store(made, stager, dram="30%", **options):
     tiers = [ts.Tier("dram", dram), ts.Tier("far", in_place=True)]
     with make_store(made, tiers, **options) as store:
         lookups = store._reader.lookups
-        sources = [address_of(table._source) - FAR for table in made.values()]
+        sources = [address_of(table._source.parts[0]) - FAR for table in made.values()]
         lookups.segment.page_tables.records["source"] = sources
         address = ctypes.cast(stager.function, ctypes.c_void_p).value
         lookups.use_stager(address, 0, lambda status: OSError(-status, "staging failed"))

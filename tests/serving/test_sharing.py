@@ -203,11 +203,6 @@ def test_a_file_tier_is_shared_even_once_its_name_is_taken(name, tmp_path, suffi
         np.testing.assert_array_equal(reader.gather("t", ALL), ROWS)
 
 
-def test_an_array_in_private_memory_cannot_be_shared_in_place(name):
-    with pytest.raises(ValueError, match="mapping of a file"):
-        make_store({"t": ROWS}, [ts.Tier("dram", "9%"), ts.Tier("f", in_place=True)], share=name)
-
-
 def test_shared_rows_are_on_huge_pages_wherever_private_ones_are(name):
     tables = {"t": np.broadcast_to(np.float32(1), (1_000_000, 16))}
     with make_store(tables) as private, make_store(tables, share=name), ts.Store.attach(name) as r:

@@ -26,13 +26,13 @@ def test_a_tier_is_a_frozen_value_that_prints_as_source():
 @pytest.mark.parametrize(
     ("source", "direct"),
     [
-        ("Tier('flash', in_place=True)", False),
-        ("Tier('flash', in_place=True, direct=True)", True),
+        ("Tier('flash', in_place=True)", True),
+        ("Tier('flash', in_place=True, direct=False)", False),
         ("Tier('flash', path='/mnt')", True),
         ("Tier('flash', path='/mnt', direct=False)", False),
     ],
 )
-def test_a_tier_with_a_path_is_direct_unless_told_otherwise(source, direct):
+def test_a_tier_in_files_is_direct_unless_told_otherwise(source, direct):
     tier = eval(source)
     assert (repr(tier), tier.direct, dataclasses.replace(tier)) == (source, direct, tier)
 

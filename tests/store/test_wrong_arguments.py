@@ -127,7 +127,7 @@ def test_a_strided_out_is_filled_or_refused_and_never_overrun(store, out):
         ({"tables": [ROWS]}, TypeError, "tables"),
         ({"tables": {1: ROWS}}, TypeError, "name"),
         ({"tables": {"flat": ROWS[0]}}, ValueError, "flat"),
-        ({"tables": {"text": "weights.npy"}}, EITHER, "text"),
+        ({"tables": {"text": "weights.npy"}}, FileNotFoundError, "text"),
         ({"tiers": []}, ValueError, "tiers"),
         ({"tiers": ["dram"]}, TypeError, "tiers"),
         ({"tiers": [ts.Tier("dram", 100)]}, MemoryError, "100"),

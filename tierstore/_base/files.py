@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import re
 import secrets
@@ -62,15 +63,18 @@ def replacing(path: str) -> Iterator[BinaryIO]:
     target = os.path.realpath(path)  # a symbolic link stays, and points to the new file
     folder = os.path.dirname(target)
     permissions = _permissions_to_keep(path)
-    _remove_stale_drafts(folder)
-    with _draft(folder) as file:
-        if permissions is not None:
-            with contextlib.suppress(PermissionError):  # FAT and some network mounts have none
-                os.fchmod(file.fileno(), permissions)
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-        os.replace(file.name, target)
+    with new_draft(folder) as file:
+        try:
+            if permissions is not None:
+                with contextlib.suppress(PermissionError):  # FAT and some network mounts have none
+                    os.fchmod(file.fileno(), permissions)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            os.replace(file.name, target)
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(file.name)
     _sync_folder(folder)
 
 
@@ -87,34 +91,26 @@ def _permissions_to_keep(path: str) -> int | None:
     return stat.S_IMODE(mode)
 
 
-@contextlib.contextmanager
-def _draft(folder: str) -> Iterator[BinaryIO]:
-    """Yield a new, locked file. A killed writer loses its lock, which marks the draft stale."""
+def new_draft(folder: str, permissions: int = 0o666) -> BinaryIO:
+    """Return a new, locked file, having removed the drafts whose writers were killed."""
+    with contextlib.suppress(OSError):  # a folder may be writable and not readable
+        for name in filter(_DRAFT.fullmatch, os.listdir(folder)):
+            remove_if_stale(os.path.join(folder, name))
     while True:
         name = os.path.join(folder, f".tierstore-{secrets.token_hex(8)}.draft")
-        try:
-            with open(name, "xb") as file:
-                with contextlib.suppress(OSError):  # with no locks, no draft is taken for stale
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                # Another save may have swept the draft away before it was locked.
-                if os.path.exists(name):
-                    yield file
-                    return
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(name)
+        file = open(name, "x+b", opener=functools.partial(os.open, mode=permissions))  # noqa: SIM115
+        with contextlib.suppress(OSError):  # with no locks, no draft is taken for stale
+            fcntl.flock(file, fcntl.LOCK_EX)
+        if os.path.exists(name):  # or another swept it away before it was locked
+            return file
+        file.close()
 
 
-def _remove_stale_drafts(folder: str) -> None:
-    try:
-        names = os.listdir(folder)
-    except OSError:
-        return  # a folder may be writable and not readable; any other fault shows up next
-    for name in filter(_DRAFT.fullmatch, names):
-        draft = os.path.join(folder, name)
-        with contextlib.suppress(OSError), open_without_waiting(draft) as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            os.unlink(draft)
+def remove_if_stale(draft: str) -> None:
+    """Remove a draft that nobody has locked."""
+    with contextlib.suppress(OSError), open_without_waiting(draft) as file:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        os.unlink(draft)
 
 
 def open_without_waiting(path: str) -> BinaryIO:

@@ -1,1 +1,9 @@
-"""Reads rows from a file past the page cache, many at a time."""
+"""The last tier as files. `tier.FileTier` is all that a store uses of it.
+
+A lookup that misses memory goes through these modules, in order:
+
+- `staging` finds the distinct pieces that its rows are in;
+- `pieces` takes those that were read lately from `recent`, and asks for the rest;
+- `fetching` turns them into requests to the disk, sends those through one of the `queues`, and
+  checks what comes back, by `checksums` or by `stamps`.
+"""

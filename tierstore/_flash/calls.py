@@ -100,10 +100,12 @@ def load_byte(builder: Any, address: Any) -> Any:
     return builder.zext(builder.load(pointer(builder, address, I8)), I64)
 
 
-@primitive(types.void(_int, _int))
-def atomic_or(builder: Any, address: Any, bits: Any) -> None:
-    """Set bits of an int64."""
-    builder.atomic_rmw("or", pointer(builder, address, I64), bits, "monotonic")
+@primitive(types.void(_int, _int, _int))
+def start_reading(builder: Any, descriptor: Any, offset: Any, size: Any) -> None:
+    """Have the page cache start to read a range."""
+    if IS_LINUX:
+        arguments = [builder.trunc(descriptor, I32), offset, size, I32(os.POSIX_FADV_WILLNEED)]
+        call_named(builder, "posix_fadvise", I32, arguments)
 
 
 @primitive(types.void(_int, _int))

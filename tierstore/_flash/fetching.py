@@ -1,88 +1,81 @@
 """The loop that keeps a disk's queue full.
 
-Wants come in ascending order and do not overlap. Each run of them passes through one slot of the
-queue's buffer, so memory is bounded however much is wanted.
+Copies come in ascending order and do not overlap. A *run* is one request to the disk: neighbouring
+copies of one extent, widened to whole blocks of checksums and of the device. Each run passes
+through one slot of the queue's buffer, so memory is bounded however much is asked for.
 """
 
 import errno
-import functools
 from typing import Any
 
-from tierstore._base.jit import c_function, inline
+from tierstore._base.jit import inline, subroutine
 from tierstore._base.raw import (
     atomic_add,
+    copy_bytes,
+    int_record,
+    load_u32,
+    record_reader,
     release_i64,
     sleep_us,
+    stack_words,
     store_word,
     try_claim,
 )
-from tierstore._base.sizes import KIB, MIB
+from tierstore._base.sizes import KIB
 from tierstore._flash import records
-from tierstore._flash.calls import load_word, now_ns
-from tierstore._flash.queues import DEPTH, NOTHING, QUEUE, pop, push, queue_at, turn
+from tierstore._flash.calls import are_equal, load_word, now_ns, pread, pwrite
+from tierstore._flash.checksums import RESIDUE, crc32
+from tierstore._flash.queues import DEPTH, NOT_TRIED, NOTHING, QUEUE, pop, push, queue_at, turn
 from tierstore._flash.records import (
-    IO_ERROR,
-    VERIFY,
+    BULK,
+    DAMAGED,
+    READ_ERROR,
+    TRUNCATED,
     WRITE,
+    WRITE_ERROR,
+    copy_at,
+    extent_at,
     failure,
-    reader_at,
-    want_at,
+    file_at,
+    find_extent,
 )
-from tierstore._flash.runs import (
-    MOST_SLOT_BYTES,
-    RUN,
-    complete,
-    deliver,
-    patch,
-    plan,
-    run_at,
-    slot_sizes,
-)
-from tierstore._flash.stamps import SUSPECT, state_of_wants
+from tierstore._flash.stamps import check_unchanged
 
-_SLOTS_BYTES = 4 * MIB
+# Larger slots make larger requests and a shallower queue.
+_SLOT_BYTES, _BULK_SLOT_BYTES, _DENSE_SLOT_BYTES = 16 * KIB, 32 * KIB, 256 * KIB
+# What a disk transfers in about the time that one more request takes of it.
+_GAP_BYTES = 8 * KIB
 # The disk starts on the first requests of a call while the rest are being prepared.
 _SENT_TOGETHER = 32
 _QUEUE_BYTES, _POLL_US = QUEUE.itemsize, 50
-_EIO = errno.EIO
+_EINTR, _EIO, _ENOSPC = -errno.EINTR, errno.EIO, errno.ENOSPC
 
-# A queue's buffer begins with the runs and a stack of the free ones.
-_RUNS_BYTES = DEPTH * RUN.itemsize
-_HEAD_BYTES = 64 * KIB
-
-
-def buffer_bytes(block_bytes: int, alignment: int) -> int:
-    """Return the size of a queue's buffer, given the largest block and alignment of any span."""
-    return _HEAD_BYTES + max(_SLOTS_BYTES, block_bytes + MOST_SLOT_BYTES + 4 * alignment)
-
-
-@functools.cache
-def compiled_fetch() -> Any:
-    """Return `fetch` as a C function."""
-    return c_function(fetch)
+_RUN = int_record(
+    "extent "
+    "first stop "  # its copies; the first may have begun in an earlier run, and the last go on
+    "low high "  # the places that it serves
+    "descriptor is_direct is_writing address offset size "  # the request
+    "needed_bytes"  # of the request, since the last block of a file need not be whole
+)
+_run_at = record_reader(_RUN)
+_new_runs, _new_stack = stack_words(DEPTH * _RUN.itemsize // 8), stack_words(DEPTH)
 
 
-@inline
-def _claim_queue(reader: Any) -> int:
-    """Take the first queue that is free, so that few buffers are ever touched."""
-    while True:
-        for index in range(reader.queue_count):
-            if try_claim(reader.queues + index * _QUEUE_BYTES):
-                return reader.queues + index * _QUEUE_BYTES
-        sleep_us(_POLL_US)
+@subroutine
+def fetch(tier: Any, copies: int, count: int, mode: int) -> int:
+    """Read each copy to its address, or write it from there. Returns 0 or a ``failure``.
 
-
-@inline
-def _transfer(reader: Any, wants: int, count: int, mode: int) -> int:
+    A write reads the device's blocks around its copies, and writes back those that it changes.
+    """
     began = now_ns()
-    room, stride = slot_sizes(reader, wants, count, mode)
-    lock = _claim_queue(reader)
-    queue = queue_at(lock, 0)
-    runs, stack = queue.buffer, queue.buffer + _RUNS_BYTES
-    slots = min((reader.buffer_bytes - _HEAD_BYTES) // stride, DEPTH)
+    slot_bytes, gap = _slot_and_gap(tier, copies, count, mode)
+    number = _claim_queue(tier)
+    queue, buffer = queue_at(tier.queues, number), tier.buffers + number * tier.buffer_bytes
+    runs, free_slots = _new_runs(), _new_stack()
+    slots = min(tier.buffer_bytes // slot_bytes, queue.depth)
     index = done = status = used = free = reads = read_bytes = written_bytes = latency_ns = 0
-    if not runs:
-        status = failure(IO_ERROR, want_at(wants, 0).place, _EIO)
+    if not slots:
+        status = failure(READ_ERROR, find_extent(tier, copy_at(copies, 0).place), 0, _EIO)
     moment = now_ns()
     while used > free or (index < count and not status):
         while index < count and not status and used - free < slots:
@@ -90,75 +83,165 @@ def _transfer(reader: Any, wants: int, count: int, mode: int) -> int:
                 break
             if free:
                 free -= 1
-                slot = load_word(stack + 8 * free)
+                slot = load_word(free_slots + 8 * free)
             else:
                 slot, used = used, used + 1
-            run = run_at(runs, slot)
-            run.first, run.address = index, runs + _HEAD_BYTES + slot * stride
-            plan(reader, run, wants, count, done, room, mode)
-            push(
-                queue, slot, run.is_writing != 0, run.descriptor, run.address, run.size, run.offset
-            )
-            last = want_at(wants, run.stop - 1)
-            done = min(last.place + last.size, run.high)
+            run = _run_at(runs, slot)
+            run.first, run.address = index, buffer + slot * slot_bytes
+            run.low = max(copy_at(copies, index).place, done)
+            _plan(tier, run, copies, count, slot_bytes, gap)
+            push(queue, slot, run)
+            last, done = copy_at(copies, run.stop - 1), run.high
             index = run.stop - (done < last.place + last.size)
             reads, read_bytes = reads + 1, read_bytes + run.size
         in_flight = used - free
         broken = turn(queue, in_flight == slots or index == count or status != 0)
         if broken:
-            queue.buffer = 0  # the disk may still write to it
-            status = failure(IO_ERROR, want_at(wants, 0).place, -broken)
+            queue.depth = 0  # what it has in flight would be taken for a later call's
+            status = failure(READ_ERROR, _run_at(runs, 0).extent, 0, -broken)
             break
         slot, result = pop(queue)
         while slot != NOTHING:
-            run = run_at(runs, slot)
-            was_writing, status = run.is_writing, status or complete(reader, run, result)
-            if not was_writing and not status:
-                if mode == WRITE:
-                    patch(reader, run, wants)
-                else:
-                    status = deliver(reader, run, wants, mode)
-            if run.is_writing and not was_writing:
-                push(
-                    queue,
-                    slot,
-                    run.is_writing != 0,
-                    run.descriptor,
-                    run.address,
-                    run.size,
-                    run.offset,
-                )
+            run = _run_at(runs, slot)
+            status = status or _complete(tier, run, result)
+            if not status and mode != WRITE:
+                status = _deliver(tier, run, copies)
+            if not status and mode == WRITE and not run.is_writing and _modify(tier, run, copies):
+                push(queue, slot, run)
                 written_bytes += run.size
             else:
-                store_word(stack + 8 * free, slot)
+                store_word(free_slots + 8 * free, slot)
                 free += 1
             slot, result = pop(queue)
         earlier, moment = moment, now_ns()
         latency_ns += in_flight * (moment - earlier)
-    release_i64(lock, 0)
-    atomic_add(reader.counters + records.READS, reads)
-    atomic_add(reader.counters + records.READ_BYTES, read_bytes)
-    atomic_add(reader.counters + records.WRITTEN_BYTES, written_bytes)
-    atomic_add(reader.counters + records.WAIT_NS, moment - began)
-    atomic_add(reader.counters + records.LATENCY_NS, latency_ns)
-    return status
+    release_i64(tier.queues + number * _QUEUE_BYTES, 0)
+    atomic_add(tier.counters + records.READS, reads)
+    atomic_add(tier.counters + records.READ_BYTES, read_bytes)
+    atomic_add(tier.counters + records.WRITTEN_BYTES, written_bytes)
+    atomic_add(tier.counters + records.WAIT_NS, moment - began)
+    atomic_add(tier.counters + records.LATENCY_NS, latency_ns)
+    return check_unchanged(tier, copies, count) or status
 
 
-def fetch(address: int, wants: int, count: int, mode: int) -> int:
-    """Copy each want to its address, or write it from there. Returns 0 or a ``failure``.
-
-    A write reads the blocks around its wants, and writes back those that it changes.
-    """
-    reader = reader_at(address, 0)
+@inline
+def _claim_queue(tier: Any) -> int:
+    """Take the first queue that is free, so that few buffers are ever touched."""
     while True:
-        status = _transfer(reader, wants, count, mode)
-        if not status and mode != WRITE:
-            status = state_of_wants(reader, wants, count)
-        if status != SUSPECT:
+        for number in range(tier.queue_count):
+            if try_claim(tier.queues + number * _QUEUE_BYTES):
+                return number
+        sleep_us(_POLL_US)
+
+
+@inline
+def _slot_and_gap(tier: Any, copies: int, count: int, mode: int) -> tuple[int, int]:
+    """Return the size of a slot, and the longest gap between copies that a run reads through."""
+    size, last = 0, copy_at(copies, count - 1)
+    for index in range(count):
+        size += copy_at(copies, index).size
+    slot_bytes, gap = (_BULK_SLOT_BYTES, _GAP_BYTES) if mode == BULK else (_SLOT_BYTES, 0)
+    if 2 * size > last.place + last.size - copy_at(copies, 0).place:
+        slot_bytes, gap = _DENSE_SLOT_BYTES, _GAP_BYTES
+    # Both are multiples of the alignment, if they are the larger. So every slot is aligned.
+    return max(slot_bytes, tier.least_slot_bytes), gap
+
+
+@inline
+def _plan(tier: Any, run: Any, copies: int, count: int, slot_bytes: int, gap: int) -> None:
+    """Fill in the run that begins at the place ``run.low`` of the copy ``run.first``.
+
+    In an extent with no checksums, no two runs share a block of the device. Writes rely on that.
+    """
+    run.extent = find_extent(tier, run.low)
+    extent = extent_at(tier.extents, run.extent)
+    file, block = file_at(tier.files, extent.file), extent.block_bytes
+    stride, alignment = block + extent.trailer_bytes, file.alignment
+    run.offset = (extent.offset + (run.low - extent.place) // block * stride) & -alignment
+    limit = min((run.offset + slot_bytes - extent.offset) // stride * block, extent.size)
+    run.stop, end = run.first, run.offset
+    while run.stop < count:
+        copy = copy_at(copies, run.stop)
+        start = max(copy.place, run.low) - extent.place
+        if start >= limit or (extent.offset + start // block * stride) & -alignment > end + gap:
             break
-        if mode == VERIFY:
-            return 0
-        mode = VERIFY
-    if status:
-        atomic_add(reader.counters + records.ERRORS, 1)
-    return status
+        high = min(copy.place + copy.size - extent.place, limit)
+        needed = extent.offset + min((high + block - 1) // block * stride, extent.file_bytes)
+        run.high, run.needed_bytes = extent.place + high, needed - run.offset
+        run.stop, end = run.stop + 1, (needed + alignment - 1) & -alignment
+    run.descriptor, run.is_direct = file.descriptor, file.is_direct
+    run.size, run.is_writing = end - run.offset, 0
+
+
+@inline
+def _alignment(tier: Any, run: Any) -> int:
+    return file_at(tier.files, extent_at(tier.extents, run.extent).file).alignment
+
+
+@inline
+def _complete(tier: Any, run: Any, result: int) -> int:
+    """Carry out what is left of a request that was cut short or not tried. Returns a status."""
+    done = 0
+    while result < run.needed_bytes:
+        if result < 0 and result != NOT_TRIED and result != _EINTR:
+            kind = WRITE_ERROR if run.is_writing else READ_ERROR
+            return failure(kind, run.extent, run.offset, -result)
+        if result >= 0:
+            if result & -_alignment(tier, run) <= done:
+                kind = WRITE_ERROR if run.is_writing else TRUNCATED
+                return failure(kind, run.extent, run.offset, _ENOSPC)
+            done = result & -_alignment(tier, run)
+        if run.is_writing:
+            result = pwrite(run.descriptor, run.address + done, run.size - done, run.offset + done)
+        else:
+            result = pread(run.descriptor, run.address + done, run.size - done, run.offset + done)
+        result += done if result >= 0 else 0
+    return 0
+
+
+@inline
+def _deliver(tier: Any, run: Any, copies: int) -> int:
+    """Check the blocks of a run that was read, and copy out of them. Returns a status."""
+    extent, checked = extent_at(tier.extents, run.extent), -1
+    origin, block_bytes = run.address - run.offset + extent.offset, extent.block_bytes
+    stride = block_bytes + extent.trailer_bytes
+    for index in range(run.first, run.stop):
+        copy = copy_at(copies, index)
+        start = max(copy.place, run.low) - extent.place
+        stop = min(copy.place + copy.size, run.high) - extent.place
+        while start < stop:
+            at, size = start, stop - start
+            if stride > 1:
+                block, inside = start // block_bytes, start % block_bytes
+                at, size = block * stride + inside, min(size, block_bytes - inside)
+                if block != checked:
+                    first, checked = block * stride, block
+                    wanted = load_u32(extent.checksums + 4 * block) if extent.checksums else RESIDUE
+                    if crc32(origin + first, min(stride, extent.file_bytes - first)) != wanted:
+                        return failure(DAMAGED, run.extent, extent.offset + first, 0)
+            copy_bytes(copy.address + extent.place + start - copy.place, origin + at, size)
+            start += size
+    return 0
+
+
+@inline
+def _modify(tier: Any, run: Any, copies: int) -> bool:
+    """Copy into a run that was read, and make it a write of the blocks that changed, if any did.
+
+    So undoing a write that the disk cut short needs no block that the disk refused.
+    """
+    extent, alignment = extent_at(tier.extents, run.extent), _alignment(tier, run)
+    origin, first, end = run.address - run.offset + extent.offset - extent.place, 0, 0
+    for index in range(run.first, run.stop):
+        copy = copy_at(copies, index)
+        start, stop = max(copy.place, run.low), min(copy.place + copy.size, run.high)
+        while start < stop:
+            old, new = origin + start, copy.address + start - copy.place
+            size = min(stop - start, alignment - old % alignment)
+            if not are_equal(old, new, size):
+                copy_bytes(old, new, size)
+                first, end = first or old & -alignment, (old & -alignment) + alignment
+            start += size
+    run.offset += first - run.address
+    run.address, run.size, run.needed_bytes, run.is_writing = first, end - first, end - first, 1
+    return first != 0

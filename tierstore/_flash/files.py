@@ -1,43 +1,114 @@
-"""Opens a file for reads that pass the page cache by, and finds the size of its device's blocks."""
+"""Opens a tier's files: for direct I/O, which passes the page cache by, or for buffered I/O."""
 
+import contextlib
 import ctypes
 import errno
 import os
 import struct
+import tempfile
+import weakref
+from dataclasses import dataclass
+from typing import Self
 
 from tierstore._base.errors import TierUnavailableError
-from tierstore._base.files import explained
+from tierstore._base.files import explained, new_draft
 from tierstore._base.sizes import KIB
 from tierstore._flash import calls
 
 PAGE_BYTES = 4 * KIB
-# tmpfs has accepted O_DIRECT since Linux 6.6, and is memory all the same.
-_MEMORY_FILE_SYSTEMS = {0x01021994: "tmpfs", 0x858458F6: "ramfs", 0x958458F6: "hugetlbfs"}
+_BUFFERED_ALIGNMENT = 512
+# tmpfs, ramfs and hugetlbfs. The first has accepted O_DIRECT since Linux 6.6, and is memory still.
+_MEMORY_FILE_SYSTEMS = 0x01021994, 0x858458F6, 0x958458F6
 _EMPTY_PATH, _DIRECT_ALIGNMENTS, _ALIGNMENTS_OFFSET = 0x1000, 0x2000, 152  # of statx
 
 
-def open_direct(descriptor: int, name: str, *, writable: bool = False) -> tuple[int, int]:
-    """Open an open file once more, for direct I/O. Returns the descriptor and its alignment."""
-    if not calls.HAS_CALLS:
-        raise _refusal(name, "that needs Linux")
-    if kind := _MEMORY_FILE_SYSTEMS.get(_file_system(descriptor)):
-        raise _refusal(name, f"it is on {kind}, which is memory")
-    alignment = _alignment(descriptor)
-    flags = os.O_DIRECT | (os.O_RDWR if writable else os.O_RDONLY)
-    with explained(f"cannot open {name}"):
-        try:
-            if alignment:
-                return os.open(f"/proc/self/fd/{descriptor}", flags), alignment
-        except OSError as error:
-            if error.errno != errno.EINVAL:
-                raise
-    raise _refusal(name, "its file system has none")
+@dataclass(frozen=True, kw_only=True)
+class TierFile:
+    """A file of a tier, as its owner has it open: as `descriptor` in the process `pid`."""
+
+    name: str
+    """For messages."""
+    path: str
+    device: int
+    inode: int
+    pid: int
+    descriptor: int
+    is_direct: bool
+    alignment: int
+
+    @classmethod
+    def of(cls, given: int, name: str, path: str, *, direct: bool, writable: bool = False) -> Self:
+        """Open an open file once more, for direct I/O if that is asked for and can be had."""
+        descriptor, alignment = None, _BUFFERED_ALIGNMENT
+        with explained(f"cannot open {name}"):
+            if direct and calls.HAS_CALLS and _file_system(given) not in _MEMORY_FILE_SYSTEMS:
+                try:
+                    if alignment := _alignment(given):
+                        flags = os.O_DIRECT | (os.O_RDWR if writable else os.O_RDONLY)
+                        descriptor = os.open(f"/proc/self/fd/{given}", flags)
+                except OSError as error:
+                    if error.errno != errno.EINVAL:
+                        raise
+            if not (is_direct := descriptor is not None):
+                advise(given, 0, 0, "RANDOM")
+            status = os.fstat(given)
+            return cls(
+                name=name,
+                path=path,
+                device=status.st_dev,
+                inode=status.st_ino,
+                pid=os.getpid(),
+                descriptor=os.dup(given) if descriptor is None else descriptor,
+                is_direct=is_direct,
+                alignment=alignment if is_direct else _BUFFERED_ALIGNMENT,
+            )
+
+    def reopen(self) -> int:
+        """In another process, open that very file, even if another has since taken its name."""
+        for path in (self.path, f"/proc/{self.pid}/fd/{self.descriptor}"):
+            with (
+                explained(f"cannot open {self.name}"),
+                contextlib.suppress(FileNotFoundError, PermissionError),
+            ):
+                if self._is(os.stat(path)):  # before opening, since that may block on a pipe
+                    descriptor = os.open(path, os.O_DIRECT if self.is_direct else os.O_RDONLY)
+                    if self._is(os.fstat(descriptor)):
+                        advise(descriptor, 0, 0, "RANDOM")
+                        return descriptor
+                    os.close(descriptor)
+        raise TierUnavailableError(
+            f"the store reads {self.name}, which was replaced or removed or is not mounted at the "
+            f"same path here, and process {self.pid}, which has it open, cannot be reached"
+        )
+
+    def _is(self, status: os.stat_result) -> bool:
+        return (status.st_dev, status.st_ino) == (self.device, self.inode)
 
 
-def open_buffered(descriptor: int) -> tuple[int, int]:
-    """Like `open_direct`, for reads through the page cache that bring in no more than they ask."""
-    advise(descriptor, 0, 0, "RANDOM")
-    return os.dup(descriptor), PAGE_BYTES
+def make_own_file(
+    folder: str, resources: contextlib.ExitStack, *, direct: bool, is_shared: bool
+) -> TierFile:
+    """Return an empty file that goes with `resources`.
+
+    It has a name only if the store is shared, for processes that cannot see the owner's
+    descriptors. It is then a locked draft, so that what a killed owner leaves is swept away.
+    """
+    name, path = f"the flash tier's file in {folder}", ""
+    with explained(f"cannot make {name}"):
+        if is_shared:
+            made = resources.enter_context(new_draft(os.path.abspath(folder), 0o600))
+            path = made.name
+            resources.callback(weakref.finalize(made, _remove, path, os.getpid()))  # or at exit
+        else:
+            made = resources.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+    file = TierFile.of(made.fileno(), name, path, direct=direct, writable=True)
+    resources.callback(os.close, file.descriptor)
+    if direct and not file.is_direct:
+        raise TierUnavailableError(
+            f"cannot use direct I/O on {name}: its file system has none, or is memory, as tmpfs "
+            "is; use a local disk, or direct=False to go through the page cache"
+        )
+    return file
 
 
 def advise(descriptor: int, offset: int, size_bytes: int, advice: str) -> None:
@@ -46,11 +117,10 @@ def advise(descriptor: int, offset: int, size_bytes: int, advice: str) -> None:
         os.posix_fadvise(descriptor, offset, size_bytes, getattr(os, f"POSIX_FADV_{advice}"))
 
 
-def _refusal(name: str, reason: str) -> TierUnavailableError:
-    return TierUnavailableError(
-        f"cannot use direct I/O on {name}: {reason}; "
-        "use a local disk, or direct=False to go through the page cache"
-    )
+def _remove(path: str, process: int) -> None:
+    if os.getpid() == process:  # and not in a forked child
+        with contextlib.suppress(OSError):
+            os.unlink(path)
 
 
 def _file_system(descriptor: int) -> int:

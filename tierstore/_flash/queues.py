@@ -2,6 +2,9 @@
 
 Compiled code uses all three alike: `push` requests, `turn` to submit them and wait for one, and
 `pop` what has finished. One thread at a time uses a queue, and only in the process that made it.
+
+All of a process's file tiers share one set of queues, so a reload opens and closes none. Closing an
+AIO context takes over 30 ms.
 """
 
 import contextlib
@@ -9,6 +12,7 @@ import errno
 import mmap
 import os
 import struct
+import weakref
 from typing import Any
 
 import numpy as np
@@ -29,6 +33,7 @@ from tierstore._base.raw import (
 )
 from tierstore._flash import calls
 from tierstore._flash.calls import IO_GETEVENTS, IO_SUBMIT, IO_URING_ENTER, checked_call, syscall
+from tierstore._memory import linux
 
 ENGINES = ("io_uring", "aio", "pread")
 """Best first. Docker's default profile forbids io_uring, and ``fs.aio-max-nr`` can run out."""
@@ -39,6 +44,11 @@ NOTHING = -1
 NOT_TRIED = -errno.EAGAIN
 """The result of a request that the caller should carry out itself."""
 
+# A thread holds a queue while it waits for the disk, so there are more than there are CPUs.
+_QUEUES_A_CPU, _MOST_QUEUES = 4, 16
+# Linux gives an AIO context room for twice what it asks of fs.aio-max-nr, which is 65,536 for the
+# whole host. A process asks for 120, so that the 512 of a shared store fit.
+_AIO_DEPTHS = 128, 64, 32, 16
 _URING, _AIO, _PREAD = range(3)
 _EINTR, _EBUSY = -errno.EINTR, -errno.EBUSY
 _REQUEST_BYTES, _COMPLETION_BYTES, _EVENT_BYTES = 64, 16, 32
@@ -50,113 +60,114 @@ _REQUESTS_OFFSET = 0x10000000
 QUEUE = int_record(
     "lock "  # first, since atomics find it by address
     "engine handle "  # the ring's descriptor, or the AIO context
+    "depth "  # 0 once it is broken
     "requests unsent "
     "request_tail completion_head completion_tail completion_mask "  # io_uring only
     "completions "
-    "pointers finished "  # without io_uring: the address of each request; events not yet popped
-    "buffer"  # for the reader that owns the queue
+    "pointers finished"  # without io_uring: the address of each request; events not yet popped
 )
 queue_at = record_reader(QUEUE)
 
 
-class Queue:
-    """Fills in a ``QUEUE`` record, and holds what it points to. Raises ``OSError`` if it cannot."""
+class Queues:
+    """``QUEUE`` records of one engine, open while this lives. Raises ``OSError`` if it has none."""
 
-    def __init__(self, record: Any, engine: str) -> None:
-        self._process = os.getpid()
-        record["engine"], record["unsent"], record["finished"] = ENGINES.index(engine), 0, 0
-        with contextlib.ExitStack() as stack:
-            if engine == "io_uring":
-                self._open_ring(record, stack)
-            else:
-                self._open_list(record)
-            if engine == "aio":
-                context = np.zeros(1, np.int64)
-                checked_call(calls.IO_SETUP, DEPTH, address_of(context))
-                record["handle"] = context[0]
-                stack.callback(self._destroy, int(context[0]))
-            self._resources = stack.pop_all()
-
-    def close(self) -> None:
-        """Give the queue back. Nothing may be in flight."""
-        self._resources.close()
-
-    def _open_ring(self, record: Any, stack: contextlib.ExitStack) -> None:
-        parameters = np.zeros(30, np.uint32)  # struct io_uring_params
+    def __init__(self, engine: str) -> None:
+        count = min(_QUEUES_A_CPU * len(linux.allowed_cpus()), _MOST_QUEUES)
+        depths = _AIO_DEPTHS if engine == "aio" else (DEPTH,) * count
+        records, opened, resources = np.zeros(len(depths), QUEUE), 0, contextlib.ExitStack()
+        records["engine"], records["depth"] = ENGINES.index(engine), depths
+        self._lists = np.zeros((len(depths), 3, DEPTH * _REQUEST_BYTES // 8), np.int64)
+        weakref.finalize(self, resources.close).atexit = False  # an exit handler may still save
         try:
-            parameters[2] = _COOP_TASKRUN
-            ring = checked_call(calls.IO_URING_SETUP, DEPTH, address_of(parameters))
+            for record, lists in zip(records, self._lists, strict=True):
+                if engine == "io_uring":
+                    _open_ring(record, resources)
+                else:
+                    _open_list(record, lists, resources)
+                opened += 1
         except OSError:
-            parameters[2] = 0
-            ring = checked_call(calls.IO_URING_SETUP, DEPTH, address_of(parameters))
-        stack.callback(os.close, ring)
-        if parameters[5] & _NEEDED_FEATURES != _NEEDED_FEATURES:
-            raise OSError(errno.ENOSYS, "it needs Linux 5.6")
-        checked_call(IO_URING_ENTER, ring, 0, 0, 0, 0, 0)  # a filter may forbid only this
-        completion_count, request_tail, order = map(int, parameters[[1, 11, 16]])
-        completion_head, completion_tail, completions = map(int, parameters[[20, 21, 25]])
-        size_bytes = max(order + 4 * DEPTH, completions + completion_count * _COMPLETION_BYTES)
-        rings = stack.enter_context(mmap.mmap(ring, size_bytes))
-        requests = stack.enter_context(
-            mmap.mmap(ring, DEPTH * _REQUEST_BYTES, offset=_REQUESTS_OFFSET)
-        )
-        struct.pack_into(f"{DEPTH}I", rings, order, *range(DEPTH))
-        start = address_of(np.frombuffer(rings, np.uint8))
-        record["handle"], record["requests"] = ring, address_of(np.frombuffer(requests, np.uint8))
-        record["request_tail"], record["completions"] = start + request_tail, start + completions
-        record["completion_head"] = start + completion_head
-        record["completion_tail"] = start + completion_tail
-        record["completion_mask"] = completion_count - 1
-
-    def _open_list(self, record: Any) -> None:
-        requests, events = np.zeros((2, DEPTH, _REQUEST_BYTES // 8), np.int64)
-        pointers = address_of(requests) + _REQUEST_BYTES * np.arange(DEPTH)
-        self._arrays = requests, events, pointers
-        record["requests"], record["completions"], record["pointers"] = map(
-            address_of, self._arrays
-        )
-
-    def _destroy(self, context: int) -> None:
-        if os.getpid() == self._process:  # a forked child does not inherit a context
-            checked_call(calls.IO_DESTROY, context)
+            if not opened:  # at a limit, threads take turns at fewer
+                resources.close()
+                raise
+        self.engine, self.records = engine, records[:opened]
 
 
-def open_queue(record: Any) -> tuple[Queue, str]:
-    """Return a queue of the best engine that can be had, and the engine's name."""
-    if asked := os.environ.get(ENGINE_VARIABLE):
+_open_queues: "weakref.WeakValueDictionary[str, Queues]" = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_open_queues.clear)
+
+
+def process_queues() -> Queues:
+    """Return this process's queues, of the best engine that can be had."""
+    asked = os.environ.get(ENGINE_VARIABLE, "")
+    return _open_queues.get(asked) or _open_queues.setdefault(asked, _best_queues(asked))
+
+
+def _best_queues(asked: str) -> Queues:
+    if asked:
         try:
-            return Queue(record, check_choice(ENGINE_VARIABLE, asked, ENGINES)), asked
+            return Queues(check_choice(ENGINE_VARIABLE, asked, ENGINES))
         except OSError as error:
             raise TierUnavailableError(
                 f"{ENGINE_VARIABLE} asks for {asked}, which cannot be had: {error.strerror}"
             ) from error
     for engine in ENGINES[:-1]:
         with contextlib.suppress(OSError):
-            return Queue(record, engine), engine
-    return Queue(record, ENGINES[-1]), ENGINES[-1]
+            return Queues(engine)
+    return Queues(ENGINES[-1])
 
 
 def engine_in_use() -> str:
     """Return the engine that a flash tier would get now."""
-    queue, engine = open_queue(np.zeros(1, QUEUE)[0])
-    queue.close()
-    return engine
+    return process_queues().engine
 
 
-def why_engine_fails(engine: str) -> str | None:
-    """Return the reason why an engine cannot be had, if there is one."""
+def _open_ring(record: Any, stack: contextlib.ExitStack) -> None:
+    parameters = np.zeros(30, np.uint32)  # struct io_uring_params
     try:
-        Queue(np.zeros(1, QUEUE)[0], engine).close()
-    except OSError as error:
-        return error.strerror
-    return None
+        parameters[2] = _COOP_TASKRUN
+        ring = checked_call(calls.IO_URING_SETUP, DEPTH, address_of(parameters))
+    except OSError:
+        parameters[2] = 0
+        ring = checked_call(calls.IO_URING_SETUP, DEPTH, address_of(parameters))
+    stack.callback(os.close, ring)
+    if parameters[5] & _NEEDED_FEATURES != _NEEDED_FEATURES:
+        raise OSError(errno.ENOSYS, "it needs Linux 5.6")
+    checked_call(IO_URING_ENTER, ring, 0, 0, 0, 0, 0)  # a filter may forbid only this
+    completion_count, request_tail, order = map(int, parameters[[1, 11, 16]])
+    completion_head, completion_tail, completions = map(int, parameters[[20, 21, 25]])
+    size_bytes = max(order + 4 * DEPTH, completions + completion_count * _COMPLETION_BYTES)
+    rings = stack.enter_context(mmap.mmap(ring, size_bytes))
+    requests = stack.enter_context(mmap.mmap(ring, DEPTH * _REQUEST_BYTES, offset=_REQUESTS_OFFSET))
+    struct.pack_into(f"{DEPTH}I", rings, order, *range(DEPTH))
+    start = address_of(np.frombuffer(rings, np.uint8))
+    record["handle"], record["requests"] = ring, address_of(np.frombuffer(requests, np.uint8))
+    record["request_tail"], record["completions"] = start + request_tail, start + completions
+    record["completion_head"] = start + completion_head
+    record["completion_tail"] = start + completion_tail
+    record["completion_mask"] = completion_count - 1
+
+
+def _open_list(record: Any, lists: Any, stack: contextlib.ExitStack) -> None:
+    record["requests"], record["completions"], record["pointers"] = map(address_of, lists)
+    lists[2, :DEPTH] = record["requests"] + _REQUEST_BYTES * np.arange(DEPTH)
+    if record["engine"] == _AIO:
+        context = np.zeros(1, np.int64)
+        checked_call(calls.IO_SETUP, int(record["depth"]) // 2, address_of(context))
+        record["handle"] = context[0]
+        stack.callback(_destroy_context, int(context[0]), os.getpid())
+
+
+def _destroy_context(context: int, process: int) -> None:
+    if os.getpid() == process:  # a forked child does not inherit it
+        checked_call(calls.IO_DESTROY, context)
 
 
 @inline
-def push(
-    queue: Any, tag: int, writes: bool, descriptor: int, address: int, size: int, offset: int
-) -> None:
-    """Add a read or a write, which `pop` will return by its `tag`."""
+def push(queue: Any, tag: int, run: Any) -> None:
+    """Add a run's read or write, which `pop` will return by its `tag`."""
+    writes, descriptor = run.is_writing, run.descriptor
+    address, offset, size = run.address, run.offset, run.size
     if queue.engine == _URING:
         tail = load_u32(queue.request_tail)
         request = queue.requests + (tail & (DEPTH - 1)) * _REQUEST_BYTES  # struct io_uring_sqe
@@ -167,6 +178,8 @@ def push(
         store_word(request + 32, tag)
         release_u32(queue.request_tail, tail + 1)
     else:
+        if not (run.is_direct or writes):  # these would otherwise wait for the disk one by one
+            calls.start_reading(descriptor, offset, size)
         request = queue.requests + queue.unsent * _REQUEST_BYTES  # struct iocb
         store_word(request, tag)
         store_word(request + 16, (1 if writes else 0) | descriptor << 32)

@@ -1,78 +1,97 @@
-"""The flat records that the compiled parts of a flash tier share, and how they name bytes.
+"""The flat records that the compiled parts of a file tier share, and how they name bytes.
 
-A *span* is a run of bytes in a file, such as one table's rows. A *place* names one byte of one
-span, and places sort as bytes lie in a span. A *want* is a run of bytes to be copied from a place.
+A *place* is a table's number and a byte of its rows, in one integer. An *extent* is a run of places
+that lie together in one file. A *copy* is a run of places and an address to copy them to. A *piece*
+is what a lookup reads for one row: its page, or about 4 KiB of a larger one.
 """
 
 from typing import Any
 
 from tierstore._base.jit import inline
-from tierstore._base.raw import int_record, load_i64, record_reader
+from tierstore._base.raw import int_record, record_reader
 
-SPAN_SHIFT = 44
-MAX_SPANS, MAX_SPAN_BYTES = 1 << 18, 1 << SPAN_SHIFT
-OFFSET_MASK = MAX_SPAN_BYTES - 1
+TABLE_SHIFT = 44
+MAX_TABLES, MAX_TABLE_BYTES, MAX_EXTENTS = 1 << 18, 1 << TABLE_SHIFT, 1 << 20
+OFFSET_MASK = MAX_TABLE_BYTES - 1
 ON_FLASH = -(1 << 63)
 """Added to a place, it makes the negative address by which a kernel names a row of the tier."""
+SIDE = 1 << 62
+"""Added to a place, it names a byte of the other data that a table may have: the scales of a
+checkpoint, the hot pages of a save, or the tier's own file with its checksums."""
 
-# What a fetch does with its wants.
-READ = 0
-BULK = 1  # also reads through short gaps, which costs less than another request
-VERIFY = 2  # as BULK, and checks even the blocks that have matched their checksums before
+# Why copies are carried out.
+LOOKUP = 0  # takes pieces from those read lately, and adds to them
+PROMOTE = 1  # only takes from them
+BULK = 2  # leaves them alone, and reads through short gaps, which costs less than another request
 WRITE = 3
 
-# How a fetch fails.
-IO_ERROR, TRUNCATED, CHANGED, DAMAGED, NO_MEMORY, WRITE_ERROR = range(1, 7)
-_KIND_BITS, _ERRNO_BITS, _BLOCK_SHIFT = 3, 8, 12
+# How that fails.
+READ_ERROR, WRITE_ERROR, TRUNCATED, CHANGED, DAMAGED, FORKED, NO_MEMORY = range(1, 8)
 
-WANT = int_record("place size address")
+COPY = int_record("place size address")
 FILE = int_record(
-    "descriptor "
+    "descriptor is_direct "
     "alignment "  # of offsets, sizes and buffers
-    "has_checksums "
-    "stamp"  # the address of a STAMP
+    "stamp"  # the address of a STAMP, or 0 for a file that needs none
 )
-STAMP = int_record("size modified_ns changed_ns links")
-SPAN = int_record(
-    "file offset size "
-    "padded_size "  # with the zeros that its last block includes
-    "block_bytes checksums "  # the address of a uint32 for each block, or 0
-    "checked "  # the address of a bit for each block: it has matched its checksum
-    "row_bytes page_bytes first_page "
-    "piece_bytes"  # what a lookup reads for one row: its page, or a part of a large page
+STAMP = int_record("size modified_ns changed_ns is_overwritten")
+EXTENT = int_record(
+    "place size file offset "
+    "file_bytes "  # with padding and trailers
+    "block_bytes "  # that one checksum covers; 1 if there are none
+    "trailer_bytes "  # 4 if each block is followed by its checksum
+    "checksums"  # or else the address of a uint32 for each block, or 0
+)
+TABLE = int_record(
+    "size row_bytes page_bytes piece_bytes first_page "
+    "lacks_scales "  # its extents hold FP8 values alone
+    "scale scale_bytes "  # the bits of the scale of all rows, or the size of each row's own
+    "version "  # the address of a count of the writes to it, or 0
+    "forked_version"  # the only count that a forked child accepts, or -1
 )
 COUNTERS = int_record("reads read_bytes wait_ns latency_ns errors written_bytes reused")
-READER = int_record(
-    "queues queue_count buffer_bytes files spans counters fetch"  # the address of that function
+TIER = int_record(
+    "tables extents extent_count files lacks_scales counters "
+    "queues queue_count buffers buffer_bytes "  # a buffer for each queue
+    "alignment least_slot_bytes "
+    "log log_words log_head log_index set_mask "  # see `recent`
+    "patch_serial patch_count patch_places patches "  # see `pieces`
+    "misses miss_count"  # a ring of the pages that were missed, or 0 to note none
 )
 
-want_at, file_at, span_at, reader_at = map(record_reader, (WANT, FILE, SPAN, READER))
-WANT_BYTES = WANT.itemsize
+copy_at, file_at, extent_at = map(record_reader, (COPY, FILE, EXTENT))
+table_at, tier_at = map(record_reader, (TABLE, TIER))
+COPY_BYTES = COPY.itemsize
 READS, READ_BYTES, WAIT_NS, LATENCY_NS, ERRORS, WRITTEN_BYTES, REUSED = range(
     0, COUNTERS.itemsize, 8
 )
 
 
 @inline
-def span_of(reader: Any, place: int) -> Any:
-    """Return the record of the span that a place is in."""
-    return span_at(reader.spans, place >> SPAN_SHIFT)
+def table_of(tier: Any, place: int) -> Any:
+    """Return the record of the table that a place is in."""
+    return table_at(tier.tables, (place & ~SIDE) >> TABLE_SHIFT)
 
 
 @inline
-def is_checked(span: Any, block: int) -> bool:
-    """Return whether a block of a span with checksums has matched its own."""
-    return load_i64(span.checked + 8 * (block >> 6)) >> (block & 63) & 1 == 1
+def find_extent(tier: Any, place: int) -> int:
+    """Return the number of the extent that a place is in."""
+    low, high = 0, tier.extent_count
+    while high - low > 1:
+        middle = (low + high) >> 1
+        if extent_at(tier.extents, middle).place <= place:
+            low = middle
+        else:
+            high = middle
+    return low
 
 
 @inline
-def failure(kind: int, place: int, error_number: int) -> int:
+def failure(kind: int, extent: int, offset: int, error_number: int) -> int:
     """Return a negative status that holds all that a message needs, so that threads share none."""
-    return -((place >> _BLOCK_SHIFT << _ERRNO_BITS | error_number) << _KIND_BITS | kind)
+    return -((offset >> 12 & 0xFFFFFFFF) << 31 | extent << 11 | error_number << 3 | kind)
 
 
-def read_failure(status: int) -> tuple[int, int, int]:
-    """Return the kind, the place, rounded down to 4 KiB, and the errno of a `failure`."""
-    rest, kind = divmod(-status, 1 << _KIND_BITS)
-    block, error_number = divmod(rest, 1 << _ERRNO_BITS)
-    return kind, block << _BLOCK_SHIFT, error_number
+def read_failure(status: int) -> tuple[int, int, int, int]:
+    """Return the arguments of a `failure`, with the offset in the file rounded down to 4 KiB."""
+    return -status & 7, -status >> 11 & MAX_EXTENTS - 1, -status >> 31 << 12, -status >> 3 & 0xFF

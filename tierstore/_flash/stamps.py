@@ -1,30 +1,95 @@
-"""Tells from a file's size and times whether it has been written to since it was opened.
+"""Notices that a file with no checksums has been written to since it was opened.
 
-Linux sets the times before a write's bytes land, so a check after a read covers that read.
+Linux sets a file's times before a write's bytes land, so a check after a read covers that read.
+``cp -p`` sets the modification time back, and leaves only the change time moved. So do ``chmod``,
+``ln`` and ``mv``, which change no row. The store's owner tells them apart through inotify, and
+moves the stamp's change time on after the harmless ones.
 """
 
+import ctypes
 import os
+import select
+import struct
+import threading
+from collections.abc import Mapping
 from typing import Any
 
-from tierstore._base.jit import inline
-from tierstore._base.raw import load_i64, load_u32, stack_words, store_word
-from tierstore._flash.calls import STATX, load_word, syscall
-from tierstore._flash.records import CHANGED, TRUNCATED, failure, file_at, span_of, want_at
+from numpy.typing import NDArray
 
-INTACT = 0
-SUSPECT = 1
-"""A file with checksums may have changed. A block that matches its checksum now is still good."""
-ANY_TIME = -1
-"""A stamp's ``modified_ns`` while the store itself writes to the file."""
+from tierstore._base.jit import inline
+from tierstore._base.raw import acquire_i64, load_u32, sleep_us, stack_words, store_i64, store_word
+from tierstore._flash.calls import STATX, load_word, now_ns, syscall
+from tierstore._flash.records import (
+    CHANGED,
+    FORKED,
+    SIDE,
+    TRUNCATED,
+    copy_at,
+    extent_at,
+    failure,
+    file_at,
+    find_extent,
+    table_of,
+)
 
 _EMPTY_PATH, _BASIC_FIELDS = 0x1000, 0x7FF
 _LINKS, _SIZE, _CHANGED_TIME, _MODIFIED_TIME = 16, 40, 96, 112  # in struct statx
+_MODIFIED_NS, _CHANGED_NS, _IS_OVERWRITTEN = 8, 16, 24  # in a STAMP
 _statx, _name = stack_words(32), stack_words(1)
+# How long a read waits for the owner to judge a new change time.
+_PATIENCE_NS, _POLL_US = 1_000_000_000, 200
+
+_IN_MODIFY, _IN_ATTRIB, _IN_MOVE_SELF, _IN_Q_OVERFLOW = 0x2, 0x4, 0x800, 0x4000
+_EVENT = struct.Struct("iIII")  # watch, mask, cookie, and the size of a name, which is 0 for a file
 
 
-def stamp_of(status: os.stat_result) -> tuple[int, int, int, int]:
-    """Return the fields of a ``STAMP``."""
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_nlink
+@inline
+def check_unchanged(tier: Any, copies: int, count: int) -> int:
+    """Return 0 if the files of some ascending copies are as they should be, or a ``failure``."""
+    checked_file, place = -1, 0
+    for index in range(count):
+        copy = copy_at(copies, index)
+        place = max(place, copy.place)
+        while place < copy.place + copy.size:
+            number, table = find_extent(tier, place), table_of(tier, place)
+            extent, kind = extent_at(tier.extents, number), 0
+            if table.version and not place & SIDE:
+                version = acquire_i64(table.version)
+                if version < 0:
+                    kind = CHANGED
+                elif table.forked_version >= 0 and version != table.forked_version:
+                    kind = FORKED
+            elif extent.file != checked_file and file_at(tier.files, extent.file).stamp:
+                checked_file, kind = extent.file, _change_to(file_at(tier.files, extent.file))
+            if kind:
+                return failure(kind, number, 0, 0)
+            place = extent.place + extent.size
+    return 0
+
+
+@inline
+def _change_to(file: Any) -> int:
+    found, name, stamp, deadline = _statx(), _name(), file.stamp, 0
+    store_word(name, 0)
+    while syscall(STATX, file.descriptor, name, _EMPTY_PATH, _BASIC_FIELDS, found, 0) >= 0:
+        size, changed_ns = load_word(found + _SIZE), _time_ns(found + _CHANGED_TIME)
+        is_same = changed_ns == acquire_i64(stamp + _CHANGED_NS)
+        if (
+            size != acquire_i64(stamp)
+            or _time_ns(found + _MODIFIED_TIME) != acquire_i64(stamp + _MODIFIED_NS)
+            or acquire_i64(stamp + _IS_OVERWRITTEN)
+        ):
+            store_i64(stamp + _IS_OVERWRITTEN, 1)
+            return TRUNCATED if size < acquire_i64(stamp) else CHANGED
+        if is_same:
+            break
+        deadline = deadline or now_ns() + _PATIENCE_NS
+        if now_ns() > deadline:  # nobody is watching
+            if load_u32(found + _LINKS):
+                return CHANGED
+            store_i64(stamp + _CHANGED_NS, changed_ns)  # a newer file has taken its name
+        sleep_us(_POLL_US)
+    return 0
 
 
 @inline
@@ -32,38 +97,62 @@ def _time_ns(address: int) -> int:
     return load_word(address) * 1_000_000_000 + load_u32(address + 8)
 
 
-@inline
-def state_at(reader: Any, place: int) -> int:
-    """Return `INTACT`, `SUSPECT` or a ``failure``, for the file that a place is in."""
-    file, found, name = file_at(reader.files, span_of(reader, place).file), _statx(), _name()
-    store_word(name, 0)
-    if syscall(STATX, file.descriptor, name, _EMPTY_PATH, _BASIC_FIELDS, found, 0) < 0:
-        return SUSPECT if file.has_checksums else INTACT
-    size, modified_ns = load_i64(file.stamp), load_i64(file.stamp + 8)
-    changed_ns, links = load_i64(file.stamp + 16), load_i64(file.stamp + 24)
-    is_written = load_word(found + _SIZE) != size or (
-        modified_ns != ANY_TIME and _time_ns(found + _MODIFIED_TIME) != modified_ns
-    )
-    if file.has_checksums:
-        # The change time cannot be set back. It also moves, harmlessly, when the file loses its
-        # link to a newer save.
-        is_touched = _time_ns(found + _CHANGED_TIME) != changed_ns
-        is_touched &= load_u32(found + _LINKS) == links
-        return SUSPECT if is_written or is_touched else INTACT
-    if is_written:
-        return failure(TRUNCATED if load_word(found + _SIZE) < size else CHANGED, place, 0)
-    return INTACT
+class Watcher:
+    """Stamps some open files, and keeps their `stamps` true from a thread of its own.
 
+    `descriptors` are by the number of their ``STAMP``.
+    """
 
-@inline
-def state_of_wants(reader: Any, wants: int, count: int) -> int:
-    """Return the worst `state_at` of some ascending wants."""
-    worst, file = INTACT, -1
-    for index in range(count):
-        place = want_at(wants, index).place
-        if span_of(reader, place).file != file:
-            file, state = span_of(reader, place).file, state_at(reader, place)
-            if state < 0:
-                return state
-            worst = max(worst, state)
-    return worst
+    def __init__(self, descriptors: Mapping[int, int], stamps: NDArray[Any]) -> None:
+        self._descriptors, self._stamps, self._process = descriptors, stamps, os.getpid()
+        libc, mask = ctypes.CDLL(None), _IN_MODIFY | _IN_ATTRIB | _IN_MOVE_SELF
+        # Past the user's limits these fail, and then the harmless changes are refused too.
+        self._events = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._watched = {
+            libc.inotify_add_watch(self._events, b"/proc/self/fd/%d" % descriptor, mask): number
+            for number, descriptor in descriptors.items()
+        }
+        for number, descriptor in descriptors.items():
+            status = os.fstat(descriptor)
+            stamps[number] = status.st_size, status.st_mtime_ns, status.st_ctime_ns, 0
+        if self._events >= 0:
+            self._stop = os.eventfd(0)
+            self._thread = threading.Thread(target=self._run, name="tierstore-watch", daemon=True)
+            self._thread.start()
+
+    def close(self) -> None:
+        """End the thread. A forked child only closes its descriptors."""
+        if self._events >= 0:
+            if os.getpid() == self._process:
+                os.eventfd_write(self._stop, 1)
+                self._thread.join()
+            os.close(self._stop)
+            os.close(self._events)
+
+    def _run(self) -> None:
+        waiting = select.poll()
+        for descriptor in (self._events, self._stop):
+            waiting.register(descriptor, select.POLLIN)
+        while self._stop not in dict(waiting.poll()):
+            touched = self._take_events()
+            while touched:
+                times = {n: os.fstat(self._descriptors[n]).st_ctime_ns for n in touched}
+                touched = self._take_events()  # any write that those times hide is among these
+                for number, changed_ns in times.items():
+                    self._stamps["changed_ns"][number] = changed_ns
+
+    def _take_events(self) -> set[int]:
+        """Mark the files that were written to, and return the others that something happened to."""
+        touched: set[int] = set()
+        while True:
+            try:
+                events = os.read(self._events, 256 * _EVENT.size)
+            except BlockingIOError:
+                return touched
+            for watch, mask, _, _ in _EVENT.iter_unpack(events):
+                if mask & _IN_Q_OVERFLOW:
+                    self._stamps["is_overwritten"] = 1
+                elif mask & _IN_MODIFY:
+                    self._stamps["is_overwritten"][self._watched[watch]] = 1
+                else:
+                    touched.add(self._watched[watch])

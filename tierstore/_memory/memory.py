@@ -167,10 +167,6 @@ class TieredMemory:
         while not self._slots.wait(mark, _STOPPED_SECONDS):
             self._check_open()
 
-    def outlast_readers(self) -> bool:
-        """Wait for the reads that have begun. Returns False if a process seems to be stopped."""
-        return self._slots.wait(self._slots.grace(), _STOPPED_SECONDS / 2)
-
     def sample_addresses(
         self, tier: int, count: int, rng: np.random.Generator
     ) -> NDArray[np.int64]:

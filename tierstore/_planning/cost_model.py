@@ -12,7 +12,7 @@ from tierstore._base.sizes import CACHE_LINE_BYTES
 from tierstore._engine.answers import CheckedMoves
 from tierstore._engine.engine import Traffic
 from tierstore._engine.protocol import Layout
-from tierstore._flash.region import piece_bytes
+from tierstore._flash.layout import piece_bytes
 from tierstore._planning.queueing import Floats, Work
 from tierstore._planning.scenario import Scenario
 from tierstore._planning.steps import Ints, Picks, Step

@@ -13,8 +13,7 @@ from tierstore._base.sizes import MIB, format_size, parse_size, round_up
 from tierstore._engine.layouts import build_layout
 from tierstore._engine.protocol import Layout
 from tierstore._engine.tracking import TRACKED_BYTES, tracked_pages
-from tierstore._flash.ledger import Carver
-from tierstore._flash.region import HomeLayout, HomeRegion
+from tierstore._flash.layout import FileLayout
 from tierstore._planning.queueing import Load
 from tierstore._planning.settings import Settings, Size, as_mapping
 from tierstore._store.tier import Tier
@@ -140,7 +139,7 @@ class Scenario:
         """A flash tier's room for the pages that it read last. A small model has none."""
         if self.total_bytes < _LEAST_BUFFERED_MODEL_BYTES:
             return 0
-        return HomeRegion(self._file_layout(), Carver()).log_bytes
+        return self._file_layout().log_bytes
 
     @property
     def metadata_bytes(self) -> int:
@@ -169,15 +168,8 @@ class Scenario:
         capacities = (None,) * len(profile.tiers)
         return dataclasses.replace(self, profile=profile, capacities_bytes=capacities)
 
-    def _file_layout(self) -> HomeLayout:
-        return HomeLayout(
-            shapes=list(self.shapes.values()),
-            spans=[],
-            file_names=[],
-            direct=True,
-            is_own=True,
-            faster_bytes=int(self.layout().capacity_bytes[:-1].sum()),
-        )
+    def _file_layout(self) -> FileLayout:
+        return FileLayout(shapes=self.shapes, is_own=True)
 
 
 def profile_of(settings: Settings) -> Profile:

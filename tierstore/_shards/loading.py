@@ -52,10 +52,10 @@ class ShardSpec:
     policy: Any
     options: Mapping[str, Any]
 
-    def open_save(self, *, in_place: bool = False) -> SavedStore:
+    def open_save(self) -> SavedStore:
         """Open the save, which must be the one that the other shards have."""
         direct = bool(self.tiers and self.tiers[-1].direct)
-        saved = read_store(self.path, in_place=in_place, direct=direct)
+        saved = read_store(self.path, direct=direct)
         if saved.fingerprint != self.fingerprint:
             saved.close()
             raise FileFormatError(
@@ -164,7 +164,7 @@ class Loader:
 
     def _build(self, earlier: Store | None) -> Store:
         spec, cuts = self._spec, self._spec.partition.tables
-        with spec.open_save(in_place=bool(spec.tiers and spec.tiers[-1].in_place)) as saved:
+        with spec.open_save() as saved:
             named = zip(saved.tables.items(), cuts, strict=True)
             shares = {name: Share(table, cut, spec.part) for (name, table), cut in named}
             tables = {

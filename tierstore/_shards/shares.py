@@ -57,10 +57,9 @@ class Share:
 
     def table(self, read: Callable[[int, int], Packed]) -> Table:
         """Return the shard's table. Padding ids never reach a shard, so it has none."""
-        source = self.saved_table._source
-        if source is not None:  # in place, where a shard has all of a table's rows or none
-            source = source[: self.shape.rows]
-        return Table._from_reader(self.shape, read, source=source, keys=self._keys)
+        # A tier in place is allowed only where a shard has all of a table's rows or none.
+        parts = self.saved_table._source.parts if self.shape == self.saved_table.shape else None
+        return Table._from_reader(self.shape, read, source=parts, keys=self._keys)
 
 
 class Window(NamedTuple):

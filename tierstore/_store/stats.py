@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._flash.homes import Homes
+from tierstore._flash.tier import FileTier
 from tierstore._memory.slots import OWNER_SLOT
 from tierstore._store.segment.sampler import Sampler
 from tierstore._store.segment.segment import Segment
@@ -130,7 +130,7 @@ def collect_stats(segment: Segment, sampler: Sampler) -> Stats:
         int(counters["metadata_bytes"]) + segment.buffers.size_bytes + segment.keys.size_bytes
     )
     metadata_bytes += int(counters["policy_bytes"])
-    metadata_bytes += segment.homes.region.used_bytes() if segment.homes else 0
+    metadata_bytes += segment.file_tier.used_bytes() if segment.file_tier else 0
     tiers, huge_page_shares = segment.manifest.tiers, segment.huge_page_shares()
     return Stats(
         lookups=int(totals.sum()),
@@ -144,7 +144,7 @@ def collect_stats(segment: Segment, sampler: Sampler) -> Stats:
         overhead_bytes=metadata_bytes + int(spare.sum()),
         tiers={
             tier.name: TierStats(
-                emulated=tier.emulated,
+                emulated=segment.manifest.emulated[index],
                 in_place=tier.in_place,
                 capacity_bytes=int(counters["capacity_bytes"][index]),
                 resident_bytes=int(row_bytes[:, index].sum()),
@@ -154,7 +154,7 @@ def collect_stats(segment: Segment, sampler: Sampler) -> Stats:
                 bytes_moved_out=int(counters["bytes_moved_out"][index]),
                 latency_ns=float(counters["latency_ns"][index]) or None,
                 huge_page_share=huge_page_shares[index],
-                **(_disk_stats(segment.homes) if index == len(tiers) - 1 else {}),
+                **(_disk_stats(segment.file_tier) if index == len(tiers) - 1 else {}),
             )
             for index, tier in enumerate(tiers)
         },
@@ -177,13 +177,13 @@ def collect_stats(segment: Segment, sampler: Sampler) -> Stats:
     )
 
 
-def _disk_stats(homes: Homes | None) -> dict[str, Any]:
-    if homes is None or homes.layout.is_mapped:
+def _disk_stats(file_tier: FileTier | None) -> dict[str, Any]:
+    if file_tier is None:
         return {}
-    counters = homes.counters()
+    counters = file_tier.counters()
     return {
-        "direct": homes.layout.direct,
-        "io_engine": homes.reader.engine,
+        "direct": file_tier.layout.is_direct,
+        "io_engine": file_tier.engine,
         "reads": counters["reads"],
         "bytes_read": counters["read_bytes"],
         "bytes_written": counters["written_bytes"],

@@ -130,9 +130,7 @@ class Store:
         resolved = resolve_tiers(tiers)
         Options.checked(0, **options)  # like the policy, before a large file is read
         policy = make_policy(policy)
-        with closing(
-            read_store(path, in_place=resolved[-1].in_place, direct=resolved[-1].direct)
-        ) as saved:
+        with closing(read_store(path, direct=resolved[-1].direct)) as saved:
             store = cls.__new__(cls)
             options |= {"heat": saved.heat, "state": saved.read_state(), "share": share}
             store._build(saved.tables, resolved, policy, **options)
@@ -376,7 +374,8 @@ class Store:
 
     def __repr__(self) -> str:
         reader, count = self._reader, len(self._reader.manifest.tables)
-        tiers = ", ".join(f"{t.name!r}{' (emulated)' * t.emulated}" for t in reader.manifest.tiers)
+        named = zip(reader.manifest.tiers, reader.manifest.emulated, strict=True)
+        tiers = ", ".join(f"{tier.name!r}{' (emulated)' * emulated}" for tier, emulated in named)
         shared = "" if reader.name is None else f", shared as {reader.name.name!r}"
         state = "" if reader.refusal is None else ", closed"
         return f"<Store of {count} table{'s' * (count > 1)} on {tiers}{shared}{state}>"

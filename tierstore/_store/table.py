@@ -1,7 +1,8 @@
 """A table as the user hands it over: rows that a store will copy in, by chunks."""
 
 import numbers
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,12 +14,12 @@ from tierstore._base.errors import InvalidTypeError, InvalidValueError
 from tierstore._base.formats import FORMATS, FP8, FloatFormat, Packed, QuantisedFormat, row_format
 from tierstore._base.shapes import TableShape, table_shape
 from tierstore._base.sizes import round_up
+from tierstore._flash.layout import Extent, HotCopy
 from tierstore._kernels.records import MODES
 from tierstore._store.keyed import Keys, check_keys
-from tierstore._store.mapped import drop_mapped_pages
 from tierstore._store.requests import TableInfo
+from tierstore._store.sources import RowSource, map_npy, unmapped
 
-Reader = Callable[[int, int], Packed]
 _FLOAT_NAMES = {f.element_name: name for name, f in FORMATS.items() if isinstance(f, FloatFormat)}
 _FBGEMM_ALIGNMENT_BYTES = 16
 _LARGEST_FP8_SCALE = np.finfo(np.float32).max / 256  # the kernel multiplies it by so much
@@ -26,6 +27,10 @@ _LARGEST_FP8_SCALE = np.finfo(np.float32).max / 256  # the kernel multiplies it 
 
 class RefusedRowError(InvalidValueError):
     """A row cannot be stored. The store adds the table's name."""
+
+
+class _Parts(list[NDArray[Any]]):
+    """Checked arrays that stand for one table's weights."""
 
 
 class Table:
@@ -36,7 +41,8 @@ class Table:
     Parameters
     ----------
     weights
-        ``[rows, dim]``: any array, memory-mapped or strided too, or a CPU tensor.
+        ``[rows, dim]``: any array, memory-mapped or strided too, a CPU tensor, or the path of a
+        .npy file.
     dtype
         ``"fp32"``, ``"fp16"``, ``"bf16"``, or, with a scale for each row, ``"fp8"``, ``"int8"``
         and ``"int4"``.
@@ -71,24 +77,55 @@ class Table:
         missing: Any = "skip",
         max_rows: int | None = None,
     ) -> None:
-        values = _matrix("weights", as_real_array("weights", weights))
-        if values.dtype == np.uint8:
-            raise InvalidTypeError(
-                "weights of uint8 look like packed rows: pass them to Table.from_packed, "
-                "or convert them to floats if they are plain values"
-            )
+        parts = weights if isinstance(weights, _Parts) else [_values("weights", weights)]
+        given, ends = parts[0].dtype, np.cumsum([len(part) for part in parts])
         if dtype is None:
-            dtype = (_FLOAT_NAMES | {FP8.element_name: FP8.name}).get(values.dtype.name, "fp32")
-        shape = table_shape(len(values), values.shape[1], dtype, page_rows)
-        is_stored = _FLOAT_NAMES.get(values.dtype.name) == dtype and values.dtype.isnative
-        is_stored &= values.flags.c_contiguous
+            dtype = (_FLOAT_NAMES | {FP8.element_name: FP8.name}).get(given.name, "fp32")
+        shape = table_shape(int(ends[-1]), parts[0].shape[1], dtype, page_rows)
+
+        def encode(number: int, start: int, stop: int) -> Packed:
+            start = max(start, first := int(ends[number]) - len(parts[number]))
+            values = parts[number][start - first : stop - first]
+            return unmapped(encode_rows(shape, values, lambda index: start + index), values)
 
         def read(start: int, stop: int) -> Packed:
-            return encode_rows(shape, values[start:stop], lambda index: start + index)
+            last = int(ends.searchsorted(stop))
+            first = min(int(ends.searchsorted(start, "right")), last)
+            chunks = [encode(number, start, stop) for number in range(first, last + 1)]
+            return chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
 
-        self._describe(shape, read, mode, padding_idx, values.view(np.uint8) if is_stored else None)
-        self._given: NDArray[Any] | None = values
+        stored, source = row_format(dtype), RowSource(read)
+        is_stored = not isinstance(stored, QuantisedFormat) and given == stored.element
+        if is_stored and all(part.flags.c_contiguous for part in parts):
+            scales = np.ones(1) if stored is FP8 else None
+            source = RowSource(read, [part.view(np.uint8) for part in parts], scales)
+        self._describe(shape, source, mode, padding_idx)
         self._add_keys(keys, missing, max_rows, page_rows)
+
+    @classmethod
+    def from_parts(cls, parts: Iterable[Any], **table_options: Any) -> Self:
+        """Take one table's rows from several arrays or files, without joining them in memory.
+
+        Parameters
+        ----------
+        parts
+            Arrays, mapped arrays, CPU tensors or paths of .npy files, in the order of their rows.
+            All have the same type and number of columns. A tier in place reads each where it lies.
+        table_options
+            As for `Table`.
+        """
+        is_one = isinstance(parts, str | bytes | os.PathLike) or getattr(parts, "ndim", 3) != 3
+        if is_one or isinstance(parts, set | frozenset | dict) or not isinstance(parts, Iterable):
+            raise InvalidTypeError(
+                f"parts must be a list of arrays or paths, not a {type(parts).__name__}"
+            )
+        arrays = _Parts(_values(f"parts[{number}]", part) for number, part in enumerate(parts))
+        if not arrays:
+            raise InvalidValueError("parts is empty: a table needs at least one")
+        kinds = [f"{array.shape[1]} columns of {array.dtype}" for array in arrays]
+        if odd := next((number for number, kind in enumerate(kinds) if kind != kinds[0]), 0):
+            raise InvalidValueError(f"parts[{odd}] has {kinds[odd]}, and parts[0] has {kinds[0]}")
+        return cls(arrays, **table_options)
 
     @classmethod
     def from_packed(
@@ -157,13 +194,12 @@ class Table:
                         f"row {start + wrong[0]} has the scale {scales[wrong[0]]:g}, which fp8 "
                         "cannot hold; is it a float32, after the row's values?"
                     )
-            return chunk
+            return unmapped(chunk, packed[start:stop])
 
         is_stored = packed.flags.c_contiguous and packed.shape[1] == shape.row_bytes
         is_stored &= not (is_fbgemm and isinstance(stored, QuantisedFormat))
-        source = packed if is_stored else None
+        source = [packed] if is_stored else None
         table = cls._from_reader(shape, read, mode=mode, padding_idx=padding_idx, source=source)
-        table._given = packed
         table._add_keys(keys, missing, max_rows, page_rows)
         return table
 
@@ -171,31 +207,28 @@ class Table:
     def _from_reader(
         cls,
         shape: TableShape,
-        read: Reader,
+        read: Callable[[int, int], Packed],
         *,
         mode: str = "sum",
         padding_idx: int | None = None,
-        source: Packed | None = None,
         keys: Keys | None = None,
+        source: Sequence[Packed | Extent] | None = None,
+        scales: NDArray[Any] | None = None,
+        hot_copy: HotCopy | None = None,
     ) -> Self:
-        """Take stored rows from ``read(start, stop)``; `source` is all of them, to use in place.
+        """Take the rows of a `RowSource`, whose parts are `source`.
 
         With `keys`, `shape` has all the rows that they need, whether or not those have a key.
         """
         table = cls.__new__(cls)
-        table._describe(shape, read, mode, padding_idx, source)
-        table._given, table._keys = None, keys
+        table._describe(shape, RowSource(read, source, scales, hot_copy), mode, padding_idx)
+        table._keys = keys
         return table
 
     def _describe(
-        self,
-        shape: TableShape,
-        read: Reader,
-        mode: str,
-        padding_idx: int | None,
-        source: Packed | None,
+        self, shape: TableShape, source: RowSource, mode: str, padding_idx: int | None
     ) -> None:
-        self.shape, self._read, self._source = shape, read, source
+        self.shape, self._source = shape, source
         self.mode = check_choice("mode", mode, MODES)
         self.padding_idx = check_padding(padding_idx, shape.rows)
         self._keys: Keys | None = None
@@ -208,7 +241,7 @@ class Table:
             if max_rows is not None or not (isinstance(missing, str) and missing == "skip"):
                 raise InvalidValueError("missing and max_rows are for a table that has keys")
             return
-        given, read_given, stand_in = self.shape, self._read, self._stand_in(missing)
+        given, read_given, stand_in = self.shape, self._source.read, self._stand_in(missing)
         self._keys = own = check_keys(
             keys, given.rows, max_rows, "row" if stand_in is not None else str(missing)
         )
@@ -227,7 +260,7 @@ class Table:
             return packed
 
         if own.table_rows > given.rows:
-            self._read, self._source = read, None
+            self._source = RowSource(read)
 
     def _stand_in(self, missing: object) -> Packed | None:
         if isinstance(missing, str):
@@ -254,12 +287,7 @@ class Table:
 
     def packed_rows(self, start: int, stop: int) -> Packed:
         """Return rows ``start:stop`` in the stored format, as contiguous bytes."""
-        return np.ascontiguousarray(self._read(start, stop))
-
-    def _forget_rows(self, start: int, stop: int) -> None:
-        """Keep rows that were copied from a mapped file out of the process's resident memory."""
-        if self._given is not None:
-            drop_mapped_pages(self._given, start, min(stop, len(self._given)))
+        return np.ascontiguousarray(self._source.read(start, stop))
 
     def __repr__(self) -> str:
         shape = self.shape
@@ -292,6 +320,18 @@ def encode_rows(shape: TableShape, values: NDArray[Any], id_at: Callable[[int], 
             f"row {id_at(index)} has the value {worst:g}, which {shape.dtype} cannot hold"
         )
     return packed
+
+
+def _values(name: str, given: object) -> NDArray[Any]:
+    if isinstance(given, str | os.PathLike):
+        name, given = os.fsdecode(given), map_npy(given)
+    values = _matrix(name, as_real_array(name, given))
+    if values.dtype == np.uint8:
+        raise InvalidTypeError(
+            f"{name} of uint8 look like packed rows: pass them to Table.from_packed, "
+            "or convert them to floats if they are plain values"
+        )
+    return values
 
 
 def _matrix(name: str, array: NDArray[Any]) -> NDArray[Any]:

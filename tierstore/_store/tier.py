@@ -35,13 +35,14 @@ class Tier:
     device
         A devdax device, such as ``"/dev/dax0.0"``. What it holds is overwritten.
     in_place
-        Rows stay in the tables' own arrays, such as memory-mapped files. Last tier only.
+        Rows are read from the files that they lie in: a save, .npy files or a checkpoint. Arrays
+        that lie in no file are held in memory, and reported as emulated. Last tier only.
     path
         A folder for a file of the tier's own, which holds every row and goes with the store.
         Last tier only.
     direct
         Read the file past the page cache, so that it takes no DRAM. Only with `in_place` or
-        `path`. Default: True with `path`.
+        `path`, and then the default. In place, a file that has no direct I/O is read buffered.
     emulated
         Ordinary memory stands in for a slower kind, and is labelled so wherever it is shown.
 
@@ -91,8 +92,9 @@ class Tier:
             raise InvalidValueError(
                 f"tier {name!r} can be in one place only, and has {' and '.join(given)}"
             )
-        direct = path is not None if direct is None else check_bool(f"direct {of_tier}", direct)
-        if direct and not in_place and path is None:
+        in_files = bool(in_place) or path is not None
+        direct = in_files if direct is None else check_bool(f"direct {of_tier}", direct)
+        if direct and not in_files:
             raise InvalidValueError(f"tier {name!r} is direct, so it needs in_place=True or a path")
         for key, value in {"name": name, "capacity": capacity, **place, "direct": direct}.items():
             object.__setattr__(self, key, value)
@@ -101,7 +103,7 @@ class Tier:
         positional = [repr(value) for value in (self.name, self.capacity) if value is not None]
         place = {field.name: getattr(self, field.name) for field in fields(self)[2:-1]}
         keywords = [f"{key}={value!r}" for key, value in place.items() if _is_set(value)]
-        if self.direct != (self.path is not None):
+        if self.direct != is_file_tier(self):
             keywords.append(f"direct={self.direct}")
         return f"Tier({', '.join(positional + keywords)})"
 
@@ -122,12 +124,12 @@ def resolve_tiers(tiers: object) -> tuple[Tier, ...]:
             raise InvalidValueError(f"two tiers are named {tier.name!r}")
         if tier.device is not None and tier.device in devices:
             raise InvalidValueError(f"two tiers are on the device {tier.device}")
-        if index and not (tier_nodes(tier) or tier.device or has_homes(tier) or tier.emulated):
+        if index and not (tier_nodes(tier) or tier.device or is_file_tier(tier) or tier.emulated):
             raise InvalidValueError(
                 f"tier {tier.name!r} does not say where it is: give it node=, device=, path= or "
                 "in_place=True, or emulated=True to let ordinary memory stand in"
             )
-        if has_homes(tier) and index < len(tiers) - 1:
+        if is_file_tier(tier) and index < len(tiers) - 1:
             where = "in place" if tier.in_place else "in a file"
             raise InvalidValueError(f"tier {tier.name!r} is {where}, so it must be the last")
         names.add(tier.name)
@@ -154,7 +156,7 @@ def discover_tiers() -> tuple[Tier, ...]:
 
 
 def open_backing(tier: Tier) -> Backing:
-    """Take the memory of a tier that has no homes, or raise ``TierUnavailableError``."""
+    """Take the memory of a tier that is not in files, or raise ``TierUnavailableError``."""
     if tier.device is not None:
         return backings.DeviceBacking(tier.name, tier.device)
     if nodes := tier_nodes(tier):
@@ -162,8 +164,8 @@ def open_backing(tier: Tier) -> Backing:
     return backings.OrdinaryBacking(tier.name)
 
 
-def has_homes(tier: Tier) -> bool:
-    """Return whether a tier has no arena, and a fixed place for each row in a file or array."""
+def is_file_tier(tier: Tier) -> bool:
+    """Return whether a tier has no arena, and a fixed place for each row in a file."""
     return tier.in_place or tier.path is not None
 
 

@@ -74,7 +74,7 @@ class Sources:
             mode=first.mode,
             # For calls on the store itself: each module passes its own.
             padding_idx=first.padding_idx if len(paddings) == 1 else None,
-            source=reader.in_place(),
+            source=None if (rows := reader.in_place()) is None else [rows],
         )
 
     def assignments(self, *, required: bool) -> list[Assignment]:

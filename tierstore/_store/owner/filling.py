@@ -4,22 +4,18 @@ import contextlib
 import functools
 import queue
 from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.sizes import MIB
-from tierstore._flash.homes import Homes, Ints
-from tierstore._flash.records import BULK
+from tierstore._flash.tier import FileTier, Ints
 from tierstore._memory.memory import TieredMemory
 from tierstore._store.commands import CommandThread
-from tierstore._store.segment.homing import HomeFiles
 
 # Of a file. Enough that the few hot pages in it fill the disk's queue many times over.
 _SEARCHED_BYTES = 256 * MIB
-# Of a mapped array, which is resident while it is copied.
-_MAPPED_BYTES = 2 * MIB
 _BATCH_BYTES, _BATCHES_AHEAD = 8 * MIB, 2
 
 
@@ -29,21 +25,20 @@ class Batch(NamedTuple):
     table: int
     pages: Ints
     """Numbered within the table."""
-    wants: list[NDArray[Any]]
     addresses: Ints
-    """Where each page is, once `wants` are carried out."""
+    """Where each page has been read to."""
     buffer: object
 
 
 def fill(
-    memory: TieredMemory, placement: NDArray[np.uint8], files: HomeFiles, homes: Homes
+    memory: TieredMemory, placement: NDArray[np.uint8], file_tier: FileTier
 ) -> Generator[Batch, None, None]:
     """Bring in the pages that are not in the last tier, and yield each batch when it is done."""
     offsets = memory.page_tables.page_offsets
     tiers = np.split(placement, offsets[1:-1])
-    batches = _batches(tiers, len(memory.arenas), files, homes)
+    batches = _batches(tiers, len(memory.arenas), file_tier)
     resident_pages = np.zeros((len(tiers), len(memory.arenas) + 1), np.int64)
-    with contextlib.closing(_read_ahead(batches, homes)) as read:
+    with contextlib.closing(_read_ahead(batches, file_tier)) as read:
         for batch in read:
             pages = batch.pages + offsets[batch.table]
             targets = placement[pages]
@@ -54,32 +49,26 @@ def fill(
 
 
 def _batches(
-    tiers: list[NDArray[np.uint8]], last: int, files: HomeFiles, homes: Homes
-) -> Iterator[Batch]:
-    for table, shape in enumerate(homes.layout.shapes):
-        is_read = homes.layout.direct or homes.layout.spans[table].blocks
-        step = max((_SEARCHED_BYTES if is_read else _MAPPED_BYTES) // shape.page_bytes, 1)
+    tiers: list[NDArray[np.uint8]], last: int, file_tier: FileTier
+) -> Iterator[tuple[int, Ints]]:
+    for table, shape in enumerate(file_tier.layout.shapes.values()):
+        step = max(_SEARCHED_BYTES // shape.page_bytes, 1)
         most = max(_BATCH_BYTES // shape.page_bytes, 1)
         for first in range(0, shape.pages, step):
             found = first + np.flatnonzero(tiers[table][first : first + step] != last)
-            for pages in (found[start : start + most] for start in range(0, len(found), most)):
-                if is_read:
-                    yield Batch(table, pages, *files.first_wants(homes, table, pages))
-                else:
-                    tables = np.full(len(pages), table)
-                    yield Batch(table, pages, [], *homes.read_pages(tables, pages))
+            yield from ((table, found[start:][:most]) for start in range(0, len(found), most))
 
 
-def _read_ahead(batches: Iterator[Batch], homes: Homes) -> Generator[Batch, None, None]:
-    """Yield the batches with their wants carried out, on a thread that is a few ahead."""
+def _read_ahead(
+    batches: Iterator[tuple[int, Ints]], file_tier: FileTier
+) -> Generator[Batch, None, None]:
+    """Read some pages of one table after another, on a thread that is a few batches ahead."""
     thread, waiting = CommandThread("load"), 0
     done: queue.SimpleQueue[Batch | BaseException] = queue.SimpleQueue()
 
-    def read(batch: Batch) -> None:
+    def read(table: int, pages: Ints) -> None:
         try:
-            for wants in batch.wants:
-                homes.reader.fetch(wants, BULK)
-            done.put(batch)
+            done.put(Batch(table, pages, *file_tier.read_first_pages(table, pages)))
         except BaseException as error:
             done.put(error)
 
@@ -93,7 +82,7 @@ def _read_ahead(batches: Iterator[Batch], homes: Homes) -> Generator[Batch, None
 
     try:
         for batch in batches:
-            thread.post(functools.partial(read, batch))
+            thread.post(functools.partial(read, *batch))
             if waiting == _BATCHES_AHEAD:
                 yield take()
             else:

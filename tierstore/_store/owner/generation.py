@@ -29,16 +29,15 @@ from tierstore._store.commands import CommandThread
 from tierstore._store.owner import provisioning
 from tierstore._store.owner.compiling import compile_changes
 from tierstore._store.owner.latencies import LiveLatencies
-from tierstore._store.owner.loading import load_over_homes, load_tables
+from tierstore._store.owner.loading import load_in_place, load_tables, open_file_tier
 from tierstore._store.reader.reader import Reader
 from tierstore._store.saving import ModelState
-from tierstore._store.segment.homing import HomeFiles
 from tierstore._store.segment.manifest import Manifest
 from tierstore._store.segment.names import SharedName
 from tierstore._store.segment.sampler import with_exact_counts
 from tierstore._store.segment.segment import Segment
 from tierstore._store.table import Table
-from tierstore._store.tier import Tier, has_homes, open_backing
+from tierstore._store.tier import Tier, is_file_tier, open_backing
 
 # One for each CPU, and at least the two that a thread may fill. Many processes need fewer each.
 _MOST_BUFFERS, _MOST_SHARED_BUFFERS = 32, 4
@@ -90,11 +89,8 @@ class Generation:
             layout = build_layout(shapes, capacities, seed=options.seed)
             capacity_bytes = layout.capacity_bytes.tolist()
             arenas = provisioning.plan_arenas(tiers, self._backings, geometry, capacity_bytes)
-            self._files = files = (
-                HomeFiles(tables, tiers[-1], sum(capacity_bytes[:-1]), is_shared, stack)
-                if has_homes(tiers[-1])
-                else None
-            )
+            if (file_tier := open_file_tier(tables, tiers[-1], is_shared)) is not None:
+                stack.callback(file_tier.close)
             most_buffers = _MOST_SHARED_BUFFERS if is_shared else _MOST_BUFFERS
             manifest = Manifest(
                 generation=earlier.segment.manifest.generation + 1 if earlier else 0,
@@ -107,12 +103,11 @@ class Generation:
                 arena_offsets=tuple(arena.start for arena in arenas),
                 arena_bytes=tuple(map(len, arenas[:-1])),
                 device_offsets=tuple(getattr(backing, "offset", 0) for backing in self._backings),
-                homes=files.layout if files else None,
-                files=files.whereabouts() if files else (),
+                file_layout=file_tier.layout if file_tier else None,
                 sample_rate=options.sample_rate,
                 buffer_count=min(max(len(linux.allowed_cpus()), 2), most_buffers),
             )
-            self.segment: Segment = Segment(manifest, self._new_regions(manifest), files)
+            self.segment: Segment = Segment(manifest, self._new_regions(manifest), file_tier)
             self.lookups = setting.reader.prepare(self.segment)
             stack.callback(self.lookups.close)
             if state is not None:
@@ -130,7 +125,7 @@ class Generation:
                 manifest.arena_spans,
                 self.segment.page_tables,
                 self.segment.readers,
-                self.segment.homes.read_pages if self.segment.homes else None,
+                file_tier.read_pages if file_tier else None,
             )
             stack.callback(self.memory.close)
             self.indexes = {
@@ -158,13 +153,12 @@ class Generation:
         placement, resident_pages = self.engine.placement, self.engine.resident_pages
         needed_bytes = self.memory.needed_bytes(resident_pages)
         provisioning.check_total(self.tiers, needed_bytes, self.segment.regions)
-        files, homes = self._files, self.segment.homes
-        if files is None or files.own is not None:  # in place, room is made while the disk reads
-            self.memory.make_room(resident_pages)
-        if files is None or homes is None:
-            load_tables(self.memory, tables, placement, self._setting.check_open)
+        file_tier, check_open = self.segment.file_tier, self._setting.check_open
+        if file_tier is not None and self.tiers[-1].in_place:  # room is made while the disk reads
+            load_in_place(self.memory, placement, file_tier, check_open)
         else:
-            load_over_homes(self.memory, tables, placement, files, homes, self._setting.check_open)
+            self.memory.make_room(resident_pages)
+            load_tables(self.memory, tables, placement, file_tier, check_open)
         self.note_memory()
 
     def move(self, moves: CheckedMoves) -> bool:
@@ -184,19 +178,19 @@ class Generation:
 
     def latency_ns(self, traffic: Traffic) -> NDArray[np.float64]:
         """Probe the tiers of memory, while no slab can be given back. A disk's reads are timed."""
-        latencies, homes = np.zeros(len(self.tiers)), self.segment.homes
+        latencies, file_tier = np.zeros(len(self.tiers)), self.segment.file_tier
         if self._probes.has_probes:
             latencies = self.change(lambda _: self._probes.latency_ns(traffic))
-        if homes is not None and homes.layout.direct:
-            latencies[-1] = homes.latency_ns()
+        if file_tier is not None:
+            latencies[-1] = file_tier.latency_ns()
         return latencies
 
     def drain_counts(self) -> PageCounts:
         """Return what was read since the last epoch: a sample, but with every miss on flash."""
-        counts, homes = self.lookups.sampler.drain(), self.segment.homes
-        if homes is None or self.segment.manifest.sample_rate is not None:
+        counts, file_tier = self.lookups.sampler.drain(), self.segment.file_tier
+        if file_tier is None or self.segment.manifest.sample_rate is not None:
             return counts
-        if (misses := homes.take_misses()) is None or counts.sample_rate == 1:
+        if (misses := file_tier.take_misses()) is None or counts.sample_rate == 1:
             return counts
         last = len(self.tiers) - 1
         return with_exact_counts(counts, misses, lambda pages: self.engine.tiers_of(pages) == last)
@@ -243,7 +237,7 @@ class Generation:
         self, stack: contextlib.ExitStack, earlier: "Generation | None"
     ) -> list[Backing]:
         backings = []
-        for index, tier in enumerate(tier for tier in self.tiers if not has_homes(tier)):
+        for index, tier in enumerate(tier for tier in self.tiers if not is_file_tier(tier)):
             beside = earlier and earlier._backings[index]
             backings.append(
                 DeviceBacking(tier.name, tier.device, beside)

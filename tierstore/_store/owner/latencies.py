@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tierstore._engine.engine import Traffic
 from tierstore._memory import linux, topology
 from tierstore._memory.probes import CHAIN_LOADS, compile_probes, probe_latency_ns
-from tierstore._store.tier import Tier, has_homes, tier_nodes
+from tierstore._store.tier import Tier, is_file_tier, tier_nodes
 
 # 32 chains: a steady median, for less than a millisecond in each tier.
 _PROBE_LINES = 32 * CHAIN_LOADS
@@ -63,7 +63,7 @@ class LiveLatencies:
 
 def _distinct_tiers(tiers: Sequence[Tier]) -> list[int]:
     real = {
-        index: tier for index, tier in enumerate(tiers) if not (tier.emulated or has_homes(tier))
+        index: tier for index, tier in enumerate(tiers) if not (tier.emulated or is_file_tier(tier))
     }
     if len(real) < 2:
         return []

@@ -11,24 +11,44 @@ from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidValueError
 from tierstore._base.sizes import MIB, format_size
-from tierstore._flash.homes import Homes
-from tierstore._flash.own_file import OwnFile
+from tierstore._flash.tier import FileTier
 from tierstore._memory.memory import TieredMemory
 from tierstore._store.owner.filling import fill
-from tierstore._store.segment.homing import HomeFiles
+from tierstore._store.sources import find_homes
 from tierstore._store.table import RefusedRowError, Table
+from tierstore._store.tier import Tier, is_file_tier
 
 # Of float32 values: small enough for the steps of quantising to stay in the CPU's cache.
 _CHUNK_BYTES = 2 * MIB
 _FIRST_SHOWN_SECONDS, _SHOWN_SECONDS = 1.0, 0.2
 
 
+def open_file_tier(tables: Mapping[str, Table], tier: Tier, is_shared: bool) -> FileTier | None:
+    """Find or make the files of a store's last tier, if it lies in any."""
+    if not is_file_tier(tier):
+        return None
+    shapes = {name: table.shape for name, table in tables.items()}
+    if tier.path is not None:
+        return FileTier.in_folder(shapes, tier.path, direct=tier.direct, shared=is_shared)
+    sources = {name: table._source if table.shape.rows else None for name, table in tables.items()}
+    for name, source in sources.items():
+        if source is not None and source.parts is None:
+            raise InvalidValueError(
+                f"tier {tier.name!r} is in place, so the rows of table {name!r} must be "
+                f"contiguous and already stored as {shapes[name].dtype}; give the tier a path "
+                "instead, or save the store and open that in place"
+            )
+    with contextlib.ExitStack() as files:
+        homes = find_homes(sources, files)
+        return FileTier.in_place(shapes, homes, direct=tier.direct, shared=is_shared)
+
+
 def load_tables(
     memory: TieredMemory,
     tables: Mapping[str, Table],
     placement: NDArray[np.uint8],
+    file_tier: FileTier | None,
     check_open: Callable[[], None],
-    own_file: OwnFile | None = None,
 ) -> None:
     """Copy every page into its first tier, and into the store's own file if it has one."""
 
@@ -39,53 +59,35 @@ def load_tables(
         memory.load(
             index, page, placement[memory.page_tables.page_offsets[index] :][page:end], rows
         )
-        if own_file is not None:
-            own_file.append(index, rows)
+        if file_tier is not None:
+            file_tier.load(index, start, rows)
 
     for_each_chunk("loading", tables, load)
-
-
-def load_over_homes(
-    memory: TieredMemory,
-    tables: Mapping[str, Table],
-    placement: NDArray[np.uint8],
-    files: HomeFiles,
-    homes: Homes,
-    check_open: Callable[[], None],
-) -> None:
-    """Fill the tiers above one that has homes. In place, only their own pages are read."""
-    if files.own is not None:
-        load_tables(memory, tables, placement, check_open, files.own)
-    files.vouch(homes)
-    if files.own is None:
-        _load_in_place(memory, list(tables.values()), placement, files, homes, check_open)
-    files.let_go()
-    homes.begin_serving()
     _trim_heap()
 
 
-def _load_in_place(
+def load_in_place(
     memory: TieredMemory,
-    tables: list[Table],
     placement: NDArray[np.uint8],
-    files: HomeFiles,
-    homes: Homes,
+    file_tier: FileTier,
     check_open: Callable[[], None],
 ) -> None:
-    starts, passed_bytes = np.cumsum([0, *(table.shape.total_bytes for table in tables)]), 0
+    """Fill the tiers above one that is in place. Only their own pages are read."""
+    shapes = list(file_tier.layout.shapes.values())
+    starts, passed_bytes = np.cumsum([0, *(shape.total_bytes for shape in shapes)]), 0
     with (
         _progress("loading", int(starts[-1])) as advance,
-        contextlib.closing(fill(memory, placement, files, homes)) as batches,
+        contextlib.closing(fill(memory, placement, file_tier)) as batches,
     ):
         for batch in batches:
             check_open()
-            table = tables[batch.table]
-            start = int(batch.pages[0]) << table.shape.page_shift
-            stop = int(batch.pages[-1] + 1) << table.shape.page_shift
-            table._forget_rows(start, stop)
-            reached_bytes = int(starts[batch.table]) + start * table.shape.row_bytes
+            reached_bytes = int(
+                starts[batch.table] + batch.pages[0] * shapes[batch.table].page_bytes
+            )
             advance(reached_bytes - passed_bytes)
             passed_bytes = reached_bytes
+    file_tier.finish_loading()
+    _trim_heap()
 
 
 def _trim_heap() -> None:
@@ -108,7 +110,6 @@ def for_each_chunk(
                     work(index, table, start, stop)
                 except RefusedRowError as error:
                     raise InvalidValueError(f"table {name!r}: {error}") from None
-                table._forget_rows(start, stop)
                 advance((stop - start) * shape.row_bytes)
 
 

@@ -27,7 +27,7 @@ def opened(
 ) -> Iterator[tuple[Mapping[str, Table], Heat | None, ModelState | None]]:
     """Yield the tables of a save or of a mapping, and any heat and state saved with them."""
     if isinstance(source, str | bytes | os.PathLike):
-        with read_store(source, in_place=tiers[-1].in_place, direct=tiers[-1].direct) as saved:
+        with read_store(source, direct=tiers[-1].direct) as saved:
             yield saved.tables, saved.heat, saved.read_state()
     elif isinstance(source, Mapping):
         yield check_tables(source), None, None
@@ -69,8 +69,8 @@ def carry_counts(earlier: Segment, later: Segment) -> None:
     later.counters["policy_hangs"] = earlier.counters["policy_hangs"]
     for name in ("rows_updated", "reported_lookups"):
         later.counters[name][ours] = earlier.counters[name][theirs]
-    if later.homes is not None and earlier.homes is not None:
-        later.homes.inherit(earlier.homes)
+    if later.file_tier is not None and earlier.file_tier is not None:
+        later.file_tier.inherit(earlier.file_tier)
     later.counters["earlier_updated"] = later.counters["rows_updated"]
     for name in ("earlier_lookups", "earlier_skipped"):
         later.counters[name][ours] = earlier.counters[name][theirs]

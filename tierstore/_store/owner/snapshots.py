@@ -18,6 +18,7 @@ from tierstore._store.keyed import Keys
 from tierstore._store.saving import write_store
 from tierstore._store.segment.segment import Segment
 from tierstore._store.table import Table
+from tierstore._store.tier import is_file_tier
 
 # Below this size, or past this share, reading the hot pages where they lie is about as fast.
 _LEAST_COPIED_MODEL_BYTES, _MOST_COPIED_SHARE = 32 * MIB, 1 / 4
@@ -101,11 +102,10 @@ def save_segment(
         )
         for name, info in segment.tables.items()
     }
-    homes, hot_pages = segment.homes, np.zeros(0, np.int64)
-    if homes is not None and heat is not None:
+    last, hot_pages = segment.manifest.tiers[-1], np.zeros(0, np.int64)
+    if is_file_tier(last) and heat is not None:
         hot_pages = _hot_pages(segment, heat)
-    direct = bool(homes and homes.layout.direct)
-    return write_store(path, tables, heat, hot_pages=hot_pages, direct=direct, state=state)
+    return write_store(path, tables, heat, hot_pages=hot_pages, direct=last.direct, state=state)
 
 
 def _hot_pages(segment: Segment, heat: Heat) -> NDArray[np.int64]:

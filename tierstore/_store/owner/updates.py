@@ -139,8 +139,8 @@ class Updates:
         table = generation.segment.index_of(name)
         if self._snapshot is not None:
             self._snapshot.keep(name, rows)
-        if (homes := generation.segment.homes) is not None:  # first, since this is what may fail
-            homes.write_rows(table, rows, packed, generation.memory.outlast_readers)
+        if file_tier := generation.segment.file_tier:  # first, since this is what may fail
+            file_tier.write_rows(table, rows, packed)
         generation.memory.update(table, rows, packed)
         generation.segment.counters["rows_updated"][table] += len(rows)
 
@@ -150,7 +150,7 @@ class Updates:
         index = generation.indexes[name]
         reservation = index.reserve(keys)
         segment, rows, is_new = generation.segment, reservation.rows, reservation.is_new
-        if segment.homes is None and len(places := np.flatnonzero(is_new)):
+        if segment.file_tier is None and len(places := np.flatnonzero(is_new)):
             table = generation.segment.index_of(name)
             if self._snapshot is not None:  # the save may still have these under deleted keys
                 self._snapshot.keep(name, reservation.new_rows)
@@ -192,11 +192,11 @@ def _check_keyed(generation: Generation, name: str, action: str) -> None:
 
 
 def check_writable(generation: Generation, verb: str) -> None:
-    """Refuse to change rows that lie in the user's own file or array."""
+    """Refuse to change rows that lie in the user's own files."""
     if generation.tiers[-1].in_place:
         raise UnsupportedError(
             f"a store with an in-place tier cannot be {verb}, since it never writes to the "
-            "tables' own arrays: give the tier a path instead, or reload a new save"
+            "tables' own files: give the tier a path instead, or reload a new save"
         )
 
 

@@ -53,7 +53,7 @@ class Lookups:
         self.hints: Lookups | None = None
         """Stages the rows of a prefetch, if any can be on flash."""
         # Over a direct tier, three large results could take more memory than the rows do.
-        is_frugal = segment.homes is not None and segment.homes.layout.direct
+        is_frugal = segment.manifest.tiers[-1].direct
         model_bytes = sum(shape.total_bytes for shape in segment.shapes.values())
         self.thread_pool, self.results = thread_pool, Results(model_bytes if is_frugal else None)
         self.before: Sequence[Hook] = ()

@@ -60,10 +60,10 @@ class Reader:
             seed = [options.seed, slot] if slot else options.seed
             sampler = Sampler(segment.buffers, segment.manifest, seed)
             lookups = Lookups(segment, sampler, self.thread_pool, options)
-            if (homes := segment.homes) is not None:
+            if (file_tier := segment.file_tier) is not None:
                 lookups.hints = Lookups(segment, sampler, self.thread_pool, options)
-                lookups.hints.use_stager(*homes.hint_stager, homes.reader.error)
-                lookups.use_stager(*homes.stager, homes.reader.error)
+                lookups.hints.use_stager(*file_tier.hint_stager, file_tier.error)
+                lookups.use_stager(*file_tier.stager, file_tier.error)
             return lookups
         except BaseException:
             segment.close()
@@ -175,6 +175,6 @@ class Reader:
         self.inherited = lookups = self.inherited or self.lookups
         lookups.segment.readers.forget_readers()
         lookups.sampler.stop()
-        if lookups.segment.homes is not None:
-            lookups.segment.homes.after_fork()
+        if lookups.segment.file_tier is not None:
+            lookups.segment.file_tier.after_fork()
         lookups.segment.counters.lock = threading.RLock()

@@ -4,7 +4,7 @@ import functools
 import mmap
 import os
 import stat
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,21 +12,21 @@ from numpy.typing import NDArray
 from tierstore._base.errors import FileFormatError, InvalidValueError, StoreClosedError
 from tierstore._base.files import PathLike, check_path, explained, open_without_waiting
 from tierstore._base.formats import Packed
-from tierstore._base.sizes import MIB, ceil_div, round_up
+from tierstore._base.sizes import ceil_div, round_up
 from tierstore._engine.heat import Heat, TableHeat
 from tierstore._flash.checksums import block_checksums
 from tierstore._flash.files import advise
+from tierstore._flash.layout import Extent, HotCopy, SourceFile
 from tierstore._store.keyed import Keys, KeysAndRows
 from tierstore._store.saving.header import (
     CHECKSUM,
     HEAT,
     HEAT_LIST,
+    HOT_COPY,
     HOT_LIST,
     KEY,
     LISTED_PAGE,
     STATE,
-    FileMap,
-    Header,
     ModelState,
     Section,
     TableEntry,
@@ -35,29 +35,6 @@ from tierstore._store.saving.header import (
 )
 from tierstore._store.table import Table
 
-# A save this small is checked whole as it is mapped, which takes no time to speak of.
-_CHECKED_AT_ONCE_BYTES = 16 * MIB
-
-
-class Origin(NamedTuple):
-    """The save behind a mapping, as it was when it was opened."""
-
-    path: str
-    file: BinaryIO
-    """Open until the `SavedStore` is closed."""
-    status: os.stat_result
-    header: Header
-    file_map: FileMap
-    checksums: NDArray[np.uint32]
-    hot_pages: NDArray[np.uint32]
-    """Ascending, and numbered across tables."""
-
-
-class SaveMapping(mmap.mmap):
-    """A mapped save. Whoever serves a view of it must check its blocks, by its `origin`."""
-
-    origin: Origin
-
 
 class SavedStore:
     """An open save, whose `tables` read their rows from the file until `close`.
@@ -65,7 +42,7 @@ class SavedStore:
     It keeps reading the file that it opened, even if a newer save takes over the path.
     """
 
-    def __init__(self, path: str, file: BinaryIO, in_place: bool, direct: bool) -> None:
+    def __init__(self, path: str, file: BinaryIO, direct: bool) -> None:
         self._path, self._file, self._is_direct = path, file, direct
         self._status = os.fstat(file.fileno())
         if direct:
@@ -75,11 +52,19 @@ class SavedStore:
         self._check_size()
         checksums = self._read(self._map.checksums_offset, self._map.blocks * CHECKSUM.itemsize)
         self._checksums = checksums.view(CHECKSUM)
-        mapping = self._mapping() if in_place else None
-        self.tables: dict[str, Table] = {
-            entry.name: self._table(entry, section, mapping)
-            for entry, section in zip(self._header.tables, self._map.sections, strict=False)
-        }
+        self._source = SourceFile(
+            os.path.abspath(path), file.fileno(), self._checksums, self._header.block_bytes
+        )
+        self.tables: dict[str, Table] = {}
+        first_page = hot_pages = hot_bytes = 0
+        for entry, section in zip(self._header.tables, self._map.sections, strict=False):
+            hot_copy = None
+            if entry.hot_pages:
+                read = functools.partial(self._read_hot_pages, entry, hot_pages, first_page)
+                hot_copy = HotCopy(self._extent(self._map.section(HOT_COPY)), hot_bytes, read)
+            self.tables[entry.name] = self._table(entry, section, hot_copy)
+            first_page, hot_pages = first_page + entry.shape.pages, hot_pages + entry.hot_pages
+            hot_bytes += entry.hot_pages * entry.shape.page_bytes
 
     @property
     def heat(self) -> Heat | None:
@@ -106,7 +91,7 @@ class SavedStore:
         return fingerprint(self._header, self._checksums)
 
     def close(self) -> None:
-        """Close the file. A mapping of it lasts as long as any table's ``source`` is in use."""
+        """Close the file. A tier that serves it in place has its own descriptor."""
         self._file.close()
         self.tables = {}  # they refer to this, whose checksums would wait for the collector
 
@@ -124,30 +109,19 @@ class SavedStore:
                 f"it has {found:,} bytes, and its header describes {expected:,}"
             )
 
-    def _mapping(self) -> Packed:
-        if not self._is_direct and self._map.file_bytes <= _CHECKED_AT_ONCE_BYTES:
-            for section in self._map.sections[: len(self._header.tables)]:
-                self._read_checked(section, 0, section.data_bytes)
-        mapping = SaveMapping(self._file.fileno(), 0, access=mmap.ACCESS_READ)
-        described = self._status, self._header, self._map, self._checksums, self._read_hot_pages()
-        mapping.origin = Origin(self._path, self._file, *described)
-        return np.frombuffer(mapping, np.uint8)
+    def _extent(self, section: Section) -> Extent:
+        return Extent(self._source, section.offset, section.data_bytes, section.first_block)
 
-    def _read_hot_pages(self) -> NDArray[np.uint32]:
-        if not self._header.hot_pages:
-            return np.zeros(0, self._header.hot_page)
-        section, tables = self._map.section(HOT_LIST), self._header.tables
-        pages = self._read_checked(section, 0, section.data_bytes).view(self._header.hot_page)
-        counts = np.diff(np.searchsorted(pages, np.cumsum([0, *(t.shape.pages for t in tables)])))
-        if (pages[1:] <= pages[:-1]).any() or counts.tolist() != [t.hot_pages for t in tables]:
+    def _read_hot_pages(self, entry: TableEntry, start: int, first_page: int) -> NDArray[np.int64]:
+        """Return a table's hot pages, which the list has from `start`, numbered within it."""
+        section, kind = self._map.section(HOT_LIST), self._header.hot_page
+        listed = self._read_items(section, kind.itemsize, start, start + entry.hot_pages).view(kind)
+        pages = listed[:, 0].astype(np.int64) - first_page
+        if (np.diff(pages, prepend=-1, append=entry.shape.pages) <= 0).any():
             raise FileFormatError(f"{self._path} is corrupted: {HOT_LIST} is invalid")
         return pages
 
-    def _table(self, entry: TableEntry, section: Section, mapping: Packed | None) -> Table:
-        source = None
-        if mapping is not None:
-            source = mapping[section.offset : section.offset + section.data_bytes]
-            source = source.reshape(entry.shape.rows, entry.shape.row_bytes)
+    def _table(self, entry: TableEntry, section: Section, hot_copy: HotCopy | None) -> Table:
         keys = None
         if entry.missing is not None:
             keys = Keys(functools.partial(self._read_keys, entry), entry.max_rows, entry.missing)
@@ -156,8 +130,9 @@ class SavedStore:
             functools.partial(self._read_items, section, entry.shape.row_bytes),
             mode=entry.mode,
             padding_idx=entry.padding_idx,
-            source=source,
             keys=keys,
+            source=[self._extent(section)],
+            hot_copy=hot_copy,
         )
 
     def _read_heat(
@@ -233,19 +208,15 @@ class SavedStore:
             )
 
 
-def read_store(path: PathLike, *, in_place: bool = False, direct: bool = False) -> SavedStore:
-    """Open a save.
-
-    With `in_place`, each table's ``source`` is a view of a `SaveMapping`. With `direct`, nothing
-    that is read stays in the page cache.
-    """
+def read_store(path: PathLike, *, direct: bool = False) -> SavedStore:
+    """Open a save. With `direct`, nothing that is read stays in the page cache."""
     path = check_path(path)
     with explained(f"cannot open the save {path}"):
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise FileFormatError(f"{path} is not a tierstore save: a save is one regular file")
         file = open_without_waiting(path)
         try:
-            return SavedStore(path, file, in_place, direct)
+            return SavedStore(path, file, direct)
         except BaseException:
             file.close()
             raise

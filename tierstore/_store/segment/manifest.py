@@ -8,8 +8,7 @@ from typing import Any, BinaryIO, Self
 
 from tierstore._base.errors import UnsupportedError
 from tierstore._base.shapes import TableShape
-from tierstore._flash.region import HomeLayout
-from tierstore._memory.spans import FileSpan
+from tierstore._flash.layout import FileLayout
 from tierstore._store.requests import TableInfo, shape_of
 from tierstore._store.tier import Tier
 
@@ -36,10 +35,8 @@ class Manifest:
     arena_bytes: tuple[int, ...]
     device_offsets: tuple[int, ...]
     """For each arena, where it starts on its device, if it has one."""
-    homes: HomeLayout | None
+    file_layout: FileLayout | None
     """Where the rows lie, if the last tier is in place or has a path."""
-    files: tuple[FileSpan, ...]
-    """How another process opens the files of `homes`."""
     sample_rate: float | None
     buffer_count: int
     """Sample buffers in each slot."""
@@ -48,6 +45,12 @@ class Manifest:
     def shapes(self) -> dict[str, TableShape]:
         """Each table's shape."""
         return {n: shape_of(info) for n, info in self.tables.items()}
+
+    @property
+    def emulated(self) -> list[bool]:
+        """For each tier, whether ordinary memory stands in for it."""
+        is_copied = self.file_layout is not None and self.file_layout.is_emulated
+        return [tier.emulated or (tier.in_place and is_copied) for tier in self.tiers]
 
     @property
     def arena_spans(self) -> list[range]:
@@ -73,8 +76,7 @@ class Manifest:
         fields |= {
             "tables": {key: TableInfo(**table) for key, table in fields["tables"].items()},
             "tiers": tuple(Tier(**tier) for tier in fields["tiers"]),
-            "homes": fields["homes"] and HomeLayout.from_fields(fields["homes"]),
-            "files": tuple(FileSpan(**file) for file in fields["files"]),
+            "file_layout": fields["file_layout"] and FileLayout.from_fields(fields["file_layout"]),
         }
         return cls(**fields), _PREAMBLE.size + size_bytes
 

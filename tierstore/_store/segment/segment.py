@@ -14,10 +14,7 @@ from tierstore._base.errors import StoreClosedError
 from tierstore._base.formats import Packed
 from tierstore._base.raw import address_of
 from tierstore._base.sizes import HUGE_PAGE_BYTES, MIB
-from tierstore._flash.homes import Homes, flash_address
-from tierstore._flash.mapped_homes import MappedHomes, map_homes
-from tierstore._flash.reader import File
-from tierstore._flash.region import HomeLayout
+from tierstore._flash.tier import FileTier, flash_address
 from tierstore._memory import backings, linux
 from tierstore._memory.copying import read_rows
 from tierstore._memory.page_table import PageTables
@@ -27,7 +24,6 @@ from tierstore._store.requests import check_table_name
 from tierstore._store.saving import ModelState
 from tierstore._store.segment.buffers import Buffers
 from tierstore._store.segment.counters import OwnerCounters
-from tierstore._store.segment.homing import HomeFiles
 from tierstore._store.segment.keys import KeyRegion
 from tierstore._store.segment.manifest import Manifest
 
@@ -38,12 +34,11 @@ _HUGE_PAGES_SECONDS = 10
 class Segment:
     """All the regions of a segment, and a slot in it. Only the owner can write rows or entries.
 
-    If the last tier has homes, the owner gives their `files`. Others open those that the manifest
-    names.
+    If the last tier lies in files, the owner gives its `file_tier`, and others attach to that.
     """
 
     def __init__(
-        self, manifest: Manifest, regions: Regions, files: HomeFiles | None = None
+        self, manifest: Manifest, regions: Regions, file_tier: FileTier | None = None
     ) -> None:
         self.manifest, self.regions, self.shapes = manifest, regions, manifest.shapes
         self.tables = MappingProxyType(manifest.tables)
@@ -69,7 +64,8 @@ class Segment:
             self._separate_arenas()
             if not regions.is_owner:
                 self._map_devices(stack)
-            addresses = [flash_address(i) if manifest.homes else 0 for i in range(len(shapes))]
+            layout = manifest.file_layout
+            addresses = [flash_address(i) if layout else 0 for i in range(len(shapes))]
             self.page_tables = PageTables(
                 regions, shapes, addresses, self.rows.address, manifest.arena_offsets
             )
@@ -78,8 +74,10 @@ class Segment:
                 self.page_tables.records["origin"] = addresses
             self.large_regions = [self.rows, self.page_tables.region, self.keys.region]
             """What is given back at once on closing. The rest goes with the last reference."""
-            self.homes = self._open_homes(manifest.homes, files, stack) if manifest.homes else None
-            if self.homes is None:
+            self.file_tier = file_tier or (FileTier.attach(layout) if layout else None)
+            if self.file_tier is not None:
+                self._start_file_tier(self.file_tier, stack)
+            else:
                 with contextlib.suppress(StoreClosedError):
                     self.packed_rows(next(iter(self.tables)), np.zeros(0, np.int64))  # compiles
             self._resources = stack.pop_all()
@@ -104,8 +102,8 @@ class Segment:
     def packed_rows(self, name: str, rows: NDArray[np.int64]) -> Packed:
         """Return a copy of stored rows, whose numbers must be in range."""
         table = self.index_of(name)
-        if self.homes is not None:  # which have every row, as it is now
-            return self.homes.read_rows(table, rows)
+        if self.file_tier is not None:  # which has every row, as it is now
+            return self.file_tier.read_rows(table, rows)
         packed = np.empty((len(rows), self.shapes[name].row_bytes), np.uint8)
         arguments = self.readers.address, self.page_tables.address, table, rows, address_of(packed)
         if not read_rows(*arguments):
@@ -116,8 +114,8 @@ class Segment:
         """Return a copy of the stored rows ``start:stop``."""
         table = self.index_of(name)
         start, stop, _ = slice(start, stop).indices(self.shapes[name].rows)
-        if self.homes is not None:
-            return self.homes.read_range(table, start, max(start, stop))
+        if self.file_tier is not None:
+            return self.file_tier.read_range(table, start, max(start, stop))
         return self.packed_rows(name, np.arange(start, stop))
 
     def huge_page_shares(self) -> list[float | None]:
@@ -164,32 +162,13 @@ class Segment:
                 held = backings.read_device(tier.name, tier.device, address, offset, len(span))
                 stack.callback(held.close)
 
-    def _open_homes(
-        self, layout: HomeLayout, owned: HomeFiles | None, stack: contextlib.ExitStack
-    ) -> Homes:
-        # The index and the log are read at random.
-        is_large = layout.region_bytes >= 16 * HUGE_PAGE_BYTES
-        region = self.regions.region(layout.region_bytes, readers_write=True, huge_pages=is_large)
+    def _start_file_tier(self, file_tier: FileTier, stack: contextlib.ExitStack) -> None:
+        stack.callback(file_tier.close)
+        region = self.regions.region(
+            file_tier.layout.region_bytes, readers_write=True, huge_pages=False
+        )
         stack.callback(region.memory.close)
         self.large_regions.append(region)
-        if owned is not None:
+        if self.regions.is_owner:
             region.allocate()
-        memory = region.memory.array(np.uint8)
-        with contextlib.ExitStack() as opened:
-            files = (
-                owned.files
-                if owned
-                else [
-                    File(file.path, opened.enter_context(file.open()).fileno())
-                    for file in self.manifest.files
-                ]
-            )
-            if layout.is_mapped:
-                sources = owned.sources if owned else map_homes(layout, files)
-                homes: Homes = MappedHomes(layout, files, memory, sources)
-            else:
-                homes = Homes(layout, files, memory, writable=owned is not None and layout.is_own)
-        stack.callback(homes.close)
-        if owned is None:  # the owner does so once it has loaded the faster tiers
-            homes.begin_serving()
-        return homes
+        file_tier.start(region.memory.array(np.uint8))
