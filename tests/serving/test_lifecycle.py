@@ -11,7 +11,7 @@ import pytest
 
 import tierstore as ts
 from tests.processes import finish, run_python, start_python, wait_until
-from tests.serving.stress import ROWS, make_store, rows_of
+from tests.stamped import ROWS, make_store, rows_of
 
 IDS = np.arange(100_000) % ROWS
 
@@ -19,7 +19,7 @@ BUSY_STORE = """
     import multiprocessing, os, signal, sys, threading, time, warnings
     import numpy as np
     import tierstore as ts
-    from tests.serving.stress import ROWS, make_store, rows_of
+    from tests.stamped import ROWS, make_store, rows_of
 
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
     store = make_store(interval_seconds=0.001, threads=2)
@@ -134,7 +134,7 @@ def test_a_signal_handler_may_close_the_store_at_any_line(tmp_path):
         import numpy as np
         import tierstore as ts
         from tests import faults
-        from tests.serving.stress import ROWS, make_store, rows_of
+        from tests.stamped import ROWS, make_store, rows_of
 
         ids, tried = np.arange(ROWS), set()
         rows = rows_of("wide", ids, 0)

@@ -9,7 +9,7 @@ import pytest
 
 import tierstore as ts
 from tests.reference import EVERY_DTYPE
-from tests.serving.stress import ROWS, Shuffle, make_store, rows_of
+from tests.stamped import ROWS, Shuffle, make_store, rows_of
 
 ALL = np.arange(ROWS)
 TIERS = {

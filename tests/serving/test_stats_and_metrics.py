@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from tests.serving.stress import ROWS, SHAPES, make_store
+from tests.stamped import ROWS, SHAPES, make_store
 from tests.support import need
 
 

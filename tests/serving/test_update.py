@@ -1,4 +1,4 @@
-"""``update`` against a plain array. Its races with readers are in test_stress.py."""
+"""``update`` against a plain array. Its races with readers are in the stress test."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import tierstore as ts
 from tests.reference import EVERY_DTYPE
-from tests.serving.stress import Shuffle, three_tiers
+from tests.stamped import Shuffle, three_tiers
 
 ROWS, DIM = 301, 12
 ALL = np.arange(ROWS)

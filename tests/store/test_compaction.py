@@ -1,4 +1,4 @@
-"""Slabs of a few frames each, so that small tables meet every case of the allocator."""
+"""Full tiers trade pages. Slabs of a few frames let small tables meet every case of that."""
 
 import numpy as np
 import pytest
@@ -80,3 +80,23 @@ def test_a_table_whose_slabs_are_all_but_full_is_not_updated_page_by_page(monkey
             assert 0 < len(waves) < 60
         for name, rows in values.items():
             assert_same_bits(store.gather(name, np.arange(len(rows))), rows)
+
+
+@pytest.mark.slow
+def test_full_tiers_of_many_slabs_trade_all_their_pages_between_page_sizes():
+    rng = np.random.default_rng(0)
+    shapes = {"a": (60_000, 100, 1), "b": (24_000, 250, 4), "c": (6_000, 1000, 2)}  # 24 MB each
+    values = {name: rng.random((rows, dim), np.float32) for name, (rows, dim, _) in shapes.items()}
+    tables = {name: ts.Table(values[name], page_rows=shapes[name][2]) for name in shapes}
+    tiers = [ts.Tier("dram", 24_000_000), ts.Tier("slow", 48_000_000, emulated=True)]
+    policy = Scripted()
+    with make_store(tables, tiers, policy) as store:
+        table_of = policy.layout.table_of(np.arange(policy.layout.page_count))
+        scattered = (np.arange(len(table_of)) % 3 != 0).astype(np.uint8)
+        for target in (table_of != 1, scattered, table_of != 2, scattered, table_of != 0):
+            policy.answer = Moves(np.arange(len(target)), target.astype(np.uint8))
+            store.rebalance()
+            for index, (name, rows) in enumerate(values.items()):
+                assert_same_bits(store.gather(name, np.arange(len(rows))), rows)
+                pages = store.placement(name)[:: shapes[name][2]]
+                np.testing.assert_array_equal(pages, target[table_of == index])

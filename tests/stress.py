@@ -1,8 +1,11 @@
-"""Reader processes check every row, while the owner makes every kind of change and any is killed.
+"""Readers check every row, while the owner makes every kind of change and any of them is killed.
 
-Rows are those of tests/serving/stress.py: a number in the even columns and a version in the odd
-ones. A version is ``model * TICKS + tick``. Each atomic reload and each new owner starts a model,
-and every other change is a tick. A ledger in shared memory says which versions a call may see.
+The readers of a shared store are processes, and those of a private one are threads of its owner.
+The last tier is memory, the store's own file, or a save that is read in place.
+
+Rows are those of tests/stamped.py. A version is ``model * TICKS + tick``. Each atomic reload and
+each new owner starts a model, and every other change is a tick. A ledger in shared memory says
+which versions a call may see.
 """
 
 import json
@@ -11,29 +14,56 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
 import tierstore as ts
-from tests.serving.stress import ROWS, SHAPES, Shuffle, rows_of, three_tiers
+from tests.stamped import ROWS, SHAPES, Shuffle, rows_of, three_tiers
 
-READERS, IDS_PER_CALL, TICKS = 3, 1 << 15, 1024
+PROCESSES, THREADS, IDS_PER_CALL, TICKS = 3, 8, 1 << 15, 1024
 KEYED, ALL = "keyed", np.arange(ROWS)
 TABLES, KEYS = [*SHAPES, KEYED], np.random.default_rng(0).integers(-(2**63), 2**63, ROWS)
-CHANGES = (
-    "migrations",
-    "updates",
-    "upserts",
-    "deletes",
-    "resizes",
-    "atomic_reloads",
-    "streamed_reloads",
-)
+# How often each is made.
+CHANGES = {
+    "migrations": 25,
+    "updates": 20,
+    "upserts": 15,
+    "deletes": 15,
+    "resizes": 9,
+    "atomic_reloads": 8,
+    "streamed_reloads": 8,
+}
 MISHAPS = "killed_readers", "killed_owners", "stopped_readers"
 FAULTS = "wrong", "torn", "stale", "unwritten", "mixed", "crashed"
 KINDS = "rows", *CHANGES, *MISHAPS, *FAULTS
-OWNER, SUPERVISOR = READERS, READERS + 1
+OWNER, SUPERVISOR = THREADS, THREADS + 1  # readers have the numbers below
+
+
+class Setting(NamedTuple):
+    name: str | None
+    """To share the store under, or None for a private one."""
+    last_tier: str
+    """``"memory"``, ``"own file"`` or ``"in place"``."""
+    folder: str
+
+    @property
+    def tiers(self):
+        places = {"own file": {"path": self.folder}, "in place": {"in_place": True, "direct": True}}
+        return three_tiers(**places.get(self.last_tier, {}))
+
+    @property
+    def changes(self):
+        is_read_only = self.last_tier == "in place"
+        return ["migrations", "resizes", "atomic_reloads"] if is_read_only else list(CHANGES)
+
+    @property
+    def readers(self):
+        return PROCESSES if self.name else THREADS
 
 
 def shared_array(*shape):
@@ -58,7 +88,7 @@ class Ledger:
         """For each key: odd from when a delete begins until the key is surely back."""
         self.first_model = shared_array(1)
         """The present owner's. Readers take a moment to find that owner."""
-        self.seen_models = shared_array(READERS)
+        self.seen_models = shared_array(THREADS)
         self._counts = shared_array(SUPERVISOR + 1, len(KINDS))
 
     def count(self, process, **counts):
@@ -95,9 +125,8 @@ class Ledger:
         return faults, model
 
 
-def read(name, ledger, number, rng):
-    store, model = ts.Store.attach(name, timeout_seconds=120, threads=1 + number % 2), 0
-    offsets = np.arange(len(TABLES) * IDS_PER_CALL + 1)
+def read(store, ledger, number, rng):
+    model, offsets = 0, np.arange(len(TABLES) * IDS_PER_CALL + 1)
     columns = np.cumsum([dim for dim, _ in SHAPES.values()])
 
     def call():
@@ -120,57 +149,73 @@ def read(name, ledger, number, rng):
 class Owner:
     """Makes one change after another. Each kind in `CHANGES` is a method."""
 
-    def __init__(self, name, ledger, rng):
-        self._ledger, self._rng = ledger, rng
+    def __init__(self, setting, ledger, rng):
+        self._setting, self._ledger, self._rng = setting, ledger, rng
         self._version = int(ledger.begun.max())
         self._next_model()
         ledger.first_model[0] = self._version // TICKS
-        options = {"interval_seconds": 0.01, "share": name}
-        self._store = ts.Store(self._tables(), three_tiers(), Shuffle(), **options)
+        build = ts.Store.open if setting.last_tier == "in place" else ts.Store
+        options = {"interval_seconds": 0.01, "share": setting.name}
+        self.store = build(self._source(), setting.tiers, Shuffle(), **options)
         self._loaded()
 
     def run(self):
+        kinds = [kind for kind in self._setting.changes for _ in range(CHANGES[kind])]
         while True:
-            kind = self._rng.choice(CHANGES, p=[0.25, 0.2, 0.15, 0.15, 0.09, 0.08, 0.08]).item()
+            kind = self._rng.choice(kinds).item()
             self._version += 1
             if (self._version + 1) % TICKS == 0:
                 kind = "atomic_reloads"
             getattr(self, kind)()
-            self._ledger.count(OWNER, **{kind: 1})
+            # A change that was lost is found here, before a later one can hide it.
+            faults, _ = self._ledger.faults_of(self._every_row, ALL, self._version // TICKS)
+            self._ledger.count(OWNER, **faults)
+            if kind != "migrations":
+                self._ledger.count(OWNER, **{kind: 1})
 
     def migrations(self):
-        self._store.rebalance()
+        before = self.store.placement("wide")
+        self.store.rebalance()
+        self._ledger.count(OWNER, migrations=(self.store.placement("wide") != before).any())
 
     def updates(self):
-        table, ids = self._rng.integers(len(SHAPES)), self._some_ids(400)
-        self._ledger.begun[table, ids] = self._version
-        self._store.update(TABLES[table], ids, rows_of(TABLES[table], ids, self._version))
-        self._ledger.done[table, ids] = self._version
+        """Two threads write into the same pages, while a third moves them."""
+        table, ids = self._rng.integers(len(SHAPES)), self._some_ids(800)
+
+        def update(ids):
+            self._ledger.begun[table, ids] = self._version
+            self.store.update(TABLES[table], ids, rows_of(TABLES[table], ids, self._version))
+            self._ledger.done[table, ids] = self._version
+
+        with ThreadPoolExecutor(2) as pool:
+            updating = pool.map(update, np.split(ids, 2))
+            self.migrations()
+            list(updating)
 
     def upserts(self):
         ids = self._some_ids(800)
         self._ledger.begun[-1, ids] = self._version
-        self._store.upsert(KEYED, KEYS[ids], keyed_rows(ids, self._version))
+        self.store.upsert(KEYED, KEYS[ids], keyed_rows(ids, self._version))
         self._ledger.done[-1, ids] = self._version
         self._ledger.flips[ids] += self._ledger.flips[ids] % 2
 
     def deletes(self):
         ids = self._some_ids(400)
         self._ledger.flips[ids] |= 1
-        self._store.delete(KEYED, KEYS[ids])
+        self.store.delete(KEYED, KEYS[ids])
         self._ledger.done[-1, ids] = self._version  # so a row that is still there is stale
 
     def resizes(self):
         tier, share = self._rng.choice(["dram", "near"]).item(), self._rng.integers(5, 45)
-        self._store.resize(tier, f"{share}%")
+        self.store.resize(tier, f"{share}%")
 
     def atomic_reloads(self):
         self._next_model()
-        self._store.reload(self._tables())
+        self.store.reload(self._source())
         self._loaded()
 
     def streamed_reloads(self):
-        self._store.reload(self._tables(), atomic=False)
+        self.store.reload(self._source(), atomic=False)
         self._loaded()
 
     def _some_ids(self, count):
@@ -178,6 +223,16 @@ class Owner:
 
     def _next_model(self):
         self._version += TICKS - self._version % TICKS
+
+    def _every_row(self):
+        return {table: self.store.gather(table, given(table, ALL)) for table in TABLES}
+
+    def _source(self):
+        if self._setting.last_tier != "in place":
+            return self._tables()
+        with ts.Store(self._tables(), [ts.Tier("dram")], "static") as store:
+            store.save(path := os.path.join(self._setting.folder, "save"))
+        return path
 
     def _tables(self):
         """With each model, tables grow or shrink and change places, and one comes or goes."""
@@ -189,7 +244,10 @@ class Owner:
             for name, (_, page_rows) in SHAPES.items()
         }
         order = self._some_ids(ROWS)
-        tables[KEYED] = ts.Table(keyed_rows(order, self._version), keys=KEYS[order])
+        # It is full, so each new key takes a row that another has just given up.
+        tables[KEYED] = ts.Table(
+            keyed_rows(order, self._version), keys=KEYS[order], page_rows=4 if model % 3 else 1
+        )
         return (
             {"passing": np.ones((99, 4)), **dict(reversed(tables.items()))} if model % 2 else tables
         )
@@ -202,23 +260,26 @@ class Owner:
 class Supervisor:
     """Kills and stops the others at random, until the first fault or until `least` is met."""
 
-    def __init__(self, name, least):
-        self._name, self._least, self._ledger = name, least, Ledger()
+    def __init__(self, setting, least):
+        self._setting, self._least, self._ledger = setting, least, Ledger()
         self._rng, self._processes = np.random.default_rng(0), {}
 
     def run(self):
+        readers = self._setting.readers
         try:
-            for number in range(OWNER + 1):
+            for number in [*range(readers), OWNER] if self._setting.name else [OWNER]:
                 self._start(number)
             while not self._has_failed() and not self._has_enough():
                 # By changes and not by time, so that a slow machine gets as far between mishaps.
                 self._wait_for_changes(self._rng.integers(12))
                 time.sleep(self._rng.exponential(0.01))
-                mishap = self._rng.choice(MISHAPS, p=[0.6, 0.3, 0.1]).item()
-                getattr(self, mishap)(int(self._rng.integers(READERS)))
-                self._ledger.count(SUPERVISOR, **{mishap: 1})
+                if self._setting.name:  # a private store dies with its readers
+                    mishap = self._rng.choice(MISHAPS, p=[0.6, 0.3, 0.1]).item()
+                    getattr(self, mishap)(int(self._rng.integers(readers)))
+                    self._ledger.count(SUPERVISOR, **{mishap: 1})
             # Every reader finds the last owner by itself.
-            self._wait(lambda: self._ledger.seen_models.min() >= self._ledger.first_model[0])
+            seen_models = self._ledger.seen_models[:readers]
+            self._wait(lambda: seen_models.min() >= self._ledger.first_model[0])
         finally:
             for number in self._processes:
                 self._kill(number)
@@ -240,15 +301,24 @@ class Supervisor:
         os.kill(self._processes[number].pid, signal.SIGCONT)
 
     def _start(self, number):
-        name, ledger, rng = self._name, self._ledger, self._rng.spawn(1)[0]
+        setting, ledger, rng = self._setting, self._ledger, self._rng.spawn(1)[0]
+
+        def die(thread):
+            traceback.print_exception(thread.exc_value)
+            os._exit(1)
 
         def work():
-            sys.setswitchinterval(1e-4)
-            if number == OWNER:
-                Owner(name, ledger, rng).run()
-            else:
+            sys.setswitchinterval(1e-4)  # or the writers would spend the run waiting for the GIL
+            threading.excepthook = die
+            if number != OWNER:
                 ledger.seen_models[number] = 0
-                read(name, ledger, number, rng)
+                store = ts.Store.attach(setting.name, timeout_seconds=120, threads=1 + number % 2)
+                return read(store, ledger, number, rng)
+            owner = Owner(setting, ledger, rng)
+            for each, own_rng in enumerate([] if setting.name else rng.spawn(THREADS)):
+                arguments = owner.store, ledger, each, own_rng
+                threading.Thread(target=read, args=arguments, daemon=True).start()
+            owner.run()
 
         self._processes[number] = multiprocessing.get_context("fork").Process(target=work)
         self._processes[number].start()
@@ -280,16 +350,20 @@ class Supervisor:
             time.sleep(0.005)
 
 
-def load_compiled_code(name):
+def load_compiled_code(setting):
     """Once, here, so that each forked process is at work within milliseconds."""
-    owner = Owner(name, Ledger(), np.random.default_rng(0))
-    with owner._store, ts.Store.attach(name) as store:
-        for kind in CHANGES:
+    owner = Owner(setting, Ledger(), np.random.default_rng(0))
+    with owner.store, ts.Store.attach(setting.name) if setting.name else owner.store as store:
+        for kind in setting.changes:
             store.lookup_batch(ALL[:4], np.arange(5), tables=TABLES)
             getattr(owner, kind)()
 
 
-def main(name, rows):
-    load_compiled_code(name)
-    least = {"rows": rows} | dict.fromkeys(CHANGES, 15) | dict.fromkeys(MISHAPS, 10)
-    print(json.dumps(Supervisor(name, least | {"stopped_readers": 3}).run()))
+def main(name, last_tier, folder, rows):
+    """Print the counts and the faults of one run. An empty name makes the store private."""
+    setting = Setting(name or None, last_tier, folder)
+    load_compiled_code(setting)
+    least = {"rows": int(rows)} | dict.fromkeys(setting.changes, 15) | {"migrations": 50}
+    if name:
+        least |= dict.fromkeys(MISHAPS, 10) | {"stopped_readers": 3}
+    print(json.dumps(Supervisor(setting, least).run()))
