@@ -25,7 +25,7 @@ import numpy as np
 import tierstore as ts
 from tests.stamped import ROWS, SHAPES, Shuffle, rows_of, three_tiers
 
-PROCESSES, THREADS, IDS_PER_CALL, TICKS = 3, 8, 1 << 15, 1024
+PROCESSES, THREADS, TICKS = 3, 8, 1024
 KEYED, ALL = "keyed", np.arange(ROWS)
 TABLES, KEYS = [*SHAPES, KEYED], np.random.default_rng(0).integers(-(2**63), 2**63, ROWS)
 # How often each is made.
@@ -60,6 +60,11 @@ class Setting(NamedTuple):
     def changes(self):
         is_read_only = self.last_tier == "in place"
         return ["migrations", "resizes", "atomic_reloads"] if is_read_only else list(CHANGES)
+
+    @property
+    def ids_per_call(self):
+        """Enough that changes fall within calls. One that waits for a disk is long anyway."""
+        return 1 << 15 if self.last_tier == "memory" else 1 << 9
 
     @property
     def readers(self):
@@ -125,8 +130,8 @@ class Ledger:
         return faults, model
 
 
-def read(store, ledger, number, rng):
-    model, offsets = 0, np.arange(len(TABLES) * IDS_PER_CALL + 1)
+def read(store, ids_per_call, ledger, number, rng):
+    model, offsets = 0, np.arange(len(TABLES) * ids_per_call + 1)
     columns = np.cumsum([dim for dim, _ in SHAPES.values()])
 
     def call():
@@ -140,7 +145,7 @@ def read(store, ledger, number, rng):
 
     while True:
         way, table = rng.integers(3), rng.choice(TABLES).item()
-        ids = rng.integers(ROWS, size=IDS_PER_CALL)
+        ids = rng.integers(ROWS, size=ids_per_call)
         faults, model = ledger.faults_of(call, ids, model)
         ledger.count(number, rows=len(ids) * (len(TABLES) if way == 2 else 1), **faults)
         ledger.seen_models[number] = model
@@ -313,10 +318,10 @@ class Supervisor:
             if number != OWNER:
                 ledger.seen_models[number] = 0
                 store = ts.Store.attach(setting.name, timeout_seconds=120, threads=1 + number % 2)
-                return read(store, ledger, number, rng)
+                return read(store, setting.ids_per_call, ledger, number, rng)
             owner = Owner(setting, ledger, rng)
             for each, own_rng in enumerate([] if setting.name else rng.spawn(THREADS)):
-                arguments = owner.store, ledger, each, own_rng
+                arguments = owner.store, setting.ids_per_call, ledger, each, own_rng
                 threading.Thread(target=read, args=arguments, daemon=True).start()
             owner.run()
 
@@ -366,4 +371,6 @@ def main(name, last_tier, folder, rows):
     least = {"rows": int(rows)} | dict.fromkeys(setting.changes, 15) | {"migrations": 50}
     if name:
         least |= dict.fromkeys(MISHAPS, 10) | {"stopped_readers": 3}
+    if last_tier != "memory":  # each change waits for the disk
+        least = {kind: count // 3 for kind, count in least.items()} | {"rows": int(rows)}
     print(json.dumps(Supervisor(setting, least).run()))

@@ -67,8 +67,12 @@ def test_a_damaged_save_is_refused_and_nothing_is_left_open(tmp_path, opened_on)
         file.seek(400_000)
         file.write(b"oops")
     threads = set(threading.enumerate())
-    with pytest.raises(ts.TierStoreError, match=r"save is corrupted.*'item'"):
-        ts.Store.open(tmp_path / "save", TIERS[opened_on])
+    with (
+        pytest.raises(ts.TierStoreError, match=r"save is corrupted.*'item'"),
+        ts.Store.open(tmp_path / "save", TIERS[opened_on]) as store,
+    ):
+        assert "in place" in opened_on  # where a block is checked as it is read
+        store.gather("item", ALL)
     assert set(threading.enumerate()) <= threads
     opened = [os.path.realpath(f"/dev/fd/{name}") for name in os.listdir("/dev/fd")]
     assert str(tmp_path / "save") not in opened

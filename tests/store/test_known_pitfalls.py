@@ -117,13 +117,16 @@ def test_strided_tables_ids_offsets_and_weights_are_read_correctly(view):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("in_place", [False, True])
-def test_addresses_past_four_gibibytes_are_not_narrowed(in_place):
+def test_addresses_past_four_gibibytes_are_not_narrowed(in_place, tmp_path):
     rows, dim = 2**21 + 3, 1024  # over 2^31 elements and 2^32 bytes
-    # Private memory that is never written reads as zeros, and takes no room.
-    mapping = mmap.mmap(-1, rows * dim * 2, flags=mmap.MAP_PRIVATE)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    weights = np.frombuffer(mapping, np.float16).reshape(rows, dim)
+    # What is never written reads as zeros, and takes no room.
+    if in_place:
+        weights = np.memmap(tmp_path / "rows", np.float16, "w+", shape=(rows, dim))
+    else:
+        mapping = mmap.mmap(-1, rows * dim * 2, flags=mmap.MAP_PRIVATE)
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        weights = np.frombuffer(mapping, np.float16).reshape(rows, dim)
     ids = np.array([0, 2**20 - 1, 2**20, 2**21 - 1, 2**21, rows - 1], np.int32)
     weights[ids] = np.arange(1, 7)[:, None]
     last = ts.Tier("last", in_place=True) if in_place else ts.Tier("last", emulated=True)

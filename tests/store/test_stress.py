@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from tests.processes import run_python
-from tests.stamped import rows_of
-from tests.stores import unused_name
+from tests.stamped import rows_of, three_tiers
+from tests.stores import make_store, unused_name
 from tests.stress import ALL, KEYED, TICKS, Ledger, keyed_rows
 
 STRESS = """
@@ -26,7 +26,9 @@ def stress(sharing, last_tier, rows, sabotage=""):
     with unused_name() as name, tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         arguments = name if sharing == "shared" else "", last_tier, folder, rows, sabotage
         report = json.loads(run_python(STRESS, *arguments, quiet=not sabotage))
-        assert last_tier == "in place" or not os.listdir(folder), "a killed owner left its file"
+        if last_tier == "own file":
+            make_store({"t": np.ones((1, 1))}, three_tiers(path=folder)).close()
+            assert not os.listdir(folder), "a killed owner's file outlived the next store"
     print(report)
     return report
 
@@ -34,7 +36,7 @@ def stress(sharing, last_tier, rows, sabotage=""):
 @pytest.mark.slow
 @pytest.mark.parametrize("sharing", ["private", "shared"])
 @pytest.mark.parametrize(
-    ("last_tier", "rows"), [("memory", 10**8), ("own file", 10**7), ("in place", 10**7)]
+    ("last_tier", "rows"), [("memory", 10**8), ("own file", 10**6), ("in place", 10**6)]
 )
 def test_no_row_is_wrong_whatever_changes_and_whoever_is_killed(sharing, last_tier, rows):
     report = stress(sharing, last_tier, rows)
