@@ -122,7 +122,6 @@ def shrink_file_buffers(monkeypatch):
 
 
 def fill_in_small_batches(monkeypatch, size_bytes):
-    monkeypatch.setattr("tierstore._store.owner.filling._SEARCHED_BYTES", 1 << 20)
     monkeypatch.setattr("tierstore._store.owner.filling._BATCH_BYTES", size_bytes)
 
 

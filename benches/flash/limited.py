@@ -1,8 +1,10 @@
-"""A direct tier beside torch on a mapping of the same file, under the same memory limit.
+"""A flash tier beside three rivals on the same file, under the same memory limit.
 
-Each contender is a process in a memory cgroup of its own, which it joins after its imports. Both
-are warmed from the same earlier ids: the store takes them as heat, and torch's page cache is filled
-with their hottest pages. They then take turns on the ids that follow.
+The rivals are torch on a mapping advised ``MADV_RANDOM``, the same with ``MADV_WILLNEED`` on each
+call's rows first, and tierstore with no DRAM tier. Each contender is a process in a memory cgroup
+of its own, which it joins after its imports. All are warmed from the same earlier ids, as many as
+the model has rows: a store takes them as heat, and the page cache is filled with their hottest
+pages. The two mappings share that cache, and so take their turns in one process.
 """
 
 import collections
@@ -14,26 +16,25 @@ import os
 import resource
 import time
 import warnings
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import tierstore as ts
 from benches.flash import model
-from tierstore._base.sizes import MIB
+from tierstore._base.sizes import MIB, parse_size
 from tierstore._store import internal
 from tierstore._store.saving import read_store
 
 BATCHES = (128, 1024)
-ADVICE = {"normal": mmap.MADV_NORMAL, "random": mmap.MADV_RANDOM}
-# What the store needs beside its rows: for each page, and for the flash buffers and an epoch.
-_BYTES_A_PAGE, _BUFFER_BYTES = 10, 160 * MIB
-# Pages on their way up are held twice, so an epoch may move only so much.
-_MIGRATION_BUDGET = "16MiB"
-# Pools a table's bags; and counts the reads of the disk so far.
-Contender = tuple[Callable[[int, np.ndarray], np.ndarray], Callable[[], int]]
+# What the store needs beside its rows: for each page in memory, and for its buffers and an epoch.
+_BYTES_A_PAGE, _FIXED_BYTES = 64, 48 * MIB
+# For each name, a function that pools a table's bags; and one that counts the disk's reads so far.
+Contenders = tuple[dict[str, Callable[[int, np.ndarray], np.ndarray]], Callable[[], int]]
 
 
 @contextlib.contextmanager
@@ -52,111 +53,132 @@ def memory_group(name: str, limit_bytes: int) -> Iterator[Path]:
         group.rmdir()
 
 
-def _torch(
-    path: Path, heat: np.ndarray, limit_bytes: int, threads: int, join: Callable[[], None]
-) -> Contender:
+def dram_bytes(limit_bytes: int) -> int:
+    """Return the DRAM tier that fits a limit."""
+    return max(limit_bytes - _FIXED_BYTES, 0) * model.ROW_BYTES // (model.ROW_BYTES + _BYTES_A_PAGE)
+
+
+def _torch(path: Path, heat: np.ndarray, limit_bytes: int, join: Callable[[], None]) -> Contenders:
     import torch
 
     mapping, rows = model.map_rows(path)
     with warnings.catch_warnings(action="ignore"):  # torch warns of read-only buffers
         weights = torch.from_numpy(rows)
-    page_heat = heat.reshape(-1, mmap.PAGESIZE // model.ROW_BYTES).sum(axis=1)
+    a_page = mmap.PAGESIZE // model.ROW_BYTES
+    page_heat = heat.reshape(-1, a_page).sum(axis=1)
     hottest = np.argsort(-page_heat, kind="stable")[: int(0.9 * limit_bytes) // mmap.PAGESIZE]
+
+    def request(pages: np.ndarray) -> None:
+        for offset in (model.HEADER_BYTES + pages * mmap.PAGESIZE).tolist():
+            mapping.madvise(mmap.MADV_WILLNEED, offset, 1)
 
     def pool(table: int, ids: np.ndarray) -> np.ndarray:
         bags = torch.nn.functional.embedding_bag(torch.from_numpy(ids), weights[table], mode="sum")
         return bags.numpy()
 
-    torch.set_num_threads(threads)
+    def request_and_pool(table: int, ids: np.ndarray) -> np.ndarray:
+        request(np.unique((table * rows.shape[1] + ids) // a_page))
+        return pool(table, ids)
+
+    def reads() -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512 // mmap.PAGESIZE
+
+    torch.set_num_threads(1)
     join()
-    seconds, rng = {}, np.random.default_rng(0)
-    for name, advice in ADVICE.items():
-        mapping.madvise(advice)
-        start = time.perf_counter()
-        pool(0, rng.integers(0, rows.shape[1], (16, model.BAG_SIZE)))
-        seconds[name] = time.perf_counter() - start
-        mapping.madvise(mmap.MADV_DONTNEED)
-        model.drop_cache(path)
-    print("torch's seconds for 320 cold ids, by advice:", seconds)
-    mapping.madvise(ADVICE[min(seconds, key=seconds.__getitem__)])
-    for page in hottest[::-1].tolist():
-        mapping.madvise(mmap.MADV_WILLNEED, model.HEADER_BYTES + page * mmap.PAGESIZE, 1)
+    mapping.madvise(mmap.MADV_RANDOM)
+    request(hottest[::-1])
     rows.reshape(len(page_heat), -1)[hottest[::-1], 0].sum()
-    return pool, lambda: resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+    return {"mapping": pool, "willneed": request_and_pool}, reads
 
 
 def _tierstore(
-    path: Path, heat: np.ndarray, limit_bytes: int, threads: int, join: Callable[[], None]
-) -> Contender:
+    path: Path, heat: np.ndarray, limit_bytes: int, join: Callable[[], None]
+) -> Contenders:
+    """With a limit of 0 it has no DRAM tier."""
     own = [ts.Tier("dram", "50%"), ts.Tier("flash", path=path.parent)]
     with ts.Store({"t": np.zeros((8, model.DIM), np.float32)}, own) as compiled:
         compiled.gather("t", [7])
         compiled.rebalance()
     join()
-    dram = max(limit_bytes - _BYTES_A_PAGE * heat.size - _BUFFER_BYTES, 0)
-    options = {"heat": heat.ravel(), "threads": threads, "migration_budget": _MIGRATION_BUDGET}
+    tiers = model.tiers(dram_bytes(limit_bytes))[0 if limit_bytes else 1 :]
     with read_store(path, direct=True) as saved:
-        store = internal.assemble(saved.tables, model.tiers(dram), "cxl-aware", **options)
-    print(f"tierstore's DRAM tier: {dram // MIB} MiB")
-    return (
-        lambda table, ids: store.lookup(model.NAMES[table], ids),
-        lambda: store.stats().tiers["flash"].reads,
-    )
+        by_table = model.heat_of(heat)
+        store = internal.assemble(saved.tables, tiers, "cxl-aware", heat=by_table, threads=1)
+
+    def pool(table: int, ids: np.ndarray) -> np.ndarray:
+        return store.lookup(model.NAMES[table], ids)
+
+    name = "tierstore" if limit_bytes else "no DRAM tier"
+    return {name: pool}, lambda: store.stats().tiers["flash"].reads
 
 
-def _serve(
-    name: str, pipe: Connection, group: Path, path: Path, limit_bytes: int, threads: int
-) -> None:
-    workload = pipe.recv()
-    heat = workload.history()
+def _serve(build: Callable[..., Contenders], pipe: Connection, group: Path, *given: Any) -> None:
+    path, limit_bytes, workload = given
 
     def join() -> None:
         (group / "cgroup.procs").write_text(str(os.getpid()))
 
-    build = {"torch": _torch, "tierstore": _tierstore}[name]
-    pool, reads = build(path, heat, limit_bytes, threads, join)
-    pipe.send(pool(3, np.arange(4 * model.BAG_SIZE).reshape(4, -1) * 97))
+    pools, reads = build(path, workload.history(), limit_bytes, join)
+    ids = np.arange(4 * model.BAG_SIZE).reshape(4, -1) * 97
+    pipe.send({name: pool(3, ids) for name, pool in pools.items()})
     tables = itertools.cycle(range(model.TABLES))
     while turn := pipe.recv():
-        (batch, seconds), times, before = turn, [], reads()
+        (name, batch, seconds), times, before = turn, [], reads()
         while sum(times) < seconds:
             ids = workload.ids(table := next(tables), batch * model.BAG_SIZE).reshape(batch, -1)
             start = time.perf_counter()
-            pool(table, ids)
+            pools[name](table, ids)
             times.append(time.perf_counter() - start)
         pipe.send((times, reads() - before))
 
 
-def compare(
-    path: Path, workload: model.Workload, limit_bytes: int, threads: int, seconds: float
-) -> list[list[object]]:
-    """Return, for each batch size: each contender's figures, and the ratio of their mean times."""
-    pipes = {}
+def _compare(
+    path: Path, workload: model.Workload, limit_bytes: int, seconds: float
+) -> Iterator[dict[str, object]]:
+    builds = (_torch, limit_bytes), (_tierstore, 0), (_tierstore, limit_bytes)
     model.drop_cache(path)
     with contextlib.ExitStack() as stack:
-        for name in ("torch", "tierstore"):
-            group = stack.enter_context(memory_group(name, limit_bytes))
-            pipes[name], theirs = multiprocessing.Pipe()
-            arguments = name, theirs, group, path, limit_bytes, threads
+        ends, pipes, answers = [], {}, []
+        for number, (build, own_bytes) in enumerate(builds):
+            group = stack.enter_context(memory_group(str(number), limit_bytes))
+            ours, theirs = multiprocessing.Pipe()
+            arguments = build, theirs, group, path, own_bytes, workload
             process = multiprocessing.get_context("spawn").Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
             stack.callback(process.join)
             stack.callback(process.kill)
-            pipes[name].send(workload)
-        np.testing.assert_allclose(*(pipe.recv() for pipe in pipes.values()), rtol=1e-5)
+            ends.append(ours)
+        for pipe in ends:
+            for name, answer in pipe.recv().items():
+                pipes[name] = pipe
+                answers.append(answer)
+                np.testing.assert_allclose(answer, answers[0], rtol=1e-5)
         times, reads = collections.defaultdict(list), collections.Counter()
-        for _, batch, name in itertools.product(range(3), BATCHES, pipes):
-            pipes[name].send((batch, seconds * (2 if name == "torch" else 1) / 3))
+        for turn, batch, name in itertools.product(range(4), BATCHES, pipes):
+            pipes[name].send((name, batch, seconds / 3))
             more_times, more_reads = pipes[name].recv()
-            times[batch, name] += more_times
-            reads[batch, name] += more_reads
-    lines = []
-    for batch in BATCHES:
-        cells: list[object] = [batch]
-        for name in pipes:
-            ms = 1e3 * np.array(times[batch, name])
-            ids = len(ms) * batch * model.BAG_SIZE
-            cells += [len(ms), reads[batch, name] / ids, *np.percentile(ms, [50, 99])]
-        lines.append([*cells, np.mean(times[batch, "torch"]) / np.mean(times[batch, "tierstore"])])
-    return lines
+            if turn:
+                times[batch, name] += more_times
+                reads[batch, name] += more_reads
+    for batch, name in itertools.product(BATCHES, pipes):
+        ms = 1e3 * np.array(times[batch, name])
+        yield {
+            "batch": batch,
+            "contender": name,
+            "calls": len(ms),
+            "reads an id": reads[batch, name] / (len(ms) * batch * model.BAG_SIZE),
+            "median ms": np.median(ms),
+            "p99 ms": np.percentile(ms, 99),
+            "tierstore's speed-up": np.median(ms) / np.median(times[batch, "tierstore"]) / 1e3,
+        }
+
+
+def limited(options: Namespace) -> Iterator[dict[str, object]]:
+    """Compare the contenders at each limit, on each kind of ids."""
+    for limit, ids in itertools.product(options.limits, options.ids):
+        limit_bytes = parse_size("--limits", limit, total_bytes=options.size_bytes)
+        workload = model.Workload(ids, model.table_rows(options.path), options.data)
+        setting = {"limit": limit, "holds rows": dram_bytes(limit_bytes) / limit_bytes, "ids": ids}
+        for line in _compare(options.path, workload, limit_bytes, options.seconds):
+            yield setting | line

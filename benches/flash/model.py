@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 import tierstore as ts
 from benches.common import skewed_ids
 from tierstore._base.shapes import table_shape
+from tierstore._engine.heat import Heat, TableHeat
 from tierstore._store.saving import read_store, write_store
 
 TABLES, DIM, BAG_SIZE = 8, 128, 20
@@ -19,9 +20,14 @@ SAVED_HOT_SHARE = 0.05
 _PRIME = 2_654_435_761
 
 
-def tiers(dram: int | str, *, direct: bool = True) -> list[ts.Tier]:
+def tiers(dram: int | str) -> list[ts.Tier]:
     """Return some DRAM over the save."""
-    return [ts.Tier("dram", dram), ts.Tier("flash", in_place=True, direct=direct)]
+    return [ts.Tier("dram", dram), ts.Tier("flash", in_place=True, direct=True)]
+
+
+def heat_of(counts: NDArray[np.float32]) -> Heat:
+    """Return `Workload.history` as a store takes it."""
+    return {name: TableHeat.of(1, own) for name, own in zip(NAMES, counts, strict=True)}
 
 
 def write_model(path: Path, size_bytes: int) -> None:
@@ -41,7 +47,7 @@ def write_model(path: Path, size_bytes: int) -> None:
     heat = Workload("skewed", rows, None, seed=0).history().ravel()
     hot = np.sort(np.argsort(-heat, kind="stable")[: int(SAVED_HOT_SHARE * len(heat))])
     tables = {name: table(index) for index, name in enumerate(NAMES)}
-    write_store(path, tables, heat, hot_pages=hot, direct=True)
+    write_store(path, tables, heat_of(heat.reshape(TABLES, -1)), hot_pages=hot, direct=True)
 
 
 def table_rows(path: Path) -> int:

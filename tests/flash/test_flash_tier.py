@@ -342,7 +342,7 @@ def test_the_policys_memory_counts_as_metadata(folder):
         with open_store(folder, "npy", policy=policy) as store:
             return store.stats().metadata_bytes
 
-    assert metadata_bytes("learned") - metadata_bytes("static") == 4 * (ROWS + ROWS // 4)
+    assert metadata_bytes("learned") - metadata_bytes("static") == 4 * 2 * ROWS
 
 
 def test_closing_lets_go_of_the_tiers_own_file(folder):

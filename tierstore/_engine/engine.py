@@ -271,6 +271,12 @@ class Engine:
         """Return the model's page for each of the policy's ascending numbers."""
         return numbers if self.tracker is None else self.tracker.pages_of(numbers)
 
+    def pages_in_memory(self) -> NDArray[np.int64]:
+        """Return the model's ascending pages that are not in the last tier."""
+        pages = self.pages_of(np.flatnonzero(self._placement < self.layout.tier_count - 1))
+        pages.sort()
+        return pages
+
     def tiers_of(self, pages: NDArray[np.int64]) -> NDArray[np.uint8]:
         """Return the tier of each of the model's ascending pages."""
         tiers = self._placement.take(numbers := self._numbers_of(pages))
@@ -317,8 +323,7 @@ class Engine:
 
     def _retrack(self, tracker: Tracker, layout: Layout, heat: Heat | None) -> Layout:
         """Choose the tracked pages anew. A page in memory that is not among them leaves it."""
-        last = layout.tier_count - 1
-        pages = np.sort(tracker.pages_of(np.flatnonzero(self._placement != last)))
+        last, pages = layout.tier_count - 1, self.pages_in_memory()
         tiers, before = self.tiers_of(pages), self.resident_pages
         try:
             return self._mover.retrack(pages, lambda: tracker.lay_out(layout, heat))

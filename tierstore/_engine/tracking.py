@@ -6,6 +6,7 @@ stands for a cell. A page that is read and is not tracked takes the cell of the 
 its set that is not in memory. Where all of a table's pages are tracked, each keeps its own number.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,7 @@ from tierstore._base.raw import address_of
 from tierstore._base.shapes import MAX_PAGES
 from tierstore._base.sizes import ceil_div
 from tierstore._engine.counts import PageCounts
-from tierstore._engine.heat import Heat, TableHeat, heat_chunks, heat_dtype
+from tierstore._engine.heat import CHUNK_PAGES, Heat, TableHeat, heat_chunks, heat_dtype
 from tierstore._engine.protocol import Layout
 from tierstore._memory.page_index import (
     MOST_PAGES_A_SET,
@@ -93,6 +94,14 @@ class Tracker:
         self.index, self._model, self._least, self._ids = index, model, least, 0
         self._counts = np.zeros(0, np.uint16)
 
+    def compile(self) -> None:
+        """Run the compiled code on nothing, so that none compiles while a store serves."""
+        nothing, heat, sets = np.zeros(0, np.int64), np.zeros(0, np.float32), self._sets_of(0)
+        _seed(*sets, nothing, heat, heat)
+        _track(*sets, nothing, nothing, nothing > 0, np.zeros(0, np.uint8), 0, 0)
+        _decay(self._counts[:0])
+        self.index.pages_of(0, nothing)
+
     @property
     def size_bytes(self) -> int:
         """The memory that it keeps beside the index."""
@@ -140,7 +149,7 @@ class Tracker:
         for _ in range(min(steps, 64)):
             _decay(self._counts)
         numbers, is_new = read.pages.copy(), np.zeros(len(read.pages), np.bool_)
-        for table, own in _by_table(self._model, read.pages):
+        for table, own in _by_table(self._model, read.pages, None):
             first, last = self.layout.page_offsets[table], self.layout.tier_count - 1
             numbers[own] -= self._model.page_offsets[table]
             arrays = numbers[own], read.counts[own].astype(np.int64), is_new[own]
@@ -177,7 +186,7 @@ class Tracker:
             if untracked[table]:
                 pages = np.flatnonzero(is_listed[offsets[table] : offsets[table + 1]])
                 own = own[pages]
-                for chunk in np.array_split(pages, len(pages) // (1 << 16) + 1):
+                for chunk in np.array_split(pages, len(pages) // CHUNK_PAGES + 1):
                     chunk[:] = (
                         self.pages_of(chunk + offsets[table]) - self._model.page_offsets[table]
                     )
@@ -192,17 +201,21 @@ class Tracker:
             return pages
         held = _hottest(model, heat or {}, room_bytes)
         # A policy fills the rest of the memory with the first pages.
-        rest = np.minimum(((pages - held) * sizes).cumsum(), max(room_bytes - held @ sizes, 0))
+        rest = np.minimum(((pages - held) * sizes).cumsum(), max(room_bytes - int(held @ sizes), 0))
         return tracked_pages(model, held + np.diff(rest, prepend=0) // sizes, self._least)
 
     def _sets_of(self, table: int) -> tuple[int, int, NDArray[np.uint16]]:
         return address_of(self.index.cells), self.index.place(table), self._counts
 
 
-def _by_table(layout: Layout, pages: Ints) -> Iterator[tuple[int, slice]]:
-    bounds = np.searchsorted(pages, layout.page_offsets)
-    for table in np.flatnonzero(np.diff(bounds)).tolist():
-        yield table, slice(bounds[table], bounds[table + 1])
+def _by_table(
+    layout: Layout, pages: Ints, most: int | None = CHUNK_PAGES
+) -> Iterator[tuple[int, slice]]:
+    """Yield runs of ascending pages that lie in one table, short ones unless `most` is None."""
+    bounds = np.searchsorted(pages, layout.page_offsets).tolist()
+    for table, (start, stop) in enumerate(itertools.pairwise(bounds)):
+        for first in range(start, stop, step := most or len(pages) + 1):
+            yield table, slice(first, min(first + step, stop))
 
 
 def _share_evenly(total: int, most: Ints) -> Ints:

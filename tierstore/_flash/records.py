@@ -52,6 +52,7 @@ TABLE = int_record(
 COUNTERS = int_record("reads read_bytes wait_ns latency_ns errors written_bytes reused")
 TIER = int_record(
     "tables extents extent_count files lacks_scales counters "
+    "index cells frames "  # see `resident`
     "queues queue_count buffers buffer_bytes "  # a buffer for each queue
     "alignment least_slot_bytes "
     "log log_words log_head log_index set_mask "  # see `recent`

@@ -1,8 +1,8 @@
 """Brings the rows that a lookup needs from a file into memory of its own, all together.
 
 A kernel locates a row of the tier at a negative address, and hands an array of such *slots* to
-`stage`. That obtains the distinct pieces, and points each slot at its row. All of it runs inside
-the kernel's announced read.
+`stage`. That finds the rows that are in memory, obtains the distinct pieces that the others lie in,
+and points each slot at its row. All of it runs inside the kernel's announced read.
 """
 
 from typing import Any
@@ -31,6 +31,7 @@ from tierstore._flash.records import (
     table_of,
     tier_at,
 )
+from tierstore._flash.resident import find_resident
 
 STAGED_BYTES = 2 * MIB
 """The most memory that one thread takes to stage rows."""
@@ -52,6 +53,7 @@ def stage(address: int, held: int, slots: int, count: int) -> int:
     free_bytes(load_word(held))
     store_word(held, 0)
     tier, covered, misses, staged_bytes = tier_at(address, 0), 0, 0, 0
+    find_resident(tier, slots, count)
     while covered < count:
         slot = load_word(slots + 8 * covered)
         if slot < 0:

@@ -32,6 +32,7 @@ from tierstore._flash.pieces import MOST_PATCHES, PATCH_BYTES
 from tierstore._flash.reader import FileReader
 from tierstore._flash.records import BULK, COUNTERS, ON_FLASH, PROMOTE, SIDE, TABLE_SHIFT, WRITE
 from tierstore._flash.stamps import Watcher
+from tierstore._memory.page_index import PageIndex
 
 Ints = NDArray[np.int64]
 _UNREADABLE = -1  # the version of a table whose update failed and could not be undone
@@ -94,8 +95,11 @@ class FileTier:
         tier._descriptors = descriptors
         return tier
 
-    def start(self, memory: NDArray[np.uint8]) -> None:
-        """Begin to use a region of ``layout.region_bytes``, which the owner is given as zeros."""
+    def start(self, memory: NDArray[np.uint8], index: PageIndex, frames: int) -> None:
+        """Begin to use a region of ``layout.region_bytes``, which the owner is given as zeros.
+
+        `index` has the pages that are in memory, whose entries count from the address `frames`.
+        """
         layout, size = self.layout, self.layout.region.itemsize
         self._region = region = memory[:size].view(layout.region).reshape(())
         if layout.is_shared:
@@ -111,6 +115,11 @@ class FileTier:
                 checksums[number] = source.checksums
         self._versions, self._settled_versions = changes["versions"], changes["versions"].copy()
         self._reader = reader = FileReader(layout, self._descriptors, checksums, region, changes)
+        reader.records[["index", "cells", "frames"]] = (
+            index.address,
+            address_of(index.cells),
+            frames,
+        )
         if self._sources and reader.stamped:
             self._resources.callback(Watcher(reader.stamped, changes["stamps"]).close)
         self._resources.callback(reader.close)
@@ -127,7 +136,6 @@ class FileTier:
         size = int(self._reader.tables["piece_bytes"][table])
         pieces = np.pad(rows.reshape(-1), (0, -rows.size % size)).reshape(-1, size)
         self._write(table, start * rows.shape[1] // size + np.arange(len(pieces)), pieces)
-        self._region["counters"][...] = 0
 
     def read_first_pages(self, table: int, pages: Ints) -> tuple[Ints, object]:
         """As `read_pages`, in large requests, and from a save's copy of hot pages if it can."""
@@ -143,8 +151,10 @@ class FileTier:
         return addresses, buffer
 
     def finish_loading(self) -> None:
-        """Drop what only `read_first_pages` needs."""
+        """Drop what only `read_first_pages` needs. Filling the tier's own file is not counted."""
         self._hot_copies = {}
+        if self.layout.is_own:
+            self._region["counters"][...] = 0
 
     def read_pages(self, tables: Ints, pages: Ints) -> tuple[Ints, object]:
         """Return the addresses of copies of ascending pages, and what keeps those alive."""

@@ -1,23 +1,18 @@
 """Compiled code that copies pages: in at the start, between frames, and out again."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.entries import (
-    IN_PLACE,
-    forget_origin,
-    load_entry,
-    page_address,
-    page_table_at,
-    publish_entry,
-)
+from tierstore._base.entries import forget_origin, load_entry, page_table_at, publish_entry
 from tierstore._base.jit import inline, jit
 from tierstore._base.raw import copy_bytes, prefetch
 from tierstore._base.readers import CLOSED, enter, leave
 from tierstore._base.sizes import CACHE_LINE_BYTES
-from tierstore._memory.frames import NONE, Frames, allocate, free
+from tierstore._memory.frames import NONE, Frames, allocate, free, set_owner, word_of
+from tierstore._memory.page_index import ENTRY_MASK, NO_CELL
+from tierstore._memory.page_table import NO_FRAME
 
 # Pages to move are scattered, so their entries and then their first lines are asked for early.
 _ENTRY_AHEAD, _PAGE_AHEAD, _PREFETCHED_BYTES = 16, 8, 512
@@ -37,14 +32,15 @@ class Patches(NamedTuple):
 class Transfer(NamedTuple):
     """Pages on their way to new frames, grouped by target tier."""
 
-    pages: NDArray[np.int64]
+    numbers: NDArray[np.int64]
+    """Of their entries."""
     tables: NDArray[np.int64]
     cursors: NDArray[np.int64]
     """For each tier, the next of its pages."""
     ends: NDArray[np.int64]
     patches: Patches
     sources: NDArray[np.int64]
-    """For each page that is to leave its place, where its rows are now, or 0 if not yet there."""
+    """For each page that is to leave the file, where its rows are now, or 0 if not yet read."""
 
 
 class Retired(NamedTuple):
@@ -57,23 +53,31 @@ class Retired(NamedTuple):
 
 
 @inline
-def _filled_bytes(frames: Frames, table_index: int, page: int) -> int:
-    """Return the bytes of a page that hold rows. A table's own array ends with its last row."""
-    table = page_table_at(frames.page_tables, table_index)
-    return min(table.page_bytes, table.rows * table.row_bytes - page * table.page_bytes)
+def _frame(table: Any, entry: int) -> int:
+    return table.base + entry * table.page_bytes
+
+
+@inline
+def _retire(retired: Retired, size_class: int, entry: int) -> None:
+    at = retired.length[0]
+    retired.frames[at, 0], retired.frames[at, 1] = size_class, entry
+    retired.length[0] += 1
 
 
 @inline
 def _look_ahead(frames: Frames, transfer: Transfer, index: int, end: int) -> None:
     if index + _ENTRY_AHEAD < end:
-        table = page_table_at(frames.page_tables, transfer.tables[index + _ENTRY_AHEAD])
-        page = transfer.pages[index + _ENTRY_AHEAD] - table.first_page
-        prefetch(table.entries + page * table.entry_bytes)
-        table = page_table_at(frames.page_tables, transfer.tables[index + _PAGE_AHEAD])
-        page = transfer.pages[index + _PAGE_AHEAD] - table.first_page
-        start = page_address(table, page, load_entry(table.entries, table.entry_bytes, page))
-        for line in range(0, min(table.page_bytes, _PREFETCHED_BYTES), CACHE_LINE_BYTES):
-            prefetch(start + line)
+        table_index = transfer.tables[index + _ENTRY_AHEAD]
+        table = page_table_at(frames.page_tables, table_index)
+        own = transfer.numbers[index + _ENTRY_AHEAD] - frames.entry_offsets[table_index]
+        prefetch(table.entries + own * table.entry_bytes)
+        table_index = transfer.tables[index + _PAGE_AHEAD]
+        table = page_table_at(frames.page_tables, table_index)
+        entry = word_of(frames, table_index, transfer.numbers[index + _PAGE_AHEAD]) & ENTRY_MASK
+        for line in range(
+            0, min(table.page_bytes, _PREFETCHED_BYTES) * (entry != NO_FRAME), CACHE_LINE_BYTES
+        ):
+            prefetch(_frame(table, entry) + line)
 
 
 @jit
@@ -81,7 +85,7 @@ def run_wave(
     frames: Frames,
     transfer: Transfer,
     retired: Retired,
-    in_place_tier: int,
+    file_tier: int,
     wave_pages: int,
     wave_bytes: int,
 ) -> tuple[int, int]:
@@ -98,35 +102,27 @@ def run_wave(
         while transfer.cursors[tier] < end and copied_bytes < wave_bytes and moved < limit:
             index = transfer.cursors[tier]
             _look_ahead(frames, transfer, index, end)
-            table_index = transfer.tables[index]
+            table_index, number = transfer.tables[index], transfer.numbers[index]
             table = page_table_at(frames.page_tables, table_index)
-            size_class, page = (
-                frames.table_class[table_index],
-                transfer.pages[index] - table.first_page,
-            )
-            old, new = load_entry(table.entries, table.entry_bytes, page), IN_PLACE
-            if tier != in_place_tier:
-                source = (
-                    transfer.sources[index] if old == IN_PLACE else page_address(table, page, old)
-                )
+            word = word_of(frames, table_index, number)
+            old, new = word & ENTRY_MASK, NO_FRAME
+            if tier != file_tier:
+                source = transfer.sources[index] if old == NO_FRAME else _frame(table, old)
                 if not source:
                     break
-                new = allocate(frames, tier, table_index, transfer.pages[index])
+                new = allocate(frames, tier, table_index, number)
                 if new == NONE:
                     break
-                frame = page_address(table, page, new)
-                size = _filled_bytes(frames, table_index, page)
-                copy_bytes(frame, source, size)
+                copy_bytes(_frame(table, new), source, table.page_bytes)
                 if len(patches.starts):
                     for patch in range(patches.starts[index], patches.starts[index + 1]):
-                        row = frame + patches.slots[patch] * table.row_bytes
+                        row = _frame(table, new) + patches.slots[patch] * table.row_bytes
                         copy_bytes(row, patches.rows[patch], table.row_bytes)
-            forget_origin(frames.page_tables, table_index)
-            publish_entry(table, page, new)
-            if old != IN_PLACE:
-                at = retired.length[0]
-                retired.frames[at, 0], retired.frames[at, 1] = size_class, old
-                retired.length[0] += 1
+            if file_tier == NONE:
+                forget_origin(frames.page_tables, table_index)
+            publish_entry(table, number - frames.entry_offsets[table_index], word - old + new)
+            if old != NO_FRAME:
+                _retire(retired, frames.table_class[table_index], old)
             transfer.cursors[tier] += 1
             copied_bytes += table.page_bytes
             moved += 1
@@ -136,6 +132,28 @@ def run_wave(
 
 # It allocates nothing, and Numba's atomic reference counts of its arrays took half of its time.
 run_wave.targetoptions["_nrt"] = False
+
+
+@jit
+def restore_entries(
+    frames: Frames,
+    table_index: int,
+    cells: NDArray[np.int64],
+    entries: NDArray[np.int64],
+    retired: Retired,
+) -> None:
+    """Put entries into their pages' new cells, and retire the frames of pages that have none."""
+    table, size_class = (
+        page_table_at(frames.page_tables, table_index),
+        frames.table_class[table_index],
+    )
+    for index, cell in enumerate(cells):
+        if cell == NO_CELL:
+            _retire(retired, size_class, entries[index])
+        else:
+            word = word_of(frames, table_index, cell) | entries[index]
+            publish_entry(table, cell - frames.entry_offsets[table_index], word)
+            set_owner(frames, size_class, entries[index], cell)
 
 
 @jit
@@ -156,7 +174,6 @@ def load_pages(
     first_page: int,
     tiers: NDArray[np.uint8],
     rows: int,
-    in_place_tier: int,
     notes_origin: bool,
 ) -> bool:
     """Copy consecutive pages from the address `rows` into `tiers`. Returns whether all fitted.
@@ -165,19 +182,20 @@ def load_pages(
     """
     table = page_table_at(frames.page_tables, table_index)
     for index in range(len(tiers)):
-        if tiers[index] != in_place_tier:
-            page = first_page + index
-            entry = allocate(frames, np.int64(tiers[index]), table_index, table.first_page + page)
-            if entry == NONE:
-                return False
-            size = _filled_bytes(frames, table_index, page)
-            frame = page_address(table, page, entry)
-            copy_bytes(frame, rows + index * table.page_bytes, size)
-            publish_entry(table, page, entry)
-            if page == 0 and notes_origin:
-                table.origin = frame
-            elif frame != table.origin + page * table.page_bytes:
-                table.origin = 0
+        page = first_page + index
+        entry = allocate(frames, np.int64(tiers[index]), table_index, table.first_page + page)
+        if entry == NONE:
+            return False
+        frame, left_bytes = (
+            _frame(table, entry),
+            table.rows * table.row_bytes - page * table.page_bytes,
+        )
+        copy_bytes(frame, rows + index * table.page_bytes, min(table.page_bytes, left_bytes))
+        publish_entry(table, page, entry)
+        if page == 0 and notes_origin:
+            table.origin = frame
+        elif frame != table.origin + page * table.page_bytes:
+            table.origin = 0
     return True
 
 
@@ -192,7 +210,7 @@ def read_rows(
     table = page_table_at(page_tables, table_index)
     for index in range(len(rows)):
         page = rows[index] >> table.page_shift
-        frame = page_address(table, page, load_entry(table.entries, table.entry_bytes, page))
+        frame = _frame(table, load_entry(table.entries, table.entry_bytes, page))
         source = frame + (rows[index] - (page << table.page_shift)) * table.row_bytes
         copy_bytes(out + index * table.row_bytes, source, table.row_bytes)
     leave(ticket)

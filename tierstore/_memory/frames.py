@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from tierstore._base.entries import load_entry, page_table_at
 from tierstore._base.jit import inline, jit
 from tierstore._base.raw import acquire_u32, store_i32
+from tierstore._memory.page_index import ENTRY_MASK
 
 NONE = -1
 
@@ -18,9 +19,10 @@ class Frames(NamedTuple):
     page_tables: int
     slab_bytes: int
     owners: int
-    """The address of a uint32 for each frame: its page or, if it is free, the next free slot."""
+    """The address of a uint32 for each frame: its entry's number, or the next free slot."""
     owners_a_slab: int
-    page_offsets: NDArray[np.int64]
+    entry_offsets: NDArray[np.int64]
+    """Entries are numbered across tables: as their pages are or, in an index, as their cells."""
     table_class: NDArray[np.int64]
     table_group: NDArray[np.int64]
     """``[tiers, tables]``"""
@@ -52,17 +54,31 @@ def _owner(frames: Frames, slab: int, slot: int) -> int:
 
 
 @inline
-def _table_of(frames: Frames, page: int) -> int:
+def _table_of(frames: Frames, number: int) -> int:
     low, high = 0, len(frames.table_class)
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if frames.page_offsets[middle] <= page else (low, middle)
+        low, high = (middle, high) if frames.entry_offsets[middle] <= number else (low, middle)
     return low
 
 
 @inline
-def allocate(frames: Frames, tier: int, table_index: int, page: int) -> int:
-    """Return the entry of a free frame, now owned by `page`, or `NONE` if the tier has none."""
+def word_of(frames: Frames, table_index: int, number: int) -> int:
+    """Load an entry by its number, with the tag that it has in an index."""
+    table = page_table_at(frames.page_tables, table_index)
+    return load_entry(table.entries, table.entry_bytes, number - frames.entry_offsets[table_index])
+
+
+@inline
+def set_owner(frames: Frames, size_class: int, entry: int, number: int) -> None:
+    """Note which entry points at a frame that is in use."""
+    slab = entry * frames.class_bytes[size_class] // frames.slab_bytes
+    store_i32(_owner(frames, slab, entry - _first_entry(frames, slab, size_class)), number)
+
+
+@inline
+def allocate(frames: Frames, tier: int, table_index: int, number: int) -> int:
+    """Return a free frame for the entry of a number, or `NONE` if the tier has none."""
     size_class, group = frames.table_class[table_index], frames.table_group[tier, table_index]
     slab = frames.open_slabs[tier, group]
     if slab == NONE:
@@ -79,7 +95,7 @@ def allocate(frames: Frames, tier: int, table_index: int, page: int) -> int:
     else:
         slot = frames.slab_touched[slab]
         frames.slab_touched[slab] += 1
-    store_i32(_owner(frames, slab, slot), page)
+    store_i32(_owner(frames, slab, slot), number)
     frames.slab_used[slab] += 1
     if frames.slab_used[slab] == frames.class_frames[size_class]:
         frames.open_slabs[tier, group] = frames.slab_next[slab]
@@ -101,20 +117,19 @@ def free(frames: Frames, size_class: int, entry: int) -> None:
 
 
 @jit
-def list_pages(frames: Frames, slabs: NDArray[np.int64], pages: NDArray[np.int64]) -> None:
-    """Fill `pages` with the pages that lie in `slabs`."""
+def list_owners(frames: Frames, slabs: NDArray[np.int64], numbers: NDArray[np.int64]) -> None:
+    """Fill `numbers` with those of the entries that point into `slabs`."""
     found = 0
     for slab in slabs:
         size_class = frames.slab_class[slab]
         first_entry = _first_entry(frames, slab, size_class)
         for slot in range(frames.slab_touched[slab]):
-            # A free frame's word may look like a page, but no page's entry points back at it.
-            page = acquire_u32(_owner(frames, slab, slot))
-            if page >= frames.page_offsets[-1]:
+            # A free frame's word may look like a number, but no entry points back at it.
+            number = acquire_u32(_owner(frames, slab, slot))
+            if number >= frames.entry_offsets[-1]:
                 continue
-            table_index = _table_of(frames, page)
-            table = page_table_at(frames.page_tables, table_index)
-            entry = load_entry(table.entries, table.entry_bytes, page - table.first_page)
+            table_index = _table_of(frames, number)
+            entry = word_of(frames, table_index, number) & ENTRY_MASK
             if frames.table_class[table_index] == size_class and entry == first_entry + slot:
-                pages[found] = page
+                numbers[found] = number
                 found += 1

@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,15 +16,23 @@ from tierstore._base.sizes import CACHE_LINE_BYTES, MIB, ceil_div
 from tierstore._memory import linux
 from tierstore._memory.arena import Arena
 from tierstore._memory.backing import Backing
-from tierstore._memory.copying import Patches, Transfer, free_retired, load_pages, run_wave
-from tierstore._memory.frames import NONE, Frames, list_pages
+from tierstore._memory.copying import (
+    Patches,
+    Transfer,
+    free_retired,
+    load_pages,
+    restore_entries,
+    run_wave,
+)
+from tierstore._memory.frames import NONE, Frames, list_owners
 from tierstore._memory.geometry import WAVE_BYTES, Geometry
 from tierstore._memory.limbo import Limbo
-from tierstore._memory.page_table import PageTables
+from tierstore._memory.page_table import IndexedPageTables, PageTables
 from tierstore._memory.promotions import Promotions, ReadPages
 from tierstore._memory.regions import Region
 from tierstore._memory.slots import Slots
 
+_Result = TypeVar("_Result")
 _NOTHING = np.zeros(0, np.int64)
 _NO_PATCHES = Patches(_NOTHING, _NOTHING, _NOTHING)
 _WAVE_PAGES = 1 << 16
@@ -38,10 +47,10 @@ BORROWED_BYTES = 64 * MIB
 
 
 class TieredMemory:
-    """Holds each page in one frame of one arena, or in place. Only the owner's thread uses it.
+    """Holds each page in one frame of one arena, or in a file. Only the owner's thread uses it.
 
-    `backings` and `arena_spans` have one for each tier, except an in-place last tier. The spans
-    are byte ranges of `rows`. `read_pages` fetches pages that are in place.
+    `backings` and `arena_spans` have one for each tier but a file. The spans are byte ranges of
+    `rows`. `read_pages` fetches pages from the file.
     """
 
     def __init__(
@@ -59,7 +68,7 @@ class TieredMemory:
         self._read_pages = read_pages
         self._shapes, self._geometry, self._base = shapes, geometry, rows.address
         self._tier_count, self.page_tables, self._slots = len(capacity_bytes), page_tables, slots
-        self._in_place_tier = len(backings) if len(backings) < self._tier_count else NONE
+        self._file_tier = len(backings) if len(backings) < self._tier_count else NONE
         # An origin is an address, which only this process could use.
         self._notes_origin = self._tier_count == 1 and slots.locks is None
         slab_bytes = geometry.slab_bytes
@@ -93,17 +102,31 @@ class TieredMemory:
 
     def load(self, table: int, first_page: int, tiers: NDArray[np.uint8], rows: Packed) -> None:
         """Copy in consecutive pages, whose rows are contiguous. No reader may be running."""
-        place, options = address_of(rows), (self._in_place_tier, self._notes_origin)
-        if not load_pages(self._frames, table, first_page, tiers.copy(), place, *options):
+        place = address_of(rows)
+        if not load_pages(self._frames, table, first_page, tiers.copy(), place, self._notes_origin):
             raise AssertionError("an arena ran out of the slabs that were committed for it")
 
     def bring_in(
         self, pages: NDArray[np.int64], tiers: NDArray[np.uint8], sources: NDArray[np.int64]
     ) -> None:
-        """Give pages that are in place their first frames, and copy them from those addresses."""
-        order = np.argsort(tiers, kind="stable")
-        transfer = self._new_transfer(pages[order], tiers, _NO_PATCHES)
+        """Give ascending pages of the file their first frames, and copy them from `sources`."""
+        transfer, order = self._transfer_of(pages, tiers)
         self._transfer(transfer._replace(sources=sources[order]))
+
+    def retrack(self, pages: NDArray[np.int64], lay_out: Callable[[], _Result]) -> _Result:
+        """Have `lay_out` choose an index's pages anew. Ascending `pages` are those in memory."""
+        tables = self.page_tables
+        assert isinstance(tables, IndexedPageTables)
+        entries = {table: tables.entries(table, own) for table, _, own in tables.by_table(pages)}
+        try:
+            return lay_out()
+        finally:
+            self._frames.entry_offsets[:] = offsets = tables.index.cell_offsets
+            tables.records["entries"] = address_of(tables.index.cells) + 8 * offsets[:-1]
+            for table, _, own in tables.by_table(pages):
+                cells = tables.index.find(table, own)
+                retired = self._limbo.with_room(int(np.count_nonzero(cells < 0)))
+                restore_entries(self._frames, table, cells, entries.pop(table), retired)
 
     def move(
         self,
@@ -120,9 +143,9 @@ class TieredMemory:
         if self.is_part_way:
             is_left = self.page_tables.locate(pages)[1] != targets
             pages, targets = pages[is_left], targets[is_left]
-        pages = pages[np.argsort(targets, kind="stable")]
-        transfer = self._new_transfer(pages, targets, _NO_PATCHES)
-        promotions = self._read_pages and Promotions(transfer, self.page_tables, self._read_pages)
+        transfer, order = self._transfer_of(pages, targets)
+        read = self._read_pages
+        promotions = read and Promotions(transfer, pages[order], self.page_tables, read)
         self.is_part_way = True
         if not self._transfer(transfer, promotions):
             return False
@@ -145,17 +168,17 @@ class TieredMemory:
     def update(self, table: int, ids: NDArray[np.int64], rows: Packed) -> None:
         """Give the pages of `ids` new frames that hold `rows`. The last of a repeated id wins."""
         shape = self._shapes[table]
-        pages = ids >> shape.page_shift
-        tiers = self.page_tables.tiers_of(table, pages)
-        order = np.argsort(tiers.astype(np.int64) << 32 | pages, kind="stable")
-        pages = pages[order] + self._frames.page_offsets[table]
-        starts = np.flatnonzero(np.diff(pages, prepend=-1))
+        tiers = self.page_tables.tiers_of(table, pages := ids >> shape.page_shift)
+        order = np.argsort(tiers.astype(np.int64) << 52 | pages, kind="stable")
+        order = order[tiers[order] != self._file_tier]
+        starts = np.flatnonzero(np.diff(pages[order], prepend=-1))
         patches = Patches(
-            starts=np.append(starts, len(pages)),
+            starts=np.append(starts, len(order)),
             slots=ids[order] & (shape.page_rows - 1),
             rows=address_of(rows) + order * shape.row_bytes,
         )
-        self._transfer(self._new_transfer(pages[starts], tiers[order[starts]], patches))
+        numbers = self.page_tables.entry_numbers(table, pages[order[starts]])
+        self._transfer(self._new_transfer(numbers, tiers[order[starts]], patches))
 
     def readers_have_left(self) -> bool:
         """Wait a moment for the reads that have begun, and return whether they have ended."""
@@ -233,7 +256,7 @@ class TieredMemory:
         return True
 
     def _arenas_of(self, tiers: NDArray[np.intp]) -> list[Arena]:
-        return [self.arenas[tier] for tier in tiers if tier != self._in_place_tier]
+        return [self.arenas[tier] for tier in tiers if tier != self._file_tier]
 
     def _borrow(self, tiers: NDArray[np.intp], is_update: bool) -> bool:
         """Commit a slab more in some tiers, within the limit. Returns whether any was."""
@@ -255,9 +278,9 @@ class TieredMemory:
             return False
         try:
             slabs = arena.close_sparse_slabs()
-            pages = np.empty(self._frames.slab_used[slabs].sum(), np.int64)
-            list_pages(self._frames, slabs, pages)
-            transfer = self._new_transfer(pages, np.full(len(pages), arena.tier), _NO_PATCHES)
+            numbers = np.empty(self._frames.slab_used[slabs].sum(), np.int64)
+            list_owners(self._frames, slabs, numbers)
+            transfer = self._new_transfer(numbers, np.full(len(numbers), arena.tier), _NO_PATCHES)
             while self._run_wave(transfer)[0]:
                 self._limbo.reclaim()
         finally:
@@ -265,17 +288,26 @@ class TieredMemory:
         return not len(self._limbo)
 
     def _run_wave(self, transfer: Transfer) -> tuple[int, int]:
-        retired = self._limbo.with_room(min(len(transfer.pages), self._tier_count * _WAVE_PAGES))
+        retired = self._limbo.with_room(min(len(transfer.numbers), self._tier_count * _WAVE_PAGES))
         limits = _WAVE_PAGES, WAVE_BYTES
-        return run_wave(self._frames, transfer, retired, self._in_place_tier, *limits)
+        return run_wave(self._frames, transfer, retired, self._file_tier, *limits)
+
+    def _transfer_of(
+        self, pages: NDArray[np.int64], tiers: NDArray[np.uint8]
+    ) -> tuple[Transfer, NDArray[np.intp]]:
+        """Return the transfer of ascending pages, and the order that they have in it."""
+        numbers, order = np.empty_like(pages), np.argsort(tiers, kind="stable")
+        for table, part, own in self.page_tables.by_table(pages):
+            numbers[part] = self.page_tables.entry_numbers(table, own)
+        return self._new_transfer(numbers[order], tiers, _NO_PATCHES), order
 
     def _new_transfer(
-        self, pages: NDArray[np.int64], tiers: NDArray[np.integer], patches: Patches
+        self, numbers: NDArray[np.int64], tiers: NDArray[np.integer], patches: Patches
     ) -> Transfer:
         counts = np.bincount(tiers, minlength=self._tier_count)
-        tables = np.searchsorted(self._frames.page_offsets, pages, side="right") - 1
-        ends, sources = counts.cumsum(), np.zeros(len(pages), np.int64)
-        return Transfer(pages, tables, ends - counts, ends, patches, sources)
+        tables = np.searchsorted(self._frames.entry_offsets, numbers, side="right") - 1
+        ends, sources = counts.cumsum(), np.zeros(len(numbers), np.int64)
+        return Transfer(numbers, tables, ends - counts, ends, patches, sources)
 
     def _new_frames(self, slabs: int, capacity_bytes: Sequence[int]) -> Frames:
         geometry = self._geometry
@@ -288,7 +320,7 @@ class TieredMemory:
             slab_bytes=geometry.slab_bytes,
             owners=self._owners.address,
             owners_a_slab=owners_a_slab,
-            page_offsets=self.page_tables.page_offsets,
+            entry_offsets=self.page_tables.page_offsets.copy(),
             table_class=geometry.table_class,
             table_group=groups,
             class_bytes=geometry.class_bytes,
@@ -307,6 +339,8 @@ class TieredMemory:
     def _compile(self) -> None:
         """Run each compiled function on nothing, so that none compiles while the store serves."""
         self._run_wave(self._new_transfer(_NOTHING, np.zeros(0, np.uint8), _NO_PATCHES))
-        list_pages(self._frames, _NOTHING, _NOTHING)
+        list_owners(self._frames, _NOTHING, _NOTHING)
         free_retired(self._frames, self._limbo.with_room(0), 0)
+        if self._file_tier != NONE:
+            restore_entries(self._frames, 0, _NOTHING, _NOTHING, self._limbo.with_room(0))
         self._slots.wait(0, 0)

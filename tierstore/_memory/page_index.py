@@ -56,7 +56,7 @@ def sets_for(pages: Any) -> Any:
 class PageIndex:
     """An index in some memory that starts as zeros. Pages are numbered within their tables.
 
-    `allocate` is told how many bytes of `words` are about to be used.
+    `allocate` is told how many bytes of `words` are to be used from now on.
     """
 
     def __init__(self, words: Ints, tables: int, allocate: Callable[[int], object] = int) -> None:
@@ -80,11 +80,6 @@ class PageIndex:
         cells = np.array(pages, np.int64)
         _find(address_of(self.cells), self._places[table], cells)
         return cells
-
-    def entries(self, table: int, pages: Ints) -> Ints:
-        """Return the entry of each page."""
-        cells = self.find(table, pages)
-        return np.where(cells == NO_CELL, 0, self.cells[cells] & ENTRY_MASK)
 
     def pages_of(self, table: int, cells: Ints) -> Ints:
         """Return the page that each cell names."""
@@ -117,6 +112,12 @@ def divide(value: int, divisor: int, inverse: float) -> tuple[int, int]:
     """Return ``divmod``, for values under 2^50. Some CPUs take 90 cycles to divide integers."""
     quotient = np.int64((value + 0.5) * inverse)
     return quotient, value - quotient * divisor  # type: ignore[return-value]
+
+
+@inline
+def place_of(index: int, table: int) -> int:
+    """Return `PageIndex.place`, for the index at an address."""
+    return acquire_i64(index + 8 * (1 + table))
 
 
 @inline

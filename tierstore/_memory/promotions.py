@@ -12,14 +12,21 @@ from tierstore._memory.page_table import PageTables
 ReadPages = Callable[[NDArray[np.int64], NDArray[np.int64]], tuple[NDArray[np.int64], object]]
 """Takes tables and their pages, ascending. Returns the pages' addresses, and what owns those."""
 
-_BATCH_BYTES, _BATCH_PAGES = 32 * MIB, 1 << 17
+_BATCH_BYTES, _BATCH_PAGES = 4 * MIB, 1 << 15
 
 
 class Promotions:
-    """Fills in ``transfer.sources``. A wave stops at the first page in place that has none."""
+    """Fills in ``transfer.sources``. A wave stops at the first page in the file that has none."""
 
-    def __init__(self, transfer: Transfer, page_tables: PageTables, read_pages: ReadPages) -> None:
-        self._transfer, self._page_tables, self._read_pages = transfer, page_tables, read_pages
+    def __init__(
+        self,
+        transfer: Transfer,
+        pages: NDArray[np.int64],
+        page_tables: PageTables,
+        read_pages: ReadPages,
+    ) -> None:
+        self._transfer, self._pages = transfer, pages
+        self._page_tables, self._read_pages = page_tables, read_pages
         self._fetched_to = transfer.cursors.copy()
         self._copies: dict[int, object] = {}
         self.fetch()  # so a fault in the first batch, often the only one, comes before any move
@@ -32,7 +39,7 @@ class Promotions:
             if start < self._fetched_to[tier] or start == transfer.ends[tier]:
                 continue
             self._copies[tier] = None
-            pages = transfer.pages[start : min(start + _BATCH_PAGES, transfer.ends[tier])]
+            pages = self._pages[start : min(start + _BATCH_PAGES, transfer.ends[tier])]
             numbers, tiers = tables.locate(pages)
             sizes = np.cumsum(tables.records["page_bytes"][numbers] * (tiers == last))
             count = max(int(np.searchsorted(sizes, _BATCH_BYTES, side="right")), 1)

@@ -110,7 +110,7 @@ def collect_stats(segment: Segment, sampler: Sampler) -> Stats:
     row_bytes = resident_pages * np.array([shape.page_bytes for shape in shapes])[:, None]
     for table, shape in enumerate(shapes):
         if unused_bytes := shape.pages * shape.page_bytes - shape.total_bytes:
-            tier = segment.page_tables.tiers_of(table, slice(-1, None))[0]
+            tier = segment.page_tables.tiers_of(table, np.array([shape.pages - 1]))[0]
             row_bytes[table, tier] = max(row_bytes[table, tier] - unused_bytes, 0)
     sampled = counters["sampled_lookups"].copy()
     for part in sampler.peek():

@@ -1,6 +1,7 @@
 """The store's public face."""
 
 import atexit
+import contextlib
 import functools
 import os
 import sys
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from tierstore._base.checks import check_bool, check_float
 from tierstore._base.errors import InvalidTypeError, TierStoreError
+from tierstore._base.sizes import format_size
 from tierstore._engine.engine import LatencySource
 from tierstore._engine.heat import Heat
 from tierstore._engine.protocol import Policy
@@ -375,10 +377,17 @@ class Store:
     def __repr__(self) -> str:
         reader, count = self._reader, len(self._reader.manifest.tables)
         named = zip(reader.manifest.tiers, reader.manifest.emulated, strict=True)
-        tiers = ", ".join(f"{tier.name!r}{' (emulated)' * emulated}" for tier, emulated in named)
+        tiers = [f"{tier.name!r}{' (emulated)' * emulated}" for tier, emulated in named]
+        with contextlib.suppress(TierStoreError):  # a closed store has only its tiers' names
+            stats = self.stats()
+            for index, tier in enumerate(stats.tiers.values()):
+                share = (
+                    f" for {tier.lookups / stats.lookups:.0%} of lookups" if stats.lookups else ""
+                )
+                tiers[index] += f" with {format_size(tier.resident_bytes)}{share}"
         shared = "" if reader.name is None else f", shared as {reader.name.name!r}"
         state = "" if reader.refusal is None else ", closed"
-        return f"<Store of {count} table{'s' * (count > 1)} on {tiers}{shared}{state}>"
+        return f"<Store of {count} table{'s' * (count > 1)} on {', '.join(tiers)}{shared}{state}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         if (name := self._reader.name) is None:

@@ -1,5 +1,6 @@
 """A table as the user hands it over: rows that a store will copy in, by chunks."""
 
+import copy
 import numbers
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -52,8 +53,8 @@ class Table:
     padding_idx
         An id that pooling passes over. Negative ones count from the end.
     page_rows
-        Rows that move together, a power of two. Default: the fewest that make 256 bytes, or
-        one in a keyed table.
+        Rows that move together, a power of two. Default: the fewest that make 256 bytes, or 32
+        over a file; and one in a keyed table.
     keys
         A distinct 64-bit integer for each row, signed or unsigned. The table is then *keyed*: ids
         are keys, and `Store.upsert` and `Store.delete` add and remove them.
@@ -276,6 +277,12 @@ class Table:
                 f"number, and has the shape {values.shape}"
             )
         return encode_rows(self.shape, values[None], lambda _: "missing").copy()
+
+    def _over_file(self) -> Self:
+        """Return the table with the pages that it has in a store whose last tier is a file."""
+        table = copy.copy(self)
+        table.shape = self.shape.over_file()
+        return table
 
     @property
     def _info(self) -> TableInfo:

@@ -1,79 +1,59 @@
-"""Fills the faster tiers from a file in place. The disk reads ahead while pages are copied in."""
+"""Fills the memory tiers from a file tier. The disk reads ahead while pages are copied in."""
 
 import contextlib
 import functools
 import queue
 from collections.abc import Generator, Iterator
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tierstore._base.sizes import MIB
+from tierstore._engine.engine import Engine
 from tierstore._flash.tier import FileTier, Ints
 from tierstore._memory.memory import TieredMemory
 from tierstore._store.commands import CommandThread
 
-# Of a file. Enough that the few hot pages in it fill the disk's queue many times over.
-_SEARCHED_BYTES = 256 * MIB
-_BATCH_BYTES, _BATCHES_AHEAD = 8 * MIB, 2
+_BATCH_BYTES, _BATCH_PAGES, _BATCHES_AHEAD = 4 * MIB, 1 << 14, 2
+# A table, some of its ascending pages, where they have been read to, and what keeps them there.
+_Read = tuple[int, Ints, Ints, object]
 
 
-class Batch(NamedTuple):
-    """Some ascending pages of one table."""
-
-    table: int
-    pages: Ints
-    """Numbered within the table."""
-    addresses: Ints
-    """Where each page has been read to."""
-    buffer: object
-
-
-def fill(
-    memory: TieredMemory, placement: NDArray[np.uint8], file_tier: FileTier
-) -> Generator[Batch, None, None]:
-    """Bring in the pages that are not in the last tier, and yield each batch when it is done."""
-    offsets = memory.page_tables.page_offsets
-    tiers = np.split(placement, offsets[1:-1])
-    batches = _batches(tiers, len(memory.arenas), file_tier)
-    resident_pages = np.zeros((len(tiers), len(memory.arenas) + 1), np.int64)
+def fill(memory: TieredMemory, engine: Engine, file_tier: FileTier) -> Generator[int, None, None]:
+    """Bring in the pages that the policy begins with in memory. Yields the bytes of each batch."""
+    layout, tables = engine.layout, memory.page_tables
+    memory.retrack(np.zeros(0, np.int64), lambda: None)
+    batches = (
+        (table, pages[first : first + step])
+        for table, _, pages in tables.by_table(engine.pages_in_memory())
+        for step in [int(np.clip(_BATCH_BYTES // layout.page_bytes[table], 1, _BATCH_PAGES))]
+        for first in range(0, len(pages), step)
+    )
+    resident_pages = np.zeros_like(engine.resident_pages)
     with contextlib.closing(_read_ahead(batches, file_tier)) as read:
-        for batch in read:
-            pages = batch.pages + offsets[batch.table]
-            targets = placement[pages]
-            resident_pages[batch.table] += np.bincount(targets, minlength=resident_pages.shape[1])
+        for table, pages, addresses, _buffer in read:
+            tiers = engine.tiers_of(pages := pages + tables.page_offsets[table])
+            resident_pages[table] += np.bincount(tiers, minlength=layout.tier_count)
             memory.make_room(resident_pages)  # page faults can take as long as the reads
-            memory.bring_in(pages, targets, batch.addresses)
-            yield batch
-
-
-def _batches(
-    tiers: list[NDArray[np.uint8]], last: int, file_tier: FileTier
-) -> Iterator[tuple[int, Ints]]:
-    for table, shape in enumerate(file_tier.layout.shapes.values()):
-        step = max(_SEARCHED_BYTES // shape.page_bytes, 1)
-        most = max(_BATCH_BYTES // shape.page_bytes, 1)
-        for first in range(0, shape.pages, step):
-            found = first + np.flatnonzero(tiers[table][first : first + step] != last)
-            yield from ((table, found[start:][:most]) for start in range(0, len(found), most))
+            memory.bring_in(pages, tiers, addresses)
+            yield len(pages) * int(layout.page_bytes[table])
+    file_tier.finish_loading()
 
 
 def _read_ahead(
     batches: Iterator[tuple[int, Ints]], file_tier: FileTier
-) -> Generator[Batch, None, None]:
+) -> Generator[_Read, None, None]:
     """Read some pages of one table after another, on a thread that is a few batches ahead."""
     thread, waiting = CommandThread("load"), 0
-    done: queue.SimpleQueue[Batch | BaseException] = queue.SimpleQueue()
+    done: queue.SimpleQueue[_Read | BaseException] = queue.SimpleQueue()
 
     def read(table: int, pages: Ints) -> None:
         try:
-            done.put(Batch(table, pages, *file_tier.read_first_pages(table, pages)))
+            done.put((table, pages, *file_tier.read_first_pages(table, pages)))
         except BaseException as error:
             done.put(error)
 
-    def take() -> Batch:
-        if isinstance(outcome := done.get(), Batch):
+    def take() -> _Read:
+        if isinstance(outcome := done.get(), tuple):
             return outcome
         try:
             raise outcome

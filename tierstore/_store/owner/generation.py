@@ -17,19 +17,21 @@ from tierstore._engine.answers import CheckedMoves
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import Engine, LatencySource, Traffic
 from tierstore._engine.heat import Heat
-from tierstore._engine.layouts import build_layout
+from tierstore._engine.layouts import build_layout, check_page_count
 from tierstore._engine.protocol import Policy
+from tierstore._engine.tracking import Tracker, most_sets
 from tierstore._memory import linux
 from tierstore._memory.backing import Backing
 from tierstore._memory.backings import DeviceBacking
 from tierstore._memory.geometry import USUAL_SLAB_BYTES, Geometry
 from tierstore._memory.memory import TieredMemory
+from tierstore._memory.page_table import IndexedPageTables
 from tierstore._memory.regions import Regions, too_little_shared_memory
 from tierstore._store.commands import CommandThread
 from tierstore._store.owner import provisioning
 from tierstore._store.owner.compiling import compile_changes
 from tierstore._store.owner.latencies import LiveLatencies
-from tierstore._store.owner.loading import load_in_place, load_tables, open_file_tier
+from tierstore._store.owner.loading import load_into_memory, load_over_file, open_file_tier
 from tierstore._store.reader.reader import Reader
 from tierstore._store.saving import ModelState
 from tierstore._store.segment.manifest import Manifest
@@ -78,6 +80,8 @@ class Generation:
         self.change_seconds = 0.0
         """The CPU time of all changes so far."""
         options = setting.reader.options
+        if is_file_tier(tiers[-1]):
+            tables = {name: table._over_file() for name, table in tables.items()}
         shapes = {name: table.shape for name, table in tables.items()}
         self.shapes = list(shapes.values())
         is_shared = setting.name is not None
@@ -87,6 +91,8 @@ class Generation:
             geometry = Geometry(self.shapes, min(alignment, USUAL_SLAB_BYTES), len(self._backings))
             capacities = provisioning.tier_capacities(tiers, self._backings, self.shapes, geometry)
             layout = build_layout(shapes, capacities, seed=options.seed)
+            if not is_file_tier(tiers[-1]):
+                check_page_count(layout)
             capacity_bytes = layout.capacity_bytes.tolist()
             arenas = provisioning.plan_arenas(tiers, self._backings, geometry, capacity_bytes)
             if (file_tier := open_file_tier(tables, tiers[-1], is_shared)) is not None:
@@ -104,6 +110,7 @@ class Generation:
                 arena_bytes=tuple(map(len, arenas[:-1])),
                 device_offsets=tuple(getattr(backing, "offset", 0) for backing in self._backings),
                 file_layout=file_tier.layout if file_tier else None,
+                index_sets=most_sets(layout, arenas[-1].stop),
                 sample_rate=options.sample_rate,
                 buffer_count=min(max(len(linux.allowed_cpus()), 2), most_buffers),
             )
@@ -139,8 +146,12 @@ class Generation:
             """For each page, whether it has lost all its keys since the policy was last told."""
             rng, memory = np.random.default_rng(options.seed), self.memory
             self._probes = LiveLatencies(tiers, lambda t, n: memory.sample_addresses(t, n, rng))
+            tracker, latencies = None, setting.latencies or self
+            if isinstance(page_tables := self.segment.page_tables, IndexedPageTables):
+                tracker = Tracker(layout, page_tables.index)
+                tracker.compile()
             self.engine = Engine(
-                layout, policy, self, setting.latencies or self, options.budget_bytes, heat=heat
+                layout, policy, self, latencies, options.budget_bytes, heat=heat, tracker=tracker
             )
             self._load(tables)
             self.lookups.sampler.drain()  # compiles
@@ -148,24 +159,11 @@ class Generation:
             self.segment.counters.copy_from(self.engine)
             self._resources = stack.pop_all()
 
-    def _load(self, tables: Mapping[str, Table]) -> None:
-        """Copy the pages in that the policy begins with in memory."""
-        placement, resident_pages = self.engine.placement, self.engine.resident_pages
-        needed_bytes = self.memory.needed_bytes(resident_pages)
-        provisioning.check_total(self.tiers, needed_bytes, self.segment.regions)
-        file_tier, check_open = self.segment.file_tier, self._setting.check_open
-        if file_tier is not None and self.tiers[-1].in_place:  # room is made while the disk reads
-            load_in_place(self.memory, placement, file_tier, check_open)
-        else:
-            self.memory.make_room(resident_pages)
-            load_tables(self.memory, tables, placement, file_tier, check_open)
-        self.note_memory()
-
     def move(self, moves: CheckedMoves) -> bool:
         """Copy pages between tiers."""
         try:
             return self.change(
-                lambda memory: memory.move(moves.pages, moves.targets, moves.resident_pages)
+                lambda _: self._move(moves.pages, moves.targets, moves.resident_pages)
             )
         except (FileFormatError, FileAccessError):
             # Or one bad block would hold up every later epoch, resize and reload.
@@ -174,7 +172,8 @@ class Generation:
             raise
 
     def retrack(self, pages: NDArray[np.int64], lay_out: Callable[[], Any]) -> Any:
-        raise NotImplementedError
+        """Lay the index out anew, between other changes."""
+        return self.change(lambda memory: memory.retrack(pages, lay_out))
 
     def latency_ns(self, traffic: Traffic) -> NDArray[np.float64]:
         """Probe the tiers of memory, while no slab can be given back. A disk's reads are timed."""
@@ -221,17 +220,40 @@ class Generation:
         self._resources.close()
         vars(self).pop("engine", None)  # it has this as its mover, and the policy's memory
 
+    def _load(self, tables: Mapping[str, Table]) -> None:
+        """Copy in the pages that the policy begins with in memory."""
+        memory, engine, check_open = self.memory, self.engine, self._setting.check_open
+        needed_bytes = memory.needed_bytes(engine.resident_pages)
+        provisioning.check_total(self.tiers, needed_bytes, self.segment.regions)
+        if (file_tier := self.segment.file_tier) is None:
+            load_into_memory(memory, tables, engine, check_open)
+        else:
+            load_over_file(memory, tables, engine, file_tier, check_open)
+        self.note_memory()
+
+    def _move(
+        self,
+        numbers: NDArray[np.int64],
+        tiers: NDArray[np.uint8],
+        resident_pages: NDArray[np.int64],
+    ) -> bool:
+        """Move pages that have the policy's numbers."""
+        order = np.argsort(pages := self.engine.pages_of(numbers), kind="stable")
+        return self.memory.move(pages[order], tiers[order], resident_pages)
+
     def _take_back(self, moves: CheckedMoves) -> CheckedMoves | None:
         """Undo the moves that were made, but for those to the file, and return these.
 
         That needs no read, and leaves each tier of memory with no more than it had before.
         None if a stopped reader is in the way.
         """
-        last, tiers = len(self.tiers) - 1, self.segment.page_tables.locate(moves.pages)[1]
+        order = np.argsort(pages := self.engine.pages_of(moves.pages))
+        last, tiers = len(self.tiers) - 1, np.empty_like(moves.targets)
+        tiers[order] = self.segment.page_tables.locate(pages[order])[1]
         made = self.engine.part_of(moves, (tiers == last) & (moves.targets == last))
         is_undone = (tiers != last) & (tiers != moves.sources)
         undone = moves.pages[is_undone], moves.sources[is_undone], made.resident_pages
-        return made if self.memory.move(*undone) else None
+        return made if self._move(*undone) else None
 
     def _open_backings(
         self, stack: contextlib.ExitStack, earlier: "Generation | None"

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidValueError
 from tierstore._base.sizes import MIB, format_size
+from tierstore._engine.engine import Engine
 from tierstore._flash.tier import FileTier
 from tierstore._memory.memory import TieredMemory
 from tierstore._store.owner.filling import fill
@@ -43,50 +43,49 @@ def open_file_tier(tables: Mapping[str, Table], tier: Tier, is_shared: bool) -> 
         return FileTier.in_place(shapes, homes, direct=tier.direct, shared=is_shared)
 
 
-def load_tables(
+def load_into_memory(
     memory: TieredMemory,
     tables: Mapping[str, Table],
-    placement: NDArray[np.uint8],
-    file_tier: FileTier | None,
+    engine: Engine,
     check_open: Callable[[], None],
 ) -> None:
-    """Copy every page into its first tier, and into the store's own file if it has one."""
+    """Copy every page into its first tier."""
+    placement = np.split(engine.placement, engine.layout.page_offsets[1:-1])
 
     def load(index: int, table: Table, start: int, stop: int) -> None:
         check_open()
         page, end = start >> table.shape.page_shift, (stop - 1 >> table.shape.page_shift) + 1
-        rows = table.packed_rows(start, stop)
-        memory.load(
-            index, page, placement[memory.page_tables.page_offsets[index] :][page:end], rows
-        )
-        if file_tier is not None:
-            file_tier.load(index, start, rows)
+        memory.load(index, page, placement[index][page:end], table.packed_rows(start, stop))
 
+    memory.make_room(engine.resident_pages)
     for_each_chunk("loading", tables, load)
     _trim_heap()
 
 
-def load_in_place(
+def load_over_file(
     memory: TieredMemory,
-    placement: NDArray[np.uint8],
+    tables: Mapping[str, Table],
+    engine: Engine,
     file_tier: FileTier,
     check_open: Callable[[], None],
 ) -> None:
-    """Fill the tiers above one that is in place. Only their own pages are read."""
-    shapes = list(file_tier.layout.shapes.values())
-    starts, passed_bytes = np.cumsum([0, *(shape.total_bytes for shape in shapes)]), 0
+    """Write the tier's own file, if it has one, and read the pages that begin in memory."""
+
+    def write(index: int, table: Table, start: int, stop: int) -> None:
+        check_open()
+        file_tier.load(index, start, table.packed_rows(start, stop))
+
+    if file_tier.layout.is_own:
+        for_each_chunk("writing", tables, write)
+    total_bytes = int((engine.layout.page_bytes @ engine.resident_pages)[:-1].sum())
+    _trim_heap()
     with (
-        _progress("loading", int(starts[-1])) as advance,
-        contextlib.closing(fill(memory, placement, file_tier)) as batches,
+        _progress("loading", total_bytes) as advance,
+        contextlib.closing(fill(memory, engine, file_tier)) as batches,
     ):
-        for batch in batches:
+        for size_bytes in batches:
             check_open()
-            reached_bytes = int(
-                starts[batch.table] + batch.pages[0] * shapes[batch.table].page_bytes
-            )
-            advance(reached_bytes - passed_bytes)
-            passed_bytes = reached_bytes
-    file_tier.finish_loading()
+            advance(size_bytes)
     _trim_heap()
 
 

@@ -23,14 +23,17 @@ from tierstore._memory import linux
 from tierstore._memory.backing import Backing
 from tierstore._memory.geometry import Geometry
 from tierstore._memory.memory import BORROWED_BYTES
+from tierstore._memory.page_index import ENTRY_MASK
 from tierstore._memory.regions import Regions
 from tierstore._store.table import Table
-from tierstore._store.tier import Tier
+from tierstore._store.tier import Tier, is_file_tier
 
 # A tier has addresses to grow to this many times the machine's memory, which may be added to.
 _MOST_GROWTH = 4
 # Page table, placement, heat and the frame's owner.
 _METADATA_BYTES_A_PAGE = 14
+# Over a file: for each page in memory, its own and those of two more that are tracked.
+_FILE_BYTES_A_PAGE = 64
 # What a tier of no set capacity leaves to the rest of the process.
 _HEADROOM = 0.03
 
@@ -65,8 +68,8 @@ def tier_capacities(
         if (available := backing.available_bytes()) is None:
             continue
         if tier.device is None:
-            metadata = _METADATA_BYTES_A_PAGE * sum(shape.pages for shape in shapes) * (index == 0)
-            available = max(int(available * (1 - _HEADROOM)) - metadata, 0)
+            available = int(available * (1 - _HEADROOM))
+            available -= _metadata_bytes(tiers, shapes, available) if index == 0 else 0
         most, asked = geometry.capacity_within(available), capacities[index]
         if asked is None:
             capacities[index] = most
@@ -81,6 +84,15 @@ def tier_capacities(
     if tiers[-1].capacity is None and None not in capacities:
         _check_room(sum(filter(None, capacities)), total_bytes)
     return capacities
+
+
+def _metadata_bytes(tiers: Sequence[Tier], shapes: Sequence[TableShape], room_bytes: int) -> int:
+    """Return how much of some memory the records of the pages will take."""
+    pages = sum(shape.pages for shape in shapes)
+    if not is_file_tier(tiers[-1]):
+        return min(_METADATA_BYTES_A_PAGE * pages, room_bytes)
+    page_bytes = sum(shape.total_bytes for shape in shapes) // max(pages, 1)
+    return _FILE_BYTES_A_PAGE * min(pages, room_bytes // (page_bytes + _FILE_BYTES_A_PAGE))
 
 
 def _check_room(room_bytes: int, needed_bytes: int) -> None:
@@ -107,11 +119,12 @@ def plan_arenas(
 ) -> list[range]:
     """Return each arena's range of addresses, with room to grow, and an empty one at the end.
 
-    A gap comes before each: so no frame's entry is ``IN_PLACE``, and the kernel counts them apart.
+    A gap comes before each: so no frame's entry is ``NO_FRAME``, and the kernel counts them apart.
     """
     alignment = max([geometry.slab_bytes, *(backing.alignment_bytes for backing in backings)])
     machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     growth_bytes = 0 if linux.addresses_are_limited() else _MOST_GROWTH * machine_bytes
+    growth_bytes = min(growth_bytes, ENTRY_MASK // (2 * len(tiers)))  # which an entry can count
     arenas, start = [], alignment
     for tier, backing, capacity in zip(tiers, backings, capacity_bytes, strict=False):
         size_bytes = geometry.arena_slabs(max(capacity, growth_bytes))

@@ -5,7 +5,7 @@ import json
 import struct
 import zlib
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ BLOCK_BYTES = 4 * KIB
 MAX_BLOCK_BYTES = 64 * MIB
 MAX_HEADER_BYTES = 64 * MIB
 
+_SHAPE = "rows", "dim", "dtype", "page_rows"
 _PREAMBLE = struct.Struct("<8sIII")  # magic, version, size of the JSON, CRC-32 of the JSON
 
 
@@ -167,7 +168,12 @@ class Header:
 def encode_header(header: Header) -> bytes:
     """Return the bytes that a save starts with, up to its first section."""
     tables = [
-        {"name": t.name, **asdict(t.shape), "mode": t.mode, "padding_idx": t.padding_idx}
+        {
+            "name": t.name,
+            **{name: getattr(t.shape, name) for name in _SHAPE},
+            "mode": t.mode,
+            "padding_idx": t.padding_idx,
+        }
         | ({"hot_pages": t.hot_pages} if t.hot_pages else {})
         | ({"missing": t.missing} if t.missing else {})
         | ({} if t.heat_pages is None else {"heat_pages": t.heat_pages})

@@ -37,6 +37,8 @@ class Manifest:
     """For each arena, where it starts on its device, if it has one."""
     file_layout: FileLayout | None
     """Where the rows lie, if the last tier is in place or has a path."""
+    index_sets: int
+    """Over a file, the most sets that the index of pages in memory can come to have."""
     sample_rate: float | None
     buffer_count: int
     """Sample buffers in each slot."""

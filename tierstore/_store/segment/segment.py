@@ -17,7 +17,7 @@ from tierstore._base.sizes import HUGE_PAGE_BYTES, MIB
 from tierstore._flash.tier import FileTier, flash_address
 from tierstore._memory import backings, linux
 from tierstore._memory.copying import read_rows
-from tierstore._memory.page_table import PageTables
+from tierstore._memory.page_table import IndexedPageTables, PageTables, WholePageTables
 from tierstore._memory.regions import Regions
 from tierstore._memory.slots import Slots
 from tierstore._store.requests import check_table_name
@@ -29,6 +29,7 @@ from tierstore._store.segment.manifest import Manifest
 
 # Asking the kernel about huge pages takes milliseconds, and the answer seldom changes.
 _HUGE_PAGES_SECONDS = 10
+_CHUNK_PAGES = 1 << 16
 
 
 class Segment:
@@ -64,14 +65,14 @@ class Segment:
             self._separate_arenas()
             if not regions.is_owner:
                 self._map_devices(stack)
-            layout = manifest.file_layout
-            addresses = [flash_address(i) if layout else 0 for i in range(len(shapes))]
-            self.page_tables = PageTables(
-                regions, shapes, addresses, self.rows.address, manifest.arena_offsets
-            )
+            layout, arenas = manifest.file_layout, (self.rows.address, manifest.arena_offsets)
+            self.page_tables: PageTables
+            if layout is None:
+                self.page_tables = WholePageTables(regions, shapes, *arenas)
+            else:
+                origins, sets = list(map(flash_address, range(len(shapes)))), manifest.index_sets
+                self.page_tables = IndexedPageTables(regions, shapes, *arenas, origins, sets)
             self.keys = KeyRegion(regions, manifest.tables)
-            if not manifest.arena_bytes:  # no row can leave its home, so no entry need be read
-                self.page_tables.records["origin"] = addresses
             self.large_regions = [self.rows, self.page_tables.region, self.keys.region]
             """What is given back at once on closing. The rest goes with the last reference."""
             self.file_tier = file_tier or (FileTier.attach(layout) if layout else None)
@@ -94,9 +95,12 @@ class Segment:
 
     def placement(self, name: str) -> NDArray[np.uint8]:
         """Return the tier of each row of a table."""
-        tiers = self.page_tables.tiers_of(self.index_of(name), slice(None))
+        table, info, pages = self.index_of(name), self.tables[name], self.shapes[name].pages
+        tiers = np.empty(pages, np.uint8)
+        for first in range(0, pages, _CHUNK_PAGES):
+            own = np.arange(first, min(first + _CHUNK_PAGES, pages))
+            tiers[first : first + _CHUNK_PAGES] = self.page_tables.tiers_of(table, own)
         self.check_open()
-        info = self.tables[name]
         return np.repeat(tiers, min(info.page_rows, info.rows))[: info.rows]
 
     def packed_rows(self, name: str, rows: NDArray[np.int64]) -> Packed:
@@ -171,4 +175,5 @@ class Segment:
         self.large_regions.append(region)
         if self.regions.is_owner:
             region.allocate()
-        file_tier.start(region.memory.array(np.uint8))
+        assert isinstance(self.page_tables, IndexedPageTables)
+        file_tier.start(region.memory.array(np.uint8), self.page_tables.index, self.rows.address)
