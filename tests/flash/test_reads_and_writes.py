@@ -1,5 +1,7 @@
 """Every way to read and write a file, on every engine and alignment."""
 
+import contextlib
+import itertools
 import json
 import os
 import struct
@@ -198,6 +200,21 @@ def test_a_write_that_fails_part_way_changes_nothing(folder, rows, engine, monke
             store.update("paged", ids, ~rows["paged"][ids])
         assert flash_of(store).bytes_written > 0
         assert np.array_equal(stored(store, "paged", np.arange(3000)), rows["paged"])
+
+
+def test_a_table_whose_failed_update_cannot_be_undone_is_refused(folder, rows, monkeypatch):
+    faults.shrink_file_buffers(monkeypatch)
+    steps = itertools.count()
+    with in_own_file(folder, rows) as store, contextlib.ExitStack() as limits:
+        faults.before_each_step_of_a_write(
+            monkeypatch, lambda: next(steps) == 3 and limits.enter_context(files_limited_to(0))
+        )
+        with pytest.raises(ts.TierStoreError, match="cannot write table 'odd'"):
+            store.update("odd", np.arange(5001), ~rows["odd"])
+        limits.close()
+        with pytest.raises(ts.TierStoreError, match="table 'odd' cannot be read"):
+            stored(store, "odd", [0])
+        assert np.array_equal(stored(store, "tiny", [5]), rows["tiny"][5:6])
 
 
 def test_an_update_that_changes_no_byte_writes_none(folder, rows):

@@ -51,6 +51,7 @@ class TierFile:
                         raise
             if not (is_direct := descriptor is not None):
                 advise(given, 0, 0, "RANDOM")
+                os.set_blocking(given, True)  # or io_uring would not wait for the disk
             status = os.fstat(given)
             return cls(
                 name=name,

@@ -94,16 +94,16 @@ class FileLayout:
     """The ``scale`` and ``scale_bytes`` of each table whose rows lie without their scales."""
 
     def __post_init__(self) -> None:
-        largest = max(shape.total_bytes for shape in self.shapes.values())
+        sizes = [shape.total_bytes for shape in self.shapes.values()]
         if (
             len(self.shapes) > records.MAX_TABLES
             or len(self.extents) > records.MAX_EXTENTS
-            or largest >= records.MAX_TABLE_BYTES // 8  # trailers can make it five times as large
+            or max(sizes + [extent.size for extent in self.extents]) >= records.MAX_TABLE_BYTES
         ):
             raise InvalidValueError(
                 f"a tier in files holds at most {records.MAX_TABLES:,} tables in "
                 f"{records.MAX_EXTENTS:,} parts, each table under "
-                f"{format_size(records.MAX_TABLE_BYTES // 8)}"
+                f"{format_size(records.MAX_TABLE_BYTES)}"
             )
 
     @classmethod

@@ -35,7 +35,7 @@ from tierstore._flash.stamps import Watcher
 from tierstore._memory.page_index import PageIndex
 
 Ints = NDArray[np.int64]
-_UNREADABLE = -1  # the version of a table whose update failed and could not be undone
+_UNREADABLE = -(1 << 62)  # the version of a table whose update failed and could not be undone
 
 
 def flash_address(table: int) -> int:
@@ -134,7 +134,8 @@ class FileTier:
     def load(self, table: int, start: int, rows: Packed) -> None:
         """Write whole pages of a table to the tier's own file, from the row `start`."""
         size = int(self._reader.tables["piece_bytes"][table])
-        pieces = np.pad(rows.reshape(-1), (0, -rows.size % size)).reshape(-1, size)
+        padded = np.pad(rows.reshape(-1), (0, -rows.size % size)) if rows.size % size else rows
+        pieces = padded.reshape(-1, size)
         self._write(table, start * rows.shape[1] // size + np.arange(len(pieces)), pieces)
 
     def read_first_pages(self, table: int, pages: Ints) -> tuple[Ints, object]:
@@ -185,7 +186,7 @@ class FileTier:
             try:
                 for batch in self._batches(table, ids):
                     written.append((ids[batch], self._replace(table, ids[batch], rows[batch])))
-            except TierStoreError:
+            except Exception:
                 with self._undoing(table):
                     for done, old in written:
                         self._replace(table, done, old)
@@ -294,7 +295,7 @@ class FileTier:
         self._reader.turn_patches()
         try:
             self._write(table, numbers, new.reshape(-1, size))
-        except TierStoreError:
+        except Exception:
             with self._undoing(table):
                 self._write(table, numbers, old.reshape(-1, size))
             raise
@@ -314,6 +315,6 @@ class FileTier:
         """If the block fails too, the file has rows that memory has not, and cannot be served."""
         try:
             yield
-        except TierStoreError:
+        except Exception:
             self._versions[table] = _UNREADABLE
             raise
