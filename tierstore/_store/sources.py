@@ -49,9 +49,13 @@ def map_npy(given: PathLike) -> NDArray[Any]:
             raise FileFormatError(f"{path} is not a whole .npy file of numbers: {error}") from None
 
 
-def unmapped(packed: Packed, rows: NDArray[Any]) -> Packed:
-    """Return what was made of some rows. If those are mapped, they leave resident memory."""
-    owner: Any = rows
+def unmapped(packed: Packed, array: NDArray[Any], start: int, stop: int) -> Packed:
+    """Return what was made of an array's rows, and keep a mapped array out of resident memory.
+
+    `packed` may be a view, whose pages the next chunk releases. So the last chunk is copied.
+    """
+    owner: Any = array
+    rows = array[max(2 * start - stop, 0) : stop]
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
     mapping = owner.base.obj if isinstance(owner.base, memoryview) else owner.base
@@ -60,7 +64,7 @@ def unmapped(packed: Packed, rows: NDArray[Any]) -> Packed:
     with memoryview(mapping) as view:  # a private mapping would lose its changes
         if not (view.readonly or getattr(owner, "mode", None) in ("r+", "w+")):
             return packed
-    packed = packed.copy() if np.may_share_memory(packed, rows) else packed
+    packed = packed.copy() if stop >= len(array) else packed
     origin = address_of(np.frombuffer(mapping, np.uint8))
     low, high = (bound - origin for bound in byte_bounds(rows))
     # A fault maps its neighbours too, so some of what was released before has come back.

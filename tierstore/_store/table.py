@@ -86,8 +86,9 @@ class Table:
 
         def encode(number: int, start: int, stop: int) -> Packed:
             start = max(start, first := int(ends[number]) - len(parts[number]))
-            values = parts[number][start - first : stop - first]
-            return unmapped(encode_rows(shape, values, lambda index: start + index), values)
+            part, low, high = parts[number], start - first, stop - first
+            packed = encode_rows(shape, part[low:high], lambda index: start + index)
+            return unmapped(packed, part, low, high)
 
         def read(start: int, stop: int) -> Packed:
             last = int(ends.searchsorted(stop))
@@ -195,7 +196,7 @@ class Table:
                         f"row {start + wrong[0]} has the scale {scales[wrong[0]]:g}, which fp8 "
                         "cannot hold; is it a float32, after the row's values?"
                     )
-            return unmapped(chunk, packed[start:stop])
+            return unmapped(chunk, packed, start, stop)
 
         is_stored = packed.flags.c_contiguous and packed.shape[1] == shape.row_bytes
         is_stored &= not (is_fbgemm and isinstance(stored, QuantisedFormat))
