@@ -78,12 +78,13 @@ def test_a_kill_at_any_system_call_of_a_save_leaves_a_whole_file(tmp_path):
 
 
 FILL_THE_DISK = """
-    import errno, os, subprocess, sys
+    import errno, os, sys
+    from tests.processes import run
     from tests.serving.test_save_atomicity import save, value_in
     from tierstore import TierStoreError
 
     folder, path = sys.argv[1], sys.argv[1] + "/save"
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", folder], check=True)
+    run("mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", folder)
     save(path, 1)
     room_rows = os.statvfs(folder).f_bavail * os.statvfs(folder).f_frsize // 64
     # The disk fills up in the rows, and then in the very last bytes, the checksums.

@@ -321,9 +321,10 @@ def test_too_little_shared_memory_is_an_error_that_names_the_cure():
     if os.geteuid():
         missing("the right to mount a tmpfs")
     script = """
-        import os, subprocess, numpy as np, tierstore as ts
+        import os, numpy as np, tierstore as ts
+        from tests.processes import run
         from tests.stores import make_store
-        subprocess.run("mount -t tmpfs -o size=64m tmpfs /dev/shm".split(), check=True)
+        run(*"mount -t tmpfs -o size=64m tmpfs /dev/shm".split())
         def model(mib):
             return {"t": np.broadcast_to(np.float32(mib), (mib << 14, 16))}
         with make_store(model(24), share="fits") as store:
