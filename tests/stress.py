@@ -160,7 +160,7 @@ class Owner:
         self._next_model()
         ledger.first_model[0] = self._version // TICKS
         build = ts.Store.open if setting.last_tier == "in place" else ts.Store
-        options = {"interval_seconds": 0.01, "share": setting.name}
+        options = {"interval_seconds": 0.01, "share": setting.name, "discard_changes": True}
         self.store = build(self._source(), setting.tiers, Shuffle(), **options)
         self._loaded()
 

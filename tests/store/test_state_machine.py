@@ -98,7 +98,8 @@ class StoreMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.owner is None)
     @rule(shapes=models)
     def own(self, shapes):
-        self._own(ts.Store, self._new_model(self.shapes if self.is_full else shapes))
+        tables = self._new_model(self.shapes if self.is_full else shapes)
+        self._own(ts.Store, tables, discard_changes=True)
 
     @precondition(lambda self: self.owner is not None and self.name)
     @rule()
@@ -274,13 +275,13 @@ class StoreMachine(RuleBasedStateMachine):
             tables[name] = ts.Table(rows, **options)
         return tables
 
-    def _own(self, build, source):
+    def _own(self, build, source, **options):
         *faster, last = self.capacities
         tiers = [ts.Tier(f"tier{i}", size, emulated=i > 0) for i, size in enumerate(faster)]
         tiers.append(ts.Tier("last", last, **self.last_place))
         self.script = Scripted()
         policy = self.script if self.policy == "scripted" else self.policy
-        self.owner = build(source, tiers, policy, interval_seconds=None, share=self.name)
+        self.owner = build(source, tiers, policy, interval_seconds=None, share=self.name, **options)
         self.reader = (self.reader or ts.Store.attach(self.name)) if self.name else self.owner
         wait_until(lambda: self.reader.stats().owner_pid)
         self._policy_was_started()
