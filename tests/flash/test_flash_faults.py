@@ -103,6 +103,16 @@ def test_no_row_of_a_file_that_was_written_over_is_served(folder, kind, change):
                     store.gather("a", [LAST])
 
 
+def test_a_write_through_the_tables_own_mapping_is_noticed(folder):
+    mapped = np.lib.format.open_memmap(folder / "a.npy", "w+", np.float32, (ROWS, 100))
+    mapped[:] = WEIGHTS["a"]
+    with ts.Store({"a": mapped}, direct()) as store:
+        time.sleep(0.02)
+        mapped[LAST] = 0
+        with pytest.raises(ts.TierStoreError, match=r"a\.npy was overwritten"):
+            store.gather("a", [LAST])
+
+
 @pytest.mark.parametrize("kind", ["save", "npy"])
 def test_chmod_ln_mv_and_a_new_file_under_the_name_are_harmless(folder, kind):
     path, other, name = folder / FILES[kind], folder / "other", f"flash-{os.getpid()}"

@@ -146,8 +146,9 @@ def _read_and_keep(tier: Any, pieces: int, count: int, mode: int, positions: int
     keeps, status = mode == LOOKUP and count > 0, 0
     if keeps:
         recent.announce_all(tier, pieces, count, positions)
-    for first in range(0, count, _READS_A_STEP):
-        step = min(_READS_A_STEP, count - first)
+    most = _READS_A_STEP if keeps else max(count, 1)
+    for first in range(0, count, most):
+        step = min(most, count - first)
         status = status or _fetch_rows(tier, pieces + first * COPY_BYTES, step, mode)
         for index in range(first, first + step if keeps else first):
             if status:

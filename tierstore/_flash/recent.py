@@ -37,8 +37,8 @@ from tierstore._flash.calls import load_byte
 from tierstore._flash.records import copy_at
 
 FOUND, COMING, ABSENT = range(3)
-LOG_BYTES_AN_ENTRY = 128
-"""Default pages take twice this or more, which leaves the index half empty."""
+LOG_BYTES_AN_ENTRY = 64
+"""Of smaller pieces, the index keeps fewer than the log has room for."""
 
 _MOST_PREFETCHED_BYTES = 1024  # the hardware fetches the rest
 _POSITION_BITS = 44

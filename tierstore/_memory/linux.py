@@ -24,21 +24,10 @@ from tierstore._memory import cgroups, topology
 IS_LINUX = sys.platform == "linux"
 PAGE_BYTES = mmap.PAGESIZE
 
-Advice = Literal[
-    "normal",
-    "random",
-    "sequential",
-    "willneed",
-    "dontneed",
-    "remove",
-    "hugepage",
-    "nohugepage",
-    "populate",
-    "collapse",
-]
+Advice = Literal["random", "dontneed", "remove", "hugepage", "nohugepage", "populate", "collapse"]
 NodePolicy = Literal["preferred", "bind", "interleave"]
 
-_ADVICE = {"normal": 0, "random": 1, "sequential": 2, "willneed": 3, "dontneed": 4} | (
+_ADVICE = {"random": 1, "dontneed": 4} | (
     {"remove": 9, "hugepage": 14, "nohugepage": 15, "populate": 23, "collapse": 25}
     if IS_LINUX
     else {}

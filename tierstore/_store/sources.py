@@ -121,6 +121,9 @@ class _FileFinder:
         origins = {(each.inode, each.offset - each.start) for each in ranges}
         is_unchanged = len(origins) == 1 and not any(each.sizes.get("Anonymous") for each in ranges)
         if is_unchanged and ranges[0].inode and (file := self._open(ranges[0])):
+            if part.flags.writeable:  # a write to a page that is dirty already would set no time
+                with contextlib.suppress(OSError):  # as on a file system that is read-only
+                    os.fdatasync(file.descriptor)
             return Extent(file, ranges[0].offset + start - ranges[0].start, part.nbytes)
         return self._copy(name, part)
 
