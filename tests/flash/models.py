@@ -66,7 +66,7 @@ def files_limited_to(size_bytes):
 def own_file_in(folder):
     """Return a path by which this process can reach the nameless file of a tier."""
     links = (f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd"))
-    return next(link for link in links if os.path.realpath(link).startswith(f"{folder}/#"))
+    return next(link for link in links if os.path.realpath(link).startswith(f"{folder}/."))
 
 
 def resident_pages(path):

@@ -127,6 +127,7 @@ def test_a_killed_owners_file_goes_with_a_worker_or_the_next_store(folder, has_w
     owner.send_signal(signal.SIGKILL)
     finish(owner)
     assert len(os.listdir(folder)) == 1
-    with worker or open_store(folder, "own", share=name) as store:
+    with worker or open_store(folder, "own") as store:
         assert serves(store, np.arange(ROWS))
     assert os.listdir(folder) == []
+    ts.Store(WEIGHTS, share=name).close()  # which clears the name

@@ -131,6 +131,19 @@ def test_chmod_ln_mv_and_a_new_file_under_the_name_are_harmless(folder, kind):
                 assert serves(attached, [LAST - number]) and serves(owner, [9000 + number])
 
 
+@pytest.mark.slow
+def test_with_no_owner_to_watch_cp_p_is_refused_and_a_new_file_is_harmless(folder):
+    name = f"flash-{os.getpid()}"
+    with open_store(folder, "npy", share=name) as owner, ts.Store.attach(name) as attached:
+        owner.close()
+        time.sleep(0.02)
+        copy_with_times(folder / "a.npy")
+        (folder / "other.npy").replace(folder / "b.npy")
+        with pytest.raises(ts.TierStoreError, match=r"a\.npy was overwritten"):
+            attached.gather("a", [LAST])
+        assert serves(attached, np.arange(ROWS), "b")
+
+
 def test_a_block_that_decays_in_the_tiers_own_file_is_neither_served_nor_saved(folder):
     with open_store(folder, "own") as store:
         assert serves(store, np.arange(LAST))

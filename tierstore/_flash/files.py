@@ -5,7 +5,6 @@ import ctypes
 import errno
 import os
 import struct
-import tempfile
 import weakref
 from dataclasses import dataclass
 from typing import Self
@@ -91,18 +90,17 @@ def make_own_file(
 ) -> TierFile:
     """Return an empty file that goes with `resources`.
 
-    It has a name only if the store is shared, for processes that cannot see the owner's
-    descriptors. It is then a locked draft, so that what a killed owner leaves is swept away.
+    It keeps its name only if the store is shared, for processes that cannot see the owner's
+    descriptors. It is a locked draft, so that what a killed owner leaves is swept away.
     """
-    name, path = f"the flash tier's file in {folder}", ""
+    name = f"the flash tier's file in {folder}"
     with explained(f"cannot make {name}"):
-        if is_shared:
-            made = resources.enter_context(new_draft(os.path.abspath(folder), 0o600))
-            path = made.name
-            resources.callback(weakref.finalize(made, _remove, path, os.getpid()))  # or at exit
-        else:
-            made = resources.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
-    file = TierFile.of(made.fileno(), name, path, direct=direct, writable=True)
+        made = resources.enter_context(new_draft(os.path.abspath(folder), 0o600))
+    remove = weakref.finalize(made, _remove, made.name, os.getpid())  # which also runs at exit
+    resources.callback(remove)
+    if not is_shared:
+        remove()
+    file = TierFile.of(made.fileno(), name, made.name, direct=direct, writable=True)
     resources.callback(os.close, file.descriptor)
     if direct and not file.is_direct:
         raise TierUnavailableError(
