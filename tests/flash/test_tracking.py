@@ -62,9 +62,9 @@ def test_hot_rows_come_to_memory_from_anywhere_in_the_model(files, policy, page_
 
 
 def test_a_table_that_becomes_hot_can_take_all_the_memory(files):
-    with build(files, dram_rows=300_000) as store:
+    with build(files, dram_rows=300_000, sample_rate=1) as store:
         for table in (2, 1):
-            heat_up(store, table, ids := hot_ids(250_000, table), epochs=8)
+            heat_up(store, table, ids := hot_ids(250_000, table), epochs=5)
             assert share_in_dram(store, table, ids) > 0.95
         in_dram = sum((store.placement(name) == 0).sum() for name in store.tables)
         assert in_dram * 4 * DIM == store.stats().tiers["dram"].resident_bytes <= 300_000 * 4 * DIM
@@ -189,3 +189,12 @@ def test_a_terabyte_of_more_than_2_to_the_32_pages_takes_the_memory_of_its_dram_
         for path in tmp_path.iterdir():
             path.unlink()
     assert peak_bytes < (32 << 20) * (1 + 64 / 160) + (64 << 20)
+
+
+def test_an_epoch_of_very_many_pages_shows_the_policy_the_most_read(files):
+    with build(files[:1], policy := Scripted()) as store:
+        heat_up(store, 0, np.r_[:200_000, :200_000:100], epochs=1)
+        (epoch,) = policy.epochs
+        assert (epoch.counts == 2).sum() == 2000 and 60_000 < len(epoch.pages) < 80_000
+        flash = store.stats().tiers["flash"]
+        assert (epoch.lookups, flash.lookups) == (202_000, 202_000 - 1.01 * DRAM_ROWS)

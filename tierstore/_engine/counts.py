@@ -1,7 +1,7 @@
 """How often each page was read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,3 +37,16 @@ def merge_counts(parts: Sequence[PageCounts]) -> PageCounts:
     counts = np.bincount(slots, np.concatenate([part.counts for part in parts]), len(pages))
     lookups = sum(part.lookups for part in parts)
     return PageCounts(pages, counts.astype(np.int64), lookups, parts[0].sample_rate)
+
+
+def most_read(read: PageCounts, most_pages: int, rng: np.random.Generator) -> PageCounts:
+    """Return the counts of about so many pages, or of all: the most read, and ties by chance."""
+    if len(read.pages) <= most_pages:
+        return read
+    counts = np.minimum(read.counts, 255).astype(np.uint8)
+    tied = np.bincount(counts)
+    above = tied[::-1].cumsum()[::-1] - tied
+    least = int(np.argmax(above <= most_pages))
+    is_lucky = rng.random(len(counts), np.float32) < (most_pages - above[least]) / tied[least]
+    is_kept = (counts > least) | (counts == least) & is_lucky
+    return replace(read, pages=read.pages[is_kept], counts=read.counts[is_kept])

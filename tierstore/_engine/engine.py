@@ -18,7 +18,7 @@ from tierstore._engine.answers import (
     tables_of_sorted,
 )
 from tierstore._engine.counts import PageCounts
-from tierstore._engine.heat import Heat, heat_by_page, heat_by_table
+from tierstore._engine.heat import CHUNK_PAGES, Heat, heat_by_page, heat_by_table
 from tierstore._engine.layouts import check_page_count, common_tables
 from tierstore._engine.protocol import Epoch, Layout, Moves, Policy
 from tierstore._engine.tracking import UNTRACKED, Tracker
@@ -264,7 +264,7 @@ class Engine:
 
     def forget(self, pages: NDArray[np.int64]) -> bool:
         """Tell the policy of the model's ascending pages that are empty. Returns if it listens."""
-        numbers = self._numbers_of(pages)
+        numbers = pages if self.tracker is None else self.tracker.numbers_of(pages)
         return self._forget(np.sort(numbers[numbers != UNTRACKED]))
 
     def pages_of(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -279,9 +279,13 @@ class Engine:
 
     def tiers_of(self, pages: NDArray[np.int64]) -> NDArray[np.uint8]:
         """Return the tier of each of the model's ascending pages."""
-        tiers = self._placement.take(numbers := self._numbers_of(pages))
-        if self.tracker is not None:
-            tiers[numbers == UNTRACKED] = self.layout.tier_count - 1
+        if self.tracker is None:
+            return self._placement.take(pages)
+        tiers = np.empty(len(pages), np.uint8)
+        for first in range(0, len(pages), CHUNK_PAGES):
+            numbers = self.tracker.numbers_of(pages[first : first + CHUNK_PAGES])
+            own = tiers[first : first + CHUNK_PAGES]
+            own[:], own[numbers == UNTRACKED] = self._placement[numbers], self.layout.tier_count - 1
         return tiers
 
     def traffic(self, counts: PageCounts) -> Traffic:
@@ -300,9 +304,6 @@ class Engine:
         finally:
             self.step_began_at = 0.0
             self.longest_step_seconds = max(self.longest_step_seconds, time.monotonic() - began_at)
-
-    def _numbers_of(self, pages: NDArray[np.int64]) -> NDArray[np.int64]:
-        return pages if self.tracker is None else self.tracker.numbers_of(pages)
 
     def _forget(self, numbers: NDArray[np.int64]) -> bool:
         if not callable(forget := getattr(self.policy, "forget", None)):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tierstore._engine.protocol import Layout
 
 Ints = NDArray[np.int64]
-CHUNK_PAGES = 1 << 16
+CHUNK_PAGES = 1 << 15
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ from tierstore._base.jit import inline, jit
 from tierstore._base.raw import address_of
 from tierstore._base.shapes import MAX_PAGES
 from tierstore._base.sizes import ceil_div
-from tierstore._engine.counts import PageCounts
+from tierstore._engine.counts import PageCounts, most_read
 from tierstore._engine.heat import CHUNK_PAGES, Heat, TableHeat, heat_chunks, heat_dtype
 from tierstore._engine.protocol import Layout
 from tierstore._memory.page_index import (
@@ -50,6 +50,8 @@ _ONE_READ, _IS_READ = 64, 1 << 15
 _MOST_COUNT = _IS_READ - 1
 # Counts lose an eighth after this many sampled ids for each tracked page.
 _DECAY_IDS = 4
+# An epoch takes about a second of the core's allowed share for the least, so more gains nothing.
+_LEAST_EPOCH_PAGES, _TRACKED_AN_EPOCH_PAGE = 1 << 16, 64
 _HEAT_CLASSES = 1 << 11
 
 
@@ -78,14 +80,20 @@ def most_sets(layout: Layout, memory_bytes: int) -> int:
 class Tracker:
     """Chooses the tracked pages of `model`, the layout of all pages, and numbers them.
 
-    With no `index`, as in a replay, it has one of its own. `least` is for benchmarks.
+    With no `index`, as in a replay, it has one of its own. With `is_frugal`, the policy is shown
+    only an epoch's `most_pages`. `least` is for benchmarks.
     """
 
     layout: Layout
     """What the policy is shown, once `lay_out` has been called."""
 
     def __init__(
-        self, model: Layout, index: PageIndex | None = None, least: int = LEAST_TRACKED
+        self,
+        model: Layout,
+        index: PageIndex | None = None,
+        least: int = LEAST_TRACKED,
+        *,
+        is_frugal: bool = False,
     ) -> None:
         if index is None:
             tables, memory_bytes = len(model.table_names), int(model.capacity_bytes[:-1].sum())
@@ -93,6 +101,7 @@ class Tracker:
             index = PageIndex(np.zeros(size_bytes // 8, np.int64), tables)
         self.index, self._model, self._least, self._ids = index, model, least, 0
         self._counts = np.zeros(0, np.uint16)
+        self._rng = np.random.default_rng(model.seed) if is_frugal else None
 
     def compile(self) -> None:
         """Run the compiled code on nothing, so that none compiles while a store serves."""
@@ -106,6 +115,11 @@ class Tracker:
     def size_bytes(self) -> int:
         """The memory that it keeps beside the index."""
         return self._counts.nbytes
+
+    @property
+    def most_pages(self) -> int:
+        """The pages that an epoch can afford. While it runs, each takes about 150 bytes."""
+        return _LEAST_EPOCH_PAGES + self.layout.page_count // _TRACKED_AN_EPOCH_PAGE
 
     @property
     def untracked(self) -> Ints:
@@ -141,6 +155,8 @@ class Tracker:
 
     def track(self, read: PageCounts, placement: NDArray[np.uint8]) -> tuple[PageCounts, Ints]:
         """Return what was read of the tracked pages, and the numbers that other pages now have."""
+        if self._rng is not None:
+            read = most_read(read, self.most_pages, self._rng)
         if not self.untracked.any():
             return read, np.zeros(0, np.int64)
         steps, self._ids = divmod(

@@ -35,8 +35,8 @@ from tierstore._flash.resident import find_resident
 
 STAGED_BYTES = 2 * MIB
 """The most memory that one thread takes to stage rows."""
-MOST_MISSES = 1 << 18
-"""The size of the ring of missed pages: about a second of reads."""
+MOST_MISSES = 1 << 17
+"""The size of the ring of missed pages. With more misses than this, the sample has enough."""
 
 _PAIR_BYTES = 16  # a place, and the address of its slot
 _LIST_BYTES = 2 * _PAIR_BYTES + COPY_BYTES  # for each miss

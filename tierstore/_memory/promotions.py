@@ -12,7 +12,7 @@ from tierstore._memory.page_table import PageTables
 ReadPages = Callable[[NDArray[np.int64], NDArray[np.int64]], tuple[NDArray[np.int64], object]]
 """Takes tables and their pages, ascending. Returns the pages' addresses, and what owns those."""
 
-_BATCH_BYTES, _BATCH_PAGES = 4 * MIB, 1 << 15
+_BATCH_BYTES, _BATCH_PAGES = 2 * MIB, 1 << 13
 
 
 class Promotions:

@@ -148,7 +148,7 @@ class Generation:
             self._probes = LiveLatencies(tiers, lambda t, n: memory.sample_addresses(t, n, rng))
             tracker, latencies = None, setting.latencies or self
             if isinstance(page_tables := self.segment.page_tables, IndexedPageTables):
-                tracker = Tracker(layout, page_tables.index)
+                tracker = Tracker(layout, page_tables.index, is_frugal=options.sample_rate is None)
                 tracker.compile()
             self.engine = Engine(
                 layout, policy, self, latencies, options.budget_bytes, heat=heat, tracker=tracker
@@ -162,9 +162,7 @@ class Generation:
     def move(self, moves: CheckedMoves) -> bool:
         """Copy pages between tiers."""
         try:
-            return self.change(
-                lambda _: self._move(moves.pages, moves.targets, moves.resident_pages)
-            )
+            return self._move(moves.pages, moves.targets, moves.resident_pages)
         except (FileFormatError, FileAccessError):
             # Or one bad block would hold up every later epoch, resize and reload.
             if (made := self.change(lambda _: self._take_back(moves))) is not None:
@@ -185,7 +183,7 @@ class Generation:
         return latencies
 
     def drain_counts(self) -> PageCounts:
-        """Return what was read since the last epoch: a sample, but with every miss on flash."""
+        """Return what was read since the last epoch: a sample, with every miss if they are few."""
         counts, file_tier = self.lookups.sampler.drain(), self.segment.file_tier
         if file_tier is None or self.segment.manifest.sample_rate is not None:
             return counts
@@ -239,7 +237,8 @@ class Generation:
     ) -> bool:
         """Move pages that have the policy's numbers."""
         order = np.argsort(pages := self.engine.pages_of(numbers), kind="stable")
-        return self.memory.move(pages[order], tiers[order], resident_pages)
+        pages, tiers = pages[order], tiers[order]
+        return self.change(lambda memory: memory.move(pages, tiers, resident_pages))
 
     def _take_back(self, moves: CheckedMoves) -> CheckedMoves | None:
         """Undo the moves that were made, but for those to the file, and return these.

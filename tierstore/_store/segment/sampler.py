@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from tierstore._store.segment.manifest import Manifest
 # drifting traffic on 4M pages. A thread can fill two buffers, so traffic may vary a little.
 SAMPLED_IDS = 7 * BUFFER_PAGES // 4
 _FOLD_BYTES = 16 << 20
+_PEEKED_IDS = 1 << 15  # at a time, which bounds the memory that stats take
 _BYTES_A_CALL = 128
 _NO_PAGES = np.zeros(0, np.int64)
 
@@ -77,15 +78,16 @@ class Sampler:
             folded, self._folded = self._folded, count_pages(_NO_PAGES)
         return PageCounts(folded.pages, folded.counts, lookups, rate)
 
-    def peek(self) -> list[PageCounts]:
-        """Return what the next `drain` will count. Running lookups may blur it a little."""
-        if self._adapts:
-            return [
-                count_pages(pages[: record["count"]], sample_rate=float(record["rate"]))
-                for record, _, pages in self._all
-            ]
-        parts = [self._folded, count_pages(np.concatenate([_NO_PAGES, *self._kept.copy()]))]
-        return [dataclasses.replace(part, sample_rate=self._rate) for part in parts]
+    def peek(self) -> Iterator[PageCounts]:
+        """Yield what the next `drain` will count. Running lookups may blur it a little."""
+        if not self._adapts:
+            kept = count_pages(np.concatenate([_NO_PAGES, *self._kept.copy()]))
+            for counts in (self._folded, kept):
+                yield dataclasses.replace(counts, sample_rate=self._rate)
+        for record, _, pages in self._all if self._adapts else ():
+            pages, rate = pages[: record["count"]], float(record["rate"])
+            for first in range(0, len(pages), _PEEKED_IDS):
+                yield count_pages(pages[first : first + _PEEKED_IDS], sample_rate=rate)
 
     def stop(self) -> None:
         """In a forked child: nothing will be drained, and a lock's holder did not come along."""
@@ -108,7 +110,9 @@ def with_exact_counts(
 
     The sample is scaled up, or the pages that were counted in full would seem the hotter.
     """
-    kept = ~is_exact(sample.pages)
-    scaled = np.rint(sample.counts[kept] / sample.sample_rate).astype(np.int64)
-    parts = PageCounts(sample.pages[kept], scaled, 0), count_pages(pages[is_exact(pages)], 0)
-    return dataclasses.replace(merge_counts(parts), lookups=sample.lookups)
+    exact = count_pages(pages)
+    ours, theirs = ~is_exact(sample.pages), is_exact(exact.pages)
+    scaled = np.rint(sample.counts[ours] / sample.sample_rate).astype(np.int64)
+    at = np.searchsorted(sample.pages[ours], exact.pages[theirs])
+    pages = np.insert(sample.pages[ours], at, exact.pages[theirs])
+    return PageCounts(pages, np.insert(scaled, at, exact.counts[theirs]), sample.lookups)
