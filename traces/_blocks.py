@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tierstore._base.errors import FileFormatError
+
 Ints = NDArray[np.int64]
 
+_MAX_EMPTY_BAGS = 1 << 25
 BLOCK_LOOKUPS = 1 << 20
 """About how many ids a block holds: enough to hide Python's overhead, and only a few MiB."""
 
@@ -84,6 +87,15 @@ def block_samples(samples: int, lookups: int, features: int) -> int:
     """Return how many samples of a trace with these totals make one block."""
     size = max(BLOCK_LOOKUPS, min(features, 2048) * 4096)  # the overhead is for each feature
     return max(1, size * samples // max(lookups, samples * features, 1))
+
+
+def check_empty_bags(path: object, bags: int, lookups: int) -> None:
+    """An empty bag may take no room in a file, but it takes time and disk to read."""
+    if bags > _MAX_EMPTY_BAGS + 4096 * lookups:
+        raise FileFormatError(
+            f"{path} holds no lookups in almost all its bags: the limit is {_MAX_EMPTY_BAGS:,} "
+            "empty bags, and 4,096 more for each lookup"
+        )
 
 
 def join_blocks(blocks: Sequence[Block]) -> Block:

@@ -84,10 +84,16 @@ def string_buffers(strings: pa.Array) -> tuple[NDArray[np.uint8], Ints]:
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 
+def holds(strings: pa.Array, characters: str) -> bool:
+    """Tell at memory speed whether any string has one of `characters`, to skip slower checks."""
+    content = string_buffers(strings)[0].tobytes()
+    return any(c.encode()[0] in content and c.encode() in content for c in characters)
+
+
 def parse_integers(strings: pa.Array, base: int = 10) -> tuple[NDArray[Any], ...]:
     """Return each string's number (two's complement, with no float in between), hash and kind."""
     data, offsets = string_buffers(strings)
-    if strings.type in (pa.string(), pa.large_string()) and data.max(initial=0) >= 0xEF:
+    if strings.type in (pa.string(), pa.large_string()) and holds(strings, UNDECODED):
         shown = pc.replace_substring(strings, UNDECODED, "?")
         refuse_any(np.asarray(pc.not_equal(shown, strings)), shown, f"{{}} {NOT_UTF8}")
     parsed = tuple(np.empty(len(strings), type_) for type_ in (_U, _U, np.uint8))
@@ -119,8 +125,8 @@ def to_rows(ids: Any, table: str, rows: int, modulo: bool) -> Ints:
     refuse_any(
         numbers.view(_U) >= rows,
         ids,
-        f"id {{}} is not a row of table {table!r}, which has {rows:,} rows; correct its rows in "
-        "--tables, or set modulo = true there if ids are hashes or names",
+        f"id {{}} is not a row of table {table!r}, which has {rows:,} rows; write ids as plain "
+        "digits, correct its rows in --tables, or set modulo = true there for hashes or names",
     )
     return numbers.view(np.int64)
 
@@ -172,7 +178,7 @@ class Numbering:
         self.samples = self.lookups = 0
         self._tables = list(index_of)
         self._seen = [
-            KeyIndex() if t.rows is None or t.rows > _MAX_BITMAP_ROWS else RowSet(t.rows)
+            KeyNumbers() if t.rows is None or t.rows > _MAX_BITMAP_ROWS else RowSet(t.rows)
             for t in self._tables
         ]
         self._readers: list[list[int]] = [[] for _ in self._tables]
@@ -219,7 +225,7 @@ class Numbering:
         ]
 
 
-class KeyIndex:
+class KeyNumbers:
     """Numbers 64-bit keys from 0, in the order in which they are first seen."""
 
     _STEP = 1 << 16
@@ -255,7 +261,7 @@ class RowSet:
         self.count += _mark_rows(self._bits, np.require(rows, np.int64, ["C", "W"]))
 
 
-def _number(index: KeyIndex, features: list[Bags]) -> list[Ints]:
+def _number(index: KeyNumbers, features: list[Bags]) -> list[Ints]:
     if len(features) == 1:
         return [index.add(features[0].ids)]
     # Sample by sample, or the numbers would depend on where the blocks happen to be cut.

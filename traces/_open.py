@@ -19,17 +19,18 @@ from tierstore._base.errors import (
     MissingFileError,
 )
 from tierstore._base.files import PathLike, check_path
-from tierstore.traces._blocks import Bags, Block, Ints, RequestTimes, count_lookups
+from tierstore.traces._blocks import (
+    Bags,
+    Block,
+    Ints,
+    RequestTimes,
+    check_empty_bags,
+    count_lookups,
+)
 from tierstore.traces._formats import ALIASES, FORMATS, open_source
 from tierstore.traces._formats.cells import NO_LISTS, CellReader
 from tierstore.traces._formats.parquet import is_plain
-from tierstore.traces._formats.source import (
-    ReadOptions,
-    Records,
-    Source,
-    TraceFile,
-    check_empty_bags,
-)
+from tierstore.traces._formats.source import ReadOptions, Records, Source, TraceFile
 from tierstore.traces._ids import Numbering, blaming, by_sample, refuse_any, to_keys, to_rows
 from tierstore.traces._ordering import Merged, Sorter, Spool
 from tierstore.traces._tables import (
@@ -42,6 +43,7 @@ from tierstore.traces._tables import (
 from tierstore.traces._times import Clock
 from tierstore.traces._trace import Trace
 
+_SEPARATOR = rf"{NO_LISTS}|[^A-Za-z0-9\"\r\n\0]+"
 # What sits beside the parts of a data set: Spark's _SUCCESS and .crc files, notes and settings.
 _NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e)\b.*|.*\.(md|toml|crc)", re.IGNORECASE)
 
@@ -211,15 +213,11 @@ def open_trace(
     if format is not None:
         check_choice("format", format, [*FORMATS, *ALIASES])
     header = None if header is None else check_bool("header", header)
-    if list_separator is not None:
-        if not isinstance(list_separator, str):
-            raise InvalidTypeError(f"list_separator must be a string, not {list_separator!r}")
-        if list_separator != NO_LISTS and not re.fullmatch(
-            r"[^A-Za-z0-9\"\r\n\0]+", list_separator
-        ):
-            raise InvalidValueError(
-                f"list_separator must be a mark such as ':', or 'none', not {list_separator!r}"
-            )
+    if list_separator is not None and not (
+        isinstance(list_separator, str) and re.fullmatch(_SEPARATOR, list_separator)
+    ):
+        wrong = InvalidValueError if isinstance(list_separator, str) else InvalidTypeError
+        raise wrong(f"list_separator must be a mark such as ':', or 'none', not {list_separator!r}")
     given = read_declarations(tables)
     time, spelling = None if time is None else _name("time", time), ""
     if time and (match := re.fullmatch(r"(.+?)=(day-first|month-first|.*%.*)", time)):

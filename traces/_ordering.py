@@ -25,7 +25,7 @@ from tierstore.traces._blocks import (
     count_lookups,
     join_blocks,
 )
-from tierstore.traces._ids import KeyIndex
+from tierstore.traces._ids import KeyNumbers
 
 _MEMORY_BYTES = 16 * MIB
 _RANGE_LOOKUPS = 2 * BLOCK_LOOKUPS
@@ -38,7 +38,7 @@ class Sorter:
 
     def __init__(self) -> None:
         self._spool = Spool()
-        self._bags = KeyIndex()
+        self._bags = KeyNumbers()
         self._size = 0
 
     def add(self, block: Block, bag_keys: Ints | None, times: Ints | None) -> None:

@@ -99,7 +99,8 @@ def test_a_file_reads_the_same_however_it_was_saved(write, clean_samples, way, c
     "cell",
     ["[3, 14, 3]", "[3 14 3]", "3|14|3", "3 14 3", "3,14,3", "3;14;3", "{3,14,3}", "(3, 14, 3)",
      "['3', '14', '3']", "['3' '14'\n '3']", "[3.0, 14.0, 3.0]", "[3, null, 14, 3]",
-     "[np.int64(3), np.int64(14), np.int64(3)]"],
+     "[np.int64(3), np.int64(14), np.int64(3)]", "tensor([ 3, 14,  3])", "c(3, 14, 3)",
+     "array([3, 14, 3], dtype=int32)", "WrappedArray(3, 14, 3)"],
 )  # fmt: skip
 def test_a_cell_can_hold_a_list(write, cell):
     path = write(f'user,items\n1,"{cell}"\n2,\n3,[]\n4,9\n')
@@ -133,7 +134,8 @@ def test_ids_that_only_look_alike_stay_apart(write):
 
 @pytest.mark.parametrize(
     ("content", "samples"),
-    [("5\n6\n5\n", 3), ("item\n5\n6\n", 2), (",item\n0,5\n1,6\n", 2), ("item,\n5,\n6,\n", 2),
+    [("5\n6\n5\n", 3), ("item\n5\n6\n", 2), (",item\n0,5\n1,6\n", 2), (",0\n0,5\n1,6\n", 2),
+     ("item,\n5,\n6,\n", 2),
      ("deadbeef\n0a1b2c3d\n9f8e7d6c\n", 3), ("cat\ndog\ncat\n", 3),
      ("id\n5\nid\n6\n", 2), ("My log\nitem\n5\n6\n", 2)],
 )  # fmt: skip
@@ -317,7 +319,7 @@ def test_an_endless_line_is_refused(write, monkeypatch):
         (CLEAN, {"columns": "1", "header": "yes"}, "header"),
         (CLEAN, {"columns": "1", "list_separator": "comma"}, "a mark such as ':'"),
         (CLEAN, {"columns": "1", "list_separator": ""}, "a mark such as ':'"),
-        (CLEAN, {"columns": "1", "list_separator": 1}, "must be a string"),
+        (CLEAN, {"columns": "1", "list_separator": 1}, "a mark such as"),
         (CLEAN, {"columns": "City", "header": False}, "no header"),
         ("a,b\n7,5,1\n7,6,1\n", {"columns": "b"}, "one field short"),
         ("id\n9007199254740994.0\n", {}, "lost its last digits"),

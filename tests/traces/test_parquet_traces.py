@@ -11,7 +11,6 @@ import pytest
 from tests.traces.trace_support import pattern, refusal, samples_of, sized
 from tierstore.traces import TraceTable, generate, open_trace, write_trace
 from tierstore.traces import _blocks as blocks
-from tierstore.traces._formats import source
 
 
 @pytest.fixture
@@ -154,7 +153,7 @@ def test_a_lack_of_memory_is_not_called_damage(parquet, monkeypatch, error):
 
 
 def test_endless_empty_rows_are_refused(parquet, monkeypatch):
-    monkeypatch.setattr(source, "_MAX_EMPTY_BAGS", 5)
+    monkeypatch.setattr(blocks, "_MAX_EMPTY_BAGS", 5)
     assert "the limit is 5 empty bags" in refusal(parquet({"id": [None] * 9 + [1]}))
 
 

@@ -19,7 +19,7 @@ from tests.traces.test_criteo import LINES
 from tests.traces.trace_support import pattern, samples_of
 from tierstore._base.errors import TierStoreError
 from tierstore.traces import open_trace
-from tierstore.traces._ids import TEXT, KeyIndex, parse_integers
+from tierstore.traces._ids import TEXT, KeyNumbers, parse_integers
 
 pytestmark = pytest.mark.slow
 
@@ -159,7 +159,7 @@ def test_integers_are_parsed_exactly_or_not_at_all(values):
 
 @given(st.lists(st.lists(st.integers(-5, 5) | st.integers(-(2**63), 2**63 - 1))))
 def test_keys_are_numbered_as_a_dictionary_would(parts):
-    index, seen = KeyIndex(), {}
+    index, seen = KeyNumbers(), {}
     for keys in parts:
         expected = [seen.setdefault(key, len(seen)) for key in keys]
         assert index.add(np.array(keys, np.int64)).tolist() == expected

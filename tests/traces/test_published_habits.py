@@ -48,6 +48,8 @@ def test_a_label_before_a_comma_is_no_part_of_an_id(write):
         lines("({0},9)\t", "\t"),
         lines("({0}, 9),", ","),
         lines("[u {}] ", " "),
+        lines("{},[", ", ").replace("\n", "]\n"),
+        lines("({}, (", ", ").replace("\n", ",))\n"),
         lines("({}, [", ", ").replace("\n", "])\n"),
         lines("('u{}', [", ", ", "'{}'").replace("\n", "]),\n"),
         lines("{}^", "^"),

@@ -73,6 +73,7 @@ def test_declarations_of_columns_left_out_are_reported(write):
         ("rows = 5", "must be a section"),
         ("", "no table is declared"),
         ("[user", "tables.toml"),
+        ("[user]\nrows =\xa05", r"in 'rows =\xa05'"),
     ],
 )
 def test_bad_declarations_are_explained(write, toml, cause):

@@ -1,6 +1,7 @@
 """Small text files that people write or paste: profiles, declarations, a tool's output."""
 
 import json
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -29,4 +30,7 @@ def read_toml(path: Path, max_bytes: int = MIB) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise FileFormatError(f"{path} is not valid TOML: {error}") from error
+        # Quoted, the line shows what an editor hides, such as a no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        line = f", in {text.split(chr(10))[int(place[1]) - 1][:100]!r}" if place else ""
+        raise FileFormatError(f"{path} is not valid TOML: {error}{line}") from error

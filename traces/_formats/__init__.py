@@ -17,7 +17,8 @@ from tierstore.traces._formats import (
     raw,
     sequences,
 )
-from tierstore.traces._formats.source import Source, TraceFile, choices
+from tierstore.traces._formats.source import ONE_TABLE, Source, TraceFile, choices
+from tierstore.traces._tables import find_columns
 
 
 class TraceFormat(NamedTuple):
@@ -37,9 +38,9 @@ FORMATS = {
     "jsonl": _F("a JSON object on each line", jsonl.read, jsonl.fits, True),
     "sequences": _F("an owner and its ids on each line", sequences.read, sequences.fits),
     "bags": _F("a bag of ids on each line", partial(sequences.read, owners=False)),
-    "libsvm": _F("lines of id:value", *pairs.libsvm(None)),
-    "libsvm-weighted": _F("lines of label:weight, then id:value", *pairs.libsvm(True)),
-    "libsvm-unlabelled": _F("lines of id:value with no label", *pairs.libsvm(False)),
+    "libsvm": _F("lines of id:value", pairs.read_libsvm, pairs.fits_libsvm),
+    "libsvm-weighted": _F("label:weight, then id:value", pairs.read_weighted, pairs.fits_either),
+    "libsvm-unlabelled": _F("id:value with no label", pairs.read_unlabelled, pairs.fits_either),
     "libffm": _F("lines of field:id:value", pairs.read_libffm, pairs.fits_libffm),
     "slots": _F("lines of slot:id", pairs.read_slots, pairs.fits_slots),
     "criteo": _F("Criteo's click log", criteo.read, criteo.fits),
@@ -69,6 +70,8 @@ def open_source(file: TraceFile) -> tuple[str, Source] | None:
             f"{file.path} is read as {name}"
         )
     source = format.read(file)
+    if source.features is ONE_TABLE:
+        find_columns(file.path, file.options.columns, ONE_TABLE)
     return "native" if source.declarations else name, source
 
 

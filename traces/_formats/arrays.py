@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 
 from tierstore._base.errors import FileFormatError
 from tierstore._base.sizes import MIB
-from tierstore.traces._blocks import Bags, Ints, block_samples
+from tierstore.traces._blocks import Bags, Ints, block_samples, check_empty_bags
 from tierstore.traces._formats.cells import whole_numbers
-from tierstore.traces._formats.source import Records, Source, TraceFile, check_empty_bags, is_damage
+from tierstore.traces._formats.source import Records, Source, TraceFile, is_damage
 from tierstore.traces._ids import BadValue
 from tierstore.traces._tables import find_columns, listing
 
@@ -29,7 +29,7 @@ MAX_FEATURES = 1 << 16
 Array = NDArray[Any]
 
 
-class Features(NamedTuple):
+class ArrayTrace(NamedTuple):
     """What a file holds of a trace."""
 
     names: Sequence[str]
@@ -81,7 +81,7 @@ def view(content: memoryview, dtype: np.dtype[Any], shape: Sequence[int], **layo
     return np.ndarray(shape, dtype, content, **layout)
 
 
-def read_archive(file: TraceFile, load: Callable[[Archive], Features]) -> Source:
+def read_archive(file: TraceFile, load: Callable[[Archive], ArrayTrace]) -> Source:
     """Return a source, to be read once, of the features that `load` finds in a file."""
     with file.open_seekable() as stream, _blaming(path := file.path):
         archive = Archive(file, stream)
@@ -119,7 +119,7 @@ def _blaming(path: Path) -> Iterator[None]:
         raise FileFormatError(f"{path} is truncated or malformed: {error}") from None
 
 
-def dense(tables: Sequence[Array] | Array, names: Sequence[str] = ()) -> Features:
+def dense(tables: Sequence[Array] | Array, names: Sequence[str] = ()) -> ArrayTrace:
     """Return the features of arrays that are each ``[samples]`` or ``[samples, ids]``."""
     names = _table_names(len(tables), names)
     if any(ids.ndim not in (1, 2) or len(ids) != len(tables[0]) for ids in tables):
@@ -129,12 +129,12 @@ def dense(tables: Sequence[Array] | Array, names: Sequence[str] = ()) -> Feature
         ids = tables[feature][start:stop]
         return Bags(np.arange(len(ids) + 1) * ids[0].size, ids.ravel())
 
-    return Features(names, len(tables[0]), sum(ids.size for ids in tables), read)
+    return ArrayTrace(names, len(tables[0]), sum(ids.size for ids in tables), read)
 
 
 def jagged(
     indices: Array, offsets: Array | None, lengths: Array | None, names: Sequence[str] = ()
-) -> Features:
+) -> ArrayTrace:
     """Return the features of bags that lie one feature after another, as in FBGEMM."""
     if indices.ndim != 1 or (offsets is not None and offsets.ndim != 1):
         raise BadValue("indices and offsets must both be one-dimensional")
@@ -177,7 +177,7 @@ def jagged(
             )
         return Bags(bounds - bounds[0], indices[bounds[0] : bounds[-1]])
 
-    return Features(names, samples, lookups, read)
+    return ArrayTrace(names, samples, lookups, read)
 
 
 def _table_names(count: int, names: Sequence[str]) -> Sequence[str]:
@@ -207,7 +207,7 @@ def fits_bags(file: TraceFile) -> bool:
 
 
 def read_npy(file: TraceFile, *, bags: bool = False) -> Source:
-    def load(archive: Archive) -> Features:
+    def load(archive: Archive) -> ArrayTrace:
         ids = _array(archive.content)
         if _header(archive.content)[0][ids.nbytes :][: len(NPY_MAGIC)] == NPY_MAGIC:
             raise BadValue("it holds several arrays, one after another; save each in its own file")
@@ -228,7 +228,7 @@ def read_npz(file: TraceFile) -> Source:
     return read_archive(file, _load_npz)
 
 
-def _load_npz(archive: Archive) -> Features:
+def _load_npz(archive: Archive) -> ArrayTrace:
     stored = {name.removesuffix(".npy"): name for name in archive.names}
     members = {key.lower(): name for key, name in stored.items()}
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tierstore.traces._blocks import Bags
 from tierstore.traces._formats.source import choices
-from tierstore.traces._ids import BadValue, by_sample, refuse_any, string_buffers
+from tierstore.traces._ids import BadValue, by_sample, holds, refuse_any
 
 NO_LISTS = "none"
 MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", r"\N"}
@@ -23,8 +23,11 @@ _BRACKETED = r"(?s)^(\[.*\]|\{.*\}|\([^()]*,[^()]*\))$"
 _NUMBERED = r"[\w.+-]*\d[\w.+-]*"
 # Without brackets, "BANK CHARGES" and "Korea, Republic of" must stay whole.
 _BARE_LIST = rf"\||^\S*[,;]\S*$|^{_NUMBERED}([,;\s]+{_NUMBERED})+$"
-_MARKS = "-:/_~#&+*=@!$%>"
-_JOINED = rf"^[A-Za-z]*\d+(( ?[{_MARKS}]{{1,2}} ?[A-Za-z]*\d+)+|(\.\d+){{2,}})$"
+_CONTROLS = "".join(map(chr, [0, 1, *range(3, 9), *range(14, 32)]))
+_WRAPPED = r"^(?:array|tensor|c|List|WrappedArray|ArraySeq)\(\[?([^()\]]*)[^()]*\)$"
+_MARKS = "-:/\\_~#&+*=@!$%>\x03、\uff0c"
+_MARK = rf" ?[{re.escape(_MARKS)}]{{1,2}} ?"
+_JOINED = rf"^({_MARK})?[A-Za-z]*\d+(({_MARK}[A-Za-z]*\d+)+|(\.\d+){{2,}})({_MARK})?$"
 _LONG_FLOAT = r"^-?(\d{16,40}\.0+|\d\.\d+[eE](1[6-9]|[2-9]\d))$"
 _GROUPED = r"^-?[1-9]\d{0,2}([, ]\d{3})+([.,]0+)?$"
 _DECIMAL_COMMA = r"^-?\d+,0+$"
@@ -46,14 +49,14 @@ class CellReader:
         """Return the ids in trimmed cells of text."""
         cells = cells.fill_null("")
         if self.separator is None:
-            if _holds(cells, f"{_MARKS}.".encode()):
+            if holds(cells, f"{_MARKS}."):
                 self._refuse_joined(cells)
-            if _holds(cells, b"^\x02"):  # FuxiCTR's lists, and Hive's
+            if holds(cells, "^\x02"):  # FuxiCTR's lists, and Hive's
                 cells = pc.replace_substring_regex(cells, r"(\d)\^|\x02", r"\1|")
-            if _holds(cells, b"[]{(|,; \t\n"):
+            if holds(cells, "[]{(|,; \t\n"):
                 return _clean(self._split_lists(cells))
         elif self.separator != NO_LISTS:
-            bracketed = _bracketed(cells) if _holds(cells, b"[]{(") else np.zeros(len(cells), bool)
+            bracketed = _bracketed(cells) if holds(cells, "[]{(") else np.zeros(len(cells), bool)
             cells = pc.replace_substring(cells, self.separator, "\x1f")
             return _clean(_split(cells, bracketed, bracketed))
         return _clean(Bags.singles(cells))
@@ -63,9 +66,7 @@ class CellReader:
         if pa.types.is_dictionary(values.type):
             values = values.dictionary_decode()
         # Hive and Impala store text as binary. Hashes have control bytes, or are not UTF-8.
-        if values.type in _BINARY and not _holds(
-            values, bytes([0, 1, *range(3, 9), *range(14, 32)])
-        ):
+        if values.type in _BINARY and not holds(values, _CONTROLS):
             with contextlib.suppress(pa.ArrowInvalid):
                 values = values.cast(pa.large_string())
         if values.type in _TEXT:
@@ -85,6 +86,8 @@ class CellReader:
             return Bags(bags.offsets, _plain_ids(bags.ids))
 
     def _split_lists(self, cells: pa.Array) -> Bags:
+        if holds(cells, "("):  # as NumPy, torch, R and Spark print lists
+            cells = pc.replace_substring_regex(cells, _WRAPPED, r"[\1]")
         bracketed = _bracketed(cells)
         bare = matches(cells, _BARE_LIST) & ~bracketed
         # One cell cannot tell a list from a number with separators, but a column of them can.
@@ -92,7 +95,7 @@ class CellReader:
             if matches(cells, f"{_DECIMAL_COMMA}|{_SCIENTIFIC}")[bare].all():
                 return Bags.singles(pc.replace_substring(cells, ",", "."))
             if matches(cells, _GROUPED)[bare].all() and not matches(cells, r"^\d{4}").any():
-                _refuse_as_ambiguous(bare, cells, "," if _holds(cells, b",") else " ")
+                _refuse_as_ambiguous(bare, cells, "," if holds(cells, ",") else " ")
             self.holds_lists = True
         if not (bracketed | bare).any():
             return Bags.singles(cells)
@@ -103,7 +106,8 @@ class CellReader:
         if (joined := matches(cells, _JOINED)).any():
             example = cells[joined.argmax()].as_py()
             prefix, mark = re.findall(r"([A-Za-z]*)\d+([\W_]+)", example)[0]
-            alike = matches(cells, rf"^{prefix}\d+({re.escape(mark)}{prefix}\d+)*$")
+            joint, part = re.escape(mark), rf"{prefix}\d+"
+            alike = matches(cells, f"^({joint})?{part}({joint}{part})*({joint})?$")
             if 2 * alike.sum() > np.count_nonzero(~_are_missing(cells)):
                 self._mark_counts.update(
                     pc.count_substring(cells.filter(alike), mark).unique().tolist()
@@ -176,7 +180,7 @@ def _split(cells: pa.Array, bracketed: NDArray[np.bool_], listed: NDArray[np.boo
         cells = pc.if_else(listed, marked, cells)
     lists = pc.split_pattern(cells, "\x1f")
     ids = pc.utf8_trim(lists.flatten(), " \t\n'\"")
-    if _holds(ids, b"("):  # a list of NumPy's scalars
+    if holds(ids, "("):  # a list of NumPy's scalars
         ids = pc.replace_substring_regex(ids, r"^np\.\w+\((-?[\d.]+)\)$", r"\1")
     return Bags(lists.offsets.to_numpy().astype(np.int64), ids)
 
@@ -189,14 +193,15 @@ def _clean(bags: Bags) -> Bags:
     if (missing := _are_missing(bags.ids)).any():
         bags = bags.filter(~missing)
     ids = bags.ids
-    if _holds(ids, b"+") and (scientific := matches(ids, _SCIENTIFIC)).any():
+    if holds(ids, "+") and (scientific := matches(ids, _SCIENTIFIC)).any():
         with by_sample(chosen := bags.filter(scientific)):
             ids = pc.replace_with_mask(ids, scientific, _spell_out(chosen.ids))
-    if _holds(ids, b"."):
-        long = matches(ids, _LONG_FLOAT)
-        if all(_may_be_rounded(number.as_py()) for number in ids.filter(long)):
-            with by_sample(bags):
-                refuse_any(long, ids, f"the id {{}} was a float, {_LOST_DIGITS}")
+    if holds(ids, "."):
+        long = bags.filter(pc.binary_length(ids).to_numpy() > 17)
+        floats = long.filter(matches(long.ids, _LONG_FLOAT))
+        if len(floats.ids) and all(_may_be_rounded(number.as_py()) for number in floats.ids):
+            with by_sample(floats):
+                raise BadValue(f"the id {floats.ids[0]} was a float, {_LOST_DIGITS}")
         # "17.000" is left alone: beside "17.850" it is seventeen thousand.
         pattern = r"^(-?\d+)\.(?:0{1,2}|0{4,})$|^(-?\d{4,}|0)\.000$"
         ids = pc.replace_substring_regex(ids, pattern, r"\1\2")
@@ -216,12 +221,6 @@ def _spell_out(ids: pa.Array) -> pa.Array:
     rounded = (np.abs(numbers) >= np.minimum(10.0**digits, 2.0**53)) | (numbers % 1 != 0)
     refuse_any(rounded, ids, f"the id {{}} is in scientific notation, {_LOST_DIGITS}")
     return pa.array(numbers.astype(np.int64)).cast(ids.type)
-
-
-def _holds(strings: pa.Array, characters: bytes) -> bool:
-    """Tell at memory speed whether any string has one of `characters`, to skip slower checks."""
-    content = string_buffers(strings)[0].tobytes()
-    return any(character in content for character in characters)
 
 
 def matches(strings: pa.Array, pattern: str) -> NDArray[np.bool_]:

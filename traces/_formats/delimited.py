@@ -11,15 +11,7 @@ from typing import Any, NamedTuple
 from tierstore._base.errors import FileFormatError, UnknownNameError
 from tierstore.traces._formats.cells import MISSING, NO_LISTS, CellReader
 from tierstore.traces._formats.source import Records, Source, TraceFile, choices
-from tierstore.traces._formats.text import (
-    BLANKS,
-    COMMENT,
-    SINGLE,
-    read_rows,
-    split,
-    without_comments,
-    without_totals,
-)
+from tierstore.traces._formats.text import BLANKS, COMMENT, SINGLE, read_rows, split, uncommented
 from tierstore.traces._ids import NOT_UTF8, UNDECODED, blaming
 from tierstore.traces._tables import TYPE, fold, is_position, listing
 
@@ -71,9 +63,11 @@ def read(file: TraceFile) -> Source:
         problem = "the header is one field short; choose columns by position, from 0"
         raise file.fault(first_line - 1, problem)
     cells = header or (first[0] if doubtful else [""] * width)
-    names = [cell or str(position) for position, cell in enumerate(cells)]
+    names = [
+        cell or (str(at) if str(at) not in cells else "index") for at, cell in enumerate(cells)
+    ]
     # A column without a name is pandas' index, R's row names, or a stray delimiter.
-    nameless = [str(position) for position, cell in enumerate(header or ()) if not cell]
+    nameless = [names[at] for at, cell in enumerate(header or ()) if not cell]
     positions, bag, time, warnings = file.choose_columns(names, ignored=nameless)
     if doubtful:
         raise header_in_doubt(file, first_line, first[0])
@@ -83,7 +77,7 @@ def read(file: TraceFile) -> Source:
 
     def records() -> Iterator[Records]:
         readers = [CellReader(options.list_separator or _separator(names[at])) for at in positions]
-        for rows in without_totals(read_rows(file, delimiter, first_line, rewrite)):
+        for rows in read_rows(file, delimiter, first_line, rewrite):
             rows = rows.without_header(repeated)
             rows.check_widths(least, width)
             with blaming(rows.locate):
@@ -133,7 +127,7 @@ def lines_in_doubt(file: TraceFile) -> FileFormatError:
 
 def find_mark_among_words(head: str) -> str | None:
     """Return the commonest delimiter below the first line, if spaces part words there too."""
-    mark = max(",;|", key=(head := without_comments(head).partition("\n")[2]).count)
+    mark = max(",;|", key=(head := uncommented(head).partition("\n")[2]).count)
     return mark if mark in head and re.search(r"[^\W\d] [^\W\d]", head) else None
 
 
@@ -149,7 +143,7 @@ def sniff(file: TraceFile, among: Sequence[str] = ()) -> Dialect:
     delimiters = among or [*(d for d in possible if d in head), SINGLE]
     if hint := re.match(r'\s*"?sep=([^"\n])"?[ \t]*$', head, re.MULTILINE):  # Excel's
         delimiters, head = [hint[1], SINGLE], "\n" * hint[0].count("\n") + head[hint.end() :]
-    rewrite = without_comments if COMMENT.match(head.lstrip("\n")) else str
+    rewrite = uncommented if COMMENT.match(head.lstrip("\n")) else str
     names = [] if options.header is False else [n for n in options.names if not is_position(n)]
     tables = {d: t for d in delimiters if (t := _split(file, head, d, rewrite, names))}
     if not tables:
@@ -267,14 +261,17 @@ def _is_header(rows: list[list[str]]) -> bool | None:
         return True  # RecBole's types, or pandas' numbered columns beside its index
     # The header comes again in joined files.
     rest = [row for row in rows[1:] if not (_is_decoration(row) or (row == first and first[1:]))]
-    below = {cell for row in rest for cell in row}
+    below = {cell for row in rest for cell in row} - MISSING
     if first == _numbers(len(first)):  # pandas' names, but a lone 0 that recurs or counts up is not
         return False if not first[1:] and ("0" in below or rest[:1] in ([], [["1"]])) else None
     is_record = is_header = may_be_record = may_be_header = False
     for at, name in enumerate(first):
         values = [row[at] for row in rest if at < len(row) and row[at] not in (*MISSING, name)]
-        if VALUE.fullmatch(name) or (name in below - MISSING and not USUAL_NAME.fullmatch(name)):
+        if name in below and not USUAL_NAME.fullmatch(name):
             is_record = True
+        elif VALUE.fullmatch(name):
+            is_record = True
+            is_header |= len(values) > 2 and not any(map(VALUE.fullmatch, values))
         elif name in MISSING:
             may_be_header |= not (at or name) and mostly(str.isdigit, values)  # above an index
         elif _HASH.fullmatch(name) and {len(value) for value in values} == {len(name)}:
@@ -292,7 +289,8 @@ def _is_header(rows: list[list[str]]) -> bool | None:
         return None if is_header else False
     if may_be_header or (first[1:] and all(map(USUAL_NAME.fullmatch, filter(None, first)))):
         return True
-    return False if may_be_record else None
+    numbered = re.match(r"(\D+)(0,(\1)1|1,(\1)2)\b", ",".join(first))  # such as col1,col2
+    return False if may_be_record and not numbered else None
 
 
 def _are_alike(code: str, other: str) -> bool:

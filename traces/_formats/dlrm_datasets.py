@@ -17,7 +17,7 @@ from tierstore.traces._formats.arrays import (
     ZIP_MAGIC,
     Archive,
     Array,
-    Features,
+    ArrayTrace,
     jagged,
     read_archive,
     view,
@@ -57,7 +57,7 @@ def read(file: TraceFile) -> Source:
     return read_archive(file, _load)
 
 
-def _load(archive: Archive) -> Features:
+def _load(archive: Archive) -> ArrayTrace:
     saved, storages = _load_zip(archive) if archive.names else _load_legacy(archive)
     if isinstance(saved, dict):
         saved = [saved.get(part) for part in ("indices", "offsets", "lengths")]

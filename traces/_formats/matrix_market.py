@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from tierstore._base.errors import FileFormatError
-from tierstore.traces._blocks import BLOCK_LOOKUPS, Bags, Ints
-from tierstore.traces._formats.source import Records, Source, TraceFile, check_empty_bags
+from tierstore.traces._blocks import BLOCK_LOOKUPS, Bags, Ints, check_empty_bags
+from tierstore.traces._formats.source import Records, Source, TraceFile
 from tierstore.traces._formats.text import BLANKS, read_rows
 from tierstore.traces._ids import NEGATIVE, blaming, parse_integers, refuse_any
 from tierstore.traces._ordering import Sorter

@@ -1,8 +1,9 @@
 """Lines of LIBSVM's ``id:value``, LIBFFM's ``field:id:value`` or PaddleRec's ``slot:id``."""
 
+import functools
 import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ from tierstore._base.errors import FileFormatError
 from tierstore.traces._blocks import Bags
 from tierstore.traces._formats.cells import matches
 from tierstore.traces._formats.source import BLOCK_CHARACTERS, Records, Source, TraceFile, choices
-from tierstore.traces._formats.text import BLANKS, Rows, read_rows, without_comments
+from tierstore.traces._formats.text import BLANKS, Rows, read_rows, uncommented
 from tierstore.traces._ids import blaming, by_sample, refuse_any
 from tierstore.traces._tables import find_columns, is_position
 
@@ -20,6 +21,7 @@ MAX_FIELDS = 1024
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|nan|NaN|-?inf"
 _FRACTION = r"^[-+]?(\d*\.\d*([eE][-+]?\d+)?|\d+[eE]-\d+)$"
 _LIBSVM, _LIBFFM, _SLOTS = "id:value", "field:id:value", "slot:id"
+_BITS, _IDS, _FRACTIONS = range(3)
 _ENTRIES = {
     _LIBSVM: rf"(?P<id>[^\s:,]+|[A-Za-z][^\s:]*):(?:{_NUMBER})",
     _LIBFFM: rf"0*(?P<field>\d{{1,9}}):(?P<id>[^\s:]+):(?:{_NUMBER})",
@@ -30,51 +32,53 @@ _NOT_ENTRIES = re.compile(r"#.*|\b(qid|sid|cost):\S*|(?<=\d,) +(?=\d+(?![\d:]))"
 _HEADER = re.compile(r"(\d+ \d+( \d+)?|Data|sep=.) *\n")  # the XML Repository's, LSHTC's, Excel's
 
 
-def libsvm(weighted: bool | None) -> tuple[Callable[..., Source], Callable[..., bool]]:
-    """Return a reader and its test. `weighted` says whether a first ``a:b`` is a label."""
+def fits_libsvm(file: TraceFile) -> bool:
+    return _holds_values(file) and _is_weighted(file) is not None
 
-    def fits(file: TraceFile) -> bool:
-        if not _fits(file, _LIBSVM) or (_repeats_slots(file) and fits_slots(file)):
-            return False
-        return (weighted is None) != (_is_weighted(file) is None)
 
-    def read(file: TraceFile) -> Source:
-        find_columns(file.path, file.options.columns, ["keys"])
-        if (labelled := _is_weighted(file) if weighted is None else weighted) is None:
-            readings = {
-                "--format libsvm-weighted": "it is label:weight",
-                "--format libsvm-unlabelled": "it is id:value",
-            }
-            problem = f"the first field could be a label or an id; {choices(readings)}"
-            raise FileFormatError(f"{file.path}: {problem}")
+def fits_either(file: TraceFile) -> bool:
+    """Tell whether this is LIBSVM whose first field could be a label or an id."""
+    return _holds_values(file) and _is_weighted(file) is None
 
-        def records() -> Iterator[Records]:
-            for rows, entries in _entries(file, _LIBSVM, labelled=labelled):
-                yield Records([Bags(entries.offsets, entries.ids.field("id"))], rows.locate)
 
-        return Source(records)
+def read_libsvm(file: TraceFile, weighted: bool | None = None) -> Source:
+    if weighted is None and (weighted := _is_weighted(file)) is None:
+        readings = {"weighted": "it is label:weight", "unlabelled": "it is id:value"}
+        advice = choices({f"--format libsvm-{name}": case for name, case in readings.items()})
+        raise FileFormatError(f"{file.path}: the first field could be a label or an id; {advice}")
 
-    return read, fits
+    def records() -> Iterator[Records]:
+        for rows, entries in _entries(file, _LIBSVM, labelled=bool(weighted)):
+            yield Records([Bags(entries.offsets, entries.ids.field("id"))], rows.locate)
+
+    return Source(records)
+
+
+read_weighted = functools.partial(read_libsvm, weighted=True)
+read_unlabelled = functools.partial(read_libsvm, weighted=False)
+
+
+def _holds_values(file: TraceFile) -> bool:
+    """Unlike a slot, an id of LIBSVM has one value in a line."""
+    if not _fits(file, _LIBSVM):
+        return False
+    lines = [set(line[1:]) for line in _lines(file)]
+    repeats = any(len({entry.partition(":")[0] for entry in line}) < len(line) for line in lines)
+    return not (repeats and fits_slots(file))
 
 
 def _is_weighted(file: TraceFile) -> bool | None:
     """Tell XGBoost's ``label:weight`` from the first entry of a line that has no label."""
-    lines = _lines(file)
-    keys = [[entry.partition(":")[0] for entry in line] for line in lines if ":" in line[0]]
-    firsts, later = {first for first, *_ in keys}, {key for _, *rest in keys for key in rest}
+    lines = [[entry.partition(":") for entry in line] for line in _lines(file) if ":" in line[0]]
+    firsts = {line[0][0] for line in lines}
     if not any(re.fullmatch(_NUMBER, first) for first in firsts):
         return False
-    numbers = [[int(key[:20]) for key in line if key.isdecimal()] for line in keys]
-    ascend = [all(line[at:] == sorted(set(line[at:])) for line in numbers) for at in (0, 1)]
     if not all(map(str.isdecimal, firsts)) or re.search(r"(?m)^\S+:\S+\s+qid:", file.head):
         return True
-    if ascend == [False, True] and any(line[2:] for line in numbers):
-        return True  # only the first fields break the order of the ids
-    labels = {"0", "1", *(line[0] for line in lines)}
-    unweighted = all(re.search(r":1(\.0*)?$", line[0]) for line in lines if ":" in line[0])
-    if unweighted and len(firsts) == 1:
-        return False  # a model's bias
-    return False if firsts - labels and (unweighted or firsts & later) else None
+    # Nobody writes weights that are all 1, and labels are not found among the ids.
+    unweighted = all(re.fullmatch(r"1(\.0*)?", line[0][2]) for line in lines)
+    as_ids = (firsts - {"0", "1"}) & {key for line in lines for key, _, _ in line[1:]}
+    return False if (unweighted and firsts != {"0", "1"}) or len(as_ids) > 9 else None
 
 
 def fits_libffm(file: TraceFile) -> bool:
@@ -82,7 +86,7 @@ def fits_libffm(file: TraceFile) -> bool:
 
 
 def read_libffm(file: TraceFile) -> Source:
-    fields = _list_fields(file, _LIBFFM)
+    fields = list(_survey(file, _LIBFFM))
     positions = find_columns(file.path, file.options.columns, fields)
     return _by_field(file, _LIBFFM, fields, positions or range(len(fields)), [])
 
@@ -102,31 +106,17 @@ def fits_slots(file: TraceFile) -> bool:
 
 
 def read_slots(file: TraceFile) -> Source:
-    dense: set[str] = set()
-    varied: set[str] = set()
-
-    def classify(entries: pa.Array) -> None:
-        slots, values = entries.field("field"), entries.field("id")
-        dense.update(slots.filter(matches(values, _FRACTION)).unique().to_pylist())
-        varied.update(slots.filter(~matches(values, "^[01]$")).unique().to_pylist())
-
-    slots, lists = _list_fields(file, _SLOTS, classify), []
+    kinds, lists = _survey(file, _SLOTS), []
     if not file.options.names:
+        labels = [name for name in ("click", "label") if kinds.get(name) == _BITS]  # PaddleRec's
+        lists = [slot for slot, kind in kinds.items() if kind != _FRACTIONS and slot not in labels]
         first = _lines(file)[0][0].partition(":")[0]
-        labels = {"click", "label"} - varied  # PaddleRec's names for it
-        lists = [slot for slot in slots if slot not in dense | labels]
-        if first in lists and first not in varied and lists[1:]:
-            without, whole = (
-                shlex.quote(",".join(s for s in lists if s != n)) for n in (first, "")
-            )
-            readings = {
-                f"--columns {without}": "it is a label",
-                f"--columns {whole}": "it is an id",
-            }
-            problem = f"the first slot, {first!r}, is always 0 or 1; {choices(readings)}"
-            raise FileFormatError(f"{file.path}: {problem}")
-    positions, _, _, warnings = file.choose_columns(slots, lists=lists)
-    return _by_field(file, _SLOTS, slots, positions, warnings)
+        if first in lists and kinds[first] == _BITS and lists[1:]:
+            cases = {"a label": [slot for slot in lists if slot != first], "an id": lists}
+            readings = {f"--columns {shlex.quote(','.join(cases[c]))}": f"it is {c}" for c in cases}
+            raise FileFormatError(f"{file.path}: {first!r} is always 0 or 1; {choices(readings)}")
+    positions, _, _, warnings = file.choose_columns(list(kinds), lists=lists)
+    return _by_field(file, _SLOTS, list(kinds), positions, warnings)
 
 
 def _fits(file: TraceFile, shape: str) -> bool:
@@ -136,12 +126,6 @@ def _fits(file: TraceFile, shape: str) -> bool:
         return False  # as likely an id and a time of day
     entry = re.compile(_ENTRIES[shape])
     return 2 * sum(all(map(entry.fullmatch, line)) for line in lines) > len(lines)
-
-
-def _repeats_slots(file: TraceFile) -> bool:
-    """Tell whether a line has several values for one left side, which LIBSVM does not allow."""
-    entries = [set(line[1:]) for line in _lines(file)]
-    return any(len({entry.partition(":")[0] for entry in line}) < len(line) for line in entries)
 
 
 def _lines(file: TraceFile) -> list[list[str]]:
@@ -160,19 +144,25 @@ def _entries_only(text: str) -> str:
     return _NOT_ENTRIES.sub("", text) if any(mark in text for mark in marks) else text
 
 
-def _list_fields(
-    file: TraceFile, shape: str, visit: Callable[[pa.Array], object] = len
-) -> list[str]:
-    """Return names as first seen, then numbers in order. One may first come on the last line."""
-    fields: dict[str, None] = {}
+def _survey(file: TraceFile, shape: str) -> dict[str, int]:
+    """Return what each field holds: names as first seen, then numbers in order.
+
+    This reads the whole file, since a field may first come on the last line.
+    """
+    kinds: dict[str, int] = {}
     for _, entries in _entries(file, shape):
-        fields |= dict.fromkeys(entries.ids.field("field").unique().to_pylist())
-        if len(fields) > MAX_FIELDS:
+        fields, ids = entries.ids.field("field"), entries.ids.field("id")
+        found = {_BITS: fields}
+        if shape == _SLOTS:
+            found[_IDS] = fields.filter(~matches(ids, "^[01]$"))
+            found[_FRACTIONS] = fields.filter(matches(ids, _FRACTION))
+        for kind, names in found.items():
+            kinds |= {name: max(kind, kinds.get(name, kind)) for name in names.unique().tolist()}
+        if len(kinds) > MAX_FIELDS:
             raise FileFormatError(f"{file.path} has more fields than the limit of {MAX_FIELDS:,}")
-        visit(entries.ids)
-    if not fields:
+    if not kinds:
         raise FileFormatError(f"{file.path} holds no lookups")
-    return sorted(fields, key=lambda name: int(name[:20]) if name.isdecimal() else -1)
+    return {n: kinds[n] for n in sorted(kinds, key=lambda n: int(n[:20]) if n.isdecimal() else -1)}
 
 
 def _by_field(
@@ -193,11 +183,11 @@ def _by_field(
 
 
 def _entries(
-    file: TraceFile, shape: str, characters: int | None = None, *, labelled: bool = False
+    file: TraceFile, shape: str, size: int = 0, *, labelled: bool = False
 ) -> Iterator[tuple[Rows, Bags]]:
     # To PaddleRec, "qid" is a slot like any other.
-    rewrite = without_comments if shape == _SLOTS else _entries_only
-    for rows in read_rows(file, BLANKS, _first_line(file), rewrite, characters):
+    rewrite = uncommented if shape == _SLOTS else _entries_only
+    for rows in read_rows(file, BLANKS, _first_line(file), rewrite, size):
         unlabelled = matches(rows.column(0), ":.*:" if shape == _LIBFFM else ":")
         cells = rows.without_first(labelled | ~unlabelled)
         entries = pc.extract_regex(cells.ids, f"^{_ENTRIES[shape]}$")

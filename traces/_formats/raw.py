@@ -8,7 +8,6 @@ from tierstore._base.errors import FileFormatError
 from tierstore.traces._blocks import BLOCK_LOOKUPS, Bags
 from tierstore.traces._formats.arrays import NPY_MAGIC
 from tierstore.traces._formats.source import Records, Source, TraceFile
-from tierstore.traces._tables import find_columns
 
 KEY_TYPES = {"int32-be": ">i4", "int64-be": ">i8", "int32-le": "<i4", "int64-le": "<i8"}
 # libCacheSim's. "next" is the number of the key's next record; if none, -1 or the largest.
@@ -34,7 +33,7 @@ def read_keys(format: str, file: TraceFile) -> Source:
 
 
 def _read(file: TraceFile, format: str, record: np.dtype[np.void]) -> Source:
-    find_columns(path := file.path, file.options.columns, ["keys"])
+    path = file.path
     if file.start.startswith(NPY_MAGIC):  # its header would pass for ids
         raise FileFormatError(f"{path} is a NumPy array, not {format}; leave --format out")
 

@@ -7,33 +7,19 @@ from collections.abc import Iterator
 import pyarrow.compute as pc
 
 from tierstore.traces._blocks import Bags
+from tierstore.traces._formats import delimited
 from tierstore.traces._formats.cells import NO_LISTS, CellReader
-from tierstore.traces._formats.delimited import (
-    DIGIT,
-    USUAL_NAME,
-    VALUE,
-    find_mark_among_words,
-    header_in_doubt,
-    lines_in_doubt,
-    mostly,
-)
+from tierstore.traces._formats.delimited import DIGIT, USUAL_NAME, VALUE, mostly
 from tierstore.traces._formats.source import Records, Source, TraceFile
-from tierstore.traces._formats.text import (
-    BLANKS,
-    SINGLE,
-    read_rows,
-    split,
-    without_comments,
-    without_totals,
-)
+from tierstore.traces._formats.text import BLANKS, SINGLE, read_rows, split, uncommented
 from tierstore.traces._ids import blaming, by_sample
-from tierstore.traces._tables import find_columns
 
 _FIRST_DELIMITER = re.compile(
     r'^ *(?:"[^"\n]*"|[^\s"\[({,;|:^\x01]+)(?: *(::|->|[\t,;|:^\x01])| +\S)', re.MULTILINE
 )
 _NUMBERED = re.compile(r"[-\[]?\b[^\W\d]*+\d\w*\]?")
-_PAIR = re.compile(r"(?m)^ *[(\[](?:\([^()\n]*\)|[^\[\]()\n]+?), *(\[[^\[\n]*\]) *[)\]],? *$")
+_PAIR = re.compile(r"(?m)^ *[(\[](?:\(.*?\)|[^\[\]()\n]+?), *[(\[]([^(\[\n]*)[)\]] *[)\]],? *$")
+_OWNED_LIST = re.compile(r"(?m)^ *[^\s\[(,]+[ ,]+(\[[^\[\n]*\]) *$")
 _BRACKETED_OWNER = re.compile(r"(?m)^ *(?!\(\d+ rows?\b)[(\[{][^()\[\]{}\n]*[)\]}]")
 
 
@@ -45,16 +31,15 @@ def fits(file: TraceFile) -> bool:
 def read(file: TraceFile, owners: bool = True) -> Source:
     def rewrite(text: str) -> str:
         if owners and any(bracket in text for bracket in "([{"):
-            text = _BRACKETED_OWNER.sub("0", _PAIR.sub(r"0\t\1", text))
-        return without_comments(text)
+            text = _BRACKETED_OWNER.sub("0", _OWNED_LIST.sub(r"0\t\1", _PAIR.sub(r"0\t[\1]", text)))
+        return uncommented(text)
 
-    find_columns(file.path, file.options.columns, ["keys"])
     head, separator = rewrite(file.head), file.options.list_separator
     delimiter = _find_delimiter(file, head, owners)
     first = split(file.path, head, delimiter)
     table = first.to_lists()
     if (titles := _count_titles(table, owners, file.options.header)) is None:
-        raise header_in_doubt(file, first.lines[0], table[0])
+        raise delimited.header_in_doubt(file, first.lines[0], table[0])
     header = table[titles - 1] if titles and table[0][0] != "0" else ()  # 0,1,2 is a bag, too
     # After the owner there may be one cell, with a delimiter of its own.
     lists = "".join(cells[-1] for cells in table[titles:] if cells[1:])
@@ -64,7 +49,7 @@ def read(file: TraceFile, owners: bool = True) -> Source:
 
     def records() -> Iterator[Records]:
         reader = CellReader(separator, holds_lists=True)
-        for rows in without_totals(read_rows(file, delimiter, line if titles else 1, rewrite)):
+        for rows in read_rows(file, delimiter, line if titles else 1, rewrite):
             rows = rows.without_header(header)
             cells = rows.without_first(owners)
             text = pc.replace_substring(cells.ids, inner, "|") if inner else cells.ids
@@ -93,9 +78,9 @@ def _find_delimiter(file: TraceFile, head: str, owners: bool) -> str:
     if other and not (doubtful and _space_ends_owner(split(file.path, head, other).to_lists())):
         delimiter = other
     # Names with spaces are parted by bare commas. With a space after it, a comma may be prose.
-    mark = not (owners or separator) and find_mark_among_words(head)
+    mark = not (owners or separator) and delimited.find_mark_among_words(head)
     if mark and (delimiter == BLANKS or (delimiter == mark and f"{mark} " in head)):
-        raise lines_in_doubt(file)
+        raise delimited.lines_in_doubt(file)
     return delimiter
 
 

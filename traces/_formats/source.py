@@ -20,10 +20,11 @@ from tierstore.traces._blocks import Block, RequestTimes
 from tierstore.traces._ids import UNDECODED
 from tierstore.traces._tables import Declaration, find_column, find_columns, listing
 
+ONE_TABLE = ("keys",)
+"""The features of a format that has no columns."""
 BLOCK_CHARACTERS = MIB
 MAX_LINE_CHARACTERS = 16 * MIB
 _MAX_BLANK_CHARACTERS = 2 * MIB
-_MAX_EMPTY_BAGS = 1 << 25
 _UNPACKED_BYTES, _UNPACKED_RATIO = 256 * MIB, 1000
 
 
@@ -77,12 +78,12 @@ class TraceFile:
         """The first 200 lines that are not blank. Empty for a binary file of unnamed format."""
         if not (self.is_text or self.options.format):
             return ""
-        text = next(self.text(characters=_MAX_BLANK_CHARACTERS), (1, ""))[1]
+        text = next(self.text(size=_MAX_BLANK_CHARACTERS), (1, ""))[1]
         return re.findall(r"\A(?:\s*+.++\n?){0,200}", text)[0]
 
-    def text(self, line: int = 1, characters: int | None = None) -> Iterator[tuple[int, str]]:
+    def text(self, line: int = 1, size: int = 0) -> Iterator[tuple[int, str]]:
         """Yield stretches of whole lines from `line` on, each with the number of its first."""
-        encoding, size, blank = json.detect_encoding(self.start), characters or BLOCK_CHARACTERS, 0
+        encoding, size, blank = json.detect_encoding(self.start), size or BLOCK_CHARACTERS, 0
         with self.open(lambda: f" after line {line - 1}" * (line > 1)) as stream:
             file = io.TextIOWrapper(stream, encoding, "surrogateescape")
             for _ in range(line - 1):
@@ -194,7 +195,7 @@ class Source:
     """One file, opened. Only a native file has more than the defaults after `warnings`."""
 
     records: Callable[[], Iterator[Records]]
-    features: tuple[str, ...] = ("keys",)
+    features: tuple[str, ...] = ONE_TABLE
     positions: tuple[int, ...] = (0,)
     """For each feature, the position of its column in the file."""
     warnings: list[str] = field(default_factory=list)
@@ -210,15 +211,6 @@ class Source:
 def choices(readings: Mapping[str, str]) -> str:
     """Return the end of a refusal: the flags for each reading, and when that one is right."""
     return "pass " + "; or ".join(f"{flags} if {case}" for flags, case in readings.items())
-
-
-def check_empty_bags(path: Path, bags: int, lookups: int) -> None:
-    """An empty bag may take no room in a file, but it takes time and disk to read."""
-    if bags > _MAX_EMPTY_BAGS + 4096 * lookups:
-        raise FileFormatError(
-            f"{path} holds no lookups in almost all its bags: the limit is {_MAX_EMPTY_BAGS:,} "
-            "empty bags, and 4,096 more for each lookup"
-        )
 
 
 def is_damage(error: Exception) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import io
-import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 from tierstore._base.errors import FileFormatError
 from tierstore.traces._blocks import Bags, Ints
 from tierstore.traces._formats.source import MAX_LINE_CHARACTERS, TraceFile
-from tierstore.traces._ids import string_buffers
+from tierstore.traces._ids import holds, string_buffers
 
 BLANKS = " "
 """The delimiter that stands for any run of spaces and tabs."""
@@ -93,7 +92,7 @@ class Rows:
         return f"{self.path}, line {self.lines[record]}"
 
 
-def without_comments(text: str) -> str:
+def uncommented(text: str) -> str:
     return COMMENT.sub("", text) if "#" in text or "%" in text else text
 
 
@@ -104,34 +103,28 @@ def split(path: Path, head: str, delimiter: str) -> Rows:
 
 
 def read_rows(
-    file: TraceFile,
-    delimiter: str,
-    line: int = 1,
-    rewrite: Callable[[str], str] = str,
-    characters: int | None = None,
+    file: TraceFile, delimiter: str, line: int, rewrite: Callable[[str], str] = str, size: int = 0
 ) -> Iterator[Rows]:
-    """Yield the records from `line` on. `rewrite` changes the text first, but keeps its lines."""
-    rest = ""
-    for _, text in file.text(line, characters):
+    """Yield the records from `line` on, without a last one of totals or remarks.
+
+    `rewrite` changes each stretch of text first, and must keep its line breaks.
+    """
+    rest, held = "", None
+    for _, text in file.text(line, size):
         rows, rest = _split(file.path, text := rest + rewrite(text), delimiter, line)
         if len(rows):
-            yield rows
+            yield from [held] if held else []
+            held = rows
         line += text.count("\n") - rest.count("\n")
         if len(rest) > MAX_LINE_CHARACTERS:
             break
-    if rest:
+    if rest.strip():
         raise file.fault(line, 'a quote is misplaced or never closed; within quotes, write it ""')
-
-
-def without_totals(stretches: Iterator[Rows]) -> Iterator[Rows]:
-    """Leave out the last record if it is a spreadsheet's sums, a database's count or a remark."""
-    for rows, following in itertools.pairwise(itertools.chain[Any](stretches, [None])):
-        if following is None and len(rows) > 1:
-            text = "\n".join(rows.cells.slice(len(rows) - 1, len(rows)).ids.to_pylist())
-            remark = re.match("# [A-Za-z]", text) and rows.column(0)[-2].as_py().isdigit()
-            if remark or _TOTALS.fullmatch(text):
-                rows = rows.select(rows.lines < rows.lines[-1])
-        yield rows
+    if held:
+        last = "\n".join(held.cells.slice(len(held) - 1, len(held)).ids.to_pylist())
+        remark = re.match("# [A-Za-z]", last) and held.column(0)[len(held) - 2].as_py().isdigit()
+        skipped = len(held) > 1 and (remark or _TOTALS.fullmatch(last))
+        yield held.select(held.lines < held.lines[-1]) if skipped else held
 
 
 def _split(
@@ -139,13 +132,14 @@ def _split(
 ) -> tuple[Rows, str]:
     """Return the whole records in `text`, and the rest of it, from a bad or open quote on."""
     # Between "::", a quote is part of a film's title.
-    if quoted := '"' in text and len(delimiter) == 1:
+    if '"' in text and len(delimiter) == 1:
         spellings = [text]
         if '\\"' in text:  # an escaped quote, unless the text also reads as standard CSV
             spellings.append(re.sub(r'\\[\\"]', lambda pair: pair[0].replace('\\"', '""'), text))
         readings = (_split_quoted(spelling, delimiter, strict) for spelling in spellings)
         cells, starts = max(readings, key=lambda reading: reading[1][-1])
-        rest = "".join(text.split("\n", starts[-1])[starts[-1] :])
+        left = text.count("\n") + 1 - starts[-1]
+        rest = "\n".join(text.rsplit("\n", left)[1:] if starts[-1] else [text])
     else:
         lines = pc.split_pattern(pa.array([text.removesuffix("\n")]), "\n").flatten()
         if delimiter == BLANKS:
@@ -154,7 +148,7 @@ def _split(
             lists = pc.split_pattern(lines, delimiter)
         cells = Bags(lists.offsets.to_numpy().astype(np.int64), lists.flatten())
         starts, rest = np.arange(len(lines) + 1), ""
-    if quoted or any(mark in text for mark in _PADDING if mark not in (delimiter, "\n")):
+    if holds(cells.ids, _PADDING):
         cells = Bags(cells.offsets, pc.utf8_trim(cells.ids, _PADDING))
     filled = np.diff(string_buffers(cells.ids)[1][cells.offsets]) > 0
     return Rows(path, cells, line + starts[:-1], not text.endswith("\n")).select(filled), rest
