@@ -43,15 +43,15 @@ def read(file: TraceFile) -> Source:
     delimiter, header, first, first_line, rewrite, doubtful = sniff(file)
     options, width = file.options, len(header) if header else max(len(first[0]), _usual(first))
     named = [name for name in options.names if not is_position(name)]
-    # A line that is not cut into columns could still have fields, unless a header names it.
-    uncut = width == 1 and not (header and (named or not re.search(r"[\s,;|]", header[0])))
-    uncut &= options.list_separator is None
-    if uncut and _have_fields([cells[0] for cells in first], named=bool(options.format)):
+
+    # Without a header that says otherwise, each line may be a bag, or an owner and its bag.
+    titled = header and (named or not re.search(r"[\s,;|]", header[0]))
+    uncut = width == 1 and not titled and options.list_separator is None
+    chosen = options.columns or (header and (options.names or sum(map(bool, header)) == 1))
+    ragged = len(first) > 1 and not mostly(_usual(first).__eq__, list(map(len, first)))
+    if (ragged and width > 1 and not chosen) or (uncut and _have_fields(first, options.format)):
         raise lines_in_doubt(file)
-    several = len([name for name in header if name]) > 1 if header else width > 1
-    ragged = not mostly(_usual(first).__eq__, [len(cells) for cells in first]) and first[1:]
-    if several and ragged and not (options.columns or (header and options.names)):
-        raise lines_in_doubt(file)
+
     if width == 1 and not header and not options.columns:  # it takes the only table declared
         file, named = file.undeclared(), []
     if named and not header and not doubtful:
@@ -100,16 +100,16 @@ def _separator(name: str) -> str | None:
     return NO_LISTS if name.lower().endswith(":token") else None
 
 
-def _have_fields(lines: list[str], named: bool) -> bool:
-    """Tell whether lines could be cut further. If the format is `named`, numbers are a list."""
-    whole = r"\[.*\]|\{.*\}|\([^()]*\)" + r"|[\d\s,;|]+" * named
-    bare = [line for line in lines if not re.fullmatch(whole, line)]
+def _have_fields(rows: list[list[str]], format: str | None) -> bool:
+    """Tell whether lines could be cut further. If the format was named, numbers are one list."""
+    whole = r"\[.*\]|\{.*\}|\([^()]*\)" + (r"|[\d\s,;|]+" if format else "")
+    bare = [line for line, *_ in rows if not re.fullmatch(whole, line)]
     spaced = sum(bool(re.search(r"[\s,\x01]|::|->", line)) for line in bare)
     owned = Counter(line.partition(":")[0] for line in bare if ":" in line)
     return (
-        2 * spaced > len(lines)
+        spaced > len(rows) / 10
         or any(" " in line and re.search(r"[,;]\S", line) for line in bare)
-        or (len(owned) == len(lines) and len({line.count(":") for line in bare}) > 1)
+        or (len(owned) == len(rows) and len({line.count(":") for line in bare}) > 1)
     )
 
 
