@@ -185,6 +185,11 @@ def table_of_parts(parts, scales):
     return Table._from_reader(shape, lambda a, b: rows[a:b], source=parts, scales=scales)
 
 
+def read_rows_at(store, addresses):
+    """Have lookups read each table's rows, in order, from an address of the test's."""
+    _segment(store).page_tables.records["origin"] = addresses
+
+
 # Safeguards taken out, to show that the stress test notices
 
 

@@ -12,7 +12,9 @@ from tests.processes import run_python, start_python  # noqa: F401
 from tests.reference import random_rows
 from tierstore.policies import Moves
 
-dims = st.one_of(st.integers(1, 300), st.sampled_from([16, 64, 128, 256, 512, 1025, 2049]))
+# Each has a loop of its own to compile. They lie around the sizes of a vector and of a block.
+DIMS = (1, 2, 3, 5, 8, 13, 16, 21, 33, 64, 65, 96, 97, 128, 161, 300, 1025)
+dims = st.sampled_from(DIMS)
 rngs = st.integers(0, 2**32).map(np.random.default_rng)
 # Long bags and runs of empty ones both carry the prefetcher's look-ahead over bag boundaries.
 bag_lengths = st.lists(st.one_of(st.integers(0, 3), st.integers(0, 90)), max_size=10)

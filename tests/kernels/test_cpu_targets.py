@@ -22,14 +22,13 @@ _ARM_ASSEMBLY = """
     import json, re, sys
     import llvmlite.binding as llvm
     from tierstore._base.jit import c_function
-    from tierstore._kernels.pooling import Variant, pooling_loop
-    from tierstore._kernels.vectors import width_of
+    from tierstore._kernels.pooling import pooling_loop
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple("aarch64-unknown-linux-gnu")
     found = {}
     for dtype in sys.argv[1:]:
-        text = c_function(pooling_loop(Variant(dtype, width_of(64))), cache=False).inspect_llvm()
+        text = c_function(pooling_loop(dtype, 64), cache=False).inspect_llvm()
         text = re.sub(r'^target .*|"target-(cpu|features)"="[^"]*"', "", text, flags=re.M)
         machine = target.create_target_machine(cpu="neoverse-n1")
         found[dtype] = machine.emit_assembly(llvm.parse_assembly(text))
@@ -95,8 +94,7 @@ def test_results_are_right_when_compiled_for_narrower_vectors(cpu, features, wid
         special.test_every_16_bit_value_is_widened_exactly("fp16", 21)
         special.test_every_8_bit_float_is_widened_exactly(21)
         rng = np.random.default_rng(0)
-        # Wide rows take long to compile for SSE2, where they only spill more.
-        for dtype, dim in (("bf16", 5), ("int4", 333 if sys.argv[1] == "%zmm" else 45)):
+        for dtype, dim in (("bf16", 5), ("int4", 333)):
             table, values = random_table(rng, 50, dim, dtype)
             ids, starts = random_bags(rng, 50, [3, 0, 90, 1], np.int32)
             with make_store({"t": table}) as store:

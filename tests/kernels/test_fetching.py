@@ -1,7 +1,5 @@
 """Calls of every length around the distances at which the loop works ahead."""
 
-import functools
-
 import numpy as np
 import pytest
 
@@ -9,40 +7,14 @@ import tierstore as ts
 from tests.kernels.test_guard_pages import guarded
 from tests.reference import MODES
 from tests.stores import assert_same_bits, make_store, two_tiers
-from tierstore._base.jit import c_function
-from tierstore._kernels import bursts, fetching, pooling, steady
-from tierstore._kernels.driver import STACK_FEATURES
-from tierstore._kernels.locating import BLOCK_IDS
+from tierstore._kernels.locating import ENTRIES_AHEAD, WINDOW_IDS
+from tierstore._kernels.records import ROWS_AHEAD
 from tierstore._memory import page_table
-from tierstore._store.reader import lookups
 
 ROWS = 20_000
-DISTANCES = {
-    BLOCK_IDS,
-    fetching.ENTRIES_AHEAD,
-    fetching.ENTRIES_AHEAD + BLOCK_IDS,
-    steady.ROWS_AHEAD,
-    bursts.ENTRIES_AHEAD + BLOCK_IDS,
-    *(
-        bursts.WINDOW_IDS * windows + more
-        for windows in (1, 2)
-        for more in (0, bursts.BURST_IDS, bursts.BURST_IDS + bursts.ENTRIES_AHEAD)
-    ),
-}
-COUNTS = [*(ahead + more for ahead in sorted(DISTANCES) for more in (-1, 0, 1)), 5000]
+DISTANCES = 16, ROWS_AHEAD, ENTRIES_AHEAD, WINDOW_IDS
+COUNTS = [*(ahead + more for ahead in DISTANCES for more in (-1, 0, 1)), 10 * WINDOW_IDS]
 PADDING = 7
-
-
-@functools.cache
-def loop_with(fetcher, variant):
-    return c_function(pooling.pooling_loop(variant, fetcher), cache=False)
-
-
-@pytest.fixture(params=[steady.STEADY, bursts.IN_BURSTS], ids=["steady", "in bursts"])
-def either_fetcher(request, monkeypatch):
-    """Each runs on any CPU, whichever this one would be given."""
-    if request.param is not pooling.FETCHER:
-        monkeypatch.setattr(lookups, "compiled_loop", functools.partial(loop_with, request.param))
 
 
 def whole_number_rows(dtype, dim):
@@ -64,7 +36,7 @@ def plainly_pooled(values, ids, starts, mode, kept, weights=None):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["usual", "padded", "in place", "8-byte entries", "one tier"])
 @pytest.mark.parametrize(("dtype", "dim"), [(np.float32, 16), (np.float16, 3)])
-def test_working_ahead_loses_and_repeats_no_row(either_fetcher, monkeypatch, kind, dtype, dim):
+def test_working_ahead_loses_and_repeats_no_row(monkeypatch, kind, dtype, dim):
     if kind == "8-byte entries":
         monkeypatch.setattr(page_table, "_NARROW_ENTRIES", 1)
     rng, values = np.random.default_rng(1), whole_number_rows(dtype, dim)
@@ -94,7 +66,7 @@ def test_working_ahead_loses_and_repeats_no_row(either_fetcher, monkeypatch, kin
 
 @pytest.mark.slow
 @pytest.mark.parametrize("id_type", [np.int32, np.int64])
-def test_working_ahead_reads_no_id_past_the_last(either_fetcher, id_type):
+def test_working_ahead_reads_no_id_past_the_last(id_type):
     values = whole_number_rows(np.float32, 16)
     with make_store({"t": values}, threads=1) as store:
         for count in COUNTS:
@@ -150,8 +122,8 @@ def test_a_small_lookup_is_the_same_from_arrays_as_from_lists(id_type, has_last)
         assert store.stats().lookups == 3 * 4
 
 
-@pytest.mark.parametrize("features", [STACK_FEATURES, STACK_FEATURES + 1, 2000])
-def test_a_call_may_have_more_features_than_the_stack_has_room_for(features):
+@pytest.mark.parametrize("features", [256, 257, 2000])
+def test_a_call_may_have_more_features_than_a_window_has_runs(features):
     values, ids = whole_number_rows(np.float32, 16), np.arange(features)
     with make_store({"t": values}, threads=1) as store:
         pooled = store.lookup_batch(ids, np.arange(features + 1), tables=["t"] * features)

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import tierstore as ts
+from tests.faults import read_rows_at
 from tests.reference import EVERY_DTYPE, MODES, assert_close, pool, random_rows
-from tests.stores import make_store, run_python, start_python
+from tests.stores import DIMS, make_store, run_python, start_python
+from tierstore._store.internal import gather_stored
 
 _PROT_NONE = 0
 _HERE = "from tests.kernels.test_guard_pages import *; "
@@ -31,8 +33,7 @@ def guarded(array, side):
 
 def pool_between_guards(dtype):
     rng, rows = np.random.default_rng(0), 5
-    tiers = [ts.Tier("dram", 0), ts.Tier("own", in_place=True)]
-    dims = {str(dim): dim for dim in (*range(1, 20), 31, 33, 63, 64, 65, 100, 128, 129, 257, 1025)}
+    dims = {str(dim): dim for dim in (*DIMS, *range(1, 17))}
     for side, id_type in (("start", np.int64), ("end", np.int32), ("end", np.int64)):
         made = {name: random_rows(rng, rows, dim, dtype) for name, dim in dims.items()}
         sources = {name: guarded(packed, side) for name, (packed, _) in made.items()}
@@ -40,7 +41,8 @@ def pool_between_guards(dtype):
             name: ts.Table.from_packed(source, dim=dims[name], dtype=dtype, layout="torch")
             for name, source in sources.items()
         }
-        with make_store(tables, tiers, sample_rate=1) as store:
+        with make_store(tables, sample_rate=1) as store:
+            read_rows_at(store, [source.ctypes.data for source in sources.values()])
             for name, (_, values) in made.items():
                 ids = guarded(np.resize([0, rows - 1], 3 + dims[name] % 71).astype(id_type), side)
                 starts = guarded(np.array([0, 1, 2], id_type), side)
@@ -51,6 +53,7 @@ def pool_between_guards(dtype):
                     assert_close(out, pool(values, ids, starts, mode=mode))
                 store.lookup(name, ids, starts, per_sample_weights=weights, out=out)
                 assert_close(out, pool(values, ids, starts, weights=weights))
+                np.testing.assert_array_equal(gather_stored(store, name, ids), sources[name][ids])
                 # The guards prove nothing unless the kernel reads these very bytes.
                 sources[name][:] = 0
                 assert not store.gather(name, ids).any()

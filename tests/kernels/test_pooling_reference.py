@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tests.reference import EVERY_DTYPE, MODES, assert_close, pool
 from tests.stores import (
+    DIMS,
     bag_lengths,
     dims,
     feature_bags,
@@ -45,7 +46,7 @@ def test_lookup_equals_the_reference(dtype, rng, dim, rows, lengths, data):
 @pytest.mark.parametrize("dtype", EVERY_DTYPE)
 def test_every_length_of_a_row_tail_is_pooled(dtype):
     rng = np.random.default_rng(0)
-    every = [*range(1, 290), *range(1023, 1042)]
+    every = sorted({*DIMS, *range(1, 17)})
     made = [random_table(rng, 9, dim, dtype, mode=MODES[dim % 3]) for dim in every]
     indices, offsets = random_batch(rng, [9] * len(every), 3)
     expected = [

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import tierstore as ts
+from tests.faults import read_rows_at
 from tests.reference import MODES
 from tests.stores import assert_same_bits, make_store, random_batch, random_table
 from tierstore._base.raw import address_of
-from tierstore._kernels.staging import WINDOW_IDS
+from tierstore._kernels.staging import STAGED_IDS
 from tierstore._store.requests import batch_request
 
 ROWS, FAR = 300, 1 << 60
@@ -51,12 +52,11 @@ def tables(modes):
 
 
 @contextlib.contextmanager
-def staged_store(made, stager, dram="30%", **options):
-    tiers = [ts.Tier("dram", dram), ts.Tier("far", in_place=True)]
-    with make_store(made, tiers, **options) as store:
+def staged_store(made, stager, **options):
+    with make_store(made, **options) as store:
         lookups = store._reader.lookups
         sources = [address_of(table._source.parts[0]) - FAR for table in made.values()]
-        lookups.segment.page_tables.records["source"] = sources
+        read_rows_at(store, sources)
         address = ctypes.cast(stager.function, ctypes.c_void_p).value
         lookups.use_stager(address, 0, lambda status: OSError(-status, "staging failed"))
         yield store
@@ -87,15 +87,15 @@ def test_bags_that_are_staged_in_pieces_keep_their_bits(modes, most, threads, th
 @pytest.mark.slow
 def test_a_bag_may_be_longer_than_a_window():
     made, stager = tables(MODES), Stager(100)
-    batch = random_batch(np.random.default_rng(2), [ROWS] * 3, 2, longest=2 * WINDOW_IDS)
-    assert np.diff(batch[1]).max() > WINDOW_IDS
-    with make_store(made) as plain, staged_store(made, stager, "95%", threads=1) as store:
+    batch = random_batch(np.random.default_rng(2), [ROWS] * 3, 2, longest=STAGED_IDS * 3 // 2)
+    assert np.diff(batch[1]).max() > STAGED_IDS
+    with make_store(made) as plain, staged_store(made, stager, threads=1) as store:
         assert_same_bits(store.lookup_batch(*batch), plain.lookup_batch(*batch))
 
 
 def test_faults_are_named_and_what_was_held_is_freed():
     stager = Stager(2)
-    with staged_store(tables(MODES), stager, 0) as store:
+    with staged_store(tables(MODES), stager) as store:
         with pytest.raises(IndexError, match="position 4"):
             store.lookup("t0", [1, 2, 3, 4, ROWS], [0])
         for offsets in ([0, 4, 1], [0, 9, 2]):
@@ -109,7 +109,7 @@ def test_faults_are_named_and_what_was_held_is_freed():
 
 def test_staging_alone_passes_over_bad_ids_and_counts_nothing():
     stager = Stager(2)
-    with staged_store(tables(MODES), stager, 0) as store:
+    with staged_store(tables(MODES), stager) as store:
         request = batch_request([1, 2, -1, 3, 5, ROWS, 4, 6], [0, 4, 4, 8], None, 3)
         store._reader.lookups.stage(store._reader.lookups.features.for_batch(None), request)
         assert (stager.staged_rows, store.stats().lookups) == (5, 0)

@@ -86,10 +86,29 @@ acquire_u32, acquire_i64 = _loader(I32, "acquire", signed=False), _loader(I64, "
 release_u32, release_i64 = _storer(I32, "release"), _storer(I64, "release")
 
 
-@primitive(types.float32(_int))
-def load_f32(builder: Any, address: Any) -> Any:
-    """Load a float."""
-    return builder.load(pointer(builder, address, F32), align=1)
+# By position, since LLVM makes no vector code of a loop over addresses that are integers.
+@intrinsic
+def load_item(_: Any, array: Any, kind: Any, position: Any) -> Any:
+    """Load an element of an array of signed integers of a NumPy type, not atomically."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        items = pointer(builder, arguments[0], ir.IntType(kind.instance_type.bitwidth))
+        return builder.sext(builder.load(builder.gep(items, [arguments[2]])), I64)
+
+    return _int(_int, kind, _int), generate
+
+
+@intrinsic
+def store_item(_: Any, array: Any, kind: Any, position: Any, value: Any) -> Any:
+    """Store what `load_item` loads."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        element = ir.IntType(kind.instance_type.bitwidth)
+        place = builder.gep(pointer(builder, arguments[0], element), [arguments[2]])
+        builder.store(builder.trunc(arguments[3], element), place)
+        return context.get_dummy_value()
+
+    return _void(_int, kind, _int, _int), generate
 
 
 @primitive(_void(_int, _int))
@@ -115,6 +134,18 @@ def try_claim(builder: Any, address: Any) -> Any:
 def rarely(builder: Any, condition: Any) -> Any:
     """Return `condition`, and have the code for its being true laid out of the way."""
     return call_named(builder, "llvm.expect.i1", condition.type, [condition, condition.type(0)])
+
+
+@primitive(types.boolean(_int, _int))
+def in_range(builder: Any, value: Any, limit: Any) -> Any:
+    """Return whether ``0 <= value < limit``, in one comparison."""
+    return builder.icmp_unsigned("<", value, limit)
+
+
+@primitive(_void())
+def keep_rolled(builder: Any) -> None:
+    """Emit no instruction, but keep LLVM from unrolling the loop, which takes long to compile."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
 
 @primitive(_void())
@@ -155,10 +186,11 @@ def copy_bytes(builder: Any, target: Any, source: Any, size: Any) -> None:
     cgutils.raw_memcpy(builder, pointer(builder, target, I8), pointer(builder, source, I8), size, 1)
 
 
-@primitive(_void(_int, _int))
-def clear_bytes(builder: Any, target: Any, size: Any) -> None:
-    """Fill a range with zeros."""
-    cgutils.memset(builder, pointer(builder, target, I8), size, 0)
+@primitive(types.boolean(_int, _int, _int))
+def same_bytes(builder: Any, one: Any, other: Any, size: Any) -> Any:
+    """Return whether two ranges hold the same."""
+    arguments = [pointer(builder, one, I8), pointer(builder, other, I8), size]
+    return builder.icmp_signed("==", call_named(builder, "memcmp", I32, arguments), I32(0))
 
 
 @primitive(_int(_int))

@@ -7,8 +7,7 @@ from numba.core.registry import cpu_target
 
 from tierstore._base.jit import c_function
 from tierstore._base.shapes import table_shape
-from tierstore._kernels.pooling import Variant, pooling_loop
-from tierstore._kernels.vectors import width_of
+from tierstore._kernels.pooling import pooling_loop
 
 _INSTRUCTION = re.compile(r"^\s+([a-z][\w.]*)[ \t]*(.*)$", re.MULTILINE)
 # Packed float adds and multiply-adds of x86 and of Arm.
@@ -33,7 +32,7 @@ class KernelReport:
 def inspect_kernel(dtype: str, dim: int) -> KernelReport:
     """Compile the loop for such rows, bypassing the cache, which keeps no assembly."""
     table_shape(0, dim, dtype)
-    loop = c_function(pooling_loop(Variant(dtype, width_of(dim))), cache=False)
+    loop = c_function(pooling_loop(dtype, dim), cache=False)
     assembly = loop._library.get_asm_str()
     names, vector_bits = set(), 32
     for name, operands in _INSTRUCTION.findall(assembly):

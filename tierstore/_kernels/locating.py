@@ -1,196 +1,293 @@
-"""Turns a *block* of ids into the addresses of their rows, in vector registers.
+"""The first pass: checks ids, and fills a *window* with the addresses of their rows.
 
-Each id is loaded and checked once, here, and only its address is relied on afterwards: the caller
-may be changing its array.
+Each id and offset is checked as it is loaded, and only what is in the window is relied on
+afterwards: the caller may be changing its arrays. A window may hold the bags of many features. It
+is cut into *runs*, each of which ends with its feature, or where a bag repeats the one before it.
+A repeated bag is not located or pooled. It gets a copy of the other's result.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
-from llvmlite import ir
-from numba.core import cgutils, types
+import numpy as np
 
-from tierstore._base.entries import IN_PLACE, origin_of, page_table_at
-from tierstore._base.jit import inline
-from tierstore._base.raw import I32, I64, call_named, pointer, primitive
-from tierstore._kernels.decoders import constant, splat
-from tierstore._kernels.records import store_at
+from tierstore._base.entries import IN_PLACE, load_entry, origin_of, page_table_at
+from tierstore._base.jit import c_function, inline, subroutine
+from tierstore._base.raw import (
+    acquire_u32,
+    allocate_bytes,
+    atomic_add,
+    caller,
+    copy_bytes,
+    free_bytes,
+    in_range,
+    keep_rolled,
+    load_i64,
+    load_item,
+    prefetch,
+    rarely,
+    same_bytes,
+    stack_words,
+    store_item,
+)
+from tierstore._base.readers import CLOSED, enter, leave
+from tierstore._kernels.records import (
+    BAD_INPUT,
+    NO_MEMORY,
+    OK,
+    ROWS_AHEAD,
+    RUN,
+    STORE_CLOSED,
+    TALLY,
+    WINDOW,
+    bag_start,
+    call_at,
+    feature_at,
+    keyed_at,
+    load_index,
+    run_at,
+    store_at,
+    window_at,
+)
+from tierstore._kernels.staging import STAGED_IDS, call_stage, pool_window
 
-BLOCK_IDS = 16
-_WORDS = ir.VectorType(I64, BLOCK_IDS)
+# Each window begins by waiting for memory. A larger one would push rows out of the L2 cache.
+WINDOW_IDS = 4096
+ENTRIES_AHEAD = 96  # without this prefetch, the pass takes twice as long on Zen 3
+# These stand in the window for an address until their ids are taken out.
+_PADDING, _OUT_OF_RANGE = 0, 1
+_READ, _SKIPPED, _UNREPEATED = 0, 8, 16  # in a TALLY
+_WINDOW_RUNS, _TALLY_BYTES = 256, TALLY.itemsize
+_new_runs = stack_words(_WINDOW_RUNS * RUN.itemsize // 8)
+_new_window, call_probe = stack_words(WINDOW.itemsize // 8), caller(6)
 
 
-class Locator(NamedTuple):
-    """What it takes to find the rows of a feature's ids."""
+@functools.cache
+def compiled_part() -> Any:
+    """Return `pool_part` as a C function."""
+    return c_function(pool_part)
 
-    ids: int
-    id_bytes: int
-    stop: int
-    """The position after the last id."""
-    rows: int
-    padding: int
-    no_row: int
-    """The address that an id gets if it is padding, out of range or past `stop`."""
-    located: int
-    """Where the address of the row at position 0 would be, if they were located beforehand."""
-    entries: int
-    """Or 0, if the rows are located, or lie in order from `source`."""
-    entry_bytes: int
-    page_shift: int
-    page_bytes: int
-    row_bytes: int
-    base: int
-    source: int
+
+def pool_part(address: int, part: int) -> int:
+    """Pool a part of the call at `address`, and return the status."""
+    call, window_address = call_at(address, 0), _new_window()
+    store, window = store_at(call.store, 0), window_at(window_address, 0)
+    ticket = enter(store.readers)
+    if ticket == CLOSED:
+        return STORE_CLOSED
+    window.rows, window.held, window.runs = 0, 0, _new_runs()
+    room = max(call.id_count, call.bags * call.feature_count)
+    status = _allocate(window, min(room, STAGED_IDS if store.stage else WINDOW_IDS))
+    for index in range(call.feature_count):
+        first_bag, last_bag = _bags_of_part(call, part, index)
+        if status == OK and first_bag < last_bag:
+            status = _add_bags(call, window, window_address, index, first_bag, last_bag)
+    status = status or pool_window(call, window, window_address)
+    if store.stage:
+        call_stage(store, window_address, 0, 0)
+    free_bytes(window.rows)
+    leave(ticket)
+    return status
 
 
 @inline
-def new_locator(
-    call: Any, feature: Any, stop: int, no_row: int, located: int, sizes: tuple[int, int]
-) -> Locator:
-    """Return the locator for a feature's ids, up to `stop`.
+def _bags_of_part(call: Any, part: int, feature: int) -> tuple[int, int]:
+    """Return the first of a feature's bags that a part pools, and the one after the last."""
+    if call.owners:
+        owner = load_i64(call.owners + 8 * feature_at(call.features, feature).table)
+        return 0, call.bags if owner == part else 0
+    if not call.threads:
+        return 0, call.bags
+    own_parts = call.parts // call.threads
+    thread, step = part // own_parts, part % own_parts
+    first = call.bags * thread // call.threads
+    bags = call.bags * (thread + 1) // call.threads - first
+    # A thread's parts cut its bags of all features evenly.
+    total, before = bags * call.feature_count, bags * feature
+    start, stop = total * step // own_parts - before, total * (step + 1) // own_parts - before
+    return first + min(max(start, 0), bags), first + min(max(stop, 0), bags)
 
-    `sizes` are the least and the most bytes that a row can have. LLVM folds what follows from them.
+
+@inline
+def _allocate(window: Any, room: int) -> int:
+    """Make an empty window with room for so many rows, and as many bags."""
+    free_bytes(window.rows)
+    window.rows = allocate_bytes(8 * ROWS_AHEAD + (8 + 8 + 4) * room)
+    window.ends = window.rows + 8 * (room + ROWS_AHEAD)
+    window.weights = window.ends + 8 * room
+    window.room = room
+    window.count = window.bag_count = window.run_count = 0
+    return OK if window.rows else NO_MEMORY
+
+
+@inline
+def _add_bags(call: Any, window: Any, address: int, index: int, bag: int, last_bag: int) -> int:
+    """Put bags of a feature in the window, and pool it whenever it is full."""
+    ids, id_bytes, weights, before = call.ids, call.id_bytes, call.weights, index * call.bags
+    position = bag_start(call, before + bag)
+    previous = bag_start(call, before + bag - 1) if bag else position
+    if not 0 <= previous <= position <= call.id_count:
+        return BAD_INPUT
+    while bag < last_bag:
+        first_bag, first, stop, end = bag, position, position, position
+        slot, unused = window.bag_count, window.room - window.count
+        copies = repeated = 0
+        while bag < last_bag and window.run_count < _WINDOW_RUNS:
+            end = bag_start(call, before + bag + 1)
+            if rarely(not position <= end <= call.id_count):
+                return BAD_INPUT
+            size = end - position
+            # A single id is pooled as soon as copied, and in a small table it repeats by chance.
+            is_repeat = (
+                size > 1
+                and size == position - previous
+                and load_index(ids, id_bytes, position) == load_index(ids, id_bytes, previous)
+                and _follows_itself(ids, id_bytes, previous, size)
+            )
+            if rarely(is_repeat and bag > first_bag) and (
+                not weights or _follows_itself(weights, 4, previous, size)
+            ):
+                copies += 1
+            elif copies or slot == window.room or end - first > unused:
+                break
+            else:
+                store_item(window.ends, np.int64, slot, window.count + end - first)
+                slot, stop = slot + 1, end
+            store_item(call.repeats, np.int8, before + bag, is_repeat)
+            repeated += size * is_repeat
+            previous, position, bag = position, end, bag + 1
+        if bag > first_bag:
+            run = run_at(window.runs, window.run_count)
+            run.feature, run.bag, run.copies = index, first_bag, copies
+            run.bags = slot - window.bag_count
+            status = _add_run(call, window, run, first, stop, position, repeated)
+        else:
+            status = pool_window(call, window, address)
+            if status == OK and end - first > window.room:
+                status = _allocate(window, end - first)
+        if status != OK:
+            return status
+    return OK
+
+
+@inline
+def _follows_itself(array: int, item_bytes: int, first: int, count: int) -> bool:
+    start, size = array + first * item_bytes, count * item_bytes
+    return same_bytes(start, start + size, size)
+
+
+@subroutine
+def _add_run(
+    call: Any, window: Any, run: Any, first: int, stop: int, end: int, repeated: int
+) -> int:
+    """Locate and count the ids ``first:stop`` of a run, whose copies have those up to `end`."""
+    store, feature = store_at(call.store, 0), feature_at(call.features, run.feature)
+    keyed, count = keyed_at(store.keyed, feature.table), stop - first
+    ids = rows = call.ids + call.id_bytes * first
+    addresses = window.rows + 8 * window.count
+    if call.rows or call.id_bytes != 8:
+        rows = call.rows + 8 * first if call.rows else addresses
+    if keyed.index:
+        unknown = call_probe(
+            store.probe, keyed.index, ids, call.id_bytes, count, rows, keyed.stand_in
+        )
+        if unknown and keyed.raises and call.out:
+            return BAD_INPUT
+    elif rows != ids:
+        _widen(ids, call.id_bytes, count, rows)
+    size = (end - stop) // max(run.copies, 1)
+    for copy in range(run.copies if call.rows else 0):  # a recording needs their rows too
+        copy_bytes(rows + 8 * (count + copy * size), rows + 8 * (count - size), 8 * size)
+    if call.weights:
+        copy_bytes(window.weights + 4 * window.count, call.weights + 4 * first, 4 * count)
+    unread = skipped = unread_once = 0
+    if _locate(store, feature, rows, count, addresses):
+        unread, skipped, unread_once = _drop_missing(call, window, run)
+    window.bag_count += run.bags
+    window.run_count += 1
+    window.count = load_item(window.ends, np.int64, window.bag_count - 1)
+    tally = call.tallies + run.feature * _TALLY_BYTES
+    atomic_add(tally + _READ, end - first - unread)
+    atomic_add(tally + _UNREPEATED, end - first - repeated - unread_once)
+    if not skipped:
+        return OK
+    atomic_add(tally + _SKIPPED, skipped)
+    return OK if store.skip_out_of_range or keyed.index or not call.out else BAD_INPUT
+
+
+@inline
+def _drop_missing(call: Any, window: Any, run: Any) -> tuple[int, int, int]:
+    """Close the gaps that ids without a row leave in the last run.
+
+    Returns how many there are, how many of them are not padding, and how many in unrepeated bags.
     """
-    page_tables = store_at(call.store, 0).page_tables
-    table, origin = page_table_at(page_tables, feature.table), origin_of(page_tables, feature.table)
-    return Locator(
-        call.ids,
-        call.id_bytes,
-        stop,
-        table.rows,
-        feature.padding,
-        no_row,
-        located,
-        0 if origin or located else table.entries,
-        table.entry_bytes,
-        table.page_shift & 63,
-        table.page_bytes,
-        min(max(table.row_bytes, sizes[0]), sizes[1]),
-        table.base,
-        origin or table.source,
-    )
+    rows, weights, at, kept = window.rows, window.weights, window.count, window.count
+    unread = skipped = unread_once = 0
+    for bag in range(run.bags):
+        end, gap, bad = load_item(window.ends, np.int64, window.bag_count + bag), at - kept, 0
+        while at < end:
+            keep_rolled()
+            row = load_item(rows, np.int64, at)
+            store_item(rows, np.int64, kept, row)
+            store_item(weights, np.int32, kept, load_item(weights, np.int32, at))
+            at, kept, bad = at + 1, kept + (row >> 1 != 0), bad + (row == _OUT_OF_RANGE)
+        store_item(window.ends, np.int64, window.bag_count + bag, kept)
+        lost, times = at - kept - gap, 1 + run.copies * (bag == run.bags - 1)
+        unread, skipped = unread + lost * times, skipped + bad * times
+        if not load_item(call.repeats, np.int8, run.feature * call.bags + run.bag + bag):
+            unread_once += lost
+    return unread, skipped, unread_once
 
 
-def _either(
-    builder: Any, condition: Any, usual: Callable[[], Any], other: Callable[[], Any]
-) -> Any:
-    """Emit a branch between two ways to a vector of words."""
-    result = cgutils.alloca_once(builder, _WORDS)
-    with builder.if_else(condition, likely=True) as ways:
-        for way, emit in zip(ways, (usual, other), strict=True):
-            with way:
-                builder.store(emit(), result)
-    return builder.load(result)
+@inline
+def _widen(ids: int, id_bytes: int, count: int, rows: int) -> None:
+    if id_bytes == 8:
+        copy_bytes(rows, ids, 8 * count)
+    else:
+        for at in range(count):
+            store_item(rows, np.int64, at, load_item(ids, np.int32, at))
 
 
-def _load_words(builder: Any, array: Any, element: Any, position: Any, mask: Any) -> Any:
-    """Load a block of integers, and touch none that `mask` leaves out."""
-    kind = ir.VectorType(element, BLOCK_IDS)
-    first = builder.gep(pointer(builder, array, element), [position])
-    arguments = [builder.bitcast(first, kind.as_pointer()), I32(1), mask, kind(None)]
-    values = call_named(builder, f"llvm.masked.load.v{BLOCK_IDS}{element}.p0", kind, arguments)
-    return values if element is I64 else builder.sext(values, _WORDS)
+@inline
+def _locate(store: Any, feature: Any, ids: int, count: int, target: int) -> bool:
+    """Write the address of each id's row, and return whether any has none."""
+    table = page_table_at(store.page_tables, feature.table)
+    origin, rows, padding = origin_of(store.page_tables, feature.table), table.rows, feature.padding
+    entries, base, shift = table.entries, table.base, table.page_shift & 63
+    page_bytes, row_bytes, in_page = table.page_bytes, table.row_bytes, (1 << shift) - 1
+    is_usual = table.entry_bytes == 4 and not table.source
 
+    def each(address_of: Any) -> bool:
+        is_missing = False
+        for at in range(count):
+            keep_rolled()
+            row = load_i64(ids + 8 * at)
+            if rarely(not in_range(row, rows)) or rarely(row == padding):
+                is_missing, address = True, _PADDING if row == padding >= 0 else _OUT_OF_RANGE
+            else:
+                address = address_of(at, row)
+            store_item(target, np.int64, at, address)
+        return is_missing
 
-def _before(builder: Any, stop: Any, position: Any) -> Any:
-    """Emit which ids of the block at `position` lie before `stop`."""
-    left = splat(builder, builder.sub(stop, position), BLOCK_IDS)
-    return builder.icmp_signed("<", _WORDS(list(range(BLOCK_IDS))), left)
+    def by_any_entry(at: int, row: int) -> int:
+        entry = load_entry(entries, table.entry_bytes, row >> shift)
+        if entry == IN_PLACE:
+            return table.source + row * row_bytes
+        return base + entry * page_bytes + (row & in_page) * row_bytes
 
+    if origin:
+        return each(lambda at, row: origin + row * row_bytes)
+    if not is_usual:
+        return each(by_any_entry)
+    for at in range(min(count, ENTRIES_AHEAD)):
+        keep_rolled()
+        prefetch(entries + 4 * (load_i64(ids + 8 * at) >> shift))
 
-def load_ids(builder: Any, ids: Any, id_bytes: Any, position: Any, mask: Any) -> Any:
-    """Emit a block of the caller's ids, as words."""
-    return _either(
-        builder,
-        builder.icmp_signed("==", id_bytes, I64(8)),
-        lambda: _load_words(builder, ids, I64, position, mask),
-        lambda: _load_words(builder, ids, I32, position, mask),
-    )
+    def by_entry(at: int, row: int, shift: int) -> int:
+        prefetch(entries + 4 * (load_i64(ids + 8 * min(at + ENTRIES_AHEAD, count - 1)) >> shift))
+        in_page = row & (1 << shift) - 1
+        return base + acquire_u32(entries + 4 * (row >> shift)) * page_bytes + in_page * row_bytes
 
-
-def _load_entries(builder: Any, entries: Any, element: Any, pages: Any, room: Any) -> Any:
-    """Load each entry as `load_entry` does. A gather instruction is very slow on some CPUs."""
-    # Going through memory takes half the instructions of taking the vector apart.
-    builder.store(pages, pointer(builder, room, _WORDS), align=8)
-    words, found = pointer(builder, room, I64), ir.VectorType(element, BLOCK_IDS)(None)
-    for lane in range(BLOCK_IDS):
-        page = builder.load_atomic(builder.gep(words, [I64(lane)]), "monotonic", 8)
-        place = builder.gep(pointer(builder, entries, element), [page])
-        entry = builder.load_atomic(place, "acquire", element.width // 8)
-        found = builder.insert_element(found, entry, I32(lane))
-    return found if element is I64 else builder.zext(found, _WORDS)
-
-
-def _through_pages(builder: Any, locator: Locator, ids: Any, room: Any) -> Any:
-    """Emit the addresses of rows, each of which the table has."""
-
-    def each(value: Any) -> Any:
-        return splat(builder, value, BLOCK_IDS)
-
-    def small(words: Any) -> Any:
-        """Tell LLVM that the words fit in 32 bits, which multiply several times as fast."""
-        return builder.and_(words, constant(I64, BLOCK_IDS, 0xFFFF_FFFF))
-
-    shift, page_bytes = each(locator.page_shift), small(each(locator.page_bytes))
-    pages = builder.lshr(ids, shift)
-    in_page = builder.sub(ids, builder.shl(pages, shift))
-    in_source = builder.add(each(locator.source), builder.mul(small(pages), page_bytes))
-
-    def by_entries(element: Any) -> Any:
-        entries = _load_entries(builder, locator.entries, element, pages, room)
-        in_frame = builder.add(each(locator.base), builder.mul(entries, page_bytes))
-        is_in_place = builder.icmp_signed("==", entries, constant(I64, BLOCK_IDS, IN_PLACE))
-        return builder.select(is_in_place, in_source, in_frame)
-
-    is_narrow = builder.icmp_signed("==", locator.entry_bytes, I64(4))
-    starts = _either(
-        builder,
-        builder.icmp_signed("!=", locator.entries, I64(0)),
-        lambda: _either(builder, is_narrow, lambda: by_entries(I32), lambda: by_entries(I64)),
-        lambda: in_source,
-    )
-    return builder.add(starts, builder.mul(small(in_page), small(each(locator.row_bytes))))
-
-
-_LOCATOR = types.NamedUniTuple(types.int64, len(Locator._fields), Locator)  # type: ignore[attr-defined]
-
-
-@primitive(types.void(_LOCATOR, types.int64, types.int64))
-def guess_entries(builder: Any, fields: Any, position: Any, target: Any) -> None:
-    """Write the address of each id's entry at `target`, unchecked and so only for a prefetch."""
-    locator = Locator(*cgutils.unpack_tuple(builder, fields))
-    # With no entries, each lane gets `no_row`: an unmapped address would cost a page walk.
-    has_entries = builder.icmp_signed("!=", locator.entries, I64(0))
-    is_id = _before(builder, builder.select(has_entries, locator.stop, I64(0)), position)
-    ids = load_ids(builder, locator.ids, locator.id_bytes, position, is_id)
-    entry_shift = builder.cttz(locator.entry_bytes, ir.IntType(1)(1))
-    pages = builder.lshr(ids, splat(builder, locator.page_shift, BLOCK_IDS))
-    offsets = builder.shl(pages, splat(builder, entry_shift, BLOCK_IDS))
-    entries = builder.select(has_entries, locator.entries, locator.no_row)
-    addresses = builder.add(splat(builder, entries, BLOCK_IDS), offsets)
-    builder.store(addresses, pointer(builder, target, _WORDS), align=8)
-
-
-@primitive(types.int64(_LOCATOR, types.int64, types.int64))
-def locate_block(builder: Any, fields: Any, position: Any, target: Any) -> Any:
-    """Write an address at `target` for each of a block of ids, and count those out of range."""
-    locator, zeros = Locator(*cgutils.unpack_tuple(builder, fields)), _WORDS(None)
-
-    def each(value: Any) -> Any:
-        return splat(builder, value, BLOCK_IDS)
-
-    is_id = _before(builder, locator.stop, position)
-    ids = load_ids(builder, locator.ids, locator.id_bytes, position, is_id)
-    in_range = builder.icmp_unsigned("<", ids, each(locator.rows))
-    rows = _either(
-        builder,
-        builder.icmp_signed("==", locator.located, I64(0)),
-        lambda: _through_pages(builder, locator, builder.select(in_range, ids, zeros), target),
-        lambda: _load_words(builder, locator.located, I64, position, is_id),
-    )
-    has_row = builder.and_(builder.and_(is_id, in_range), builder.icmp_signed("!=", rows, zeros))
-    has_row = builder.and_(has_row, builder.icmp_signed("!=", ids, each(locator.padding)))
-    rows = builder.select(has_row, rows, each(locator.no_row))
-    builder.store(rows, pointer(builder, target, _WORDS), align=8)
-    is_bad = builder.bitcast(builder.and_(is_id, builder.not_(in_range)), ir.IntType(BLOCK_IDS))
-    return builder.ctpop(builder.zext(is_bad, I64))
+    if shift == 0:
+        return each(lambda at, row: by_entry(at, row, 0))
+    return each(lambda at, row: by_entry(at, row, shift))

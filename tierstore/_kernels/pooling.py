@@ -1,215 +1,259 @@
-"""The pooling loop, written once and compiled for each row format and width."""
+"""The second pass: the loop that adds up rows, given their addresses.
+
+It is written in LLVM IR, and compiled for each row format and dimension. It checks nothing and
+meets no padding: `locating.py` has seen to both. A bag is summed one *block* of columns at a time,
+in registers. With each row's block, the same block of a later row is prefetched. On wide rows that
+is 1.4 times as fast as reading whole rows, on Zen 3.
+
+A row's last vector ends where the row does, and so may overlap the one before: a column that both
+hold gets the same bits in each. That needs no masks, which most CPUs lack for bytes. Each column
+is summed in the order of the ids, so the width of a vector changes no result.
+"""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
 
-from tierstore._base.entries import page_table_at
 from tierstore._base.formats import FORMATS
-from tierstore._base.jit import c_function, inline
-from tierstore._base.raw import (
-    atomic_add,
-    caller,
-    clear_bytes,
-    copy_bytes,
-    fence,
-    load_f32,
-    load_i64,
-    rarely,
-    stack_words,
-)
-from tierstore._base.sizes import CACHE_LINE_BYTES, MAX_BYTES
-from tierstore._kernels.bursts import IN_BURSTS
-from tierstore._kernels.decoders import has_feature
-from tierstore._kernels.fetching import Fetcher, request_row, rest_ahead
-from tierstore._kernels.locating import BLOCK_IDS, locate_block, new_locator
-from tierstore._kernels.records import (
-    BAD_INPUT,
-    MAX,
-    MEAN,
-    OK,
-    TALLY,
-    bag_start,
-    call_at,
-    feature_at,
-    span_at,
-    store_at,
-)
-from tierstore._kernels.steady import STEADY
-from tierstore._kernels.vectors import Width, primitives
+from tierstore._base.jit import c_function
+from tierstore._base.raw import F32, I8, I32, I64, emit_prefetch, pointer, primitive
+from tierstore._base.sizes import CACHE_LINE_BYTES, ceil_div
+from tierstore._kernels.decoders import DECODERS, has_feature, load_vector, multiply_add, splat
+from tierstore._kernels.records import MAX, MEAN, ROWS_AHEAD, STORED, TASK, WIDENED
 
-_TALLY_BYTES, _READ, _SKIPPED = TALLY.itemsize, 0, 8
-_call, _new_block = caller(5), stack_words(BLOCK_IDS)
-FETCHER = STEADY if has_feature("avx512f") else IN_BURSTS
-
-
-class Variant(NamedTuple):
-    """What a compiled loop takes as fixed."""
-
-    dtype: str
-    width: Width
+_HAS_AVX512 = has_feature("avx512f")
+_LANES = 16 if _HAS_AVX512 else 8
+# Zen 4 can await more lines in L2 than in L1, and gains half from that hint. Zen 3 does not.
+_CACHE_LEVEL, _LINES_AHEAD = (2, 128) if _HAS_AVX512 else (1, 48)
+# The last block of a row has up to half as many again.
+_BLOCK_VECTORS = 8
+_GATHERED_ROWS = 16
+# Of the first rows, which nothing else overlaps, the hardware prefetcher fetches the rest.
+_FIRST_BYTES = 512
 
 
 @functools.cache
-def compiled_loop(variant: Variant) -> Any:
+def compiled_loop(dtype: str, dim: int) -> Any:
     """Return the loop as a C function, from the disk cache if it is there."""
-    return c_function(pooling_loop(variant))
+    return c_function(pooling_loop(dtype, dim))
 
 
-@inline
-def call_loop(call_address: int, index: int, first_bag: int, last_bag: int, span: int) -> int:
-    """Pool some bags of the feature at `index`, as an announced reader, and return the status.
+def pooling_loop(dtype: str, dim: int) -> Callable[[int], int]:
+    """Return the source of the loop for such rows. It takes the address of a ``TASK``."""
 
-    With the address of a ``SPAN``, only its ids are pooled, from its rows. If it ends inside a bag,
-    that bag's result holds the sum so far, and the next span goes on from it.
-    """
-    call = call_at(call_address, 0)
-    store, feature = store_at(call.store, 0), feature_at(call.features, index)
-    loop = store.copy if feature.copies else load_i64(store.kernels + 8 * feature.table)
-    return _call(loop, call_address, index, first_bag, last_bag, span)
+    @primitive(types.void(types.int64))
+    def run(builder: Any, task: Any) -> None:
+        _Loop(builder, task, dtype, dim).emit()
 
+    def pool(task: int) -> int:
+        run(task)
+        return 0
 
-@functools.cache
-def compiled_copy() -> Any:
-    """Return `copy_rows` as a C function."""
-    return c_function(copy_rows)
-
-
-def copy_rows(call_address: int, index: int, first: int, stop: int, span_address: int) -> int:
-    """Do as a pooling loop for a gather, but copy each row as it is stored."""
-    call, located = call_at(call_address, 0), 0
-    store, feature = store_at(call.store, 0), feature_at(call.features, index)
-    if span_address:
-        span = span_at(span_address, 0)
-        first, stop = span.position, span.position + span.count
-        located, span.bag = span.addresses - 8 * first, stop
-    block, skipped = _new_block(), 0
-    locator = new_locator(call, feature, stop, block, located, (0, MAX_BYTES))
-    for position in range(first, stop, BLOCK_IDS):
-        skipped += locate_block(locator, position, block)
-        for lane in range(BLOCK_IDS):
-            request_row(load_i64(block + 8 * lane), locator.row_bytes)
-        for lane in range(min(BLOCK_IDS, stop - position)):
-            row, out = load_i64(block + 8 * lane), call.out + (position + lane) * call.out_stride
-            if row == block:
-                clear_bytes(out, locator.row_bytes)
-            else:
-                copy_bytes(out, row, locator.row_bytes)
-    atomic_add(call.tallies + _READ, stop - first - skipped)
-    atomic_add(call.tallies + _SKIPPED, skipped)
-    return BAD_INPUT if skipped and not (store.skip_out_of_range or feature.is_keyed) else OK
-
-
-def pooling_loop(
-    variant: Variant, fetcher: Fetcher = FETCHER
-) -> Callable[[int, int, int, int, int], int]:
-    """Return the source of one variant of the loop, which `call_loop` describes."""
-    dtype, width = variant
-    least_dim, most_dim, _ = width
-    least_bytes, most_bytes = map(FORMATS[dtype].row_bytes, (least_dim, most_dim))
-    clear, resume, add, take, keep_maximum, divide, write, stream = primitives(dtype, width)
-    step_ids, rest_ids, new_queue, begin, advance, request_ahead = fetcher
-
-    def pool(
-        call_address: int, index: int, first_bag: int, last_bag: int, span_address: int
-    ) -> int:
-        call = call_at(call_address, 0)
-        store, feature = store_at(call.store, 0), feature_at(call.features, index)
-        table = page_table_at(store.page_tables, feature.table)
-        bags_before = index * call.bags
-        span, located, carried = span_at(span_address, 0), 0, 0
-        if span_address:
-            position, stop, carried = span.position, span.position + span.count, span.rows
-            located, span.bag = span.addresses - 8 * position, last_bag
-        else:
-            position = bag_start(call, bags_before + first_bag)
-            stop = bag_start(call, bags_before + last_bag)
-        if not 0 <= position <= stop <= call.id_count:
-            return BAD_INPUT
-        queue = new_queue()
-        locator = new_locator(call, feature, stop, queue, located, (least_bytes, most_bytes))
-        skipped = begin(locator, queue, position)
-        step_end, slots = position, queue - 8 * position
-        # The bounds change nothing, but LLVM folds what follows from them.
-        dim, row_bytes = min(max(table.dim, least_dim), most_dim), locator.row_bytes
-        mode, weights, rest_slot = feature.mode, call.weights, 8 * rest_ahead(rest_ids, row_bytes)
-        is_plain = mode != MAX and not weights
-        out, out_stride = (
-            call.out + first_bag * call.out_stride + 4 * feature.column,
-            call.out_stride,
-        )
-        streams = call.streams and (out | out_stride | 4 * dim) % CACHE_LINE_BYTES == 0
-
-        read = 0
-        for bag in range(bags_before + first_bag, bags_before + last_bag):
-            end, is_cut = bag_start(call, bag + 1), False
-            if rarely(not position <= end <= stop):
-                if end < position or not span_address or span.is_last:
-                    return BAD_INPUT
-                end, is_cut = stop, True
-            first = position  # moves up by one for each id that has no row
-            if rarely(carried != 0):
-                accumulator, first, carried = resume(out, dim), position - carried, 0
-            else:
-                # A maximum begins as its first row, which spares a gather a pass over the result.
-                accumulator = clear(out, 0 if mode == MAX else dim)
-            while position < end:
-                if position == step_end:
-                    found, slot = advance(locator, queue, position, slots + 8 * position)
-                    skipped += found
-                    step_end, slots = position + step_ids, slot - 8 * position
-                slot, stop_slot = slots + 8 * position, slots + 8 * min(end, step_end)
-                # A plain sum has a loop of its own, with the fewest instructions.
-                while is_plain and slot < stop_slot:
-                    row = load_i64(slot)
-                    if rarely(row == queue):
-                        break
-                    request_ahead(slot)
-                    later = load_i64(slot + rest_slot)
-                    accumulator = add(accumulator, out, dim, row, later, np.float32(1))
-                    slot += 8
-                position = (slot - slots) >> 3
-                if slot == stop_slot:
-                    continue
-                request_ahead(slot)
-                row, later = load_i64(slot), load_i64(slot + rest_slot)
-                if rarely(row == queue):
-                    request_row(later, row_bytes)
-                    first += 1
-                elif mode != MAX:
-                    weight = load_f32(weights + 4 * position)
-                    accumulator = add(accumulator, out, dim, row, later, weight)
-                elif position == first:
-                    accumulator = take(accumulator, out, dim, row, later)
-                else:
-                    accumulator = keep_maximum(accumulator, out, dim, row, later)
-                position += 1
-            rows = end - first
-            if rarely(is_cut):
-                write(accumulator, out, dim)
-                span.bag, span.rows = bag - bags_before, rows
-                break
-            if mode == MEAN and rows > 1:
-                accumulator = divide(accumulator, out, dim, np.float32(rows))
-            elif rarely(rows == 0):
-                accumulator = clear(out, dim)
-            if streams:
-                stream(accumulator, out, dim)
-            else:
-                write(accumulator, out, dim)
-            read += rows
-            out += out_stride
-
-        if streams:
-            fence()
-        tally = call.tallies + index * _TALLY_BYTES
-        atomic_add(tally + _READ, read)
-        if skipped:
-            atomic_add(tally + _SKIPPED, skipped)
-        return BAD_INPUT if skipped and not (store.skip_out_of_range or feature.is_keyed) else OK
-
-    # The name tells variants apart in the disk cache, and in a profiler.
-    pool.__name__ = pool.__qualname__ = f"pool_{dtype}_{width.least}_to_{width.most}"
+    # The name tells loops apart in the disk cache, and in a profiler.
+    pool.__name__ = pool.__qualname__ = f"pool_{dtype}_{dim}"
     return pool
+
+
+class _Block(NamedTuple):
+    """Some columns of a row, whose vectors all fit in registers."""
+
+    start: Any
+    """The first column, as an LLVM value."""
+    count: int
+    lanes: int
+    bits: int
+    """Of a stored column."""
+
+    @property
+    def columns(self) -> list[int]:
+        """Where each vector starts in the block."""
+        return [*range(0, self.count - self.lanes, self.lanes), self.count - self.lanes]
+
+
+class _Loop:
+    """Emits the code that carries out a ``TASK``."""
+
+    def __init__(self, builder: Any, task: Any, dtype: str, dim: int) -> None:
+        self._builder, self._dtype, self._dim = builder, dtype, dim
+        self._task = {name: self._word(task, I64(at)) for at, name in enumerate(TASK.names or ())}
+        self._row_bytes, self._trailer_bytes = map(FORMATS[dtype].row_bytes, (dim, 0))
+        self._bits = FORMATS[dtype].row_bytes(8) - self._trailer_bytes
+        block_bytes = min(self._row_bytes, _BLOCK_VECTORS * _LANES * self._bits // 8)
+        self._ahead = min(_LINES_AHEAD // ceil_div(block_bytes, CACHE_LINE_BYTES), ROWS_AHEAD)
+
+    def emit(self) -> None:
+        """Emit it all."""
+        builder, first = self._builder, self._task["first"]
+        with (
+            builder.if_then(self._is("is_cold", 1)),
+            _for_range(builder, first, builder.add(first, I64(self._ahead))) as at,
+        ):
+            self._request(self._word(self._task["rows"], at), min(self._row_bytes, _FIRST_BYTES))
+        with builder.if_else(self._is("mode", STORED)) as (stored, decoded):
+            with stored:
+                self._each_bag(self._copy, self._row_bytes, 4 * _LANES, 8, _GATHERED_ROWS)
+            with decoded, builder.if_else(self._is("mode", WIDENED)) as (widened, pooled):
+                with widened:
+                    self._each_bag(self._widen, self._dim, _LANES, self._bits, _GATHERED_ROWS)
+                with pooled:
+                    self._each_bag(self._pool, self._dim, _LANES, self._bits, 1)
+
+    def _each_bag(self, work: Any, count: int, lanes: int, bits: int, together: int) -> None:
+        """Emit ``work(block, bag, first, end, out)``, with a few bags `together` in each block."""
+        builder, task = self._builder, self._task
+        lanes = min(lanes, 1 << count.bit_length() - 1)
+        step = _BLOCK_VECTORS * lanes
+        looped = count if count % step == 0 else max(count - step // 2 - 1, 0) // step * step
+
+        def visit(block: _Block, first_bag: Any) -> None:
+            stop = builder.add(first_bag, I64(together))
+            stop = builder.select(builder.icmp_signed("<", stop, task["bags"]), stop, task["bags"])
+            with (
+                _for_range(builder, first_bag, stop)
+                if together > 1
+                else nullcontext(first_bag) as bag
+            ):
+                first = self._word(task["ends"], builder.sub(bag, I64(1)))
+                first = builder.select(builder.icmp_signed("==", bag, I64(0)), task["first"], first)
+                out = builder.add(task["out"], builder.mul(bag, task["out_stride"]))
+                work(block, bag, first, self._word(task["ends"], bag), out)
+
+        with _for_range(builder, I64(0), task["bags"], together) as first_bag:
+            if looped:
+                with _for_range(builder, I64(0), I64(looped), step) as start:
+                    visit(_Block(start, step, lanes, bits), first_bag)
+            if looped < count:
+                visit(_Block(I64(looped), count - looped, lanes, bits), first_bag)
+
+    def _pool(self, block: _Block, bag: Any, first: Any, end: Any, out: Any) -> None:
+        builder, task, vector = self._builder, self._task, ir.VectorType(F32, block.lanes)
+        sums = {column: cgutils.alloca_once(builder, vector) for column in block.columns}
+        carried = builder.select(builder.icmp_signed("==", bag, I64(0)), task["carried"], I64(0))
+        is_new, out = builder.icmp_signed("==", carried, I64(0)), self._offset(out, block, 32)
+
+        def update(new_value: Callable[[int, Any], Any]) -> None:
+            for column, place in sums.items():
+                builder.store(new_value(column, builder.load(place)), place)
+
+        def add_row(at: Any, combine: Callable[[Any, Any], Any]) -> None:
+            read = self._reader(block, at)
+            update(lambda column, old: combine(read(column), old))
+
+        def keep_maximum(value: Any, old: Any) -> Any:
+            # As in torch, a NaN that is not in the first row never wins.
+            return builder.select(builder.fcmp_ordered(">", value, old), value, old)
+
+        update(lambda column, old: vector(None))
+        with builder.if_then(builder.not_(is_new), likely=False):
+            update(lambda column, old: load_vector(builder, out, column, F32, block.lanes))
+        with builder.if_else(self._is("mode", MAX), likely=False) as (maximum, total):
+            with maximum:
+                with builder.if_then(builder.and_(is_new, builder.icmp_signed("<", first, end))):
+                    add_row(first, lambda value, old: value)
+                with _for_range(builder, first, end) as at:
+                    add_row(at, keep_maximum)
+            with total, builder.if_else(self._is("weights", 0), likely=True) as (plain, weighted):
+                with plain, _for_range(builder, first, end) as at:
+                    add_row(at, builder.fadd)
+                with weighted, _for_range(builder, first, end) as at:
+                    weight = builder.load(builder.gep(pointer(builder, task["weights"], F32), [at]))
+                    weight = splat(builder, weight, block.lanes)
+                    add_row(at, lambda value, old: multiply_add(builder, value, weight, old))
+        count = builder.add(builder.sub(end, first), carried)
+        is_divided = builder.and_(self._is("mode", MEAN), builder.icmp_signed(">", count, I64(1)))
+        with builder.if_then(is_divided):
+            divisor = splat(builder, builder.sitofp(count, F32), block.lanes)
+            update(lambda column, old: builder.fdiv(old, divisor))
+        self._write(block, out, 4, [builder.load(place) for place in sums.values()])
+
+    def _widen(self, block: _Block, bag: Any, first: Any, end: Any, out: Any) -> None:
+        with self._if_found(first, end, out := self._offset(out, block, 32), 4 * block.count):
+            self._write(block, out, 4, [*map(self._reader(block, first), block.columns)])
+
+    def _copy(self, block: _Block, bag: Any, first: Any, end: Any, out: Any) -> None:
+        with self._if_found(first, end, out := self._offset(out, block, 8), block.count):
+            values = self._offset(self._fetch(block, first), block, 8)
+            vectors = [
+                load_vector(self._builder, values, c, I8, block.lanes) for c in block.columns
+            ]
+            self._write(block, out, 1, vectors)
+
+    @contextmanager
+    def _if_found(self, first: Any, end: Any, out: Any, size: int) -> Iterator[None]:
+        """Emit the block for an id of a gather that has a row, and zeros for one that has none."""
+        builder = self._builder
+        with builder.if_else(builder.icmp_signed("<", first, end), likely=True) as (found, missing):
+            with found:
+                yield
+            with missing:
+                cgutils.memset(builder, pointer(builder, out, I8), I64(size), 0)
+
+    def _reader(self, block: _Block, at: Any) -> Callable[[int], Any]:
+        """Return what emits the floats of a vector of the row at `at`."""
+        row = self._fetch(block, at)
+        decode, values = (
+            DECODERS[self._dtype](self._builder, row, self._dim),
+            self._offset(row, block, block.bits),
+        )
+        return lambda column: decode(values, column, block.lanes)
+
+    def _fetch(self, block: _Block, at: Any) -> Any:
+        """Emit the address of the row at `at`, and prefetch the block of a later one."""
+        builder, rows = self._builder, self._task["rows"]
+        later = self._word(rows, builder.add(at, I64(self._ahead)))
+        size = ceil_div(block.count * block.bits, 8)
+        if size + self._trailer_bytes >= self._row_bytes:
+            self._request(later, self._row_bytes)
+        else:
+            self._request(self._offset(later, block, block.bits), size)
+            if self._trailer_bytes:
+                emit_prefetch(builder, builder.add(later, I64(self._row_bytes - 1)), _CACHE_LEVEL)
+        return self._word(rows, at)
+
+    def _request(self, first: Any, size: int) -> None:
+        """Prefetch some bytes of a row. It starts at a multiple of its size."""
+        straddles = self._row_bytes % CACHE_LINE_BYTES and CACHE_LINE_BYTES % self._row_bytes
+        for offset in (*range(0, size, CACHE_LINE_BYTES), *([size - 1] if straddles else [])):
+            emit_prefetch(self._builder, self._builder.add(first, I64(offset)), _CACHE_LEVEL)
+
+    def _write(self, block: _Block, out: Any, item_bytes: int, vectors: list[Any]) -> None:
+        """Emit the stores of a result: past the CPU cache, if the task says so and it can be."""
+        builder = self._builder
+
+        def store(*, streams: bool) -> None:
+            for column, value in zip(block.columns, vectors, strict=True):
+                place = pointer(builder, builder.add(out, I64(column * item_bytes)), value.type)
+                stored = builder.store(value, place, block.lanes * item_bytes if streams else 1)
+                if streams:
+                    stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+        if block.count * item_bytes % CACHE_LINE_BYTES:
+            return store(streams=False)
+        with builder.if_else(self._is("streams", 1)) as (streamed, cached):
+            with streamed:
+                store(streams=True)
+            with cached:
+                store(streams=False)
+
+    def _offset(self, row: Any, block: _Block, bits: int) -> Any:
+        """Emit where a block starts in a row whose columns take `bits`."""
+        builder = self._builder
+        return builder.add(row, builder.lshr(builder.mul(block.start, I64(bits)), I64(3)))
+
+    def _word(self, array: Any, index: Any) -> Any:
+        return self._builder.load(self._builder.gep(pointer(self._builder, array, I64), [index]))
+
+    def _is(self, field: str, value: int) -> Any:
+        return self._builder.icmp_signed("==", self._task[field], I64(value))
+
+
+@contextmanager
+def _for_range(builder: Any, first: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+    with cgutils.for_range_slice(builder, first, stop, I64(step)) as (index, _):
+        # No instruction, but LLVM leaves the loop as it is, which compiles sooner.
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+        yield index

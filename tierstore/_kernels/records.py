@@ -5,11 +5,14 @@ from typing import Any
 import numpy as np
 
 from tierstore._base.jit import inline
-from tierstore._base.raw import int_record, load_i32, load_i64, load_u32, record_reader
+from tierstore._base.raw import int_record, load_i32, load_i64, record_reader
 
-SUM, MEAN, MAX = range(3)
+# The last two are for a gather: its rows as float32, or as they are stored.
+SUM, MEAN, MAX, WIDENED, STORED = range(5)
 MODES = {"sum": SUM, "mean": MEAN, "max": MAX}
 NO_PADDING = -1
+ROWS_AHEAD = 64
+"""The furthest that the pooling loop reads past its last row's address, to prefetch."""
 
 # How a call ends. Details of bad input are worked out afterwards, off the hot path.
 # A negative status is a stager's own.
@@ -17,37 +20,49 @@ OK, BAD_INPUT, STORE_CLOSED, NO_MEMORY = range(4)
 
 STORE = int_record(
     "readers page_tables "
-    "kernels "  # for each table, the address of its pooling loop
-    "copy "  # the address of the loop that copies stored rows
+    "loops "  # for each table, the address of its pooling loop
+    "pool_part observe "  # the addresses of those functions
     "skip_out_of_range "
     "buffers buffer_count "
     "keyed probe "  # a KEYED for each table, and the address of the function that probes an index
-    "pool_staged stage stager"  # see staging.py; 0 if all rows are in memory
+    "stage stager"  # see staging.py; 0 if all rows are in memory
 )
 KEYED = int_record(
     "index "  # 0 for a table that has no keys
     "stand_in raises"  # the row of an unknown key, or a negative one; and whether it is an error
 )
-FEATURE = int_record("table mode padding column is_keyed copies")
+FEATURE = int_record("table mode padding column")
 CALL = int_record(
     "status parts_done "  # first, since atomics find them by address
     "store features feature_count "
     "ids id_count id_bytes "
-    "keys key_bytes "  # see keys.py; 0 if no table of the call is keyed
+    "rows "  # room for the int64 row of each id, if a table of the call is keyed
     "offsets offset_count offset_bytes "
     "bags bag_size "  # bags of each feature; and their size, where there are no offsets
     "weights out out_stride "
-    "streams "  # whether results should bypass the CPU cache
     "parts threads owners "  # owners: each table's thread, or 0 under batch threading
     "tallies claims "  # a TALLY for each feature; a word for each part
-    "kept kept_count"  # where sampled pages go at a fixed sample rate
+    "repeats "  # a byte for each bag: whether it has the ids of the bag before it
+    "kept"  # at a fixed sample rate, room for the number of sampled pages, and then for those
 )
-SPAN = int_record(
-    "addresses position count "  # the rows of so many ids from a position on; 0 for no row
-    "is_last "  # whether the bags end with these ids
-    "bag rows"  # the first bag that is not done, and the rows that its result holds so far
+WINDOW = int_record(
+    "rows weights room count "  # the address and the weight of each of `count` rows
+    "ends bag_count "  # for each bag, the row after its last
+    "runs run_count "
+    "held"  # see staging.py
 )
-TALLY = int_record("read skipped")
+RUN = int_record(
+    "feature bag bags "  # so many bags of a feature from that one on, which are next in the window
+    "copies"  # the bags after them that repeat the last
+)
+TASK = int_record(
+    "rows weights first ends bags "  # as in the window, from the row `first` on
+    "mode out out_stride "
+    "carried "  # the rows that the first bag's result holds already
+    "is_cold "  # whether nothing has prefetched the first rows
+    "streams"  # whether results should bypass the CPU cache
+)
+TALLY = int_record("read skipped unrepeated")  # the last leaves out the reads of repeated bags
 BUFFER = int_record(
     "lock count skip lookups random "
     "pages "  # like totals, counted from this record; 0 at a fixed sample rate
@@ -57,46 +72,19 @@ BUFFER = int_record(
 )
 
 store_at, feature_at, call_at = map(record_reader, (STORE, FEATURE, CALL))
-span_at, tally_at, buffer_at, keyed_at = map(record_reader, (SPAN, TALLY, BUFFER, KEYED))
+window_at, run_at, task_at = map(record_reader, (WINDOW, RUN, TASK))
+tally_at, buffer_at, keyed_at = map(record_reader, (TALLY, BUFFER, KEYED))
 
 
 @inline
 def load_index(address: int, item_bytes: int, position: int) -> int:
-    """Load an int32 or an int64 from one of the caller's arrays, without a branch."""
-    first = address + position * item_bytes
-    # For an int32 both loads read the same word, and the second adds only its sign.
-    return load_u32(first) | load_i32(first + item_bytes - 4) << (8 * item_bytes - 32 & 63)
+    """Load an int32 or an int64 from one of the caller's arrays."""
+    return load_i64(address + 8 * position) if item_bytes == 8 else load_i32(address + 4 * position)
 
 
 @inline
 def bag_start(call: Any, bag: int) -> int:
     """Return the position of a bag's first id, unchecked. Bags are numbered across features."""
-    if call.offset_count == 0:
-        return bag * call.bag_size
-    if bag >= call.offset_count:
-        return call.id_count
-    return load_index(call.offsets, call.offset_bytes, bag)
-
-
-@inline
-def bags_of_part(call: Any, part: int, feature: int) -> tuple[int, int]:
-    """Return the first of a feature's bags that a part pools, and the one after the last."""
-    if call.owners:
-        owner = load_i64(call.owners + 8 * feature_at(call.features, feature).table)
-        return 0, call.bags if owner == part else 0
-    if not call.threads:
-        return 0, call.bags
-    own_parts = call.parts // call.threads
-    thread, step = part // own_parts, part % own_parts
-    first = call.bags * thread // call.threads
-    bags = call.bags * (thread + 1) // call.threads - first
-    # A thread's parts cut its bags of all features evenly.
-    total, before = bags * call.feature_count, bags * feature
-    start, stop = total * step // own_parts - before, total * (step + 1) // own_parts - before
-    return first + min(max(start, 0), bags), first + min(max(stop, 0), bags)
-
-
-@inline
-def in_range(value: int, limit: int) -> bool:
-    """Return whether ``0 <= value < limit``, in one comparison."""
-    return np.uint64(value) < np.uint64(limit)  # type: ignore[return-value]
+    if bag < call.offset_count:
+        return load_index(call.offsets, call.offset_bytes, bag)
+    return call.id_count if call.offset_count else bag * call.bag_size

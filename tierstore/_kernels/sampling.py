@@ -1,22 +1,24 @@
 """Counts a finished call, and notes the pages of some of its ids.
 
 This runs after pooling, so the pooling loop pays nothing for it and a failed call leaves no trace.
+A bag that has the ids of the one before it is counted, but not sampled: wherever its rows lie, it
+reads none from there.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba.core import types
 from numpy.typing import NDArray
 
 from tierstore._base.entries import page_table_at
-from tierstore._base.jit import inline, jit
+from tierstore._base.jit import c_function, inline, jit
 from tierstore._base.raw import (
     copy_bytes,
+    in_range,
+    keep_rolled,
     load_i64,
-    pointer,
-    primitive,
+    load_item,
     release_i64,
     sleep_us,
     store_word,
@@ -24,14 +26,12 @@ from tierstore._base.raw import (
     try_claim,
     yield_cpu,
 )
-from tierstore._kernels.decoders import constant, splat
-from tierstore._kernels.locating import BLOCK_IDS, load_ids
 from tierstore._kernels.records import (
     BUFFER,
     bag_start,
     buffer_at,
+    call_at,
     feature_at,
-    in_range,
     load_index,
     store_at,
     tally_at,
@@ -42,7 +42,7 @@ BUFFER_PAGES = 1 << 18
 _BUFFER_BYTES = BUFFER.itemsize
 # A large call's ids have left the CPU cache by now, and a run costs little more than its first id.
 # A fixed rate takes single ids, since it may take too few for runs to even out.
-_RUN_IDS = BLOCK_IDS
+_RUN_IDS = 16
 # Strides are counted in fractions of a run, so that they need not be whole.
 _FRACTION_BITS = 16
 _MOST_TRIES, _PAUSE_US = 200, 50
@@ -55,9 +55,9 @@ def _next_random(state: int) -> int:
 
 
 @inline
-def _has_room(buffer: Any, call: Any) -> Any:
+def _has_room(buffer: Any, lookups: int) -> Any:
     # Well inside the buffer, since the number of ids that a stride will hit is random.
-    return buffer.count + call.id_count * buffer.rate <= 0.98 * BUFFER_PAGES
+    return buffer.count + lookups * buffer.rate <= 0.98 * BUFFER_PAGES
 
 
 @inline
@@ -66,26 +66,11 @@ def _halve(buffer: Any, pages: int) -> None:
     buffer.count //= 2
     random = buffer.random
     for index in range(buffer.count):
+        keep_rolled()
         random = _next_random(random)
         store_word(pages + 8 * index, load_i64(pages + 8 * (2 * index + (random < 0))))
     buffer.random = random
     buffer.rate /= 2
-
-
-@primitive(types.boolean(*[types.int64] * 8))
-def _note_block(
-    builder: Any, ids: Any, id_bytes: Any, position: Any, target: Any, *table: Any
-) -> Any:
-    """Write the pages of a block of ids at `target`, and return whether every id has a row."""
-    rows, padding, first_page, page_shift = (splat(builder, value, BLOCK_IDS) for value in table)
-    block = load_ids(builder, ids, id_bytes, position, constant(ir.IntType(1), BLOCK_IDS, 1))
-    pages = builder.add(first_page, builder.lshr(block, page_shift))
-    builder.store(pages, pointer(builder, target, pages.type), align=4)
-    has_row = builder.and_(
-        builder.icmp_unsigned("<", block, rows), builder.icmp_signed("!=", block, padding)
-    )
-    lanes = builder.bitcast(has_row, ir.IntType(BLOCK_IDS))
-    return builder.icmp_signed("==", lanes, lanes.type(-1))
 
 
 @inline
@@ -96,65 +81,77 @@ def _sample(call: Any, buffer: Any, pages: int, count: int, room: int, run_ids: 
     stride would lock on to one position of a bag.
     """
     page_tables = store_at(call.store, 0).page_tables
-    ids, id_bytes, random, skip = call.ids, call.id_bytes, buffer.random, buffer.skip
+    ids, id_bytes = call.rows or call.ids, 8 if call.rows else call.id_bytes
+    random, skip = buffer.random, buffer.skip
     spread = int(2 * (1 / buffer.rate - 1) * (1 << _FRACTION_BITS))
-    for feature_index in range(call.feature_count):
-        # The caller may have changed its arrays since they were pooled, so all is checked again.
-        first = bag_start(call, feature_index * call.bags)
-        stop = bag_start(call, (feature_index + 1) * call.bags)
-        if not 0 <= first <= stop <= call.id_count:
-            break
-        feature = feature_at(call.features, feature_index)
+    for index in range(call.feature_count):
+        feature, tally = feature_at(call.features, index), tally_at(call.tallies, index)
         table, padding = page_table_at(page_tables, feature.table), feature.padding
         rows, first_page, page_shift = table.rows, table.first_page, table.page_shift & 63
-        end = (stop - first + run_ids - 1) // run_ids << _FRACTION_BITS
-        while skip < end:
-            start = first + (skip >> _FRACTION_BITS) * run_ids
-            run_stop = min(start + run_ids, stop)
-            if min(run_stop - start, room - count) >= BLOCK_IDS and _note_block(
-                ids, id_bytes, start, pages + 8 * count, rows, padding, first_page, page_shift
-            ):
-                start, count = start + BLOCK_IDS, count + BLOCK_IDS
-            for position in range(start, run_stop):
-                row_id = load_index(ids, id_bytes, position)
-                if in_range(row_id, rows) and row_id != padding and count < room:
-                    store_word(pages + 8 * count, first_page + (row_id >> page_shift))
-                    count += 1
-            random = _next_random(random)
-            skip += (1 << _FRACTION_BITS) + (spread * (random >> 49 & 0x7FFF) >> 15)
-        skip -= end
+        bag, last_bag = index * call.bags, (index + 1) * call.bags
+        step = call.bags if tally.unrepeated == tally.read else 1
+        while bag < last_bag:
+            bag += step
+            if load_item(call.repeats, np.int8, bag - step):
+                continue
+            # The caller may have changed its arrays since they were pooled.
+            first, stop = bag_start(call, bag - step), bag_start(call, bag)
+            if not 0 <= first <= stop <= call.id_count:
+                continue
+            end = (stop - first + run_ids - 1) // run_ids << _FRACTION_BITS
+            while skip < end:
+                start = first + (skip >> _FRACTION_BITS) * run_ids
+                for position in range(start, min(start + min(run_ids, room - count), stop)):
+                    keep_rolled()
+                    row = load_index(ids, id_bytes, position)
+                    store_word(pages + 8 * count, first_page + (row >> page_shift))
+                    count += in_range(row, rows) & (row != padding)
+                random = _next_random(random)
+                skip += (1 << _FRACTION_BITS) + (spread * (random >> 49 & 0x7FFF) >> 15)
+            skip -= end
     buffer.random, buffer.skip = random, skip
     return count
 
 
-@inline
-def observe(call: Any) -> None:
+@functools.cache
+def compiled_observe() -> Any:
+    """Return `observe` as a C function."""
+    return c_function(observe)
+
+
+def observe(call_address: int) -> int:
     """Add a call to this thread's buffer, or to the next if that is full or in use."""
+    call, lookups = call_at(call_address, 0), 0
     store = store_at(call.store, 0)
+    for feature in range(call.feature_count):
+        keep_rolled()
+        lookups += tally_at(call.tallies, feature).unrepeated
     home = index = thread_hash() % store.buffer_count
     # Only a hint, so it needs no lock. A call that keeps its own pages needs no room.
-    if not (call.kept or _has_room(buffer_at(store.buffers, home), call)):
+    if not (call.kept or _has_room(buffer_at(store.buffers, home), lookups)):
         following = (home + 1) % store.buffer_count
-        index = following if _has_room(buffer_at(store.buffers, following), call) else home
+        index = following if _has_room(buffer_at(store.buffers, following), lookups) else home
     while not try_claim(store.buffers + index * _BUFFER_BYTES):
         index = (index + 1) % store.buffer_count
         if index == home:
             yield_cpu()
     buffer, address = buffer_at(store.buffers, index), store.buffers + index * _BUFFER_BYTES
     pages = address + buffer.pages
-    for feature_index in range(call.feature_count):
-        tally = tally_at(call.tallies, feature_index)
-        total = tally_at(address + buffer.totals, feature_at(call.features, feature_index).table)
+    for feature in range(call.feature_count):
+        keep_rolled()
+        tally = tally_at(call.tallies, feature)
+        total = tally_at(address + buffer.totals, feature_at(call.features, feature).table)
         total.read += tally.read
         total.skipped += tally.skipped
-        buffer.lookups += tally.read
+    buffer.lookups += lookups
     if call.kept:
-        call.kept_count = _sample(call, buffer, call.kept, 0, call.id_count, 1)
+        store_word(call.kept, _sample(call, buffer, call.kept + 8, 0, call.id_count, 1))
     elif buffer.pages and buffer.rate > 0:
-        while not _has_room(buffer, call):
+        while not _has_room(buffer, lookups):
             _halve(buffer, pages)
         buffer.count = _sample(call, buffer, pages, buffer.count, BUFFER_PAGES, _RUN_IDS)
     release_i64(address, 0)
+    return 0
 
 
 @jit

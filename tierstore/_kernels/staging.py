@@ -1,8 +1,7 @@
-"""Pools the part of a call some of whose rows must first be brought into memory, or *staged*.
+"""Hands a full window to the pooling loops, with any rows in a file *staged* in memory first.
 
-Such a table's ``source`` is negative, so a row that is in no frame is located at a negative
-address. The ids of a part are located a window at a time, across features, and handed to the
-store's ``stage(stager, held, addresses, count)``. That function
+A row that is in no frame is located at a negative address. The window's addresses are handed to
+the store's ``stage(stager, held, addresses, count)``. That function
 
 - replaces the negative ones among the first n addresses by those of staged rows, and returns n,
   from 1 to `count`. The rows stay until it is called again with the same `held`, the address of a
@@ -10,120 +9,98 @@ store's ``stage(stager, held, addresses, count)``. That function
 - or returns a negative number, which becomes the call's status;
 - and is called with a `count` of 0 when the part ends, however it ends.
 
-The usual loop then pools from those addresses, so that the bits are the same. A call that has no
-``out`` is only staged.
+If the staged rows end inside a bag, its result holds the sum so far, and pooling goes on from that.
+So the bits are the same. A call that has no ``out`` is only staged.
 """
 
-import functools
 from typing import Any
 
-from tierstore._base.jit import c_function, inline
+import numpy as np
+
+from tierstore._base.entries import page_table_at
+from tierstore._base.jit import inline, subroutine
 from tierstore._base.raw import (
-    allocate_bytes,
     caller,
-    free_bytes,
-    int_record,
-    record_reader,
+    copy_bytes,
+    fence,
+    keep_rolled,
+    load_item,
     stack_words,
-    store_word,
+    store_item,
 )
-from tierstore._base.sizes import MAX_BYTES
-from tierstore._kernels.fetching import locate_all
-from tierstore._kernels.locating import BLOCK_IDS, new_locator
-from tierstore._kernels.pooling import call_loop
+from tierstore._base.sizes import CACHE_LINE_BYTES, MIB
 from tierstore._kernels.records import (
-    BAD_INPUT,
-    NO_MEMORY,
+    MEAN,
     OK,
-    SPAN,
-    bag_start,
-    bags_of_part,
-    call_at,
+    ROWS_AHEAD,
+    SUM,
+    TASK,
+    WINDOW,
     feature_at,
-    span_at,
+    run_at,
     store_at,
+    task_at,
 )
 
-WINDOW_IDS = 1 << 16
-
-# A feature's ids in this part. They are read once: if the caller changed its offsets between
-# locating and pooling, one table's rows would otherwise be read as another's.
-_SHARE = int_record("position stop")
-_SHARE_BYTES, _share_at = _SHARE.itemsize, record_reader(_SHARE)
-_new_span, _new_word = stack_words(SPAN.itemsize // 8), stack_words(1)
-_call_stage = caller(4)
-
-
-@functools.cache
-def compiled_staging() -> Any:
-    """Return `pool_staged` as a C function."""
-    return c_function(pool_staged)
+STAGED_IDS = 1 << 16
+"""The size of a window over a file. The more reads are known at once, the more overlap."""
+# A larger result would not stay in the CPU cache, and would push rows and entries out of it.
+_STREAMED_BYTES = 8 * MIB
+_HELD = WINDOW.fields["held"][1]  # type: ignore[index]
+_new_task, _new_ends = stack_words(TASK.itemsize // 8), stack_words(2)
+_call_stage, _call_loop = caller(4), caller(1)
 
 
 @inline
-def _locate_window(call: Any, shares: int, first_feature: int, window: int, room: int) -> int:
-    """Locate the ids that are next to be pooled, and return their count."""
-    count = 0
-    for index in range(first_feature, call.feature_count):
-        share, feature = _share_at(shares, index), feature_at(call.features, index)
-        stop = min(share.stop, share.position + room - count)
-        locator = new_locator(call, feature, stop, 0, 0, (0, MAX_BYTES))
-        locate_all(locator, share.position, window + 8 * count)
-        count += stop - share.position
-    return count
+def call_stage(store: Any, window_address: int, addresses: int, count: int) -> int:
+    """Call the store's ``stage``."""
+    return _call_stage(store.stage, store.stager, window_address + _HELD, addresses, count)
 
 
-@inline
-def _pool_shares(address: int, part: int, shares: int, window: int, room: int, held: int) -> int:
-    call, span_address = call_at(address, 0), _new_span()
-    store, span = store_at(call.store, 0), span_at(span_address, 0)
-    for index in range(call.feature_count):
-        first_bag, last_bag = bags_of_part(call, part, index)
-        share = _share_at(shares, index)
-        share.position = bag_start(call, index * call.bags + first_bag)
-        share.stop = bag_start(call, index * call.bags + last_bag)
-        if not 0 <= share.position <= share.stop <= call.id_count:
-            return BAD_INPUT
-    pooled = staged = located = 0  # ids of the window
-    for index in range(call.feature_count):
-        share = _share_at(shares, index)
-        span.bag, last_bag = bags_of_part(call, part, index)
-        span.rows = 0
-        while span.bag < last_bag:
-            if pooled == staged and share.position < share.stop:
-                if pooled == located:
-                    pooled, located = 0, _locate_window(call, shares, index, window, room)
-                waiting = window + 8 * pooled
-                count = _call_stage(store.stage, store.stager, held, waiting, located - pooled)
-                if count < 0:
-                    return count
-                staged = pooled + count
-            span.addresses, span.position = window + 8 * pooled, share.position
-            span.count = min(staged - pooled, share.stop - share.position)
-            pooled += span.count
-            share.position += span.count
-            span.is_last = share.position == share.stop
+@subroutine
+def pool_window(call: Any, window: Any, window_address: int) -> int:
+    """Pool the window's runs, empty it, and return the status."""
+    store, task_address, piece = store_at(call.store, 0), _new_task(), _new_ends() + 8
+    task, rows, count, ends = task_at(task_address, 0), window.rows, window.count, window.ends
+    for at in range(count, count + ROWS_AHEAD):  # an unmapped address would cost a page walk
+        store_item(rows, np.int64, at, load_item(rows, np.int64, count - 1) if count else rows)
+    task.rows, task.weights = rows, window.weights if call.weights else 0
+    task.first, task.carried, task.is_cold, task.out_stride = 0, 0, 1, call.out_stride
+    staged, slot = 0 if store.stage else count, 0
+    is_large = call.bags * call.out_stride >= _STREAMED_BYTES
+    for number in range(window.run_count):
+        run = run_at(window.runs, number)
+        feature, stop = feature_at(call.features, run.feature), slot + run.bags
+        loop = load_item(store.loops, np.int64, feature.table)
+        out = call.out + run.bag * call.out_stride + 4 * feature.column
+        task.streams = is_large and (out | call.out_stride) % CACHE_LINE_BYTES == 0
+        while slot < stop:
+            if task.first == staged < load_item(ends, np.int64, slot):
+                more = call_stage(store, window_address, rows + 8 * staged, count - staged)
+                if more < 0:
+                    return more
+                staged, task.is_cold = staged + more, 1
+            whole = stop if load_item(ends, np.int64, stop - 1) <= staged else slot
+            while whole < stop and load_item(ends, np.int64, whole) <= staged:
+                keep_rolled()
+                whole += 1
+            task.out, task.mode = out, feature.mode
+            if whole > slot:
+                task.ends, task.bags = ends + 8 * slot, whole - slot
+            else:
+                store_item(piece, np.int64, 0, staged)
+                task.ends, task.bags, task.mode = piece, 1, SUM if task.mode == MEAN else task.mode
             if call.out:
-                status = call_loop(address, index, span.bag, last_bag, span_address)
-                if status != OK:
-                    return status
-            elif span.is_last:
-                break
-        if share.position != share.stop:
-            return BAD_INPUT
+                _call_loop(loop, task_address)
+            end = load_item(task.ends, np.int64, task.bags - 1)
+            task.carried = 0 if whole > slot else task.carried + end - task.first
+            task.first, task.is_cold = end, 0
+            out, slot = out + (whole - slot) * call.out_stride, whole
+        size = 4 * page_table_at(store.page_tables, feature.table).dim
+        for copy in range(run.copies if call.out else 0):
+            keep_rolled()
+            copy_bytes(out + copy * call.out_stride, out - call.out_stride, size)
+    if is_large:
+        fence()
+    window.count = window.bag_count = window.run_count = 0
     return OK
-
-
-def pool_staged(address: int, part: int) -> int:
-    """Pool a part of the call at `address`, as an announced reader, and return the status."""
-    call = call_at(address, 0)
-    room, shares_bytes = min(call.id_count, WINDOW_IDS), call.feature_count * _SHARE_BYTES
-    shares = allocate_bytes(shares_bytes + 8 * (room + BLOCK_IDS))
-    if not shares:
-        return NO_MEMORY
-    store, held = store_at(call.store, 0), _new_word()
-    store_word(held, 0)
-    status = _pool_shares(address, part, shares, shares + shares_bytes, room, held)
-    _call_stage(store.stage, store.stager, held, 0, 0)
-    free_bytes(shares)
-    return status

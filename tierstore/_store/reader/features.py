@@ -10,7 +10,7 @@ from tierstore._base.errors import InvalidTypeError, InvalidValueError
 from tierstore._base.formats import FORMATS, FloatFormat
 from tierstore._base.raw import address_of
 from tierstore._base.sizes import CACHE_LINE_BYTES
-from tierstore._kernels.records import FEATURE, MODES, NO_PADDING
+from tierstore._kernels.records import FEATURE, MODES, NO_PADDING, STORED, WIDENED
 from tierstore._store.requests import TableInfo, check_table_name
 from tierstore._store.table import check_padding
 
@@ -23,7 +23,8 @@ UNPADDED: Any = object()
 class Features:
     """A ``FEATURE`` record for each of `names`, side by side in the result.
 
-    With `copied_as`, the one feature's rows are copied as they are stored, into that type.
+    With `gathered_as`, the one feature's rows are not pooled, but copied into that type. They keep
+    their stored bits unless it is float32.
     """
 
     def __init__(
@@ -32,7 +33,7 @@ class Features:
         names: Sequence[str],
         modes: Sequence[str],
         paddings: Sequence[int | None],
-        copied_as: np.dtype[Any] | None = None,
+        gathered_as: np.dtype[Any] | None = None,
     ) -> None:
         self.names, self.modes = tuple(names), tuple(modes)
         self.count = len(names)
@@ -46,13 +47,14 @@ class Features:
         )
         self.records["mode"] = [MODES[mode] for mode in modes]
         self.records["padding"] = [NO_PADDING if row is None else row for row in paddings]
-        self.records["is_keyed"] = [info.max_rows is not None for info in infos]
-        self.has_keys = bool(self.records["is_keyed"].any())
+        self.has_keys = any(info.max_rows is not None for info in infos)
         self.address = address_of(self.records)
         row_bytes = np.array([FORMATS[info.dtype].row_bytes(info.dim) for info in infos])
-        self.records["copies"] = copied_as is not None
-        self.element = _FLOAT32 if copied_as is None else copied_as
-        self.result_bytes = int(4 * columns[-1] if copied_as is None else row_bytes[0])
+        self.element = _FLOAT32 if gathered_as is None else gathered_as
+        is_stored = self.element != _FLOAT32
+        if gathered_as is not None:
+            self.records["mode"] = STORED if is_stored else WIDENED
+        self.result_bytes = int(row_bytes[0] if is_stored else 4 * columns[-1])
         self.width = self.result_bytes // self.element.itemsize
         # A lookup costs its row, and about a line for its entry and for a row that straddles.
         self.cost_bytes = row_bytes + CACHE_LINE_BYTES
@@ -111,8 +113,7 @@ class FeatureCache:
         if element not in (own, _FLOAT32):
             allowed = "float32" if own == _FLOAT32 else f"float32 or {own}"
             raise InvalidTypeError(f"out must be {allowed} for table {name!r}, not {element}")
-        copies = isinstance(stored, FloatFormat) and element == own
-        return self._single(name, "max", None, own if copies else None)
+        return self._single(name, "max", None, element)
 
     def for_stored_rows(self, name: object) -> Features:
         """Return the one feature of a gather of rows as bytes, in any format."""
@@ -135,11 +136,11 @@ class FeatureCache:
         return self._remember(names, Features(self._tables, names, modes, paddings))
 
     def _single(
-        self, name: str, mode: str, padding: int | None, copied_as: np.dtype[Any] | None = None
+        self, name: str, mode: str, padding: int | None, gathered_as: np.dtype[Any] | None = None
     ) -> Features:
-        key = Features, name, mode, padding, copied_as  # unlike any tuple of names
+        key = Features, name, mode, padding, gathered_as  # unlike any tuple of names
         return self._known.get(key) or self._remember(
-            key, Features(self._tables, [name], [mode], [padding], copied_as)
+            key, Features(self._tables, [name], [mode], [padding], gathered_as)
         )
 
     def _remember(self, key: Any, features: Features) -> Features:

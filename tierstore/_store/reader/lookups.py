@@ -8,16 +8,11 @@ from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidValueError, StoreClosedError
 from tierstore._base.raw import address_of
-from tierstore._kernels.driver import (
-    KEPT_COUNT_WORD,
-    STACK_FEATURES,
-    compiled_driver,
-    scratch_words,
-)
-from tierstore._kernels.pooling import Variant, compiled_copy, compiled_loop
+from tierstore._kernels.driver import compiled_driver, scratch_words
+from tierstore._kernels.locating import compiled_part
+from tierstore._kernels.pooling import compiled_loop
 from tierstore._kernels.records import NO_MEMORY, STORE, STORE_CLOSED
-from tierstore._kernels.staging import compiled_staging
-from tierstore._kernels.vectors import width_of
+from tierstore._kernels.sampling import compiled_observe
 from tierstore._keys.probe import compiled_probe
 from tierstore._store.keyed import unknown_key
 from tierstore._store.options import Options
@@ -67,14 +62,14 @@ class Lookups:
         self._splitter = Splitter(options.threading, len(tables))
         self._small_bytes = min(self._splitter.least_bytes, LEAST_REUSED_BYTES)
         self._driver = compiled_driver()
-        variants = (Variant(info.dtype, width_of(info.dim)) for info in tables.values())
-        self._loops = np.array([compiled_loop(variant).address for variant in variants], np.int64)
+        self._loops = np.array([compiled_loop(t.dtype, t.dim).address for t in tables.values()])
         self._record = np.zeros(1, STORE)
         for name, value in {
             "readers": segment.readers.address,
             "page_tables": segment.page_tables.address,
-            "kernels": address_of(self._loops),
-            "copy": compiled_copy().address,
+            "loops": address_of(self._loops),
+            "pool_part": compiled_part().address,
+            "observe": compiled_observe().address,
             "keyed": address_of(segment.keys.records),
             "probe": compiled_probe().address if segment.keys.size_bytes else 0,
             "skip_out_of_range": self._skips,
@@ -105,10 +100,10 @@ class Lookups:
                 split := self._splitter.split(features, request, work_bytes, most_threads)
             ):
                 threads, parts, owners = split
-        kept = np.empty(count, _INT64) if self.sampler.keeps else None
+        kept = np.empty(1 + count, _INT64) if self.sampler.keeps else None
         scratch = _NO_SCRATCH
-        if threads or kept is not None or features.count > STACK_FEATURES:
-            scratch = np.zeros(scratch_words(features.count, parts), _INT64)
+        if threads:
+            scratch = np.empty(scratch_words(features.count, bags, parts), _INT64)
         rows = np.empty(len(ids), _INT64) if features.has_keys else None
         status = self._driver.start(
             0 if scratch is _NO_SCRATCH else id(scratch),
@@ -141,7 +136,7 @@ class Lookups:
         if status:
             raise self._error(status, features, request)
         if kept is not None:
-            self.sampler.keep(kept[: scratch[KEPT_COUNT_WORD]])
+            self.sampler.keep(kept[1 : 1 + kept[0]])
         for hook in self.after:
             hook(features, request if rows is None else request._replace(ids=rows))
         return result
@@ -202,14 +197,12 @@ class Lookups:
         self._stage_error = error
         self._splitter.parts_a_thread = 1  # each part waits for its reads by itself
         self._record["stage"], self._record["stager"] = stage, stager
-        self._record["pool_staged"] = compiled_staging().address
 
     def stage(self, features: Features, request: Request) -> None:
         """Hand a call's rows to the stager, passing over bad ids, and pool and count nothing."""
         ids, offsets, bags, bag_size, *_ = request
-        scratch = np.zeros(scratch_words(features.count, 1), _INT64)
         rows = np.empty(len(ids), _INT64) if features.has_keys else None
-        call = id(scratch), self._address, features.address, features.count
+        call = 0, self._address, features.address, features.count
         arrays = id(ids), len(ids), ids.itemsize, id(offsets), len(offsets), offsets.itemsize
         no_result, one_part = (0, 0, 0, False, 0), (1, 0, 0, 0 if rows is None else id(rows))
         if self._stage_error and (
