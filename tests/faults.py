@@ -6,6 +6,7 @@ part fails only the tests that need it, and is mended here.
 """
 
 import contextlib
+import ctypes
 import os
 
 # Faults
@@ -250,7 +251,8 @@ def rows_of_keys(store, table, keys):
 
 def tables_in_order(store):
     """Return, for each table, whether lookups find its rows without the page table."""
-    return (_memory(store).page_tables.records["origin"] != 0).tolist()
+    records = _segment(store).page_tables.records[["entries", "entry_bytes"]].tolist()
+    return [any(ctypes.string_at(entries - size, size)) for entries, size in records]
 
 
 def slab_bytes(store):

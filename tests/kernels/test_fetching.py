@@ -13,7 +13,7 @@ from tierstore._memory import page_table
 
 ROWS = 20_000
 DISTANCES = 16, ROWS_AHEAD, ENTRIES_AHEAD, WINDOW_IDS
-COUNTS = [*(ahead + more for ahead in DISTANCES for more in (-1, 0, 1)), 10 * WINDOW_IDS]
+COUNTS = [*(ahead + more for ahead in DISTANCES for more in (-1, 0, 1)), ROWS]
 PADDING = 7
 
 

@@ -1,4 +1,4 @@
-"""A store of one tier reads no page-table entry for a table whose rows still lie in order."""
+"""No page-table entry is read for a table whose rows still lie in order, in one tier."""
 
 import threading
 
@@ -6,7 +6,8 @@ import numpy as np
 
 import tierstore as ts
 from tests import faults
-from tests.stores import assert_same_bits, make_store
+from tests.stores import Scripted, assert_same_bits, make_store, new_name, two_tiers
+from tierstore.policies import Moves
 
 
 def test_rows_are_found_before_and_after_an_update_takes_them_out_of_order():
@@ -23,6 +24,21 @@ def test_rows_are_found_before_and_after_an_update_takes_them_out_of_order():
             store.update(updated, [1], values[updated][1:2])
             assert not any(faults.tables_in_order(store)[: count + 1])
             assert_same_bits(store.gather(updated, [0, 1, 2]), values[updated][:3])
+
+
+def test_a_table_is_in_order_for_every_process_until_a_page_moves():
+    rows, policy = np.random.default_rng(0).random((100, 64), np.float32), Scripted()
+    tables, name = dict.fromkeys("abc", rows), new_name()
+    with (
+        make_store(tables, two_tiers("50%"), policy, share=name) as owner,
+        ts.Store.attach(name) as store,
+    ):
+        assert faults.tables_in_order(store) == [True, False, True]
+        policy.answer = Moves([0, 299], [1, 0])
+        owner.rebalance()
+        assert not any(faults.tables_in_order(store))
+        for table in tables:
+            assert_same_bits(store.gather(table, np.arange(100)), rows)
 
 
 def test_a_lookup_that_began_in_order_sees_only_old_or_new_rows():

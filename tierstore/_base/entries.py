@@ -17,16 +17,15 @@ from tierstore._base.raw import (
     release_u32,
 )
 
-IN_PLACE = 0
-"""The entry of a page that is read from the table's own array. No frame has this number."""
+IN_ORDER = -1
+"""The entry before a table's first. It has page 0's frame while all others follow that in order,
+so that they need no entry, and otherwise 0. Clear it before publishing a move."""
 
 PAGE_TABLE = int_record(
-    "origin "  # see `origin_of`; first, since atomics find it by address
     "rows dim row_bytes page_shift page_bytes first_page "
     "entries entry_bytes base "
-    "source"  # the address of the table's own rows, or 0 if no tier is in place
+    "origin"  # over a file, the negative address of row 0; otherwise 0
 )
-_PAGE_TABLE_BYTES = PAGE_TABLE.itemsize
 page_table_at = record_reader(PAGE_TABLE)
 
 
@@ -37,19 +36,12 @@ def load_entry(entries: int, entry_bytes: int, page: int) -> int:
 
 
 @inline
-def origin_of(page_tables: int, table_index: int) -> int:
-    """Return where row 0 is if the rest follow it in order, so that no entry need be read, or 0.
-
-    That is noted only in a store of one tier, where no page moves until a row is updated.
-    """
-    return acquire_i64(page_tables + table_index * _PAGE_TABLE_BYTES)
-
-
-@inline
-def forget_origin(page_tables: int, table_index: int) -> None:
-    """Have readers use a table's entries from now on. Call this before publishing a move."""
-    if origin_of(page_tables, table_index):  # a store would take the line from every reader's cache
-        release_i64(page_tables + table_index * _PAGE_TABLE_BYTES, 0)
+def origin_of(table: Any) -> int:
+    """Return where row 0 is if the rest follow it in order, or 0."""
+    if table.origin:
+        return table.origin
+    first = load_entry(table.entries, table.entry_bytes, IN_ORDER)
+    return first and table.base + first * table.page_bytes
 
 
 @inline
@@ -59,11 +51,3 @@ def publish_entry(table: Any, page: int, entry: int) -> None:
         release_u32(table.entries + 4 * page, entry)
     else:
         release_i64(table.entries + 8 * page, entry)
-
-
-@inline
-def page_address(table: Any, page: int, entry: int) -> int:
-    """Return where a page starts, given its entry."""
-    if entry == IN_PLACE:
-        return table.source + page * table.page_bytes
-    return table.base + entry * table.page_bytes

@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tierstore._base.entries import IN_PLACE, load_entry, origin_of, page_table_at
+from tierstore._base.entries import load_entry, origin_of, page_table_at
 from tierstore._base.jit import c_function, inline, subroutine
 from tierstore._base.raw import (
-    acquire_u32,
     allocate_bytes,
     atomic_add,
     caller,
@@ -249,45 +248,40 @@ def _widen(ids: int, id_bytes: int, count: int, rows: int) -> None:
 
 
 @inline
-def _locate(store: Any, feature: Any, ids: int, count: int, target: int) -> bool:
+def _locate(store: Any, feature: Any, ids: int, count: int, addresses: int) -> bool:
     """Write the address of each id's row, and return whether any has none."""
     table = page_table_at(store.page_tables, feature.table)
-    origin, rows, padding = origin_of(store.page_tables, feature.table), table.rows, feature.padding
-    entries, base, shift = table.entries, table.base, table.page_shift & 63
-    page_bytes, row_bytes, in_page = table.page_bytes, table.row_bytes, (1 << shift) - 1
-    is_usual = table.entry_bytes == 4 and not table.source
+    origin, rows, padding = origin_of(table), table.rows, feature.padding
+    entries, base, page_shift = table.entries, table.base, table.page_shift & 63
+    page_bytes, row_bytes, entry_bytes = table.page_bytes, table.row_bytes, table.entry_bytes
+
+    def request_entry(at: int, shift: int, size: int) -> None:
+        prefetch(entries + size * (load_i64(ids + 8 * at) >> shift))
+
+    def by_entry(at: int, row: int, shift: int, size: int) -> int:
+        request_entry(min(at + ENTRIES_AHEAD, count - 1), shift, size)
+        page = base + load_entry(entries, size, row >> shift) * page_bytes
+        return page + (row & (1 << shift) - 1) * row_bytes
 
     def each(address_of: Any) -> bool:
         is_missing = False
         for at in range(count):
             keep_rolled()
             row = load_i64(ids + 8 * at)
-            if rarely(not in_range(row, rows)) or rarely(row == padding):
-                is_missing, address = True, _PADDING if row == padding >= 0 else _OUT_OF_RANGE
+            if rarely(not in_range(row, rows)):
+                is_missing, address = True, _OUT_OF_RANGE
+            elif rarely(row == padding):
+                is_missing, address = True, _PADDING
             else:
                 address = address_of(at, row)
-            store_item(target, np.int64, at, address)
+            store_item(addresses, np.int64, at, address)
         return is_missing
-
-    def by_any_entry(at: int, row: int) -> int:
-        entry = load_entry(entries, table.entry_bytes, row >> shift)
-        if entry == IN_PLACE:
-            return table.source + row * row_bytes
-        return base + entry * page_bytes + (row & in_page) * row_bytes
 
     if origin:
         return each(lambda at, row: origin + row * row_bytes)
-    if not is_usual:
-        return each(by_any_entry)
     for at in range(min(count, ENTRIES_AHEAD)):
         keep_rolled()
-        prefetch(entries + 4 * (load_i64(ids + 8 * at) >> shift))
-
-    def by_entry(at: int, row: int, shift: int) -> int:
-        prefetch(entries + 4 * (load_i64(ids + 8 * min(at + ENTRIES_AHEAD, count - 1)) >> shift))
-        in_page = row & (1 << shift) - 1
-        return base + acquire_u32(entries + 4 * (row >> shift)) * page_bytes + in_page * row_bytes
-
-    if shift == 0:
-        return each(lambda at, row: by_entry(at, row, 0))
-    return each(lambda at, row: by_entry(at, row, shift))
+        request_entry(at, page_shift, entry_bytes)
+    if page_shift == 0 and entry_bytes == 4:  # the commonest case, in fewer instructions
+        return each(lambda at, row: by_entry(at, row, 0, 4))
+    return each(lambda at, row: by_entry(at, row, page_shift, entry_bytes))

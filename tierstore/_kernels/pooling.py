@@ -63,7 +63,7 @@ class _Block(NamedTuple):
 
     start: Any
     """The first column, as an LLVM value."""
-    count: int
+    width: int
     lanes: int
     bits: int
     """Of a stored column."""
@@ -71,7 +71,7 @@ class _Block(NamedTuple):
     @property
     def columns(self) -> list[int]:
         """Where each vector starts in the block."""
-        return [*range(0, self.count - self.lanes, self.lanes), self.count - self.lanes]
+        return [*range(0, self.width - self.lanes, self.lanes), self.width - self.lanes]
 
 
 class _Loop:
@@ -171,11 +171,11 @@ class _Loop:
         self._write(block, out, 4, [builder.load(place) for place in sums.values()])
 
     def _widen(self, block: _Block, bag: Any, first: Any, end: Any, out: Any) -> None:
-        with self._if_found(first, end, out := self._offset(out, block, 32), 4 * block.count):
+        with self._if_found(first, end, out := self._offset(out, block, 32), 4 * block.width):
             self._write(block, out, 4, [*map(self._reader(block, first), block.columns)])
 
     def _copy(self, block: _Block, bag: Any, first: Any, end: Any, out: Any) -> None:
-        with self._if_found(first, end, out := self._offset(out, block, 8), block.count):
+        with self._if_found(first, end, out := self._offset(out, block, 8), block.width):
             values = self._offset(self._fetch(block, first), block, 8)
             vectors = [
                 load_vector(self._builder, values, c, I8, block.lanes) for c in block.columns
@@ -205,7 +205,7 @@ class _Loop:
         """Emit the address of the row at `at`, and prefetch the block of a later one."""
         builder, rows = self._builder, self._task["rows"]
         later = self._word(rows, builder.add(at, I64(self._ahead)))
-        size = ceil_div(block.count * block.bits, 8)
+        size = ceil_div(block.width * block.bits, 8)
         if size + self._trailer_bytes >= self._row_bytes:
             self._request(later, self._row_bytes)
         else:
@@ -231,7 +231,7 @@ class _Loop:
                 if streams:
                     stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
-        if block.count * item_bytes % CACHE_LINE_BYTES:
+        if block.width * item_bytes % CACHE_LINE_BYTES:
             return store(streams=False)
         with builder.if_else(self._is("streams", 1)) as (streamed, cached):
             with streamed:

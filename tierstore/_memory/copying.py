@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.entries import forget_origin, load_entry, page_table_at, publish_entry
+from tierstore._base.entries import IN_ORDER, load_entry, page_table_at, publish_entry
 from tierstore._base.jit import inline, jit
 from tierstore._base.raw import copy_bytes, prefetch
 from tierstore._base.readers import CLOSED, enter, leave
@@ -118,8 +118,9 @@ def run_wave(
                     for patch in range(patches.starts[index], patches.starts[index + 1]):
                         row = _frame(table, new) + patches.slots[patch] * table.row_bytes
                         copy_bytes(row, patches.rows[patch], table.row_bytes)
-            if file_tier == NONE:
-                forget_origin(frames.page_tables, table_index)
+            # A needless store would take the line from every reader's cache.
+            if file_tier == NONE and load_entry(table.entries, table.entry_bytes, IN_ORDER):
+                publish_entry(table, IN_ORDER, 0)
             publish_entry(table, number - frames.entry_offsets[table_index], word - old + new)
             if old != NO_FRAME:
                 _retire(retired, frames.table_class[table_index], old)
@@ -174,11 +175,10 @@ def load_pages(
     first_page: int,
     tiers: NDArray[np.uint8],
     rows: int,
-    notes_origin: bool,
 ) -> bool:
     """Copy consecutive pages from the address `rows` into `tiers`. Returns whether all fitted.
 
-    A table's pages must come in order, from page 0: that is how its `origin` is found.
+    A table's pages must come in order, from page 0: that is how `IN_ORDER` is found.
     """
     table = page_table_at(frames.page_tables, table_index)
     for index in range(len(tiers)):
@@ -192,10 +192,8 @@ def load_pages(
         )
         copy_bytes(frame, rows + index * table.page_bytes, min(table.page_bytes, left_bytes))
         publish_entry(table, page, entry)
-        if page == 0 and notes_origin:
-            table.origin = frame
-        elif frame != table.origin + page * table.page_bytes:
-            table.origin = 0
+        if page == 0 or entry != load_entry(table.entries, table.entry_bytes, IN_ORDER) + page:
+            publish_entry(table, IN_ORDER, 0 if page else entry)
     return True
 
 

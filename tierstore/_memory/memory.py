@@ -69,8 +69,6 @@ class TieredMemory:
         self._shapes, self._geometry, self._base = shapes, geometry, rows.address
         self._tier_count, self.page_tables, self._slots = len(capacity_bytes), page_tables, slots
         self._file_tier = len(backings) if len(backings) < self._tier_count else NONE
-        # An origin is an address, which only this process could use.
-        self._notes_origin = self._tier_count == 1 and slots.locks is None
         slab_bytes = geometry.slab_bytes
         self._frames = self._new_frames(
             ceil_div(rows.memory.size_bytes, slab_bytes), capacity_bytes
@@ -102,8 +100,7 @@ class TieredMemory:
 
     def load(self, table: int, first_page: int, tiers: NDArray[np.uint8], rows: Packed) -> None:
         """Copy in consecutive pages, whose rows are contiguous. No reader may be running."""
-        place = address_of(rows)
-        if not load_pages(self._frames, table, first_page, tiers.copy(), place, self._notes_origin):
+        if not load_pages(self._frames, table, first_page, tiers.copy(), address_of(rows)):
             raise AssertionError("an arena ran out of the slabs that were committed for it")
 
     def bring_in(

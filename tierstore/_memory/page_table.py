@@ -98,8 +98,9 @@ class WholePageTables(PageTables):
         self.size_bytes = 0
         for record, shape in zip(self.records, shapes, strict=True):
             entry_bytes = 4 if arena_offsets[-1] // shape.page_bytes < _NARROW_ENTRIES else 8
-            record["entries"], record["entry_bytes"] = self.size_bytes, entry_bytes
-            self.size_bytes += round_up(shape.pages * entry_bytes, CACHE_LINE_BYTES)
+            # After `IN_ORDER`.
+            record["entries"], record["entry_bytes"] = self.size_bytes + entry_bytes, entry_bytes
+            self.size_bytes += round_up((1 + shape.pages) * entry_bytes, CACHE_LINE_BYTES)
         is_large = self.size_bytes >= _LARGE_BYTES
         self.region = regions.region(self.size_bytes + CACHE_LINE_BYTES, huge_pages=is_large)
         if regions.is_owner:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.entries import load_entry, page_address, page_table_at
+from tierstore._base.entries import load_entry, page_table_at
 from tierstore._base.jit import inline, jit
 from tierstore._base.raw import copy_bytes, prefetch
 from tierstore._base.sizes import CACHE_LINE_BYTES
@@ -15,7 +15,7 @@ _ENTRY_AHEAD, _ROW_AHEAD, _PREFETCHED_BYTES = 16, 8, 512
 def _row_address(page_tables: int, table_index: int, row: int) -> int:
     table = page_table_at(page_tables, table_index)
     page = row >> table.page_shift
-    frame = page_address(table, page, load_entry(table.entries, table.entry_bytes, page))
+    frame = table.base + load_entry(table.entries, table.entry_bytes, page) * table.page_bytes
     return frame + (row - (page << table.page_shift)) * table.row_bytes
 
 
