@@ -11,9 +11,10 @@ ROWS = 64
 
 
 def last_epoch(bag_sizes, samples, calls):
-    """Serve two like epochs, in which each id is its position in its bag, and return the second."""
-    policy, table = Scripted(), ts.Table(np.ones((ROWS, 1), np.float32), page_rows=1)
-    indices = np.concatenate([np.tile(np.arange(size), samples) for size in bag_sizes])
+    """Return the second of two like epochs, in which an id's page is its place in its bag."""
+    policy, table = Scripted(), ts.Table(np.ones((2 * ROWS, 1), np.float32), page_rows=2)
+    odd = np.arange(samples)[:, None] % 2  # so that no bag repeats the one before
+    indices = np.concatenate([2 * np.arange(size) + odd for size in bag_sizes], axis=None)
     offsets = np.cumsum([0, *np.repeat(bag_sizes, samples)])
     with make_store({f"t{i}": table for i in range(len(bag_sizes))}, policy=policy) as store:
         for _ in range(2):
