@@ -79,7 +79,7 @@ def test_the_oracle_is_shown_the_next_epoch(tmp_path):
 
 
 def test_modelled_figures_are_the_closed_loop_solution(tmp_path):
-    trace = trace_of(tmp_path, {"t": 4}, t=[[0, 0, 0, 3]] * 8)
+    trace = trace_of(tmp_path, {"t": 4}, t=[[0, 0, 0, 3], [3, 0, 0, 0]] * 4)
     (result,) = dry(trace, policies="static", batch=2, dram=512, cpu_cache=0).results
     mixed, all_dram = (solve(load_profile(), shares) for shares in ([3, 1], [1, 0]))
     modelled = result.modelled

@@ -152,7 +152,7 @@ def test_a_load_that_the_machine_cannot_hold_is_warned_of(steady):
 
 @pytest.mark.slow
 def test_a_recording_gives_its_own_load_sizes_and_bursts(tmp_path):
-    requests = [np.zeros((8, 4), int)] * 400
+    requests = [np.tile([[0] * 4, [1] * 4], (4, 1))] * 400  # no bag repeats the one before
     even = np.arange(400) * 1e-3
     traces = [
         recording(tmp_path / f"{name}.parquet", 4, requests, seconds)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tierstore as ts
+from tests.stores import Scripted, make_store
 from tests.traces.trace_support import samples_of
 from tierstore.traces import generate, open_trace
 
@@ -38,3 +39,24 @@ def test_replaying_a_recording_gives_the_stores_placement(tmp_path, calls, dry):
     for name in tables:
         assert (live[name] != first[name]).any()
         np.testing.assert_array_equal(result.placement(name), live[name])
+
+
+@pytest.mark.parametrize("dry", [True, False])
+def test_replay_shows_the_policy_what_the_store_did_of_repeated_bags(tmp_path, dry):
+    live, replayed = Scripted(), Scripted()
+    tables = {name: ts.Table(np.ones((9, 4), np.float32), page_rows=1) for name in "ab"}
+    users, items = [[1, 2, 3]] * 3 + [[1, 2, 4]], [[5], [5], [6, 7], [6, 7]]
+    with (
+        make_store(tables, policy=live, sample_rate=1) as store,
+        store.record(tmp_path / "live.parquet"),
+    ):
+        for step in (1, -1, 1):  # each call begins with the bags that the one before ended with
+            bags = users[::step] + items[::step]
+            store.lookup_batch(np.concatenate(bags), np.cumsum([0, *map(len, bags)]))
+        store.rebalance()
+    options = {"policies": [replayed], "dram": "30%", "warmup": 0, "dry": dry}
+    (result,) = ts.replay(open_trace(tmp_path / "live.parquet"), **options).results
+    assert result.lookups == 3 * 18
+    for policy in (live, replayed):
+        assert policy.epochs[0].pages.tolist() == [1, 2, 3, 4, 14, 15, 16]
+        assert policy.epochs[0].counts.tolist() == [6, 6, 3, 3, 6, 3, 3]

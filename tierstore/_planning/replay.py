@@ -208,16 +208,14 @@ class _RealStage(Stage):
         self._out = np.zeros((0, sum(scenario.shapes[n].dim for n in self._features)), np.float32)
 
     def run_epoch(self, step: Step, upcoming: PageCounts | None) -> EpochReport:
-        batch = step.reads.batch
-        assert batch is not None
-        if len(self._out) < batch.samples:
-            # Written now, so that its page faults are not timed as lookups.
-            self._out = np.ones((batch.samples, self._out.shape[1]), np.float32)
-        out = self._out[: batch.samples]
-        start = time.perf_counter()
-        self._store.lookup_batch(batch.indices, batch.offsets, tables=self._features, out=out)
-        if step.reads.start >= self._warmup_samples:
-            self.measured_seconds = (self.measured_seconds or 0) + time.perf_counter() - start
+        for call in step.reads.calls:
+            if len(self._out) < call.samples:
+                # Written now, so that its page faults are not timed as lookups.
+                self._out = np.ones((call.samples, self._out.shape[1]), np.float32)
+            out, start = self._out[: call.samples], time.perf_counter()
+            self._store.lookup_batch(call.indices, call.offsets, tables=self._features, out=out)
+            if step.reads.start >= self._warmup_samples:
+                self.measured_seconds = (self.measured_seconds or 0) + time.perf_counter() - start
         return internal.run_epoch(self._store, upcoming)
 
     def close(self) -> None:

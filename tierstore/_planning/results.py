@@ -159,7 +159,7 @@ class PolicyResult:
     Attributes
     ----------
     lookup_share
-        For each tier, the share of `lookups` that it served.
+        For each tier, the share of `lookups` that it served, leaving out repeated bags.
     rows_moved, bytes_moved
         In both directions. `rows_promoted` counts those that went to a faster tier.
     measured

@@ -1,5 +1,6 @@
 """A trace cut into epochs, with the rows and the pages that each reads."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -46,8 +47,10 @@ class EpochReads:
     """Distinct, ascending, and numbered across tables."""
     counts: Ints
     picks: Picks | None
-    batch: Batch | None = None
-    """Only a real store needs the ids themselves."""
+    repeated: int
+    """The lookups of bags that a store would copy. They read no tier, and `counts` omits them."""
+    calls: list[Batch]
+    """The ids themselves, which only a real store needs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +73,21 @@ def read_epochs(trace: Trace, scenario: Scenario) -> Iterator[EpochReads]:
     # 32 bits sort twice as fast.
     dtype: Any = np.uint32 if first_rows[-1] <= 1 << 32 else np.int64
     start, load, clock = 0, scenario.load, SampleClock(trace)
-    for batch in trace.batches(scenario.batch):
+    requests = trace.requests()
+    request_starts = np.cumsum(requests.samples) if requests else np.zeros(0, np.int64)
+    for whole in trace.batches(scenario.batch):
+        stop, is_repeat = start + whole.samples, _repeats(whole)
+        # A store copies no bag from another call.
+        cuts = request_starts[slice(*np.searchsorted(request_starts, [start + 1, stop]))] - start
+        cuts = np.unique(cuts[is_repeat[:, cuts].any(axis=0)])
+        is_repeat[:, cuts] = False
+        batch = _without(whole, is_repeat.ravel())
         parts = [batch.ids(f) + first_rows[table] for f, table in enumerate(trace.features)]
         ids: Ints = np.concatenate(parts, dtype=dtype, casting="unsafe")
         rows, counts = np.unique(ids, return_counts=True)
-        stop, picks = start + batch.samples, _picks(load, start, batch, ids, rows)
-        yield EpochReads(start, stop, clock.seconds(start, stop, load), rows, counts, picks, batch)
+        seconds, picks = clock.seconds(start, stop, load), _picks(load, start, batch, ids, rows)
+        repeated, calls = len(whole.indices) - len(ids), _cut(whole, cuts.tolist())
+        yield EpochReads(start, stop, seconds, rows, counts, picks, repeated, calls)
         start = stop
 
 
@@ -106,6 +118,46 @@ def to_steps(epochs: Iterable[EpochReads], scenario: Scenario) -> Iterator[Step]
         yield Step(reads, PageCounts(pages, counts, int(counts.sum())), misses, table_starts, picks)
 
 
+def _repeats(batch: Batch) -> NDArray[np.bool_]:
+    """Return ``[features, samples]``: which bags, of two ids or more, equal the one before."""
+    ids, sizes = batch.indices, np.diff(batch.offsets).reshape(-1, batch.samples)
+    is_repeat = (sizes > 1) & (np.diff(sizes, prepend=0) == 0)
+    bags = np.flatnonzero(is_repeat)
+    starts, sizes = batch.offsets[bags], sizes.ravel()[bags]
+    is_open = ids[starts] == ids[starts - sizes]
+    is_repeat.flat[bags] = is_open
+    bags, starts, sizes = bags[is_open], starts[is_open], sizes[is_open]
+    at = _positions(starts, sizes)
+    is_repeat.flat[bags.repeat(sizes)[ids[at] != ids[at - sizes.repeat(sizes)]]] = False
+    return is_repeat
+
+
+def _without(batch: Batch, is_emptied: NDArray[np.bool_]) -> Batch:
+    if not is_emptied.any():
+        return batch
+    sizes = np.diff(batch.offsets)
+    offsets = np.append(0, np.cumsum(sizes * ~is_emptied))
+    return Batch(batch.indices[~is_emptied.repeat(sizes)], offsets, batch.samples)
+
+
+def _cut(batch: Batch, cuts: list[int]) -> list[Batch]:
+    """Return a batch in pieces, each of which but the first begins at one of these samples."""
+    if not cuts:
+        return [batch]
+    starts, pieces = batch.offsets[:-1].reshape(-1, batch.samples), []
+    sizes = np.diff(batch.offsets).reshape(starts.shape)
+    for first, stop in itertools.pairwise([0, *cuts, batch.samples]):
+        own = sizes[:, first:stop]
+        ids = batch.indices[_positions(starts[:, first], own.sum(axis=1))]
+        pieces.append(Batch(ids, np.append(0, own.cumsum()), stop - first))
+    return pieces
+
+
+def _positions(starts: Ints, sizes: Ints) -> Ints:
+    """Return the positions in some ranges, one range after another."""
+    return np.arange(sizes.sum()) + np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
+
+
 def _picks(load: Load, start: int, batch: Batch, ids: Ints, rows: Ints) -> Picks | None:
     """Return the picked requests that begin in `batch`. One that overhangs is moved back in."""
     picked = slice(*np.searchsorted(load.picked_starts, [start, start + batch.samples]))
@@ -116,7 +168,7 @@ def _picks(load: Load, start: int, batch: Batch, ids: Ints, rows: Ints) -> Picks
     bags = np.arange(0, len(batch.offsets) - 1, batch.samples)[:, None] + firsts
     lows = batch.offsets[bags].ravel()
     lengths = batch.offsets[bags + sizes].ravel() - lows
-    read = np.arange(lengths.sum()) + np.repeat(lows - (np.cumsum(lengths) - lengths), lengths)
+    read = _positions(lows, lengths)
     requests = np.repeat(np.resize(np.arange(len(sizes)), len(lengths)), lengths)
     span = max(len(rows), 1)
     keys, counts = np.unique(requests * span + np.searchsorted(rows, ids[read]), return_counts=True)

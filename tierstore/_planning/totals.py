@@ -28,6 +28,7 @@ class _Sums:
 
     def __init__(self, tier_count: int) -> None:
         self.stop = self.samples = self.bytes_moved = self.rows_moved = self.rows_promoted = 0
+        self.repeated = 0
         self.seconds = self.all_dram_seconds = 0.0
         self.lookups, self.weighted_latency_ns = np.zeros((2, tier_count))
         self.read_bytes, self.moved_bytes = np.zeros((2, tier_count))
@@ -62,6 +63,7 @@ class Totals:
             sums.seconds += cost.seconds
             sums.all_dram_seconds += all_dram_seconds
             sums.lookups += lookups
+            sums.repeated += reads.repeated
             sums.weighted_latency_ns += cost.latency_ns * cost.lookups
             sums.read_bytes += cost.read_bytes
             sums.moved_bytes += cost.moved_bytes
@@ -70,7 +72,7 @@ class Totals:
     def result(self, policy: str, engine: Engine, measured_seconds: float | None) -> PolicyResult:
         """Return what the epochs add up to."""
         total = self._total
-        if (lookups := round(total.lookups.sum())) == 0:
+        if (lookups := round(total.lookups.sum()) + total.repeated) == 0:
             raise InvalidValueError("the trace has no lookups after its warm-up: lower warmup")
         halves = self._halves if all(h.works and h.lookups.any() for h in self._halves) else []
         pages, tiers = None, engine.placement
@@ -103,7 +105,7 @@ class Totals:
             utilisation=self._by_tier(np.array(tiers)),
             core_utilisation=cores,
             highest_samples_per_second=highest,
-            lookups_per_second=lookups / sums.seconds,
+            lookups_per_second=(lookups + sums.repeated) / sums.seconds,
             samples_per_second=samples / sums.seconds,
             relative_to_all_dram=sums.all_dram_seconds / sums.seconds,
             latency_ns=self._by_tier(sums.weighted_latency_ns / lookups),

@@ -193,7 +193,7 @@ def _keep(epochs: Iterable[EpochReads]) -> list[EpochReads] | None:
             arrays += [picks.requests, picks.positions, picks.counts]
         rows, counts, *picked = arrays = list(map(_narrowed, arrays))
         picks = picks and Picks(picked[0], picked[1], picked[2], picks.scales)
-        kept.append(dataclasses.replace(reads, rows=rows, counts=counts, picks=picks, batch=None))
+        kept.append(dataclasses.replace(reads, rows=rows, counts=counts, picks=picks, calls=[]))
         size_bytes += _EPOCH_BYTES + sum(array.nbytes for array in arrays)
         if size_bytes > MAX_KEPT_BYTES:
             return None
