@@ -14,6 +14,7 @@ from tierstore._base.raw import (
     copy_bytes,
     int_record,
     load_u32,
+    prefetch_to_l2,
     record_reader,
     release_i64,
     sleep_us,
@@ -100,8 +101,10 @@ def fetch(tier: Any, copies: int, count: int, mode: int) -> int:
             queue.depth = 0  # what it has in flight would be taken for a later call's
             status = failure(READ_ERROR, _run_at(runs, 0).extent, 0, -broken)
             break
-        slot, result = pop(queue)
-        while slot != NOTHING:
+        for _ in range(_SENT_TOGETHER):  # then refill, or the disk would stand idle
+            slot, result = pop(queue)
+            if slot == NOTHING:
+                break
             run = _run_at(runs, slot)
             status = status or _complete(tier, run, result)
             if not status and mode != WRITE:
@@ -112,7 +115,6 @@ def fetch(tier: Any, copies: int, count: int, mode: int) -> int:
             else:
                 store_word(free_slots + 8 * free, slot)
                 free += 1
-            slot, result = pop(queue)
         earlier, moment = moment, now_ns()
         latency_ns += in_flight * (moment - earlier)
     release_i64(tier.queues + number * _QUEUE_BYTES, 0)
@@ -171,6 +173,7 @@ def _plan(tier: Any, run: Any, copies: int, count: int, slot_bytes: int, gap: in
         run.stop, end = run.stop + 1, (needed + alignment - 1) & -alignment
     run.descriptor, run.is_direct = file.descriptor, file.is_direct
     run.size, run.is_writing = end - run.offset, 0
+    prefetch_to_l2(extent.checksums + 4 * ((run.low - extent.place) // block))
 
 
 @inline
