@@ -24,7 +24,7 @@ lint: $(VENV)/installed
 # leaves out dependencies, which would bring in the CUDA build of FBGEMM.
 peers: $(VENV)/installed
 	$(BIN)/pip install -q torch==2.13.0 tensordict torchmetrics pyre-extensions iopath tqdm \
-		deprecated libcachesim ray transformers pandas
+		deprecated libcachesim ray transformers accelerate peft pandas
 	$(BIN)/pip install -q --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0 zentorch==2.13.0.2
 
 $(VENV)/installed: pyproject.toml

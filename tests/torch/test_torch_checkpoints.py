@@ -4,9 +4,9 @@ import argparse
 import copy
 import io
 import json
+import os
 import pickle
 import resource
-import subprocess
 import sys
 import zipfile
 from fractions import Fraction
@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import tierstore as ts
+from tests.processes import run_python
 from tests.support import missing, need
 
 torch = need("torch")
@@ -157,37 +158,34 @@ def headed(device="cpu", *, tied):
 
 
 @pytest.mark.parametrize("device", ["meta", "cpu"])
-@pytest.mark.parametrize("form", ["pt", "prefixed", "distributed", "mapping", "store"])
-def test_tied_tensors_are_parted_if_they_were_saved_apart(form, device, tmp_path, caplog):
-    original, model = headed(tied=False), headed(device, tied=True)
-    state, options = original.state_dict(), {}
+@pytest.mark.parametrize("form", ["pt", "distributed", "mapping", "store"])
+def test_tied_tensors_that_were_saved_apart_are_refused(form, device, tmp_path):
+    state, model, options = headed(tied=False).state_dict(), headed(device, tied=True), {}
+    model.append(nn.Embedding(3, 10))
+    state["5.weight"] = torch.ones(3, 10)
     if form == "store":
-        options["store"] = ts.Store({"0": state.pop("0.weight")})
-    assert list(tier(model, checkpoint=write(form, state, tmp_path), **options).tables) == ["0"]
-    same(model(IDS), original(IDS))
-    assert model[2].weight is not model[3].weight is model[4].weight
-    assert "'1.weight' is no longer tied to '0.weight'" in caplog.text
+        options["store"] = ts.Store({name: state.pop(f"{name}.weight") for name in "05"})
+        state["2.weight"] = state["3.weight"]
+    with pytest.raises(ts.TierStoreError, match=r"'0.*'1.weight'.*without that tie"):
+        tier(model, checkpoint=write(form, state, tmp_path), **options)
 
 
-@pytest.mark.parametrize("argument", ["store", "checkpoint"])
-@pytest.mark.parametrize("factor", [1, 2])
-def test_tied_tables_are_parted_if_a_store_or_a_save_holds_them_apart(argument, factor, tmp_path):
-    model, rows = nn.ModuleList([nn.Embedding(10, 4), nn.Embedding(10, 4)]), torch.randn(10, 4)
+@pytest.mark.parametrize("source", ["store", "save", "mapping"])
+def test_tied_tables_are_refused_if_even_their_last_rows_differ(source, tmp_path):
+    model = nn.ModuleList([nn.Embedding(20000, 64), nn.Embedding(20000, 64)]).eval()
     model[1].weight = model[0].weight
-    (store := ts.Store({"0": rows, "1": factor * rows})).save(tmp_path / "tables")
-    tier(model.eval(), **{argument: store if argument == "store" else tmp_path / "tables"})
-    same([model[0](IDS), model[1](IDS)], [rows[IDS], factor * rows[IDS]])
-    assert (model[0].weight is model[1].weight) == (factor == 1)
+    rows = torch.randn(20000, 64)
 
+    def load(tables):
+        (store := ts.Store(tables)).save(tmp_path / "tables")
+        checkpoint = tables if source == "mapping" else tmp_path / "tables"
+        return tier(model, store=store) if source == "store" else tier(model, checkpoint=checkpoint)
 
-def test_a_tie_holds_if_the_saved_values_agree_or_the_load_fails():
-    model, apart = headed("meta", tied=True), headed(tied=False).state_dict()
-    with pytest.raises(ts.TierStoreError, match="tied to"):
-        tier(model, checkpoint=copy.deepcopy(headed(tied=True).state_dict()))
-    with pytest.raises(ts.TierStoreError, match="bias"):
-        tier(model, checkpoint=apart | {"1.bias": torch.zeros(3)})
+    with pytest.raises(ts.TierStoreError, match="without that tie"):
+        load({"0": rows, "1": torch.cat([rows[:-1], 2 * rows[-1:]])})
+    load({"0": rows, "1": rows.clone()})
     assert model[0].weight is model[1].weight
-    assert model[2].weight is model[3].weight
+    same(model[1](IDS), rows[IDS])
 
 
 @pytest.mark.parametrize("form", ["safetensors", "npy", "pt"])
@@ -204,10 +202,14 @@ def test_an_in_place_tier_serves_from_the_file(form, tmp_path):
     ("change", "cause"),
     [
         (lambda state: state.pop("rows.weight"), "no 'rows.weight'"),
-        (lambda state: state.pop("head.1.bias"), "no 'head.1.bias'"),
+        (lambda state: state.pop("head.1.bias"), "Missing.*head.1.bias"),
         (lambda state: state.update({"bag.weight": torch.zeros(49, 8)}), r"'bag'.*\[49, 8\]"),
         (lambda state: state.update({"bag.weight": torch.zeros(50, 8).long()}), "'bag'.*int64"),
         (lambda state: state.update({"head.1.bias": torch.zeros(2)}), "head.1.bias"),
+        (lambda state: state.pop("head.0.running_mean"), "Missing.*head.0.running_mean"),
+        (lambda state: state.update({"head.2.bias": torch.zeros(2)}), "Unexpected.*head.2.bias"),
+        (lambda state: state.update({"rows.scale": torch.ones(40)}), "Unexpected.*rows.scale"),
+        (lambda state: state.update({"head.1.weight_scale": torch.ones(1)}), "weight_scale"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_named_and_changes_nothing(change, cause, tmp_path):
@@ -253,15 +255,18 @@ def test_code_in_a_checkpoint_is_not_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_base_models_checkpoint_loads_into_a_model_around_it(tmp_path):
+def test_a_checkpoint_of_a_part_is_refused_by_the_whole_and_loads_into_that_part(tmp_path):
     original, model = Model(), nn.ModuleDict({"base": Model("meta")})
-    tier(model, checkpoint=write("safetensors", original.state_dict(), tmp_path))
+    path = write("safetensors", original.state_dict(), tmp_path)
+    with pytest.raises(ts.TierStoreError, match=r'Unexpected.*"bag.weight"'):
+        tier(model, checkpoint=path)
+    tier(model["base"], checkpoint=path)
     same(model["base"](IDS), original(IDS))
 
 
 def test_two_models_in_one_checkpoint_are_not_guessed_between():
     state = nn.ModuleDict({"student": Model(), "teacher": Model()}).state_dict()
-    with pytest.raises(ts.TierStoreError, match=r"cannot tell.*student.bag.weight.*teacher"):
+    with pytest.raises(ts.TierStoreError, match=r"student.bag.weight.*teacher"):
         tier(Model("meta"), checkpoint=state)
 
 
@@ -276,10 +281,12 @@ def test_two_models_in_one_checkpoint_are_not_guessed_between():
     ],
 )
 def test_a_broken_index_is_named(index, cause, tmp_path):
-    write("safetensors", Model().state_dict(), tmp_path)
-    (tmp_path / "model.safetensors.index.json").write_text(index)
+    write("safetensors", (original := Model()).state_dict(), tmp_path)
+    (path := tmp_path / "model.safetensors.index.json").write_text(index)
     with pytest.raises(ts.TierStoreError, match=cause):
-        tier(Model("meta"), checkpoint=tmp_path)
+        tier(Model("meta"), checkpoint=path)
+    tier(model := Model("meta"), checkpoint=tmp_path)  # the whole file comes before any index
+    same(model(IDS), original(IDS))
 
 
 def test_a_distributed_table_is_read_shard_by_shard(tmp_path, monkeypatch):
@@ -342,13 +349,26 @@ def test_float8_rows_keep_their_bits_and_their_scales(form, scales, tmp_path):
         )
 
 
-def test_scales_for_blocks_of_a_float8_table_are_refused():
-    state = {
-        "weight": torch.ones(40, 8).to(torch.float8_e4m3fn),
-        "weight_scale_inv": torch.ones(5, 2),
-    }
-    with pytest.raises(ts.TierStoreError, match=r"'weight' has scales of shape \[5, 2\]"):
+@pytest.mark.parametrize("scales", [torch.ones(5, 2), torch.full((40, 1), 120, dtype=torch.uint8)])
+def test_scales_that_cannot_be_applied_are_refused(scales):
+    state = {"weight": torch.ones(40, 8).to(torch.float8_e4m3fn), "weight_scale_inv": scales}
+    with pytest.raises(ts.TierStoreError, match=rf"'weight_scale_inv' are {scales.dtype} \["):
         tier(nn.Embedding(40, 8), checkpoint=state)
+
+
+@pytest.mark.parametrize("form", ["safetensors", "pt", "index"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_split_table_loads_if_all_its_parts_are_there(form, dtype, tmp_path):
+    original, model = Model(), Model("meta")
+    state = original.state_dict()
+    rows = state.pop("rows.weight").to(dtype)
+    state |= {f"rows.shard_{n}.weight": part.clone() for n, part in enumerate(rows.split(3))}
+    for lost, cause in ((5, "rows.shard_6.weight"), (13, r"\[40, 8\].*\[39, 8\]")):
+        with pytest.raises(ts.TierStoreError, match=cause):
+            tier(model, checkpoint={k: v for k, v in state.items() if f"_{lost}." not in k})
+    tiers = [ts.Tier("dram", "20%"), ts.Tier("flash", in_place=True)]
+    tier(model, checkpoint=write(form, state, tmp_path), tiers=tiers)
+    assert torch.equal(model.rows(torch.arange(40)), rows.float())
 
 
 def test_fp8_rows_come_from_floats_and_from_a_float8_module():
@@ -356,7 +376,7 @@ def test_fp8_rows_come_from_floats_and_from_a_float8_module():
     narrow = rows.to(torch.float8_e4m3fn)
     rounded, kept = (nn.Embedding.from_pretrained(weight) for weight in (rows, narrow))
     stores = tier(rounded, dtype="fp8"), tier(kept)
-    assert [store.tables["weight"].dtype for store in stores] == ["fp8", "fp8"]
+    assert [store.tables["weight"].dtype for store in stores] == ["fp8", "bytes"]
     same(rounded(IDS), rows[IDS], rtol=1 / 16, atol=1e-4)
     same([kept(IDS), kept.state_dict()["weight"]], [narrow[IDS], narrow], rtol=0, atol=0)
 
@@ -377,13 +397,12 @@ class ResetScaling(Scaling):
             self.scale.copy_(torch.arange(4.0))
 
 
-def test_a_non_persistent_buffer_is_recomputed_or_read_or_named():
+def test_a_non_persistent_buffer_is_recomputed_or_named():
     original = Scaling()
     with torch.device("meta"):
-        reset, read, lost = ResetScaling().eval(), Scaling().eval(), Scaling().eval()
+        reset, lost = ResetScaling().eval(), Scaling().eval()
     tier(reset, checkpoint=original.state_dict())
-    tier(read, checkpoint=original.state_dict() | {"scale": original.scale})
-    same([reset(IDS), read(IDS)], [original(IDS)] * 2)
+    same(reset(IDS), original(IDS))
     assert list(reset.state_dict()) == ["weight"]
     with pytest.raises(ts.TierStoreError, match=r"'scale' is a non-persistent.*reset_parameters"):
         tier(lost, checkpoint=original.state_dict())
@@ -399,37 +418,15 @@ def test_a_non_persistent_buffer_is_recomputed_for_stored_tables_too(argument, t
     same(model(IDS), expected)
 
 
-class Noting(nn.Module):
-    def get_extra_state(self):
-        return torch.ones(1)
-
-    def set_extra_state(self, state):
-        pass
-
-
-def tiered_before():
-    tier(module := nn.Embedding(4, 4))
-    return module
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("prefix", ["", "module.net."])
 @pytest.mark.parametrize(
-    "build", [Noting, tiered_before, lambda: torch.ao.nn.quantized.dynamic.Linear(4, 4)]
+    "mask", [torch.ones(8, device="meta"), [{"a": torch.ones(8, device="meta")}]]
 )
-def test_state_that_only_its_module_can_load_is_named(build, prefix, tmp_path, caplog):
-    model = nn.ModuleDict({"rows": nn.Embedding(4, 4), "odd": build(), "norm": nn.BatchNorm1d(4)})
-    state = model.state_dict(prefix=prefix) | {f"{prefix}head.weight": torch.ones(1)}
-    tier(model, checkpoint=write("pt", state, tmp_path), include="rows")
-    assert caplog.messages
-    assert all(f"'{prefix}odd." in message for message in caplog.messages)
-
-
-def test_a_plain_tensor_that_stays_on_the_meta_device_is_named(caplog):
+def test_a_plain_tensor_that_stays_on_the_meta_device_is_refused(mask):
     model = Model("meta")
-    model.head.mask = torch.ones(8, device="meta")
-    tier(model, checkpoint=Model().state_dict())
-    assert [message.split()[0] for message in caplog.messages] == ["'head.mask'"]
+    model.head.mask = mask
+    with pytest.raises(ts.TierStoreError, match=r"'head.mask' is on the meta device"):
+        tier(model, checkpoint=Model().state_dict())
+    assert all(parameter.is_meta for parameter in model.parameters())
 
 
 STREAM = """
@@ -456,32 +453,25 @@ def test_a_table_is_never_in_memory_whole(tmp_path):
     rows = torch.full((1 << 20, 64), 2.0)
     for form in ("safetensors", "npy", "pt"):
         write(form, {"weight": rows}, tmp_path)
-    run = subprocess.run([sys.executable, "-c", STREAM, tmp_path], capture_output=True, text=True)
+    grown = int(run_python(STREAM, tmp_path))
     for file in tmp_path.iterdir():
         file.unlink()
-    assert run.returncode == 0, run.stderr
-    assert int(run.stdout) < 0.6 * rows.nbytes
+    assert grown < 0.6 * rows.nbytes
 
 
-@pytest.mark.parametrize("name", ["model_dense", "model-dense", "models", "dense"])
-def test_a_file_beside_the_main_one_is_loaded_unless_it_is_a_version_of_that(name, tmp_path):
+@pytest.mark.parametrize("form", ["safetensors", "pt"])
+def test_a_file_of_tables_alone_leaves_the_rest_as_it_is(form, tmp_path):
     original, model = Model(), Model()
-    dense = original.state_dict()
-    save_file({"bag.weight": dense.pop("bag.weight")}, tmp_path / "model.safetensors")
-    np.save(tmp_path / "rows.weight.npy", dense.pop("rows.weight").numpy())
-    save_file(dense, tmp_path / f"{name}.safetensors")
-    for version in ("model.fp16", "model-00001-of-00002", "model-00001-of-00002.fp16"):
-        (tmp_path / f"{version}.safetensors").write_bytes(b"")
-    tier(model, checkpoint=tmp_path)
+    model.head.load_state_dict(original.head.state_dict())
+    tables = {key: value for key, value in original.state_dict().items() if "head" not in key}
+    with pytest.raises(ts.TierStoreError, match=r"'head.0.weight' is on the meta device"):
+        tier(Model("meta"), checkpoint=write(form, tables, tmp_path))
+    tier(model, checkpoint=write(form, tables, tmp_path))
     same(model(IDS), original(IDS))
 
 
-def test_a_pickle_beside_the_main_one_is_loaded_unless_it_is_a_trainers(tmp_path):
-    original, model = Model(), Model()
-    dense = original.state_dict()
-    tables = {key: dense.pop(key) for key in ("bag.weight", "rows.weight")}
-    torch.save(tables, tmp_path / "pytorch_model.bin")
-    torch.save(dense, tmp_path / "dense.pt")
-    (tmp_path / "training_args.bin").write_bytes(b"")
-    tier(model, checkpoint=tmp_path)
-    same(model(IDS), original(IDS))
+def test_a_file_that_is_written_during_the_load_is_named(tmp_path):
+    model, path = Model("meta"), write("pt", Model().state_dict(), tmp_path)
+    model.register_load_state_dict_post_hook(lambda *_: os.utime(path, (0, 0)))
+    with pytest.raises(ts.TierStoreError, match=r"model.pt changed while"):
+        tier(model, checkpoint=path)

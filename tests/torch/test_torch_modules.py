@@ -14,7 +14,7 @@ import tierstore as ts
 from tests.support import need
 
 torch = need("torch")
-tier = need("tierstore.torch").tier
+tier, store_of = need("tierstore.torch").tier, need("tierstore.torch").store_of
 nn, same = torch.nn, torch.testing.assert_close
 IDS, OFFSETS = torch.tensor([3, 1, 4, 1, 5, 9, 2, 6]), torch.tensor([0, 3, 3, 7])
 pytestmark = [
@@ -104,7 +104,9 @@ def test_patterns_choose_the_tables(options, tables):
     model = Model()
     original, store = pair(model, **options)
     assert list(store.tables) == tables
-    left = {"bag.weight", "inner.0.weight"} & dict(model.named_parameters()).keys()
+    left = {
+        key for key, p in model.named_parameters() if type(p) is nn.Parameter and "head" not in key
+    }
     assert left == {f"{name}.weight" for name in ("bag", "inner.0") if name not in tables}
     same(model(IDS, OFFSETS), original(IDS, OFFSETS))
 
@@ -172,7 +174,7 @@ def test_shared_tables_stay_shared_and_each_module_keeps_its_settings():
         same(model[name](IDS.view(2, 4)), original[name](IDS.view(2, 4)))
 
 
-def test_hooks_notes_and_harmless_subclasses_carry_over():
+def test_hooks_notes_and_subclasses_carry_over():
     class Zeroed(nn.Embedding):
         def reset_parameters(self):
             nn.init.zeros_(self.weight)
@@ -181,7 +183,7 @@ def test_hooks_notes_and_harmless_subclasses_carry_over():
     model[0].feature = "country"
     model[0].register_forward_hook(lambda module, ids, rows: rows + 1)
     pair(model)
-    assert model[0].feature == "country"
+    assert (type(model[0]), model[0].feature) == (Zeroed, "country")
     assert torch.equal(model(IDS), torch.ones(8, 4))
 
 
@@ -197,7 +199,7 @@ def test_torchs_quantised_modules_keep_their_rows(kind, dtype):
     store = tier(model)
     assert store.tables["0"].dtype == ("int8" if dtype == torch.quint8 else "int4")
     same(model[0](**call), expected)
-    fresh = nn.Sequential(type(module)(10, 8, dtype=dtype))
+    fresh = nn.Sequential(getattr(torch.ao.nn.quantized, kind)(10, 8, dtype=dtype))
     fresh.load_state_dict(model.state_dict())
     same(fresh[0](**call), expected)
     model.load_state_dict(fresh.state_dict())
@@ -275,6 +277,7 @@ def test_what_cannot_be_honoured_is_named_and_changes_nothing(odd, options, caus
         (lambda model: model.bag(IDS, OFFSETS.bfloat16()), "offsets.*bfloat16"),
         (lambda model: model.inner(IDS + 35), "inner.0"),
         (lambda model: setattr(model.bag, "weight", model.head.weight), "'bag'.*replaced"),
+        (lambda model: torch.func.functional_call(model.inner, {"0.weight": IDS}, IDS), "replaced"),
         (lambda model: torch.save(model, io.BytesIO()), "state_dict"),
         (lambda model: torch.jit.trace(model, (IDS, OFFSETS)), "would lack"),
         (lambda model: torch.jit.script(model), "would lack"),
@@ -299,6 +302,42 @@ def test_a_model_that_was_never_put_in_eval_mode_serves_but_does_not_train(no_gr
     for module, inputs in ((model.bag, (IDS, OFFSETS)), (model.inner[0], (IDS,))):
         with pytest.raises(ts.TierStoreError, match=f"'{module.table}'.*training"):
             module(*inputs)
+
+
+def test_tiered_modules_keep_their_kind_and_their_parameters():
+    model = Model()
+    model.twin = nn.Embedding(40, 8)
+    model.twin.weight = model.inner[0].weight
+    model.bag.requires_grad_(False)
+    original, store = pair(model)
+    assert isinstance(model.bag, nn.EmbeddingBag) and isinstance(model.inner[0], nn.Embedding)
+    for ours, theirs in (
+        (model, original),
+        (copy.deepcopy(model).half(), copy.deepcopy(original).half()),
+    ):
+        listed = [
+            [(k, p.shape, p.dtype, p.requires_grad) for k, p in m.named_parameters()]
+            for m in (ours, theirs)
+        ]
+        assert listed[0] == listed[1]
+    assert store_of(model) is store_of(model.inner) is store
+    with pytest.raises(ts.TierStoreError, match="no tiered table"):
+        store_of(original)
+
+
+@pytest.mark.parametrize("freeze_first", [True, False])
+def test_dense_layers_train_over_frozen_tables(freeze_first):
+    model = Model()
+    original = copy.deepcopy(model)
+    for step in [model.requires_grad_, lambda _: tier(model)][:: 1 if freeze_first else -1]:
+        step(False)
+    for each in (model, original.requires_grad_(False)):
+        each.head.requires_grad_(True)
+        each.train()(IDS, OFFSETS).sum().backward()
+        torch.optim.SGD(each.parameters(), lr=1).step()
+    same(model.state_dict(), original.state_dict())
+    with pytest.raises(ts.TierStoreError, match=r"'bag'.*training.*requires_grad_\(False\)"):
+        model.requires_grad_(True)(IDS, OFFSETS)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

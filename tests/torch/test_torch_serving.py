@@ -5,8 +5,6 @@ import gc
 import itertools
 import pickle
 import secrets
-import subprocess
-import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tierstore as ts
+from tests.processes import run_python
 from tests.support import need
 from tierstore._store import internal
 
@@ -65,15 +64,9 @@ def test_another_process_runs_an_exported_program_by_attaching(shared, tmp_path)
     for path, strict in zip(paths, (False, True), strict=True):
         batch = ({0: torch.export.Dim("batch")},)
         program = torch.export.export(model, (IDS,), dynamic_shapes=batch, strict=strict)
-        assert list(program.state_dict) == [
-            "first.weight",
-            "first.bias",
-            "last.weight",
-            "last.bias",
-        ]
         torch.export.save(program, path)
-    run = subprocess.run([sys.executable, "-c", RUN, *paths], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+        assert original.bag.weight[0].detach().numpy().tobytes() not in path.read_bytes()
+    run_python(RUN, *paths)
     for path in paths:
         same(torch.load(f"{path}.out"), original(IDS[:1].expand(5, 3)))
 

@@ -66,6 +66,25 @@ def test_a_store_that_fails_at_the_second_table_is_put_back(monkeypatch):
     same(model.state_dict(), before, atol=0, rtol=0)
 
 
+def test_a_state_dict_reads_a_table_only_when_it_is_used(tmp_path):
+    original = Model()
+    model, other = copy.deepcopy(original), Model("meta")
+    with tier(model):
+        unused, edited = model.state_dict(), model.state_dict()
+        torch.save(model.state_dict(), tmp_path / "model.pt")
+        need("safetensors.torch").save_file(model.state_dict(), tmp_path / "model.safetensors")
+        other.load_state_dict(model.state_dict(), assign=True)
+        edited["rows.weight"][3] = 1
+        model.load_state_dict(edited)
+        assert model.rows(torch.tensor(3)).eq(2).all()
+    same(torch.load(tmp_path / "model.pt"), original.state_dict())
+    same(need("safetensors.torch").load_file(tmp_path / "model.safetensors"), original.state_dict())
+    same(other(IDS), original(IDS))
+    assert (unused["bag.weight"].shape, unused["bag.weight"].dtype) == ((50, 8), torch.float32)
+    with pytest.raises(ts.TierStoreError, match="closed"):
+        unused["bag.weight"].sum()
+
+
 def test_a_copy_blocks_loading_until_it_is_dropped():
     model, other = Model(), Model()
     tier(model)

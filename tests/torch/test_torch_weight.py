@@ -96,7 +96,8 @@ def test_a_module_runs_unchanged_and_keeps_its_state_dict(build, include, tables
     original = copy.deepcopy(model)
     assert list(tier(model, include=include).tables) == tables
     assert (model[0], type(module)) == (module, type(original[0]))
-    assert all(tensor.dim() == 1 for tensor in (*model.parameters(), *model.buffers()))
+    plain = [t for t in (*model.parameters(), *model.buffers()) if not hasattr(t, "prefetch")]
+    assert all(tensor.dim() == 1 for tensor in plain)
     with torch.inference_mode():
         same(model(IDS), original(IDS))
     assert list(model.state_dict()) == list(original.state_dict())
@@ -168,6 +169,103 @@ def test_a_weight_describes_itself_and_gives_rows_as_the_matrix_does(use, mode, 
 def test_what_needs_the_whole_matrix_names_the_table_and_the_cure(use, mode, weights):
     with mode(), pytest.raises(ts.TierStoreError, match=r"whole matrix.*exclude=\['words'\]"):
         use(weights[1])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda w: w[3].zero_(),
+        lambda w: w.data[torch.tensor(3)].mul_(2),
+        lambda w: w[2:5].view(-1)[:3].fill_(1),
+        lambda w: w[3, 1:].detach().copy_(torch.ones(7)),
+        lambda w: w[3].data.add_(1),
+        lambda w: w[3].__setitem__(0, 1.0),
+        lambda w: next(iter(w[2:4])).zero_(),
+        lambda w: nn.init.normal_(w[3]),
+        lambda w: torch.add(w[2], 1, out=w[3]),
+        lambda w: w[3].numpy().fill(0),
+        lambda w: setattr(w, "data", torch.zeros(10, 8)),
+    ],
+)
+def test_a_write_that_torch_would_make_to_the_table_raises(write, mode, weights):
+    with mode(), pytest.raises(ValueError, match=r"'words'|read-only"):
+        write(weights[1])
+    same(weights[1][:10], weights[0])
+
+
+def test_copies_of_rows_may_be_written(weights):
+    rows, tiered = weights
+    for copied in (tiered[[3]][0], tiered[3].clone(), tiered[3] * 1, copy.deepcopy(tiered[3])):
+        assert type(copied) is torch.Tensor
+        same(copied.add_(1), rows[3] + 1)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        *("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "uint8", "int8", "int32", "int64"),
+        *("float16", "bfloat16", "float64", "complex64"),
+    ],
+)
+def test_a_matrix_of_any_type_is_served_bit_for_bit(dtype, tmp_path):
+    def build(rows):
+        return nn.Embedding(len(rows), 32, _weight=rows, _freeze=True)
+
+    dtype, ids = getattr(torch, dtype), torch.arange(50).flip(0)
+    bits = torch.randint(256, (50, 32 * dtype.itemsize), dtype=torch.uint8)  # NaNs too
+    need("safetensors.torch").save_file(
+        {"weight": bits.view(dtype)}, tmp_path / "model.safetensors"
+    )
+    tiers = [ts.Tier("dram", "10%"), ts.Tier("flash", in_place=True)]
+    kept, streamed = build(bits.view(dtype).clone()), build(bits.view(dtype).to("meta"))
+    with tier(kept), tier(streamed, checkpoint=tmp_path, tiers=tiers):
+        for model in (kept, streamed):
+            for rows in (
+                model(ids),
+                model.weight[ids],
+                model.state_dict()["weight"].view(torch.uint8)[ids],
+            ):
+                assert torch.equal(rows.view(torch.uint8), bits[ids])
+            assert (model(ids).dtype, model(ids[:0]).shape) == (dtype, (0, 32))
+        kept.load_state_dict({"weight": bits.flip(0).view(dtype)})
+        assert torch.equal(kept(ids).view(torch.uint8), bits)
+
+
+class BlockScaled(nn.Module):
+    """FP8 rows with an exponent for each 32 values, as in DeepSeek's Engram."""
+
+    def __init__(self, scale_dtype):
+        super().__init__()
+        self.num_embeddings = 40
+        self.weight = nn.Parameter(torch.randn(40, 64).to(torch.float8_e4m3fn), False)
+        exponents = torch.randint(120, 130, (40, 2), dtype=torch.uint8)
+        self.register_buffer("scale", exponents.view(scale_dtype))
+
+    def forward(self, ids):
+        exponents = F.embedding(ids, self.scale.view(torch.uint8)).float() - 127
+        return self.weight[ids].float() * exponents.exp2().repeat_interleave(32, -1)
+
+
+@pytest.mark.parametrize("scale_dtype", [torch.uint8, torch.float8_e8m0fnu])
+def test_a_module_that_decodes_its_own_rows_runs_unchanged(scale_dtype, tmp_path):
+    original = BlockScaled(scale_dtype)
+    need("safetensors.torch").save_file(original.state_dict(), tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        model = BlockScaled(scale_dtype)
+    tiers = [ts.Tier("dram", "10%"), ts.Tier("flash", in_place=True, direct=True)]
+    with pytest.raises(ts.TierStoreError, match="'scale' is bytes already"):
+        tier(model, checkpoint=tmp_path, dtype="int8")
+    assert list(tier(model, checkpoint=tmp_path, tiers=tiers).tables) == ["weight", "scale"]
+    assert torch.equal(model(IDS), original(IDS))
+
+
+def test_a_half_precision_model_follows_a_reload_to_another_format():
+    rows = torch.randn(10, 8).bfloat16()
+    store = tier(model := nn.Embedding.from_pretrained(rows))
+    for dtype in ("fp16", "fp32"):
+        store.reload({"weight": ts.Table(2 * rows.float(), dtype=dtype)})
+        same(model(IDS), 2 * rows[IDS])
 
 
 @pytest.mark.parametrize("index", [10, -11, [0, 10]])

@@ -11,7 +11,8 @@ torch, hf = need("torch"), need("transformers")
 tier = need("tierstore.torch").tier
 nn, same = torch.nn, torch.testing.assert_close
 pytestmark = pytest.mark.slow
-IDS = torch.tensor([[5, 31, 14, 15, 9, 26], [3, 58, 9, 7, 9, 32]])
+models = need("tests.torch.language_models")
+IDS, answers = models.IDS, models.answers
 TIERS = [ts.Tier("dram", "30%"), ts.Tier("cxl", emulated=True)]
 SIZES = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 ENCODER = SIZES | {"intermediate_size": 16, "max_position_embeddings": 32}
@@ -22,15 +23,6 @@ BOTH = {"vocab_size": 64, "d_model": 16} | {
     for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))
 }
 T5 = {"vocab_size": 64, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
-GEMMA_3N = DECODER | {
-    "vocab_size_per_layer_input": 64,
-    "hidden_size_per_layer_input": 4,
-    "laurel_rank": 4,
-    "altup_num_inputs": 2,
-    "num_kv_shared_layers": 0,
-    "layer_types": ["sliding_attention", "full_attention"],
-    "activation_sparsity_pattern": [0.0, 0.0],
-}
 # For each: its class, its settings, how many tables are tiered, and one of them.
 MODELS = {
     "bert": ("BertModel", ENCODER, 3, "embeddings.word_embeddings"),
@@ -41,7 +33,9 @@ MODELS = {
     "llama": ("LlamaForCausalLM", DECODER, 1, "model.embed_tokens"),
     "qwen 3": ("Qwen3ForCausalLM", DECODER, 1, "model.embed_tokens"),
     "gemma 3": ("Gemma3TextModel", DECODER, 1, "embed_tokens"),
-    "gemma 3n, tied": ("Gemma3nForCausalLM", GEMMA_3N, 1, "model.embed_tokens_per_layer"),
+    "gemma 3n, tied": ("Gemma3nForCausalLM", models.GEMMA_3N, 1, "model.embed_tokens_per_layer"),
+    "mixtral": ("MixtralForCausalLM", DECODER | {"num_local_experts": 2}, 1, "embed_tokens"),
+    "qwen 4": ("Qwen4ExpForCausalLM", models.QWEN, 2, "ngram_embedding"),
     "bart": ("BartModel", BOTH | {"scale_embedding": True}, 3, "shared"),
     "bart, tied": ("BartForConditionalGeneration", BOTH, 2, "decoder.embed_positions"),
     "t5": ("T5Model", T5, 3, "shared"),
@@ -49,21 +43,13 @@ MODELS = {
 }
 
 
-def answers(model):
-    inputs = {"decoder_input_ids": IDS[:, :4]} if model.config.is_encoder_decoder else {}
-    with torch.inference_mode():
-        found = [model(IDS, **inputs)[0]]
-        if model.can_generate():
-            mask = torch.ones_like(IDS)
-            found.append(model.generate(IDS, attention_mask=mask, max_new_tokens=4, num_beams=2))
-    return found
-
-
 @pytest.mark.parametrize("family", MODELS)
 def test_a_model_answers_as_before_in_memory_and_from_its_published_form(family, tmp_path):
     name, settings, count, table = MODELS[family]
     kind = getattr(hf, name)
-    config = kind.config_class(**settings, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    config = kind.config_class(
+        **settings | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    )
     torch.manual_seed(0)
     model = kind(config).eval()
     expected, state = answers(model), copy.deepcopy(model.state_dict())
@@ -89,6 +75,37 @@ def test_a_base_model_loads_from_the_checkpoint_of_one_with_a_head_and_old_names
         base = hf.BertModel(whole.config).eval()
     tier(base, checkpoint=tmp_path)
     same(answers(base), answers(whole.bert), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda state: state.pop("model.norm.weight"), "missing.*model.norm.weight"),
+        (lambda state: state.pop("model.embed_tokens.weight"), "no 'model.embed_tokens.weight'"),
+        (lambda state: state.update({"lm_head.scale": torch.ones(1)}), "unexpected.*lm_head.scale"),
+        (lambda state: state.update({"lm_head.weight": torch.ones(1)}), "lm_head.weight"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_named_and_changes_nothing(change, cause):
+    model, other = (hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER)).eval() for _ in range(2))
+    expected, state = answers(model), other.state_dict()
+    change(state)
+    with pytest.raises(ts.TierStoreError, match=cause):
+        tier(model, checkpoint=state)
+    same(answers(model), expected, atol=0, rtol=0)
+
+
+def test_a_head_that_was_saved_apart_is_untied_as_transformers_does(tmp_path):
+    saved = hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER)).eval()
+    saved.lm_head.weight.data[:-1] = saved.model.embed_tokens.weight[:-1]
+    saved.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        config = hf.LlamaConfig(**DECODER, tie_word_embeddings=True)
+        model, worker = (hf.LlamaForCausalLM(config).eval().requires_grad_(False) for _ in range(2))
+    dense = {key: value for key, value in saved.state_dict().items() if "embed" not in key}
+    tier(worker, store=tier(model, checkpoint=tmp_path), checkpoint=dense)
+    same([answers(model), answers(worker)], [answers(saved)] * 2, atol=0, rtol=0)
+    assert not any(parameter.requires_grad for parameter in model.parameters())
 
 
 class SASRec(nn.Module):

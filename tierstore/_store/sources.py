@@ -54,24 +54,32 @@ def unmapped(packed: Packed, array: NDArray[Any], start: int, stop: int) -> Pack
 
     `packed` may be a view, whose pages the next chunk releases. So the last chunk is copied.
     """
+    packed = packed.copy() if stop >= len(array) and _shared_mapping(array) else packed
+    release(array[max(2 * start - stop, 0) : stop])
+    return packed
+
+
+def _shared_mapping(array: NDArray[Any]) -> mmap.mmap | None:
     owner: Any = array
-    rows = array[max(2 * start - stop, 0) : stop]
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
     mapping = owner.base.obj if isinstance(owner.base, memoryview) else owner.base
-    if not (rows.size and isinstance(mapping, mmap.mmap)):
-        return packed
+    if not isinstance(mapping, mmap.mmap):
+        return None
     with memoryview(mapping) as view:  # a private mapping would lose its changes
-        if not (view.readonly or getattr(owner, "mode", None) in ("r+", "w+")):
-            return packed
-    packed = packed.copy() if stop >= len(array) else packed
+        return mapping if view.readonly or getattr(owner, "mode", None) in ("r+", "w+") else None
+
+
+def release(rows: NDArray[Any]) -> None:
+    """Take rows of a mapped file out of resident memory. They stay in the page cache."""
+    if not rows.size or (mapping := _shared_mapping(rows)) is None:
+        return
     origin = address_of(np.frombuffer(mapping, np.uint8))
     low, high = (bound - origin for bound in byte_bounds(rows))
     # A fault maps its neighbours too, so some of what was released before has come back.
     low = max(low - HUGE_PAGE_BYTES, 0) // mmap.PAGESIZE * mmap.PAGESIZE
     with contextlib.suppress(OSError):  # locked memory stays, which does no harm
         mapping.madvise(mmap.MADV_DONTNEED, low, high - low)
-    return packed
 
 
 def find_homes(sources: Mapping[str, RowSource | None], files: contextlib.ExitStack) -> list[Home]:

@@ -1,4 +1,4 @@
-"""Serve the embedding tables of a PyTorch or TorchRec model from a store."""
+"""Serve the embedding tables of a PyTorch, TorchRec or transformers model from a store."""
 
 import importlib.util
 
@@ -7,6 +7,7 @@ from tierstore._base.errors import MissingExtraError
 if importlib.util.find_spec("torch") is None:
     raise MissingExtraError("tierstore.torch needs PyTorch: pip install 'tierstore[torch]'")
 
-from tierstore.torch._tier import tier
+from tierstore.torch._pretrained import from_pretrained
+from tierstore.torch._tier import store_of, tier
 
-__all__ = ["tier"]
+__all__ = ["from_pretrained", "store_of", "tier"]

@@ -37,6 +37,9 @@ def _shell(module: nn.Module, fill: int) -> nn.Module:
         name: None if p is None else nn.Parameter(p.detach().to("meta"), p.requires_grad)
         for name, p in module._parameters.items()
     }
+    for name, parameter in parameters.items():
+        if parameter is not None:  # transformers notes there that it is not to be initialised
+            vars(parameter).update(vars(module._parameters[name]))
     buffers = {n: None if b is None else b.detach().to("meta") for n, b in module._buffers.items()}
     for name in module._non_persistent_buffers_set:
         if (buffer := buffers.get(name)) is not None:

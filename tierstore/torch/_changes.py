@@ -60,7 +60,8 @@ def apply_changes(changes: Sequence[Change]) -> None:
             table, store = change.table, change.table.handle.store
             for ids in change.ids:
                 old = internal.packed_rows(store, table.name, ids[0], ids[-1] + 1)[ids - ids[0]]
-                rows = table.form.unpack({key: a[ids] for key, a in change.arrays.items()})
+                arrays = {key: array[ids] for key, array in change.arrays.items()}
+                rows = table.form.unpack(arrays, table.stored_dtype())
                 store.update(table.name, ids, rows)
                 undo.callback(_put_back, table, ids, old)
         undo.pop_all()

@@ -55,7 +55,7 @@ class _Collection(nn.Module):
         return [places[feature.key] for feature in self._features]
 
 
-# The interface comes first so that an original can take this class: see `tier`.
+# The interface comes first so that an original can take this class: see `serve`.
 class TieredEmbeddingBagCollection(EmbeddingBagCollectionInterface, _Collection):
     """``EmbeddingBagCollection``, float or quantised, from a store."""
 
@@ -101,8 +101,7 @@ class TieredEmbeddingBagCollection(EmbeddingBagCollectionInterface, _Collection)
         ids, offsets, samples = batch.values(), batch.offsets(), batch.stride()
         weights = batch.weights() if self._is_weighted else None
         for bag in self._bags if self.training else ():
-            if bag._trainable:
-                refuse_training(bag)
+            refuse_training(bag)
         if offsets.shape[0] != len(batch.keys()) * samples + 1:
             raise InvalidValueError(
                 f"a batch of {len(batch.keys())} keys and {samples} samples "

@@ -1,8 +1,6 @@
 """The folders that ``torch.distributed.checkpoint`` writes, read by torch's own reader."""
 
 import pickle
-from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ from torch.distributed import checkpoint
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from tierstore._base.errors import FileFormatError
-from tierstore.torch._tensors import as_array
+from tierstore.torch._tensors import as_array, numpy_dtype
 
 _OTHER_GLOBALS = {
     ("torch", "Size"),
@@ -40,8 +38,8 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def open_distributed(folder: Path) -> dict[str, Callable[[], Any]]:
-    """Return a function for each tensor, which gives it as a `ShardedArray`."""
+def open_distributed(folder: Path) -> dict[str, "ShardedArray"]:
+    """Return the tensors, unread."""
     try:
         with (folder / ".metadata").open("rb") as file:
             metadata = _MetadataUnpickler(file).load()
@@ -51,7 +49,7 @@ def open_distributed(folder: Path) -> dict[str, Callable[[], Any]]:
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise FileFormatError(f"{folder / '.metadata'} cannot be read: {error}") from error
     return {
-        key: partial(ShardedArray, reader, key, entry)
+        key: ShardedArray(reader, key, entry)
         for key, entry in entries
         if isinstance(entry, checkpoint.TensorStorageMetadata)
     }
@@ -63,7 +61,7 @@ class ShardedArray:
     def __init__(self, reader: Any, key: str, entry: Any) -> None:
         self._reader, self._key, self._entry = reader, key, entry
         self.shape = tuple(entry.size)
-        self.dtype = as_array(repr(key), self._empty([0])).dtype
+        self.dtype = numpy_dtype(entry.properties.dtype)
         self._kept: dict[int, NDArray[Any]] = {}
 
     def __getitem__(self, rows: Any) -> NDArray[Any]:
@@ -77,13 +75,12 @@ class ShardedArray:
                     self._kept.clear()
                     self._kept[low] = self._read([low, 0], [high - low, self.shape[1]])
                 parts.append(self._kept[low][max(rows.start - low, 0) : rows.stop - low])
+        if rows.stop >= self.shape[0]:
+            self._kept.clear()
         return np.concatenate(parts)
 
-    def _empty(self, shape: list[int]) -> torch.Tensor:
-        return torch.empty(shape, dtype=self._entry.properties.dtype, device="cpu")
-
     def _read(self, offsets: list[int], shape: list[int]) -> NDArray[Any]:
-        target = self._empty(shape)
+        target = torch.empty(shape, dtype=self._entry.properties.dtype, device="cpu")
         part = checkpoint.ChunkStorageMetadata(torch.Size(offsets), target.shape)
         try:
             items = create_read_items_for_chunk_list(self._key, self._entry, [part])

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from tierstore._base.errors import InvalidValueError
 from tierstore._base.formats import FORMATS, FP8, FloatFormat, Packed
 from tierstore._base.sizes import MIB
-from tierstore.torch._tensors import QUANTISED_DTYPES, as_quantised, as_tensor
+from tierstore.torch._tensors import QUANTISED_DTYPES, as_quantised, as_tensor, numpy_dtype
 
-Arrays = Mapping[str, NDArray[Any]]
+Arrays = Mapping[str, Any]
 """Some or all rows of one table, under the keys that its module's state dict has for it."""
 
 FLOAT_DTYPES = {
@@ -24,7 +24,15 @@ FLOAT_DTYPES = {
     torch.bfloat16: "bf16",
     torch.float8_e4m3fn: "fp8",
 }
+"""The row format in which each type is pooled."""
+BYTES = "bytes"
 _CHUNK_BYTES = 4 * MIB
+
+
+def exact_format(element: torch.dtype) -> str:
+    """Return the row format that holds a matrix of this type bit for bit."""
+    is_native = element in (torch.float32, torch.float16, torch.bfloat16)
+    return FLOAT_DTYPES[element] if is_native else BYTES
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,10 @@ class Form(ABC):
         """Whether the rows are quantised already, and so must keep their format."""
         return self.dtype in QUANTISED_DTYPES.values()
 
+    def width(self, stored: str) -> int | None:
+        """Return the table's dimension in a store, or None if that format cannot stand for it."""
+        return self.dim if stored == self.dtype or not (self.quantised or stored == BYTES) else None
+
     @property
     def keys(self) -> tuple[str, ...]:
         """The state dict's keys that hold rows."""
@@ -56,17 +68,17 @@ class Form(ABC):
         """Raise unless `arrays` is the whole table, in this form."""
 
     @abstractmethod
-    def unpack(self, arrays: Arrays) -> NDArray[Any]:
-        """Return rows as floats or, if they are quantised, in the stored format."""
+    def unpack(self, arrays: Arrays, stored: str) -> NDArray[Any]:
+        """Return rows as floats or, if they are quantised or bytes, as they are stored."""
 
-    @abstractmethod
     def export(self, read: Callable[[int, int], Packed], stored: str) -> dict[str, Any]:
-        """Return the state dict's entries for a table that `read` gives in the format `stored`."""
+        """Return the state dict's entries for packed rows, which `read` gives as `stored`."""
+        raise NotImplementedError  # a plain matrix is read through its weight, when it is used
 
     def pack(self, table: str, arrays: Arrays, start: int, stop: int, stored: str) -> Packed:
         """Return rows `start` to `stop` of the whole table in the format `stored`."""
-        values = self.unpack({key: array[start:stop] for key, array in arrays.items()})
-        if self.quantised:
+        values = self.unpack({key: array[start:stop] for key, array in arrays.items()}, stored)
+        if self.quantised or stored == BYTES:
             return np.ascontiguousarray(values)
         packed, refused = FORMATS[stored].encode(values)
         if refused.any():
@@ -76,18 +88,14 @@ class Form(ABC):
             )
         return packed
 
-    def converted(self, element: torch.dtype) -> "Form | None":
-        """Return the form after ``model.to(element)``, or None if that passes such rows over."""
-        return None
-
-    def chunks(self) -> Iterator[tuple[int, int]]:
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
         """Yield ranges of rows that are small enough to convert at once."""
-        step = max(1, _CHUNK_BYTES // (4 * self.dim))
-        for start in range(0, self.rows, step):
-            yield start, min(start + step, self.rows)
+        step, stop = max(1, _CHUNK_BYTES // (4 * self.dim)), self.rows if stop is None else stop
+        for low in range(start, stop, step):
+            yield low, min(low + step, stop)
 
     def _expect(self, table: str, key: str, array: NDArray[Any], kind: str, width: int) -> None:
-        found = "float" if "float" in array.dtype.name else array.dtype.name
+        found = "float" if kind == "float" and "float" in array.dtype.name else array.dtype.name
         if (found, array.shape) != (kind, (self.rows, width)):
             raise InvalidValueError(
                 f"table {table!r} needs its {key} as {kind} {[self.rows, width]}, "
@@ -96,8 +104,8 @@ class Form(ABC):
 
 
 @dataclass(frozen=True)
-class FloatForm(Form):
-    """A matrix of floats, such as the ``weight`` of ``nn.Embedding``.
+class MatrixForm(Form):
+    """A matrix of any type, such as the ``weight`` of ``nn.Embedding``.
 
     A checkpoint's float8 matrix may come with a ``weight_scale`` for each row.
     """
@@ -106,13 +114,18 @@ class FloatForm(Form):
 
     @property
     def dtype(self) -> str:
-        return FLOAT_DTYPES[self.element]
+        return exact_format(self.element)
 
-    def converted(self, element: torch.dtype) -> Form:
-        return replace(self, element=element)
+    def width(self, stored: str) -> int | None:
+        if stored == BYTES:
+            return self.dim * self.element.itemsize if self.dtype == BYTES else None
+        return self.dim if self.element in FLOAT_DTYPES else None
 
     def check(self, table: str, arrays: Arrays) -> None:
-        self._expect(table, "weight", arrays["weight"], "float", self.dim)
+        # Codes, such as exponents, have no meaning once they are converted.
+        is_code = self.element not in FLOAT_DTYPES or self.element.itemsize == 1
+        kind = numpy_dtype(self.element).name if is_code else "float"
+        self._expect(table, "weight", arrays["weight"], kind, self.dim)
 
     def pack(self, table: str, arrays: Arrays, start: int, stop: int, stored: str) -> Packed:
         if (
@@ -125,16 +138,13 @@ class FloatForm(Form):
                 return FP8.assemble(values.view(np.uint8), scales)
         return super().pack(table, arrays, start, stop, stored)
 
-    def unpack(self, arrays: Arrays) -> NDArray[Any]:
+    def unpack(self, arrays: Arrays, stored: str) -> NDArray[Any]:
+        values = arrays["weight"]
         if "weight_scale" in arrays:
-            return arrays["weight"].astype(np.float32) * arrays["weight_scale"]
-        return arrays["weight"]
-
-    def export(self, read: Callable[[int, int], Packed], stored: str) -> dict[str, Any]:
-        weight = torch.empty(self.rows, self.dim, dtype=self.element, device="cpu")
-        for start, stop in self.chunks():
-            weight[start:stop] = as_tensor(FORMATS[stored].decode(read(start, stop), self.dim))
-        return {"weight": weight}
+            values = values.astype(np.float32) * arrays["weight_scale"].astype(np.float32)
+        if stored == BYTES:
+            return np.ascontiguousarray(values, numpy_dtype(self.element)).view(np.uint8)
+        return values
 
 
 @dataclass(frozen=True)
@@ -157,7 +167,7 @@ class QuantisedTensorForm(Form):
         row_bytes = FORMATS[self.dtype].row_bytes(self.dim)
         self._expect(table, f"{self.dtype} rows", arrays[self.KEY], "uint8", row_bytes)
 
-    def unpack(self, arrays: Arrays) -> NDArray[Any]:
+    def unpack(self, arrays: Arrays, stored: str) -> NDArray[Any]:
         return arrays[self.KEY]
 
     def export(self, read: Callable[[int, int], Packed], stored: str) -> dict[str, Any]:
@@ -191,7 +201,7 @@ class FbgemmForm(Form):
         for key in self.keys[1:]:
             self._expect(table, key, arrays[key], "float", 1)
 
-    def unpack(self, arrays: Arrays) -> NDArray[Any]:
+    def unpack(self, arrays: Arrays, stored: str) -> NDArray[Any]:
         form, weight = FORMATS[self.dtype], arrays["weight"]
         if isinstance(form, FloatFormat):
             return np.ascontiguousarray(weight[:, : form.row_bytes(self.dim)]).view(form.element)

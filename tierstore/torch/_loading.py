@@ -1,265 +1,215 @@
-"""Decide where each table's rows, and each other tensor, come from. Changes nothing."""
+"""Take a model's tables out of a checkpoint, and have torch load the rest, with its own checks."""
 
-import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
+from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from tierstore._base.errors import InvalidValueError, UnknownNameError, UnsupportedError
-from tierstore._base.formats import FORMATS, FP8, FloatFormat, Packed, row_format
-from tierstore._base.shapes import table_shape
-from tierstore._base.sizes import MIB
-from tierstore._store.table import Table
+from tierstore._base.errors import InvalidValueError, TierStoreError, UnsupportedError
 from tierstore.torch._buffers import recomputed
-from tierstore.torch._checkpoints import Opener
-from tierstore.torch._forms import Arrays, Form
+from tierstore.torch._forms import FLOAT_DTYPES, Arrays, MatrixForm
 from tierstore.torch._members import Member, join, own_tensors
-from tierstore.torch._naming import Names
+from tierstore.torch._pickles import NESTS, State
+from tierstore.torch._rows import SplitMatrix, are_equal, differing, source_of
+from tierstore.torch._state import is_pretrained, slots, state_key
 from tierstore.torch._survey import Survey
-from tierstore.torch._tensors import as_array, as_tensor
 
-logger = logging.getLogger("tierstore")
-_REMAP_BYTES = 32 * MIB
-"""How much of a mapped file may be resident before it is mapped afresh."""
+Versions = dict[str, dict[str, Arrays]]
+"""For each table that a checkpoint holds, its rows under each key that has them."""
 
 
-@dataclass(frozen=True)
-class Assignment:
-    """A parameter or buffer outside the tables, and its new value."""
+def renamed(state: State, model: nn.Module) -> State:
+    """Return a checkpoint without the names of what the model was wrapped in when it was saved.
 
-    module: nn.Module
-    name: str
-    value: Tensor
-
-
-class Sources:
-    """The rows of each table: from the checkpoint if there is one, else from the model."""
-
-    def __init__(self, checkpoint: object, found: Mapping[str, Opener], survey: Survey) -> None:
-        self._survey, self._given = survey, checkpoint is not None
-        # Only a mapping may leave tables out. In a file, that is far more likely a wrong name.
-        self._partial = isinstance(checkpoint, Mapping | None)
-        if self._given and survey.packed:
-            raise UnsupportedError(
-                f"the quantised table {survey.packed[0]!r} stays in the model, where a checkpoint "
-                "cannot load it; tier it too, or load the model first"
-            )
-        if len(found) == len(survey.tables) == 1 and _is_nameless(checkpoint):
-            found = dict(zip(survey.tables, found.values(), strict=True))
-        self._table_keys = [
-            key
-            for members in survey.tables.values()
-            for part in members[0].behaviour.form.keys
-            for key in _keys(members, part)
-        ]
-        self._names = Names(found, self._table_keys, list(survey.others))
-        self._kept: list[str] = []
-
-    def table(self, name: str, dtype: str | None, page_rows: int | None) -> Table:
-        """Return one of the survey's tables, to be read when the store is built."""
-        members = self._survey.tables[name]
-        first = members[0].behaviour
-        reader = _Reader(name, first.form, self._openers(name, members), dtype)
-        paddings = {member.behaviour.padding_idx for member in members}
-        return Table._from_reader(
-            table_shape(first.form.rows, first.form.dim, reader.stored, page_rows),
-            reader.read,
-            mode=first.mode,
-            # For calls on the store itself: each module passes its own.
-            padding_idx=first.padding_idx if len(paddings) == 1 else None,
-            source=None if (rows := reader.in_place()) is None else [rows],
-        )
-
-    def assignments(self, *, required: bool) -> list[Assignment]:
-        """Return new values for the rest of the model. Call it after `table`.
-
-        A file holds all of the parameters or, unless they are `required`, none. Nothing is left on
-        the meta device, where torch may run a layer on real input and return garbage.
-        """
-        if not (self._given or required):
-            return []
-        others = self._survey.others
-        owners: dict[Tensor, list[str]] = {}
-        for key, (module, name) in others.items():
-            owners.setdefault(own_tensors(module)[name], []).append(key)
-        found = {tensor: self._names.take(keys) for tensor, keys in owners.items()}
-        required = not self._partial and (required or any(found.values()))
-        assignments = []
-        for tensor, keys in owners.items():
-            value = self._value(keys[0], tensor, found[tensor], required)
-            assignments += [Assignment(*others[key], value) for key in keys if value is not tensor]
-        if self._kept and self._names.unused:
-            raise UnknownNameError(
-                f"the checkpoint has {min(self._names.unused)!r}, which the model lacks, "
-                f"and nothing for table {self._kept[0]!r}"
-            )
-        self._warn_of_the_rest()
-        return assignments
-
-    def _warn_of_the_rest(self) -> None:
-        """Name state that is no parameter or buffer. It may be right already, or never be used."""
-        self._names.take(self._table_keys)  # a store may have given the tables
-        for path, module in self._survey.model.named_modules():
-            if _loads_itself(module) and (keys := self._names.unused_within(path)):
-                logger.warning(
-                    "the checkpoint's %r was not loaded, since it is no parameter or buffer; "
-                    "load its module with load_state_dict",
-                    keys[0],
-                )
-            # A hook may compute it before each call, as that of weight_norm does.
-            for name, value in () if module._forward_pre_hooks else vars(module).items():
-                if type(value) is Tensor and value.is_meta:
-                    logger.warning(
-                        "%r is still on the meta device, since it is no parameter or buffer, and "
-                        "may give wrong results; create it with device='cpu'",
-                        join(path, name),
-                    )
-
-    def _value(self, key: str, tensor: Tensor, opener: Opener | None, required: bool) -> Tensor:
-        module, name = self._survey.others[key]
-        if name in module._non_persistent_buffers_set:
-            if not tensor.is_meta:
-                return tensor
-            if (value := recomputed(self._survey.model, key)) is not None:
-                return value
-            if opener is None:
-                raise UnsupportedError(
-                    f"{key!r} is a non-persistent buffer on the meta device, so it has no value; "
-                    "create it with device='cpu', or set it in its module's reset_parameters()"
-                )
-        if opener is not None:
-            array = opener()[...]
-            if scale := self._scale([key], array):
-                array = array.astype(np.float32) * scale()
-            return _like(key, tensor, array)
-        if tensor.is_meta and not self._given:
-            raise InvalidValueError(
-                f"{key!r} is on the meta device, and a store or a save holds only tables; use "
-                "tier(model, store=opened_or_attached, checkpoint=the_other_weights)"
-            )
-        if tensor.is_meta or (required and isinstance(tensor, nn.Parameter)):
-            raise self._names.absent(key)
-        return tensor
-
-    def _openers(self, name: str, members: list[Member]) -> dict[str, Opener]:
-        form = members[0].behaviour.form
-        openers = {k: opener for k in form.keys if (opener := self._names.take(_keys(members, k)))}
-        if len(openers) == len(form.keys):
-            if not form.quantised and (
-                scale := self._scale(members[0].keys("weight"), openers["weight"]())
-            ):
-                openers["weight_scale"] = scale
-            return openers
-        absent = members[0].keys(next(key for key in form.keys if key not in openers))[0]
-        if openers or not self._partial:
-            raise self._names.absent(absent)
-        tensors = members[0].tensors()
-        if any(tensor.is_meta for tensor in tensors.values()):
-            if self._given:
-                raise self._names.absent(absent)
-            raise UnsupportedError(
-                f"table {name!r} is on the meta device and has no rows; "
-                f"pass a checkpoint that holds {absent!r}"
-            )
-        self._kept.append(name)
-        arrays = {key: as_array(f"table {name!r}", tensors[key]) for key in form.keys}
-        return {key: partial(arrays.__getitem__, key) for key in form.keys}
-
-    def _scale(self, keys: list[str], array: NDArray[Any]) -> Opener | None:
-        """Return what a float8 matrix was published with, if the model does not apply it itself."""
-        names = [key + suffix for key in keys for suffix in ("_scale", "_scale_inv")]
-        if "float8" not in array.dtype.name or not self._survey.others.keys().isdisjoint(names):
-            return None
-        if (opener := self._names.take(names)) is None:
-            return None
-        rows, shape = array.shape[0], opener().shape
-        if len(array.shape) != 2 or shape not in ((), (1,), (1, 1), (rows,), (rows, 1)):
-            raise UnsupportedError(
-                f"{keys[0]!r} has scales of shape {list(shape)}; "
-                "only one for each row, or one for all, can be loaded"
-            )
-        return lambda: np.broadcast_to(opener()[...].reshape(-1, 1), (rows, 1))
+    A table that goes by its name gets its key.
+    """
+    paths = dict(model.named_modules(remove_duplicate=False))
+    own = {join(path, name) for path, module in paths.items() for name in own_tensors(module)}
+    if not any("_orig_mod" in path for path in paths):
+        state = _mapped(state, lambda key: key.replace("_orig_mod.", ""))
+    state = _mapped(state, lambda key: f"{key}.weight" if f"{key}.weight" in own else key)
+    if not own.isdisjoint(state):
+        return state
+    cuts = ((key, at + 1) for key in state for at, letter in enumerate(key) if letter == ".")
+    best = Counter(key[:cut] for key, cut in cuts if key[cut:] in own).most_common(2)
+    if not best or (len(best) == 2 and best[0][1] == best[1][1]):
+        return state
+    prefix = best[0][0]
+    # What lies beside a training checkpoint's model is the trainer's; beside a base model, a head.
+    wrappers, nests = set(prefix.split(".")), {*NESTS, getattr(model, "base_model_prefix", None)}
+    if is_pretrained(model) and not wrappers <= {*nests, "module", "app", ""}:
+        return state  # transformers has its own rules for the rest
+    is_nest = not nests.isdisjoint(wrappers - {""})
+    for key, value in list(state.items()):
+        if not key.startswith(prefix) and (is_nest or not isinstance(value, Tensor)):
+            del state[key]
+    return _mapped(state, lambda key: key.removeprefix(prefix))
 
 
-def _loads_itself(module: nn.Module) -> bool:
-    """Whether ``load_state_dict`` runs code of the module's own, as for a quantised layer."""
-    return bool(module._load_state_dict_pre_hooks) or any(
-        getattr(getattr(module, method), "__func__", None) is not getattr(nn.Module, method)
-        for method in ("_load_from_state_dict", "set_extra_state")
+def _mapped(state: State, rename: Callable[[str], str]) -> State:
+    new = State((rename(key), value) for key, value in state.items())
+    if len(new) < len(state):  # two keys would be one, so the load is left to name the odd one
+        return state
+    new._metadata = state._metadata and {
+        rename(f"{k}.")[:-1]: v for k, v in state._metadata.items()
+    }
+    return new
+
+
+def load(survey: Survey, state: State, *, may_be_alone: bool) -> tuple[Versions, bool]:
+    """Load all but the tables, and return those. Also say whether they were all that there was."""
+    versions: Versions = {name: {} for name in survey.tables}
+    found: Versions = {name: {} for name in survey.tables}
+    rest = dict(state)
+    with contextlib.ExitStack() as stack:
+        for name, member in ((n, m) for n, members in survey.tables.items() for m in members):
+            # torch sees no table. So a load hook that would change one fails, and is not lost.
+            for key in member.form.keys:
+                attribute = state_key(member.attribute, key).partition(".")[0]
+                held = slots(member.module, attribute)
+                stack.callback(held.__setitem__, attribute, held[attribute])
+                held[attribute] = None
+            take = partial(_take_rows, member, versions[name])
+            stack.enter_context(member.module.register_load_state_dict_pre_hook(take))
+            for path in member.paths:
+                _take_rows(member, found[name], member.module, rest, join(path, ""))
+        if may_be_alone and not rest and survey.model.state_dict():
+            return found, True
+        _load_strictly(survey.model, state)
+    return versions, not rest
+
+
+def _take_rows(
+    member: Member,
+    found: dict[str, Arrays],
+    module: Any,
+    state: dict[str, Any],
+    prefix: str,
+    *_: Any,
+) -> None:
+    """Move a table from `state` to `found`. As a load hook, it sees what the model's own left."""
+    arrays, form = {}, member.form
+    for key in form.keys:
+        name = state_key(member.attribute, key)
+        shards = takewhile(state.__contains__, (f"{prefix}shard_{n}.{name}" for n in count()))
+        if keys := [prefix + name] if prefix + name in state else list(shards):
+            arrays[key] = SplitMatrix({each: state.pop(each) for each in keys})
+    for key in form.OTHER_KEYS:
+        state.pop(prefix + key, None)
+    if len(arrays) < len(form.keys):
+        return
+    found[prefix + member.attribute] = arrays
+    is_wide = (
+        isinstance(form, MatrixForm) and form.element in FLOAT_DTYPES and form.element.itemsize > 1
     )
+    if is_wide and "float8" in arrays["weight"].dtype.name:
+        for name in (f"{member.attribute}_scale", f"{member.attribute}_scale_inv"):
+            if prefix + name in state and not hasattr(module, name):
+                arrays["weight_scale"] = _scales(prefix + name, state.pop(prefix + name), form.rows)
+                break
 
 
-def _keys(members: list[Member], key: str) -> list[str]:
-    """Return all that a checkpoint may call one of the keys of a table's form."""
-    keys = [full for member in members for full in member.keys(key)]
-    if len(members[0].behaviour.form.keys) == 1:
-        keys += [name for member in members for name in member.names]
-    return keys
-
-
-class _Reader:
-    """Reads ranges of one table, with a bounded part of its file in the process at a time."""
-
-    def __init__(self, name: str, form: Form, openers: dict[str, Opener], dtype: str | None):
-        self._name, self._form, self._openers = name, form, openers
-        self._arrays: Arrays | None = None
-        self._resident_bytes = 0
-        arrays = self._open()
-        form.check(name, arrays)
-        is_fp8 = arrays[form.keys[0]].dtype == FP8.element
-        self.stored = row_format(
-            (FP8.name if is_fp8 else form.dtype) if dtype is None else dtype
-        ).name
-        if form.quantised and self.stored != form.dtype:
-            raise UnsupportedError(
-                f"table {name!r} is quantised to {form.dtype} already, and cannot be {self.stored}"
-            )
-
-    def read(self, start: int, stop: int) -> Packed:
-        arrays = self._arrays = self._arrays or self._open()
-        packed = self._form.pack(self._name, arrays, start, stop, self.stored)
-        mapped = [array for array in arrays.values() if isinstance(array, np.ndarray)]
-        self._resident_bytes += sum(array[start:stop].nbytes for array in mapped)
-        if self._resident_bytes >= _REMAP_BYTES or stop == self._form.rows:
-            self._arrays, self._resident_bytes = None, 0
-        return packed
-
-    def in_place(self) -> Packed | None:
-        """Return the table's own bytes, if they are in the stored format as they lie."""
-        stored = FORMATS[self.stored]
-        if isinstance(stored, FloatFormat):
-            array = self._open()["weight"]
-            lies_whole = isinstance(array, np.ndarray) and array.flags.c_contiguous
-            if lies_whole and array.dtype == stored.element:
-                return array.view(np.uint8)
-        return None
-
-    def _open(self) -> Arrays:
-        return {key: opener() for key, opener in self._openers.items()}
-
-
-def _is_nameless(checkpoint: object) -> bool:
-    """Whether the checkpoint is a lone array, which is then the model's only table."""
-    return not isinstance(checkpoint, Mapping) and Path(str(checkpoint)).suffix == ".npy"
-
-
-def _like(key: str, tensor: Tensor, array: NDArray[Any]) -> Tensor:
-    if array.shape != tuple(tensor.shape) or array.dtype.kind in "OSUMm":
-        raise InvalidValueError(
-            f"the checkpoint's {key!r} is {array.dtype.name} {list(array.shape)}, "
-            f"but the model's is {list(tensor.shape)}"
+def _scales(key: str, scales: Any, rows: int) -> Any:
+    """Return the scale of each row of a float8 table, for a module that does not apply it."""
+    shapes = (), (1,), (1, 1), (rows,), (rows, 1)
+    if not (isinstance(scales, Tensor) and scales.is_floating_point() and scales.shape in shapes):
+        held = f"{scales.dtype} {list(scales.shape)}" if isinstance(scales, Tensor) else "no tensor"
+        raise UnsupportedError(
+            f"the scales {key!r} are {held}, and only floats can be applied, one for each row or "
+            "one for all; for others, give the module both tensors and decode rows in its forward"
         )
+    return np.broadcast_to(source_of(key, scales)[...].reshape(-1, 1), (rows, 1))
+
+
+def _load_strictly(model: nn.Module, state: State) -> None:
+    keys: dict[Tensor, list[tuple[str, nn.Module, str]]] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in own_tensors(module).items():
+            if name not in module._non_persistent_buffers_set:
+                keys.setdefault(tensor, []).append((join(path, name), module, name))
+    blanks: dict[str, tuple[nn.Module, str]] = {}
+    for tensor, places in keys.items():
+        saved = [key for key, _, _ in places if isinstance(state.get(key), Tensor)]
+        for key in saved[1:]:
+            pair = (SplitMatrix({k: torch.atleast_1d(state[k])}) for k in (saved[0], key))
+            if not are_equal(*pair):
+                raise differing(saved[0], key)
+        for key, _, _ in places if saved else ():  # safetensors keeps one name of a tied tensor
+            state.setdefault(key, state[saved[0]])
+        if tensor.is_meta:
+            blank = _blank(tensor)
+            blanks |= {} if saved else {places[0][0]: places[0][1:]}
+            for _, module, name in places:
+                setattr(module, name, blank)
+    with refused_as_unfit(model):
+        model.load_state_dict(state, strict=True)
+    for key, (module, name) in blanks.items():  # a load hook has let it be missing, or renamed it
+        if getattr(module, name).isnan().any():
+            raise InvalidValueError(f"{key!r} was on the meta device, and the checkpoint lacks it")
+
+
+def _blank(tensor: Tensor) -> Tensor:
     with torch.inference_mode(False):
-        value = as_tensor(np.array(array, array.dtype.newbyteorder("="), order="C"))
-        # The copy is aligned as torch aligns its own tensors, which its fastest kernels want.
-        value = value.to("cpu" if tensor.is_meta else tensor.device, tensor.dtype, copy=True)
-        if isinstance(tensor, nn.Parameter):
-            return nn.Parameter(value, requires_grad=tensor.requires_grad)
-        return value
+        blank = torch.full_like(tensor, math.nan if tensor.is_floating_point() else 0, device="cpu")
+        return (
+            nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
+        )
+
+
+@contextlib.contextmanager
+def refused_as_unfit(model: nn.Module) -> Iterator[None]:
+    """Report what torch, transformers or a load hook raises as a checkpoint that does not fit."""
+    try:
+        yield
+    except (TierStoreError, MemoryError):
+        raise
+    except Exception as error:
+        raise InvalidValueError(
+            f"the checkpoint does not fit {type(model).__name__}: {type(error).__name__}: {error}"
+        ) from error
+
+
+def leave_nothing_on_meta(survey: Survey) -> None:
+    """Give buffers that are never saved their values, and refuse any other tensor without one.
+
+    torch may run a layer that is on the meta device on real input, and return garbage.
+    """
+    model = survey.model
+    for key, (module, name) in survey.others.items():
+        if not own_tensors(module).get(name, torch.empty(0, device="cpu")).is_meta:
+            continue
+        if name not in module._non_persistent_buffers_set:
+            raise InvalidValueError(
+                f"{key!r} is on the meta device, and was given no value, only tables; use a "
+                "checkpoint that holds it, with store= if the tables are in a store"
+            )
+        if (value := recomputed(model, key)) is None:
+            raise UnsupportedError(
+                f"{key!r} is a non-persistent buffer on the meta device, so it has no value; "
+                "create it with device='cpu', or set it in its module's reset_parameters()"
+            )
+        module._buffers[name] = value
+    replaced = {inner for collection in survey.collections for inner in collection.modules()}
+    known = set(model.modules())
+    for path, module in model.named_modules():
+        for name, value in () if module in replaced else vars(module).items():
+            # The hook of weight_norm, spectral_norm or prune computes it before each call.
+            is_computed = any(f"{name}_{end}" in module._parameters for end in ("v", "orig"))
+            if name in ("_parameters", "_buffers", "_modules") or is_computed:
+                continue
+            for leaf in tree_leaves(value):
+                is_apart = isinstance(leaf, nn.Module) and leaf not in known
+                held = [*leaf.parameters(), *leaf.buffers()] if is_apart else [leaf]
+                if any(isinstance(tensor, Tensor) and tensor.is_meta for tensor in held):
+                    raise UnsupportedError(
+                        f"{join(path, name)!r} is on the meta device, and no checkpoint holds it, "
+                        "since it is no parameter or buffer; create it with device='cpu'"
+                    )

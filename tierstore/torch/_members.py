@@ -12,13 +12,14 @@ from torch.ao.nn import quantized
 
 from tierstore._base.errors import UnsupportedError
 from tierstore.torch import _modules
-from tierstore.torch._forms import FLOAT_DTYPES, FloatForm, QuantisedTensorForm
-from tierstore.torch._modules import Behaviour, TieredTable
+from tierstore.torch._forms import BYTES, Form, MatrixForm, QuantisedTensorForm, exact_format
+from tierstore.torch._modules import TieredTable
 from tierstore.torch._state import state_key
 
 UNKNOWN = "it is an embedding module that tierstore does not know"
 # What a subclass may define and still behave, once built, exactly as its base does.
 _HARMLESS = {"reset_parameters", "extra_repr", "_abc_impl"}
+_PLAIN = {nn.Embedding: _modules.TieredEmbedding, nn.EmbeddingBag: _modules.TieredEmbeddingBag}
 
 
 @dataclass(eq=False)
@@ -27,8 +28,8 @@ class Member:
 
     module: nn.Module
     kind: type[TieredTable] | None
-    """The module's replacement. With None it stays, and only its tensor is replaced."""
-    behaviour: Behaviour
+    """The module's class once it is tiered. With None it keeps its own."""
+    form: Form
     tensors: Callable[[], Mapping[str, Tensor]]
     """Returns its rows, by the keys of its form. Some modules have to unpack a copy."""
     identity: Hashable
@@ -36,6 +37,8 @@ class Member:
     attribute: str = "weight"
     obstacle: str | None = None
     """Why it cannot be tiered, which matters only if it is chosen."""
+    mode: str = "sum"
+    padding_idx: int | None = None
     paths: list[str] = field(default_factory=list)
     """Those of its module."""
 
@@ -57,12 +60,10 @@ class Collection:
 
     container: str
     members: Mapping[str, Member]
-    build: Callable[[Mapping[str, Any]], nn.Module]
-    """Returns its replacement, given those of its members."""
+    build: Callable[[], nn.Module]
+    """Returns its replacement, once its members are tiered."""
     quantised: bool
     """Then its members are no use without it, so all are tiered or none."""
-    extras: Mapping[str, nn.Module]
-    """Other children of its replacement."""
 
 
 def join(path: str, name: str) -> str:
@@ -104,19 +105,25 @@ def additions(module: nn.Module, base: type) -> str | None:
 
 
 def describe(module: Any, named: Callable[[str], bool] = lambda name: False) -> list[Member]:
-    """Return the module's tables. `named` says if the caller vouches for one of its tensors."""
+    """Return the module's tables. `named` says if the caller has named one of its tensors."""
     if isinstance(module, quantized.Embedding):
         return [_quantised_member(module)]
-    matrices = [
-        name
+    matrices = {
+        name: tensor
         for name, tensor in own_tensors(module).items()
         if tensor.dim() == 2 and name not in module._non_persistent_buffers_set
-    ]
+    }
     tables = _looked_up(module, matrices)
-    return [_float_member(module, name) for name in matrices if name in tables or named(name)]
+    return [_matrix_member(module, name) for name in matrices if name in tables or named(name)]
 
 
-def _looked_up(module: Any, matrices: list[str]) -> list[str]:
+def is_one_table(matrices: list[Tensor]) -> bool:
+    """Whether these are one matrix, or codes and their scales, with the same rows."""
+    is_coded = any(exact_format(matrix.dtype) == BYTES for matrix in matrices)
+    return len(matrices) == 1 or (is_coded and len({len(matrix) for matrix in matrices}) == 1)
+
+
+def _looked_up(module: Any, matrices: Mapping[str, Tensor]) -> list[str]:
     """Return the matrices that a module seems to look rows up in."""
     if isinstance(module, torch.jit.ScriptModule):
         kinds = getattr(module, "original_name", "")
@@ -125,11 +132,12 @@ def _looked_up(module: Any, matrices: list[str]) -> list[str]:
     if not matrices or isinstance(module, nn.Linear):
         return []
     says_so = hasattr(module, "num_embeddings") or "EmbeddingBag" in kinds
+    alone = is_one_table(list(matrices.values()))
     if "weight" in matrices and (says_so or "Embedding" in kinds):
-        return ["weight"]
+        return list(matrices) if alone else ["weight"]
     # The call may as well be on a child's table.
-    alone = len(matrices) == 1 and not any(hasattr(m, "num_embeddings") for m in module.modules())
-    return matrices if says_so or (alone and _calls_embedding(module)) else []
+    alone &= not any(hasattr(child, "num_embeddings") for child in module.modules())
+    return list(matrices) if says_so or (alone and _calls_embedding(module)) else []
 
 
 def _calls_embedding(module: nn.Module) -> bool:
@@ -143,28 +151,22 @@ def _calls_embedding(module: nn.Module) -> bool:
     )
 
 
-def _float_member(module: Any, attribute: str) -> Member:
+def _matrix_member(module: Any, attribute: str) -> Member:
     weight = own_tensors(module)[attribute]
-    form = FloatForm(weight.shape[0], weight.shape[1], weight.dtype)
-    kind: type[TieredTable] | None = None
-    settings = {}
-    if _is_plain(module, nn.Embedding):
-        kind, settings = _modules.TieredEmbedding, {"padding_idx": module.padding_idx}
-    elif _is_plain(module, nn.EmbeddingBag):
-        kind = _modules.TieredEmbeddingBag
-        settings = {s: getattr(module, s) for s in ("padding_idx", "mode", "include_last_offset")}
-    behaviour = Behaviour(form, weight.dtype, trainable=weight.requires_grad, **settings)
     strides = weight.stride() if weight.layout == torch.strided else None
-    identity = address(weight), weight.shape, strides, weight.dtype
-    obstacle = _obstacle(module, attribute, weight)
-    return Member(
-        module, kind, behaviour, lambda: {"weight": weight}, identity, attribute, obstacle
+    member = Member(
+        module,
+        None,
+        MatrixForm(weight.shape[0], weight.shape[1], weight.dtype),
+        lambda: {"weight": weight},
+        (address(weight), weight.shape, strides, weight.dtype),
+        attribute,
+        _obstacle(module, attribute, weight),
     )
-
-
-def _is_plain(module: nn.Module, base: type) -> bool:
-    held = [*own_tensors(module), *dict(module.named_children())]
-    return isinstance(module, base) and held == ["weight"] and not additions(module, base)
+    if type(module) in _PLAIN and attribute == "weight" and "forward" not in vars(module):
+        member.kind, member.padding_idx = _PLAIN[type(module)], module.padding_idx
+        member.mode = getattr(module, "mode", "sum")
+    return member
 
 
 def _obstacle(module: nn.Module, attribute: str, weight: Tensor) -> str | None:
@@ -174,8 +176,8 @@ def _obstacle(module: nn.Module, attribute: str, weight: Tensor) -> str | None:
         return "max_norm rewrites rows at each lookup"
     if not (weight.is_cpu or weight.is_meta):
         return f"its {attribute} is on {weight.device}; call tier first, and then move the model"
-    if weight.dtype not in FLOAT_DTYPES:
-        return f"its {attribute} is {weight.dtype}"
+    if weight.is_quantized or weight.layout != torch.strided:
+        return f"its {attribute} is not a plain dense tensor"
     # Training mode alone proves nothing, as every new module is in it: see `refuse_training`.
     if module.training and weight.requires_grad and weight.grad is not None:
         return "it is in training and has a gradient; if that is over, call model.eval()"
@@ -192,8 +194,7 @@ def _quantised_member(module: Any) -> Member:
     return Member(
         module,
         _modules.TieredQuantisedEmbeddingBag if pools else _modules.TieredQuantisedEmbedding,
-        # The mode stays "sum": torch's quantised bag sums, whatever its mode attribute says.
-        Behaviour(form, include_last_offset=pools and module.include_last_offset),
+        form,  # the mode stays "sum": torch's quantised bag sums, whatever its attribute says
         lambda: {form.KEY: module.weight()},
         module._packed_params,
         obstacle=obstacle,

@@ -1,6 +1,5 @@
-"""The modules that stand in for ``nn.Embedding`` and ``nn.EmbeddingBag``."""
+"""The classes that ``nn.Embedding`` and ``nn.EmbeddingBag`` take when they are tiered."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,31 +7,26 @@ from torch import Tensor, nn
 
 from tierstore._base.errors import UnsupportedError
 from tierstore.torch import _operators
-from tierstore.torch._forms import Form
-from tierstore.torch._state import hold, tiered_weights
-from tierstore.torch._weight import TieredWeight
-
-
-@dataclass(frozen=True)
-class Behaviour:
-    """What the original module does with its table."""
-
-    form: Form
-    output_dtype: torch.dtype = torch.float32
-    padding_idx: int | None = None
-    mode: str = "sum"
-    include_last_offset: bool = False
-    trainable: bool = False
+from tierstore.torch._weight import TieredWeight, tiered_weights
 
 
 def refuse_training(module: nn.Module, *arguments: Any) -> None:
     """Refuse a call in which a trainable table would have recorded a gradient. It is a hook too."""
     if module.training and torch.is_grad_enabled():
         for weight in tiered_weights(module).values():
-            raise UnsupportedError(
-                f"table {weight.table.name!r} is tiered and does not support training; for "
-                "inference, call model.eval() or run the model under torch.inference_mode()"
-            )
+            if weight.requires_grad:
+                raise UnsupportedError(
+                    f"table {weight.table.name!r} is tiered and does not support training; freeze "
+                    "it with requires_grad_(False) or, for inference, call model.eval()"
+                )
+
+
+def irreplaceable(weight: TieredWeight) -> UnsupportedError:
+    """Return the error for putting another tensor in a tiered table's place."""
+    return UnsupportedError(
+        f"table {weight.table.name!r} is tiered, and its weight cannot be replaced; "
+        "use load_state_dict or store.update"
+    )
 
 
 class TieredTable(nn.Module):
@@ -40,49 +34,37 @@ class TieredTable(nn.Module):
 
     weight: TieredWeight
 
-    def __init__(self, weight: TieredWeight, behaviour: Behaviour) -> None:
-        super().__init__()
-        hold(self, "weight", weight)
-        self.table = weight.table.name
-        self.num_embeddings, self.embedding_dim = weight.shape
-        self.padding_idx = behaviour.padding_idx
-        self.output_dtype = behaviour.output_dtype
-        self._handle = weight.table.handle
-        self._trainable = behaviour.trainable
+    def follow_weight(self) -> None:
+        """Note what each call needs of `weight`, which costs too much to ask for every time."""
+        table = self.weight.table
+        self.table, self._handle, self._element = table.name, table.handle, table.element
+        self.num_embeddings, self.embedding_dim = self.weight.shape
+        self.output_dtype = self.weight.dtype
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            raise UnsupportedError(
-                f"table {self.table!r} is tiered, and its weight cannot be replaced; "
-                "use load_state_dict or store.update"
-            )
-        super().__setattr__(name, value)
-
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        self.output_dtype = self.weight.dtype  # which costs too much to ask for in each call
-        return super()._apply(fn, recurse)
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif value is not self.weight:
+            raise irreplaceable(self.weight)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, table={self.table!r}"
 
 
-class TieredEmbedding(TieredTable):
+class TieredEmbedding(TieredTable, nn.Embedding):
     """``nn.Embedding``, from a store."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.training and self._trainable:
+        if self.training:
             refuse_training(self)
-        rows = _operators.embedding(self._handle, self.table, self.embedding_dim, input)
-        return rows if self.output_dtype is torch.float32 else rows.to(self.output_dtype)
+        rows = _operators.embedding(
+            self._handle, self.table, self.embedding_dim, input, self._element
+        )
+        return rows if self.output_dtype is self._element else rows.to(self.output_dtype)
 
 
-class TieredEmbeddingBag(TieredTable):
+class TieredEmbeddingBag(TieredTable, nn.EmbeddingBag):
     """``nn.EmbeddingBag``, from a store."""
-
-    def __init__(self, weight: TieredWeight, behaviour: Behaviour) -> None:
-        super().__init__(weight, behaviour)
-        self.mode = behaviour.mode
-        self.include_last_offset = behaviour.include_last_offset
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
@@ -97,7 +79,7 @@ class TieredEmbeddingBag(TieredTable):
         self, ids: Tensor, offsets: Tensor | None, weights: Tensor | None, mode: str
     ) -> Tensor:
         """Return the pooled rows in float32."""
-        if self.training and self._trainable:
+        if self.training:
             refuse_training(self)
         return _operators.embedding_bag(
             self._handle,

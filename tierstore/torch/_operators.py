@@ -14,8 +14,10 @@ from tierstore._base.errors import (
     TierStoreError,
     UnsupportedError,
 )
+from tierstore._store import internal
 from tierstore._store.reader.features import UNPADDED
 from tierstore._store.store import Store
+from tierstore.torch._forms import exact_format
 from tierstore.torch._handle import Handle, find_store
 
 
@@ -81,11 +83,21 @@ def _embedding_bag_shape(
     return (ids.shape[0] if offsets is None else offsets.shape[0] - include_last_offset), dim
 
 
-def _embedding(store: Store, table: str, dim: int, ids: Tensor) -> Tensor:
-    return torch.from_numpy(store.gather(table, ids.numpy()))
+def _embedding(
+    store: Store, table: str, dim: int, ids: Tensor, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    if dtype is torch.float32:
+        return torch.from_numpy(store.gather(table, ids.numpy()))
+    if (info := store.tables.get(table)) and info.dtype == exact_format(dtype):
+        stored = internal.gather_stored(store, table, ids.numpy())
+        if store.tables.get(table) == info:  # else a reload has come between
+            rows = torch.from_numpy(stored)
+            return rows.view(dtype) if stored.size else rows.new_empty(*ids.shape, dim, dtype=dtype)
+        return _embedding(store, table, dim, ids, dtype)
+    return torch.from_numpy(store.gather(table, ids.numpy())).to(dtype)
 
 
-def _embedding_shape(table: str, dim: int, ids: Tensor) -> Sequence[int]:
+def _embedding_shape(table: str, dim: int, ids: Tensor, *dtype: Any) -> Sequence[int]:
     return *ids.shape, dim
 
 
@@ -138,7 +150,8 @@ def _operator(
 ) -> Callable[..., Tensor]:
     """Register `run` as ``torch.ops.tierstore.<name>``; return a function of a handle.
 
-    `arguments` start with the table or tables. Their tensors are ids, offsets and weights.
+    `arguments` start with the table or tables. Their tensors are ids, offsets and weights. The
+    result is float32, unless they end with a dtype.
     """
 
     def run_by_key(key: Tensor, *rest: Any) -> Tensor:
@@ -151,12 +164,14 @@ def _operator(
             )
         return rows
 
+    def blank(like: Tensor, *rest: Any) -> Tensor:
+        dtype = rest[-1] if isinstance(rest[-1], torch.dtype) else torch.float32
+        return like.new_empty(shape(*rest), dtype=dtype)
+
     qualified = f"tierstore::{name}"
     torch.library.define(qualified, f"(Tensor store, {arguments}) -> Tensor")
     torch.library.impl(qualified, "cpu", run_by_key)
-    torch.library.register_fake(
-        qualified, lambda key, *rest: key.new_empty(shape(*rest), dtype=torch.float32)
-    )
+    torch.library.register_fake(qualified, blank)
     operator = getattr(torch.ops.tierstore, name).default
     places = [at for at, argument in enumerate(arguments.split(",")) if "Tensor" in argument]
 
@@ -178,7 +193,7 @@ def _operator(
         check(handle, rest)
         device = rest[places[0]].device
         if device.type == "meta":
-            return torch.empty(shape(*rest), dtype=torch.float32, device=device)
+            return blank(rest[places[0]], *rest)
         on_host = [value.to("cpu") if isinstance(value, Tensor) else value for value in rest]
         return operator(handle.key, *on_host).to(device)
 
@@ -201,7 +216,12 @@ embedding_bag = _operator(
     _embedding_bag,
     _embedding_bag_shape,
 )
-embedding = _operator("embedding", "str table, int dim, Tensor ids", _embedding, _embedding_shape)
+embedding = _operator(
+    "embedding",
+    "str table, int dim, Tensor ids, ScalarType dtype=float",
+    _embedding,
+    _embedding_shape,
+)
 pool_features = _operator(
     "pool_features",
     "str[] tables, str[] modes, int width, int first, SymInt samples, Tensor ids, "

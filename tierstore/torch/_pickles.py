@@ -1,13 +1,14 @@
 """The files that ``torch.save`` writes, read by torch's loader of tensors and plain values."""
 
 import argparse
+import copy
 import pickle
 import re
 import sys
 import warnings
 import zipfile
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections import OrderedDict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,43 +20,52 @@ from tierstore._base.errors import FileFormatError
 from tierstore._base.raw import address_of
 from tierstore.torch._tensors import as_array
 
-_NESTS = ("state_dict", "model_state_dict", "model")
+NESTS = ("state_dict", "model_state_dict", "model")
+"""Where a training checkpoint keeps the model's state."""
 
 
-def open_pickle(path: Path) -> dict[str, Callable[[], NDArray[Any]]]:
-    """Return a function for each tensor, which maps it afresh."""
+class State(OrderedDict[str, Any]):
+    """A state dict."""
+
+    _metadata: Any = None
+    """The version of each module, by which torch reads older checkpoints."""
+
+
+def open_pickle(path: Path) -> State:
+    """Return a file's state dict, with its plain tensors as arrays that lie in the file."""
     mapping = np.memmap(path, np.uint8, "r") if _can_be_mapped(path) else None
     content = _load(path, mapping)
     if isinstance(content, torch.Tensor):
         content = {path.stem: content}
     if not isinstance(content, Mapping):
         raise FileFormatError(f"{path} holds a {type(content).__name__}, not a state dict")
+    state = state_dict_of(content)
+    if mapping is None:
+        return state
+    for key, value in state.items():
+        is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_cpu
+        is_plain = is_plain and value.layout == torch.strided and not value.is_quantized
+        array = as_array(key, value) if is_plain and not key.endswith("_extra_state") else None
+        if array is not None and np.may_share_memory(array, mapping):
+            offset = array.ctypes.data - address_of(mapping)
+            state[key] = np.ndarray(array.shape, array.dtype, mapping, offset, array.strides)
+        else:
+            state[key] = copy.deepcopy(value)  # its module may keep it, and the map will go
+    return state
 
-    def load(key: str, value: torch.Tensor | NDArray[Any]) -> NDArray[Any]:
-        array = value if isinstance(value, np.ndarray) else as_array(f"{key!r} in {path}", value)
-        if mapping is None or not np.may_share_memory(array, mapping):
-            return array
-        offset = array.ctypes.data - address_of(mapping)
-        fresh = np.memmap(path, np.uint8, "r")
-        return np.ndarray(array.shape, array.dtype, fresh, offset, array.strides)
 
-    return {
-        key: partial(load, key, value)
-        for key, value in state_dict_of(content).items()
-        if isinstance(value, torch.Tensor | np.ndarray)
-    }
-
-
-def state_dict_of(content: Mapping[Any, Any]) -> dict[str, Any]:
+def state_dict_of(content: Mapping[Any, Any]) -> State:
     """Return the model's part of a training checkpoint, or else all of it, with dotted keys."""
-    nest = next((key for key in _NESTS if isinstance(content.get(key), Mapping)), None)
-    found = {}
+    if nest := next((key for key in NESTS if isinstance(content.get(key), Mapping)), None):
+        return state_dict_of(content[nest])
+    state = State()
+    state._metadata = copy.deepcopy(getattr(content, "_metadata", None))
     for key, value in content.items():
-        if not isinstance(value, Mapping):
-            found[str(key)] = value
-        elif nest is None:
-            found |= {f"{key}.{inner}": item for inner, item in state_dict_of(value).items()}
-    return found | (state_dict_of(content[nest]) if nest else {})
+        if isinstance(value, Mapping) and not str(key).endswith("_extra_state"):
+            state.update({f"{key}.{inner}": item for inner, item in state_dict_of(value).items()})
+        else:
+            state[str(key)] = value
+    return state
 
 
 def _can_be_mapped(path: Path) -> bool:

@@ -2,24 +2,30 @@
 
 import contextlib
 import contextvars
+import copy
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 
 from tierstore._base.errors import TierStoreError, UnsupportedError
 from tierstore._store import internal
 from tierstore.torch._changes import Change, apply_changes, find_change
+from tierstore.torch._deferred import DeferredTensor
+from tierstore.torch._forms import MatrixForm
+from tierstore.torch._modules import TieredTable, irreplaceable
 from tierstore.torch._tensors import as_array
-from tierstore.torch._weight import TieredWeight
+from tierstore.torch._weight import TieredWeight, tiered_weights, trains
 
 _PENDING: contextvars.ContextVar[dict[Any, Change] | None] = contextvars.ContextVar(
     "pending", default=None
 )
 """During a whole model's load: each table's change, which waits until all else has loaded."""
+_WITHOUT_TABLES = contextvars.ContextVar("without_tables", default=False)
 
 
 class _Method:
@@ -40,32 +46,95 @@ class _Method:
         return _Method, (self._function, self._module())
 
 
+class _Slots(dict[str, Any]):
+    """A module's parameters or buffers, in which no plain tensor takes a table's place."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        # torch.export swaps in fakes for a while. The module goes on reading its own attribute.
+        is_harmless = isinstance(value, TieredWeight | FakeTensor | None)
+        if isinstance(self.get(name), TieredWeight) and not is_harmless:
+            raise irreplaceable(self[name])
+        super().__setitem__(name, value)
+
+
 def hold(module: nn.Module, name: str, weight: TieredWeight) -> None:
-    """Put `weight` in place of one of the module's tensors.
-
-    It is no parameter or buffer: code that walks those expects to read and write their values.
-    """
-    module._parameters.pop(name, None)
-    module._buffers.pop(name, None)
-    vars(module)[name] = weight
-    for function in (_apply, _save_to_state_dict, _load_from_state_dict):
-        vars(module)[function.__name__] = _Method(function, module)
-    vars(module)["__prepare_scriptable__"] = _Method(_refuse_script, module)
+    """Put `weight` in place of one of the module's tensors."""
+    if not tiered_weights(module):
+        module._parameters, module._buffers = _Slots(module._parameters), _Slots(module._buffers)
+        override(module, "_apply", _apply)
+        override(module, "_save_to_state_dict", _save_to_state_dict)
+        override(module, "__prepare_scriptable__", _refuse_script)
+        module.register_load_state_dict_pre_hook(_take_rows)
+    _put(module, name, weight)
 
 
-def load_whole_or_not_at_all(model: nn.Module) -> None:
-    """Have ``model.load_state_dict`` change nothing if it raises."""
-    vars(model)["load_state_dict"] = _Method(_load_state_dict, model)
+def _put(module: nn.Module, name: str, weight: TieredWeight) -> None:
+    slots(module, name)[name] = vars(module)[name] = weight
+    if isinstance(module, TieredTable):
+        module.follow_weight()
 
 
-def tiered_weights(module: nn.Module) -> dict[str, TieredWeight]:
-    """Return the module's own tiered tables, by attribute."""
-    return {name: v for name, v in vars(module).items() if isinstance(v, TieredWeight)}
+def override(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+    """Give one module a method."""
+    vars(module)[name] = _Method(function, module)
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    """Whether a module is a model of transformers, which is slow to import."""
+    return hasattr(type(module), "_load_pretrained_model")
+
+
+def slots(module: nn.Module, name: str) -> dict[str, Any]:
+    """Return the dict in which a module keeps one of its attributes."""
+    held = module._parameters, module._buffers, module._modules
+    return next((each for each in held if name in each), vars(module))
 
 
 def state_key(attribute: str, key: str) -> str:
     """Return what a module calls one of a form's keys, if it keeps the table as `attribute`."""
     return key.replace("weight", attribute, 1)
+
+
+@contextlib.contextmanager
+def without_tables() -> Iterator[None]:
+    """Have ``state_dict`` leave tiered tables out, on this thread."""
+    token = _WITHOUT_TABLES.set(True)
+    try:
+        yield
+    finally:
+        _WITHOUT_TABLES.reset(token)
+
+
+def snapshot(model: nn.Module, written: Iterable[Tensor] = ()) -> Callable[[], None]:
+    """Return what undoes a load, which may replace any tensor, and write to some."""
+    modules = list(model.modules())
+    dicts = [(d, dict(d.items())) for m in modules for d in (vars(m), m._parameters, m._buffers)]
+    values = [
+        (tensor, tensor.detach().to("cpu", copy=True))
+        for tensor in written
+        if not (tensor.is_meta or isinstance(tensor, TieredWeight))
+    ]
+    extras = [
+        (module, copy.deepcopy(module.get_extra_state()))
+        for module in modules
+        if type(module).get_extra_state is not nn.Module.get_extra_state
+        and type(module).set_extra_state is not nn.Module.set_extra_state
+    ]
+
+    def restore() -> None:
+        for held, before in dicts:
+            if isinstance(held, dict):  # a scripted module's are not
+                for name in held.keys() - before.keys():
+                    del held[name]
+                held.update(before)
+        with torch.inference_mode():
+            for tensor, value in values:
+                if 0 not in tensor.stride():  # torch cannot have written to an expanded one
+                    tensor.copy_(value)
+        for module, extra in extras:
+            module.set_extra_state(extra)
+
+    return restore
 
 
 def _refuse_script(module: nn.Module) -> None:
@@ -77,30 +146,52 @@ def _refuse_script(module: nn.Module) -> None:
 
 def _apply(module: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
     # model.to(), .half() and .cuda() arrive here, as what they would do to each tensor.
-    for name, weight in tiered_weights(module).items():
-        moved = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
-        dtype = moved.dtype if weight.table.form.converted(moved.dtype) else weight.dtype
-        vars(module)[name] = TieredWeight(weight.table, dtype, moved.device)
-    return type(module)._apply(module, fn, recurse)
+    weights = {name: _converted(weight, fn) for name, weight in tiered_weights(module).items()}
+    for name in weights:
+        slots(module, name)[name] = None  # which torch passes over
+    try:
+        return type(module)._apply(module, fn, recurse)
+    finally:
+        for name, weight in weights.items():
+            _put(module, name, weight)
+
+
+def _converted(weight: TieredWeight, fn: Callable[[Tensor], Tensor]) -> TieredWeight:
+    like = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
+    dtype = like.dtype if isinstance(weight.table.form, MatrixForm) else weight.dtype
+    # Modules that share a weight come here in turn, and must share the new one too.
+    for known in (weight, vars(weight).get("_converted", lambda: None)()):
+        if known is not None and (known.dtype, known.device) == (dtype, like.device):
+            return known
+    converted = TieredWeight(weight.table, dtype, like.device, trains(weight))
+    weight._converted = weakref.ref(converted)
+    return converted
 
 
 def _save_to_state_dict(
     module: nn.Module, destination: dict[str, Any], prefix: str, keep_vars: bool
 ) -> None:
-    for name, weight in tiered_weights(module).items():
-        if _PENDING.get() is not None or torch.compiler.is_exporting():  # no rows are wanted
-            continue
-        table = weight.table
-        form = table.form.converted(weight.dtype) or table.form
-        read = partial(internal.packed_rows, table.handle.store, table.name)
-        for key, value in form.export(read, table.stored_dtype()).items():
-            destination[prefix + state_key(name, key)] = value
     type(module)._save_to_state_dict(module, destination, prefix, keep_vars)
+    for name, weight in tiered_weights(module).items():
+        if torch.compiler.is_exporting():  # no rows are wanted
+            continue
+        if _WITHOUT_TABLES.get():
+            destination.pop(prefix + name, None)
+            continue
+        table, form = weight.table, weight.table.form
+        if isinstance(form, MatrixForm):
+            table.stored_dtype()
+            read = partial(weight.read_rows, 0, form.rows)
+            destination[prefix + name] = DeferredTensor(weight.shape, weight.dtype, read, weight)
+        else:
+            packed = partial(internal.packed_rows, table.handle.store, table.name)
+            for key, value in form.export(packed, table.stored_dtype()).items():
+                destination[prefix + state_key(name, key)] = value
 
 
-def _load_from_state_dict(
+def _take_rows(
     module: nn.Module,
-    state_dict: dict[str, Any],
+    state: dict[str, Any],
     prefix: str,
     metadata: dict[str, Any],
     strict: bool,
@@ -108,20 +199,20 @@ def _load_from_state_dict(
     unexpected: list[str],
     errors: list[str],
 ) -> None:
-    type(module)._load_from_state_dict(
-        module, state_dict, prefix, metadata, strict, missing, unexpected, errors
-    )
+    """Take the tables out of a load. torch is left to copy each weight to itself."""
     for name, weight in tiered_weights(module).items():
         table = weight.table
-        keys = {prefix + state_key(name, key): key for key in table.form.keys}
-        known = {*keys, *(prefix + key for key in table.form.OTHER_KEYS)}
-        unexpected[:] = [key for key in unexpected if key not in known]
-        if absent := [key for key in keys if key not in state_dict]:
-            missing += absent
+        keys = {key: prefix + state_key(name, key) for key in table.form.keys}
+        given = {key: state.pop(full) for key, full in keys.items() if full in state}
+        missing += [full for key, full in keys.items() if key not in given]
+        for key in table.form.OTHER_KEYS:
+            state.pop(prefix + key, None)
+        if slots(module, name) is not vars(module):
+            state[prefix + name] = weight
+        if len(given) < len(keys):
             continue
         try:
-            arrays = {key: as_array(repr(full), state_dict[full]) for full, key in keys.items()}
-            change = find_change(table, arrays)
+            change = find_change(table, {k: as_array(repr(keys[k]), v) for k, v in given.items()})
             if (pending := _PENDING.get()) is None:
                 apply_changes([change])
             else:
@@ -130,32 +221,16 @@ def _load_from_state_dict(
             errors.append(str(error))
 
 
-def _load_state_dict(
-    model: nn.Module, state_dict: Mapping[str, Any], *rest: Any, **named: Any
-) -> Any:
+def load_state_dict(model: nn.Module, state_dict: Any, *rest: Any, **named: Any) -> Any:
+    """Load a tiered model, and change nothing if that raises. torch loads what it can first."""
     pending: dict[Any, Change] = {}
-    token = _PENDING.set(pending)
+    restore, token = snapshot(model, [*model.parameters(), *model.buffers()]), _PENDING.set(pending)
     try:
-        with _restored_on_error(model):
-            result = type(model).load_state_dict(model, state_dict, *rest, **named)
-            apply_changes(list(pending.values()))
-            return result
+        result = type(model).load_state_dict(model, state_dict, *rest, **named)
+        apply_changes(list(pending.values()))
+        return result
+    except BaseException:
+        restore()
+        raise
     finally:
         _PENDING.reset(token)
-
-
-@contextlib.contextmanager
-def _restored_on_error(model: nn.Module) -> Iterator[None]:
-    """Undo a load of all but the tables. torch loads what it can before it raises."""
-    slots = [(d, dict(d)) for m in model.modules() for d in (m._parameters, m._buffers)]
-    before = model.state_dict()
-    for key, value in before.items():
-        if isinstance(value, Tensor) and not value.is_meta:
-            before[key] = value.to("cpu", copy=True)
-    try:
-        yield
-    except BaseException:
-        for held, tensors in slots:  # assign=True replaces the tensors themselves
-            held.update(tensors)
-        type(model).load_state_dict(model, before, strict=False)
-        raise

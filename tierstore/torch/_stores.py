@@ -10,12 +10,12 @@ from typing import Any
 from tierstore._base.errors import InvalidValueError, UnknownNameError
 from tierstore._base.formats import FORMATS, Packed
 from tierstore._base.shapes import TableShape, table_shape
-from tierstore._store.requests import TableInfo
+from tierstore._store import internal
 from tierstore._store.saving import read_store
 from tierstore._store.saving.header import MAGIC
 from tierstore._store.store import Store
 from tierstore._store.table import Table, encode_rows
-from tierstore.torch._members import Member
+from tierstore.torch._rows import differing
 from tierstore.torch._survey import Survey
 
 
@@ -29,28 +29,47 @@ def is_save(checkpoint: object) -> bool:
         return file.read(len(MAGIC)) == MAGIC
 
 
-def match_tables(
-    wanted: Mapping[str, list[Member]], held: Mapping[str, TableInfo], where: str
-) -> dict[str, str]:
-    """Return the name in `held` of each of a model's tables, having checked that it fits."""
+def match_tables(survey: Survey, source: Store | Mapping[str, Table], where: str) -> dict[str, str]:
+    """Return the name in `source` of each of a model's tables, having checked that it fits."""
+    held = source.tables if isinstance(source, Store) else {n: t.shape for n, t in source.items()}
+
+    def read(name: str, start: int, stop: int) -> bytes:
+        if isinstance(source, Store):
+            return internal.packed_rows(source, name, start, stop).tobytes()
+        return source[name].packed_rows(start, stop).tobytes()
+
+    for name in survey.tied.keys() & held.keys():
+        raise InvalidValueError(
+            f"{where} holds {name!r}, which the model ties to {survey.tied[name]!r}; "
+            "build the model without that tie"
+        )
     names = {}
-    for name, members in wanted.items():
-        found = next((alias for m in members for alias in m.names if alias in held), None)
-        if found is None:
+    for name, members in survey.tables.items():
+        found, form = (
+            [alias for m in members for alias in m.names if alias in held],
+            members[0].form,
+        )
+        if not found:
             raise UnknownNameError(
                 f"{where} has no table {name!r}, only {list(held)}; "
                 f"to leave it in the model, pass exclude=[{name!r}]"
             )
-        names[name], info, form = found, held[found], members[0].behaviour.form
-        if (info.rows, info.dim) != (form.rows, form.dim):
-            raise InvalidValueError(
-                f"table {found!r} is {[info.rows, info.dim]} in {where}, "
-                f"and {[form.rows, form.dim]} in the model"
-            )
-        if form.quantised and info.dtype != form.dtype:
-            raise InvalidValueError(
-                f"table {found!r} is {info.dtype} in {where}, and {form.dtype} in the model"
-            )
+        names[name] = found[0]
+        for alias in found:
+            info = held[alias]
+            if (width := form.width(info.dtype)) is None:
+                raise InvalidValueError(
+                    f"table {alias!r} is {info.dtype} in {where}, and {form.dtype} in the model"
+                )
+            if (info.rows, info.dim) != (form.rows, width):
+                raise InvalidValueError(
+                    f"table {alias!r} is {[info.rows, info.dim]} in {where}, "
+                    f"and {[form.rows, width]} in the model"
+                )
+            if alias != found[0] and any(
+                read(alias, *c) != read(found[0], *c) for c in form.chunks()
+            ):
+                raise differing(found[0], alias)
     return names
 
 
@@ -64,20 +83,12 @@ def open_save(
     """Return a store of the model's tables. If they are all kept as saved, so is their heat."""
     path = Path(checkpoint).expanduser()
     with closing(read_store(path)) as saved:
-        infos = {name: _info(table) for name, table in saved.tables.items()}
         tables = {}
-        for name, found in match_tables(survey.tables, infos, str(path)).items():
+        for name, found in match_tables(survey, saved.tables, str(path)).items():
             tables[found] = _converted(saved.tables[found], dtypes.get(name), page_rows.get(name))
         if tables != saved.tables:
             return Store(tables, **options)
     return Store.open(path, **options)
-
-
-def _info(table: Table) -> TableInfo:
-    shape = table.shape
-    return TableInfo(
-        shape.rows, shape.dim, shape.dtype, table.mode, shape.page_rows, table.padding_idx
-    )
 
 
 def _converted(table: Table, dtype: str | None, page_rows: int | None) -> Table:

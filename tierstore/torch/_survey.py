@@ -7,18 +7,20 @@ from collections.abc import Hashable, Iterable
 from torch import nn
 
 from tierstore._base.errors import UnsupportedError
+from tierstore._base.sizes import MIB
 from tierstore.torch._members import (
     UNKNOWN,
     Collection,
     Member,
     address,
     describe,
+    is_one_table,
     join,
     own_tensors,
     refusal,
 )
 from tierstore.torch._patterns import Patterns
-from tierstore.torch._state import tiered_weights
+from tierstore.torch._weight import tiered_weights
 
 logger = logging.getLogger("tierstore")
 
@@ -26,22 +28,29 @@ logger = logging.getLogger("tierstore")
 class Survey:
     """The tables of a model that are to be tiered, and the tensors that stay in it."""
 
-    def __init__(self, model: nn.Module, include: object = None, exclude: object = None) -> None:
-        self.model = model
+    def __init__(
+        self, model: nn.Module, include: object, exclude: object, smallest_bytes: int = 0
+    ) -> None:
+        self.model, self._smallest_bytes = model, smallest_bytes
         self.tables: dict[str, list[Member]] = {}
         """For each table to tier, those that share it."""
         self.collections: dict[nn.Module, Collection] = {}
         self.others: dict[str, tuple[nn.Module, str]] = {}
         """For each other tensor's key, its module and its name there."""
-        self.packed: list[str] = []
-        """The quantised tables that stay. Their rows are in none of `others`."""
+        self.tied: dict[str, str] = {}
+        """For each table that stays because a dense layer is tied to it, that layer's key."""
         self._include, self._exclude = Patterns("include", include), Patterns("exclude", exclude)
         self._members: dict[tuple[nn.Module, str], Member] = {}
         self._paths: list[str] = []
         self._visit(model, "")
         self._choose()
 
-    def _wants(self, keys: list[str]) -> bool:
+    @property
+    def members(self) -> list[Member]:
+        """Those of all the tables to tier."""
+        return [member for group in self.tables.values() for member in group]
+
+    def _is_chosen(self, keys: list[str]) -> bool:
         included = not self._include.given or self._include.cover(keys)
         return included and not self._exclude.cover(keys)
 
@@ -52,14 +61,12 @@ class Survey:
                 f"{path!r} has lazy parameters, which have no shape yet; call the model once"
             )
         found = self.collections.get(module) or _collection(module) or _obstacle(module)
-        if isinstance(found, str) and self._wants([path]):
+        if isinstance(found, str) and self._is_chosen([path]):
             raise refusal(module, path, found)
         if isinstance(found, Collection):
             self.collections[module] = found
             for name, member in found.members.items():
                 self._add(member, join(path, f"{found.container}.{name}"))
-            for name, extra in found.extras.items():
-                self._visit(extra, join(path, name))
             return
         for member in describe(module, lambda name: self._is_named(module, path, name)):
             self._add(member, path)
@@ -70,8 +77,8 @@ class Survey:
                 self._visit(child, join(path, name))
 
     def _is_named(self, module: nn.Module, path: str, name: str) -> bool:
-        """Whether ``include`` spells out a matrix, or a module of the user's that has just one."""
-        alone = sum(tensor.dim() == 2 for tensor in own_tensors(module).values()) == 1
+        """Whether ``include`` spells out a matrix, or a module of the user's with one table."""
+        alone = is_one_table([t for t in own_tensors(module).values() if t.dim() == 2])
         custom = not type(module).__module__.startswith("torch.")
         spelt = self._include.patterns
         return join(path, name) in spelt or (alone and custom and path in spelt)
@@ -97,18 +104,25 @@ class Survey:
         left = []
         for name, group in found.items():
             weight = own_tensors(group[0].module).get(group[0].attribute)
-            if not self._wants(_keys(group)):
-                self.packed += [name] * (weight is None or not weight.is_floating_point())
-            elif weight is not None and (tied := dense.get(address(weight))):
+            is_small = weight is not None and weight.nbytes < self._smallest_bytes
+            if is_small or not self._is_chosen(_keys(group)):
+                continue
+            if weight is not None and (tied := dense.get(address(weight))):
                 reason = f"{name!r} is tied to {tied!r}, whose layer multiplies the whole table"
                 if self._include.given:
                     raise UnsupportedError(f"include names a table that cannot be tiered: {reason}")
                 left.append(reason)
+                self.tied[name] = tied
             else:
                 self._take(name, group)
         if not self.tables:
-            kind = type(self.model).__name__
-            raise UnsupportedError("; ".join([f"{kind} has no embedding module to tier", *left]))
+            none = f"{type(self.model).__name__} has no embedding module to tier"
+            if self._smallest_bytes:
+                none += (
+                    f", of those that are untied and take {self._smallest_bytes // MIB} MiB or "
+                    f"more; to tier a smaller one, name it in include. It has {list(found)}"
+                )
+            raise UnsupportedError("; ".join([none, *left]))
         self._keep_whole_collections()
         for reason in left:
             logger.warning("a table stays in the model: %s", reason)
@@ -123,7 +137,7 @@ class Survey:
 
     def _keep_whole_collections(self) -> None:
         """Let a collection with a table that stays go on calling its members one by one."""
-        tiered = {member.module for group in self.tables.values() for member in group}
+        tiered = {member.module for member in self.members}
         for module, collection in list(self.collections.items()):
             stay = [name for name, m in collection.members.items() if m.module not in tiered]
             if stay and collection.quantised and len(stay) < len(collection.members):

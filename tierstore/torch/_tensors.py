@@ -11,12 +11,33 @@ from tierstore._base.errors import InvalidTypeError, UnsupportedError
 from tierstore._base.formats import FORMATS, Packed, QuantisedFormat
 
 QUANTISED_DTYPES = {torch.quint8: "int8", torch.quint4x2: "int4"}
-# Neither library takes the other's form of these, so they cross as integers of the same width.
-_NARROW_FLOATS: list[tuple[torch.dtype, np.dtype[Any], torch.dtype]] = [
-    (torch.bfloat16, np.dtype(ml_dtypes.bfloat16), torch.int16),
-    (torch.float8_e4m3fn, np.dtype(ml_dtypes.float8_e4m3fn), torch.int8),
-    (torch.float8_e5m2, np.dtype(ml_dtypes.float8_e5m2), torch.int8),
-]
+SAFETENSORS_DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
+    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8,
+    "U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2, "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu, "F4": torch.float4_e2m1fn_x2,
+    "C64": torch.complex64, "BOOL": torch.bool,
+}  # fmt: skip
+# Neither library takes the other's form of a narrow float, so values cross as integers.
+_INTEGERS = {1: torch.int8, 2: torch.int16}
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    """Return the same type in NumPy, which holds a pair of 4-bit floats as a plain byte."""
+    name = str(dtype).removeprefix("torch.")
+    return np.dtype("V1" if dtype == torch.float4_e2m1fn_x2 else getattr(ml_dtypes, name, name))
+
+
+_TORCH_DTYPES = {numpy_dtype(d).name: d for d in (*SAFETENSORS_DTYPES.values(), torch.complex128)}
+
+
+def torch_dtype(key: str, dtype: np.dtype[Any]) -> torch.dtype:
+    """Return the same type in torch."""
+    if dtype.name not in _TORCH_DTYPES:
+        raise InvalidTypeError(f"{key!r} is {dtype.name}, which no tensor can hold")
+    return _TORCH_DTYPES[dtype.name]
 
 
 def as_array(name: str, tensor: torch.Tensor) -> NDArray[Any]:
@@ -32,9 +53,8 @@ def as_array(name: str, tensor: torch.Tensor) -> NDArray[Any]:
         tensor = tensor.detach()
         if type(tensor) is not torch.Tensor and tensor.dtype == torch.uint8:
             tensor = tensor.view(torch.uint8)  # unwraps TorchRec's UInt4Tensor
-        for dtype, element, integer in _NARROW_FLOATS:
-            if tensor.dtype == dtype:
-                return tensor.view(integer).numpy().view(element)
+        if tensor.is_floating_point() and tensor.itemsize in _INTEGERS:
+            return tensor.view(_INTEGERS[tensor.itemsize]).numpy().view(numpy_dtype(tensor.dtype))
         return tensor.numpy()
     except (TypeError, RuntimeError) as error:
         raise UnsupportedError(f"{name} is not a plain dense tensor: {error}") from error
@@ -42,10 +62,8 @@ def as_array(name: str, tensor: torch.Tensor) -> NDArray[Any]:
 
 def as_tensor(array: NDArray[Any]) -> torch.Tensor:
     """Return a tensor that shares the memory of a writable array."""
-    for dtype, element, _ in _NARROW_FLOATS:
-        if array.dtype == element:
-            return torch.from_numpy(array.view(f"i{element.itemsize}")).view(dtype)
-    return torch.from_numpy(array)
+    integers = array.view(f"i{array.itemsize}") if array.itemsize in _INTEGERS else array
+    return torch.from_numpy(integers).view(torch_dtype("", array.dtype))
 
 
 def as_quantised(packed: Packed, dim: int, dtype: torch.dtype) -> torch.Tensor:

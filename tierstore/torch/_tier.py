@@ -2,24 +2,31 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from tierstore._base.errors import InvalidTypeError, InvalidValueError
+from tierstore._base.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from tierstore._store.store import Store
-from tierstore.torch import _state
-from tierstore.torch._checkpoints import open_checkpoint
+from tierstore._store.tier import resolve_tiers
+from tierstore.torch import _loading, _state
+from tierstore.torch._checkpoints import Checkpoint
+from tierstore.torch._forms import Arrays, MatrixForm
 from tierstore.torch._handle import Handle
-from tierstore.torch._loading import Sources
-from tierstore.torch._members import Member
+from tierstore.torch._members import Member, own_tensors
 from tierstore.torch._modules import refuse_training
 from tierstore.torch._patterns import by_table
+from tierstore.torch._pickles import State
+from tierstore.torch._publishing import save_pretrained
+from tierstore.torch._rows import make_table, one_version, own_rows
 from tierstore.torch._stores import is_save, match_tables, open_save
 from tierstore.torch._survey import Survey
-from tierstore.torch._ties import untie
-from tierstore.torch._weight import BoundTable, TieredWeight
+from tierstore.torch._weight import BoundTable, TieredWeight, tiered_weights, trains
 
 _HOOKS = (
     "_forward_hooks",
@@ -50,13 +57,13 @@ def tier(
     Parameters
     ----------
     model
-        A model whose tables are on the CPU or the meta device. It is changed in place. Afterwards
-        it must run in evaluation mode or without gradients.
+        A model whose tables are on the CPU or the meta device. It is changed in place. To train
+        its other layers afterwards, freeze the tables.
     checkpoint
         A safetensors, ``.npy`` or ``.pt`` file, an index of shards, a folder of such files, a
         distributed checkpoint, a store's save, or a mapping from table names or state-dict keys
-        to tensors, arrays or files. Tables are streamed from it. The model's other parameters and
-        buffers are loaded too, if it has them.
+        to tensors, arrays or files. Tables are streamed from it. Unless it holds tables alone, the
+        rest is loaded by a strict ``load_state_dict``, or by transformers if the model is theirs.
     dtype, page_rows
         As for `Table`: for all tables, or for some by name. By default each keeps its format.
     include, exclude
@@ -78,47 +85,52 @@ def tier(
     """
     if not isinstance(model, nn.Module):
         raise InvalidTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    save = checkpoint if is_save(checkpoint) else None
     if store is not None:
-        _check_binding(store, checkpoint, {"dtype": dtype, "page_rows": page_rows, **store_options})
-    save, checkpoint = (checkpoint, None) if is_save(checkpoint) else (None, checkpoint)
-    arrays = {} if checkpoint is None else open_checkpoint(checkpoint)
+        check_store(store, {"dtype": dtype, "page_rows": page_rows, **store_options})
+        if save is not None:
+            raise InvalidValueError(
+                "store and checkpoint would both give the tables: pass only one"
+            )
+    choose = partial(Survey, include=include, exclude=exclude)
     with contextlib.ExitStack() as on_failure:
-        untie(model, arrays, store, save, on_failure)
-        survey = Survey(model, include, exclude)
+        on_failure.callback(_state.snapshot(model))
+        if checkpoint is None or save is not None:
+            opened, survey, rows = Checkpoint(), choose(model), dict[str, Arrays]()
+        else:
+            opened, stored = Checkpoint(checkpoint), () if store is None else store.tables
+            survey, rows = _load(model, checkpoint, opened.state, choose, stored, on_failure)
+        if store is None and save is None:
+            rows |= {n: own_rows(n, ms[0]) for n, ms in survey.tables.items() if n not in rows}
+        if checkpoint is not None or store is not None:
+            _loading.leave_nothing_on_meta(survey)
         dtypes = by_table("dtype", dtype, survey.tables)
         pages = by_table("page_rows", page_rows, survey.tables)
-        sources = Sources(checkpoint, arrays, survey)
-        if store is not None:
-            weights = _weights(survey, store)
-            assignments = sources.assignments(required=True)
-        else:
+        if store is None:
             if save is not None:
-                assignments = sources.assignments(required=True)
                 store = open_save(save, survey, dtypes, pages, store_options)
             else:
-                tables = {n: sources.table(n, dtypes.get(n), pages.get(n)) for n in survey.tables}
-                assignments = sources.assignments(required=False)
-                store = Store(tables, **store_options)
+                store = new_store(survey, rows, dtypes, pages, store_options)
             on_failure.callback(store.close)
-            weights = _weights(survey, store)
-        replacements = _replacements(survey, weights)
+        opened.check_unchanged()
+        serve(survey, store)
         on_failure.pop_all()
-
-    # Nothing can fail from here on, so these changes to the model need no undoing.
-    for assignment in assignments:
-        held = assignment.module._parameters, assignment.module._buffers
-        held[assignment.name not in held[0]][assignment.name] = assignment.value
-    for member, weight in weights.items():
-        if member.kind is None:
-            _state.hold(member.module, member.attribute, weight)
-            if member.behaviour.trainable:
-                member.module.register_forward_pre_hook(refuse_training)
-    _swap(model, replacements)
-    _state.load_whole_or_not_at_all(model)
     return store
 
 
-def _check_binding(store: object, checkpoint: object, options: Mapping[str, Any]) -> None:
+def store_of(model: nn.Module) -> Store:
+    """Return the store that serves a tiered model's tables."""
+    if not isinstance(model, nn.Module):
+        raise InvalidTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    stores = {w.table.handle.store for m in model.modules() for w in tiered_weights(m).values()}
+    if len(stores) != 1:
+        held = f"tables in {len(stores)} stores; ask of one part" if stores else "no tiered table"
+        raise InvalidValueError(f"this {type(model).__name__} has {held}")
+    return stores.pop()
+
+
+def check_store(store: object, options: Mapping[str, Any]) -> None:
+    """Refuse a ``store`` argument that is no open store, or that comes with a new one's options."""
     if not isinstance(store, Store):
         raise InvalidTypeError(
             f"store must be a Store, from Store.open or Store.attach, not {type(store).__name__}"
@@ -126,50 +138,106 @@ def _check_binding(store: object, checkpoint: object, options: Mapping[str, Any]
     store.__enter__()  # refuses a closed one
     if given := [name for name, value in options.items() if value is not None]:
         raise InvalidValueError(f"{given[0]} is for a new store, and cannot be given with store")
-    if is_save(checkpoint):
-        raise InvalidValueError("store and checkpoint would both give the tables: pass only one")
 
 
-def _weights(survey: Survey, store: Store) -> dict[Member, TieredWeight]:
-    names = match_tables(survey.tables, store.tables, "the store")
-    handle = Handle(store)
-    weights: dict[Member, TieredWeight] = {}
-    for name, members in survey.tables.items():
-        first = members[0].behaviour
-        weight = TieredWeight(BoundTable(handle, names[name], first.form), first.output_dtype)
-        weights |= dict.fromkeys(members, weight)
-    return weights
+def _load(
+    model: nn.Module,
+    checkpoint: object,
+    state: State,
+    choose: Callable[[nn.Module], Survey],
+    stored: Collection[str],
+    on_failure: contextlib.ExitStack,
+) -> tuple[Survey, dict[str, Arrays]]:
+    """Load all but the tables, and return the rows of those that the checkpoint holds."""
+    if isinstance(checkpoint, str | os.PathLike) and Path(checkpoint).suffix == ".npy":
+        tables = list(choose(model).tables.values())
+        if len(tables) == len(state) == 1:  # a lone array is the only table, whatever its name
+            state = State(zip(tables[0][0].keys("weight"), state.values(), strict=False))
+    state = _loading.renamed(state, model)
+    if _state.is_pretrained(model):
+        from tierstore.torch import _transformers
+
+        survey, versions, is_alone = _transformers.load(model, state, choose, stored)
+    else:
+        survey = choose(model)
+        written = {own_tensors(module)[name] for module, name in survey.others.values()}
+        on_failure.callback(_state.snapshot(model, written))
+        versions, is_alone = _loading.load(survey, state, may_be_alone=not stored)
+    # Only a mapping of tables may leave some out. Elsewhere, that is far more likely a wrong name.
+    is_whole = not (stored or (is_alone and isinstance(checkpoint, Mapping)))
+    return survey, rows_of(survey, versions, is_whole=is_whole)
 
 
-def _replacements(
-    survey: Survey, weights: Mapping[Member, TieredWeight]
-) -> dict[nn.Module, nn.Module]:
-    new: dict[nn.Module, nn.Module] = {
-        member.module: member.kind(weight, member.behaviour)
-        for member, weight in weights.items()
-        if member.kind
+def rows_of(survey: Survey, versions: _loading.Versions, *, is_whole: bool) -> dict[str, Arrays]:
+    """Return the rows of each table that a checkpoint holds, which may have to be all."""
+    rows = {}
+    for name, (first, *_) in survey.tables.items():
+        if versions[name]:
+            rows[name] = one_version(first.form, name, versions[name])
+        elif is_whole:
+            keys = " with ".join(repr(first.keys(key)[0]) for key in first.form.keys)
+            raise UnknownNameError(f"the checkpoint has no {keys}")
+    return rows
+
+
+def new_store(
+    survey: Survey,
+    rows: Mapping[str, Arrays],
+    dtypes: Mapping[str, str],
+    page_rows: Mapping[str, int],
+    options: Mapping[str, Any],
+) -> Store:
+    """Return a store of the survey's tables."""
+    in_place = options.get("tiers") is not None and resolve_tiers(options["tiers"])[-1].in_place
+    tables = {
+        name: make_table(name, members, rows[name], dtypes.get(name), page_rows.get(name), in_place)
+        for name, members in survey.tables.items()
     }
+    return Store(tables, **options)
+
+
+def serve(survey: Survey, store: Store) -> None:
+    """Have the survey's modules read from a store. It changes nothing unless that fits."""
+    names, handle = match_tables(survey, store, "the store"), Handle(store)
+    weights: dict[object, TieredWeight] = {}
+    for name, members in survey.tables.items():
+        for member in members:
+            is_matrix = isinstance(member.form, MatrixForm)
+            old = getattr(member.module, member.attribute) if is_matrix else None
+            if (key := name if old is None else old) not in weights:
+                weights[key] = _weight(BoundTable(handle, names[name], member.form), old)
+            _convert(member, weights[key])
     for module, collection in survey.collections.items():
-        members = {name: new[member.module] for name, member in collection.members.items()}
-        new[module] = collection.build(members)
-        new[module]._modules.update(collection.extras)
-    for original, replacement in new.items():
-        replacement.training = original.training
-        for name, value in vars(original).items():
+        new = collection.build()
+        new.training = module.training
+        for name, value in vars(module).items():
             # What a program has noted on a module stays there, unless it could hold the rows.
-            noted = not (name[0] == "_" or isinstance(value, Tensor) or hasattr(replacement, name))
+            noted = not (name[0] == "_" or isinstance(value, Tensor) or hasattr(new, name))
             if noted or name in _HOOKS:
-                vars(replacement)[name] = value
-    return new
+                vars(new)[name] = value
+        module.__class__, module.__dict__ = type(new), vars(new)
+    _state.override(survey.model, "load_state_dict", _state.load_state_dict)
+    for module in filter(_state.is_pretrained, survey.model.modules()):
+        _state.override(module, "save_pretrained", save_pretrained)
 
 
-def _swap(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
-    if model in replacements:  # it has no parent to hold another module
-        model.__class__, model.__dict__ = type(replacements[model]), vars(replacements[model])
-        for name, weight in _state.tiered_weights(model).items():
-            _state.hold(model, name, weight)
-        return
-    for parent in list(model.modules()):
-        for name, child in parent._modules.items():
-            if child in replacements and parent not in replacements:
-                parent._modules[name] = replacements[child]
+def _weight(table: BoundTable, old: Tensor | None) -> TieredWeight:
+    if old is None:
+        return TieredWeight(table, torch.float32, "cpu")
+    table = replace(table, form=MatrixForm(table.form.rows, table.form.dim, old.dtype))
+    return TieredWeight(table, old.dtype, "cpu" if old.is_meta else old.device, trains(old))
+
+
+def _convert(member: Member, weight: TieredWeight) -> None:
+    module = member.module
+    if member.kind is None:
+        if not tiered_weights(module):
+            module.register_forward_pre_hook(refuse_training)
+    else:
+        if not isinstance(member.form, MatrixForm):  # its children and buffers are the packed rows
+            module._modules.clear()
+            module._buffers.clear()
+            vars(module).setdefault("include_last_offset", True)
+            vars(module).update(mode=member.mode, padding_idx=None)
+        module.__class__ = member.kind
+    _state.hold(module, member.attribute, weight)

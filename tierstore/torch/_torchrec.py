@@ -1,7 +1,6 @@
 """Read TorchRec's collections, float and quantised. Imported only if TorchRec has been."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from tierstore.torch._collections import (
 )
 from tierstore.torch._forms import FLOAT_DTYPES, FbgemmForm
 from tierstore.torch._members import UNKNOWN, Collection, Member, additions, describe
-from tierstore.torch._modules import Behaviour, TieredEmbedding, TieredEmbeddingBag
+from tierstore.torch._modules import TieredEmbedding, TieredEmbeddingBag
 
 _KNOWN = (
     floats.EmbeddingBagCollection,
@@ -66,8 +65,14 @@ def describe_collection(module: Any) -> Collection | str | None:
             return None
     features = [feature for group in groups for feature in _features(group)]
     kind = TieredEmbeddingBagCollection if pools else TieredEmbeddingCollection
-    extras = {"tbes": nn.ModuleList(map(_state_of, module.tbes))} if hasattr(module, "tbes") else {}
-    return Collection(container, members, partial(kind, module, features), is_quantised, extras)
+
+    def build() -> nn.Module:
+        collection = kind(module, features, {name: m.module for name, m in members.items()})
+        if hasattr(module, "tbes"):
+            collection.tbes = nn.ModuleList(map(_state_of, module.tbes))
+        return collection
+
+    return Collection(container, members, build, is_quantised)
 
 
 def _state_of(operator: nn.Module) -> nn.Module:
@@ -110,6 +115,5 @@ def _quantised_member(config: Any, held: Any, pools: bool) -> Member:
         wrap=UInt4Tensor if wrapped else None,
     )
     mode = pooling_type_to_str(config.pooling) if pools else "sum"
-    behaviour = Behaviour(form, mode=mode, include_last_offset=True)
     kind = TieredEmbeddingBag if pools else TieredEmbedding
-    return Member(held, kind, behaviour, lambda: tensors, held)
+    return Member(held, kind, form, lambda: tensors, held, mode=mode)

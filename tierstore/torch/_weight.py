@@ -2,16 +2,20 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tierstore._base.errors import InvalidValueError, UnsupportedError
+from tierstore._base.formats import FORMATS
+from tierstore._store import internal
 from tierstore.torch import _operators
-from tierstore.torch._forms import FLOAT_DTYPES, Form
+from tierstore.torch._forms import BYTES, FLOAT_DTYPES, Form, MatrixForm
 from tierstore.torch._handle import Handle
 
 
@@ -23,10 +27,15 @@ class BoundTable:
     name: str
     form: Form
 
+    @property
+    def element(self) -> torch.dtype:
+        """The type in which its rows are looked up."""
+        return self.form.element if isinstance(self.form, MatrixForm) else torch.float32
+
     def stored_dtype(self) -> str:
         """Return the store's row format, having checked that a reload has left it all the rows."""
         info, form = self.handle.store.tables.get(self.name), self.form
-        if info is None or info.rows < form.rows or info.dim != form.dim:
+        if info is None or info.rows < form.rows or info.dim != form.width(info.dtype):
             held = f"it as {[info.rows, info.dim]}" if info else "no such table"
             raise InvalidValueError(
                 f"table {self.name!r} is {[form.rows, form.dim]} in the model, "
@@ -42,18 +51,28 @@ def _conversion(target: object) -> Callable[[Any], Any]:
 class TieredWeight(Tensor):
     """A matrix that has a shape, a dtype and a device, and holds no values.
 
-    Its device is the one that its model computes on, since models create ids and masks there.
+    Its device is the one that its model computes on, since models create ids and masks there. It
+    is a parameter or a buffer if the matrix was.
     """
 
     table: BoundTable
     # Tensor's own descriptors go through __torch_function__, and models read these in every call.
     dtype = device = shape = None  # type: Any
 
-    def __new__(cls, table: BoundTable, dtype: torch.dtype, device: Any = "cpu") -> "TieredWeight":
+    def __new__(
+        cls, table: BoundTable, dtype: torch.dtype, device: Any, trainable: bool | None = None
+    ) -> "TieredWeight":
+        """Make a parameter whose ``requires_grad`` is `trainable` or, with None, a plain tensor."""
         shape = table.form.rows, table.form.dim
         with torch.inference_mode(False):
-            weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        weight.table, weight.shape = table, torch.Size(shape)
+            weight = Tensor._make_wrapper_subclass(
+                cls, shape, dtype=dtype, device=device, requires_grad=bool(trainable)
+            )
+        weight.table, weight.shape, weight._is_param = (
+            table,
+            torch.Size(shape),
+            trainable is not None,
+        )
         weight.dtype, weight.device = dtype, torch.device(device)
         return weight
 
@@ -63,14 +82,37 @@ class TieredWeight(Tensor):
             flat = torch.as_tensor(ids).reshape(-1).cpu().numpy()
             self.table.handle.store.prefetch(flat, [0, len(flat)], tables=[self.table.name])
 
+    def read_rows(self, start: int, stop: int) -> Tensor:
+        """Return a range of a matrix's rows on the CPU. These do not count as lookups."""
+        table, stored = self.table, self.table.stored_dtype()
+        rows = torch.empty(stop - start, table.form.dim, dtype=self.dtype, device="cpu")
+        for low, high in table.form.chunks(start, stop):
+            packed = internal.packed_rows(table.handle.store, table.name, low, high)
+            if stored == table.form.dtype:
+                rows[low - start : high - start] = torch.from_numpy(packed).view(table.element)
+            else:
+                values = FORMATS[stored].decode(packed, table.form.dim)
+                rows[low - start : high - start] = torch.from_numpy(values).to(table.element)
+        return rows
+
     def __getitem__(self, index: Any) -> Tensor:
         rows = _index(self, index)
-        return _refuse(f"the index {index}", self) if rows is None else rows
+        if rows is None:
+            _refuse(f"the index {index}", self)
+        steps = index if isinstance(index, tuple) else (index,)
+        if torch.compiler.is_compiling() or any(map(_copies, steps)):
+            return rows
+        return _ReadOnlyRows.of(rows, self.table.name)
 
     # These are methods, and not cases of __torch_function__, so that torch.compile can follow them.
     @property
     def data(self) -> "TieredWeight":
         return self
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value is not self:
+            _refuse("replacing its data", self)
 
     def detach(self) -> "TieredWeight":
         return self
@@ -78,13 +120,22 @@ class TieredWeight(Tensor):
     def index_select(self, dim: int, index: Tensor) -> Tensor:
         return _index_select(self, dim, index)
 
+    def view(self, *shape: Any, dtype: Any = None) -> "TieredWeight":
+        """Return a weight that gives the same bytes as another type, as decoders of codes ask."""
+        element, form = dtype or shape[0], self.table.form
+        is_as_stored = self.dtype == self.table.element and form.dtype == BYTES
+        if not (is_as_stored and self.dtype.itemsize == getattr(element, "itemsize", 0) == 1):
+            _refuse(f"viewing it as {dtype or list(shape)}", self)
+        table = replace(self.table, form=MatrixForm(form.rows, form.dim, element))
+        return TieredWeight(table, element, self.device)
+
     def to(self, *arguments: Any, **options: Any) -> "TieredWeight":
         """Return a weight that gives its rows in another dtype, or on another device."""
         like = _without_rows(self).to(*map(_without_rows, arguments), **options)
-        if like.dtype not in FLOAT_DTYPES:
-            _refuse(f"converting to {like.dtype}", self)
         if like.dtype == self.dtype and like.device == self.device:
             return self
+        if like.dtype != self.dtype and like.dtype not in FLOAT_DTYPES:
+            _refuse(f"converting to {like.dtype}", self)
         return TieredWeight(self.table, like.dtype, like.device)
 
     type_as = to
@@ -99,10 +150,10 @@ class TieredWeight(Tensor):
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TieredWeight":
-        return TieredWeight(copy.deepcopy(self.table, memo), self.dtype, self.device)
+        return TieredWeight(copy.deepcopy(self.table, memo), self.dtype, self.device, trains(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return TieredWeight, (self.table, self.dtype, self.device)
+        return TieredWeight, (self.table, self.dtype, self.device, trains(self))
 
     @classmethod
     def __torch_function__(
@@ -113,6 +164,8 @@ class TieredWeight(Tensor):
             return _LOOKUPS[func](*args, **kwargs)
         if func in _NEEDING_NO_ROWS:
             return func(*map(_without_rows, args), **kwargs)
+        if func is Tensor.copy_ and args[0] is args[1]:  # see `_state._take_rows`
+            return args[0]
         if func in _WITHOUT_DISPATCH:
             _refuse(func.__name__, args)
         # What is left either reads only the tensor's description, or is dispatched and refused.
@@ -124,13 +177,68 @@ class TieredWeight(Tensor):
         _refuse(str(func), (args, kwargs))
 
 
+class _ReadOnlyRows(Tensor):
+    """A copy of rows where torch would give a view. A write would be lost, so it raises."""
+
+    table: str
+
+    @classmethod
+    def of(cls, rows: Tensor, table: str) -> Tensor:
+        with torch.inference_mode(False):  # other tensors do not count their writes
+            guarded = (rows.clone() if rows.is_inference() else rows).as_subclass(cls)
+        guarded.table = table
+        return guarded
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        table = next(leaf.table for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
+        versions: dict[Tensor, int] = {}
+
+        def unguard(guarded: Tensor) -> Tensor:
+            with torch._C.DisableTorchFunctionSubclass():
+                versions[rows := guarded.as_subclass(Tensor)] = guarded._version
+            return rows
+
+        def guard(value: Any) -> Any:
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False
+            is_view = type(value) is Tensor and any(
+                torch._C._is_alias_of(value, v) for v in versions
+            )
+            return cls.of(value, table) if is_view else value
+
+        args, kwargs = tree_map_only(cls, unguard, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        if any(rows._version != version for rows, version in versions.items()):
+            raise UnsupportedError(
+                f"{func.__name__} writes to rows of table {table!r}, which is tiered and gives "
+                "copies; use store.update, or clone() the rows first"
+            )
+        return tree_map(guard, result)
+
+
+def _copies(index: Any) -> bool:
+    """Whether torch answers this index with a copy, and not with a view."""
+    return isinstance(index, list | tuple | range) or getattr(index, "ndim", 0) > 0
+
+
+def trains(tensor: Tensor | None) -> bool | None:
+    """Return a parameter's ``requires_grad``, and None for anything else."""
+    return tensor.requires_grad if tensor is not None and isinstance(tensor, nn.Parameter) else None
+
+
+def tiered_weights(module: nn.Module) -> dict[str, TieredWeight]:
+    """Return the module's own tiered tables, by attribute."""
+    held = module._parameters, module._buffers, vars(module)
+    return {name: v for slots in held for name, v in slots.items() if isinstance(v, TieredWeight)}
+
+
 def _refuse(operation: str, arguments: Any) -> NoReturn:
-    leaves = torch.utils._pytree.tree_leaves(arguments)
-    name = next(leaf.table.name for leaf in leaves if isinstance(leaf, TieredWeight))
+    name = next(w.table.name for w in tree_leaves(arguments) if isinstance(w, TieredWeight))
     raise UnsupportedError(
         f"{operation} needs the whole matrix of table {name!r}, which is tiered and only looks "
-        f"rows up. To leave it in the model, use tier(model, exclude=[{name!r}]); to read or "
-        "change rows, use store.gather and store.update"
+        f"rows up. To leave it in the model, pass exclude=[{name!r}]. To change its size, resize "
+        "first and tier afterwards. To read or change rows, use store.gather and store.update"
     )
 
 
@@ -155,8 +263,8 @@ def _embedding(
 ) -> Tensor:
     _check_norm(weight, max_norm)
     table = weight.table
-    rows = _operators.embedding(table.handle, table.name, table.form.dim, input)
-    return rows if weight.dtype is torch.float32 else rows.to(weight.dtype)
+    rows = _operators.embedding(table.handle, table.name, table.form.dim, input, table.element)
+    return rows if weight.dtype is table.element else rows.to(weight.dtype)
 
 
 def _embedding_bag(
@@ -174,6 +282,10 @@ def _embedding_bag(
 ) -> Tensor:
     _check_norm(weight, max_norm)
     table = weight.table
+    if table.form.dtype == BYTES and table.stored_dtype() == BYTES:
+        raise UnsupportedError(
+            f"table {table.name!r} is stored as bytes, which cannot be pooled; pass dtype='fp32'"
+        )
     bags = input, offsets, per_sample_weights, mode, include_last_offset, padding_idx
     pooled = _operators.embedding_bag(table.handle, table.name, table.form.dim, *bags)
     return pooled if weight.dtype is torch.float32 else pooled.to(weight.dtype)
