@@ -28,6 +28,7 @@ _WRAPPED = r"^(?:array|tensor|c|List|WrappedArray|ArraySeq)\(\[?([^()\]]*)[^()]*
 _MARKS = "-:/\\_~#&+*=@!$%>\x03、\uff0c"
 _MARK = rf" ?[{re.escape(_MARKS)}]{{1,2}} ?"
 _JOINED = rf"^({_MARK})?[A-Za-z]*\d+(({_MARK}[A-Za-z]*\d+)+|(\.\d+){{2,}})({_MARK})?$"
+_LONE = r"^[^\d]*\d*\W?$"
 _LONG_FLOAT = r"^-?(\d{16,40}\.0+|\d\.\d+[eE](1[6-9]|[2-9]\d))$"
 _GROUPED = r"^-?[1-9]\d{0,2}([, ]\d{3})+([.,]0+)?$"
 _DECIMAL_COMMA = r"^-?\d+,0+$"
@@ -103,7 +104,9 @@ class CellReader:
 
     def _refuse_joined(self, cells: pa.Array) -> None:
         """Numbers joined by a mark are one id, such as a date, only if all have as many parts."""
-        if (joined := matches(cells, _JOINED)).any():
+        # Most cells must be numbers or joined, so a few of them can rule out a column of UUIDs.
+        possible = matches(cells[:: len(cells) // 64 + 1], f"{_JOINED}|{_LONE}").any()
+        if possible and (joined := matches(cells, _JOINED)).any():
             example = cells[joined.argmax()].as_py()
             prefix, mark = re.findall(r"([A-Za-z]*)\d+([\W_]+)", example)[0]
             joint, part = re.escape(mark), rf"{prefix}\d+"

@@ -130,7 +130,12 @@ def _fits(file: TraceFile, shape: str) -> bool:
 
 def _lines(file: TraceFile) -> list[list[str]]:
     """Return the first fields of the first lines."""
-    lines = file.head.split("\n")[_first_line(file) - 1 :] if ":" in file.head else []
+    return _split_head(file.head, _first_line(file)) if ":" in file.head else []
+
+
+@functools.lru_cache(1)  # the test of each format asks
+def _split_head(head: str, first_line: int) -> list[list[str]]:
+    lines = head.split("\n")[first_line - 1 :]
     return [fields for line in lines if (fields := _entries_only(line).split(None, 100)[:100])]
 
 
