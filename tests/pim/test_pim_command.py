@@ -1,10 +1,9 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
+from tests.processes import run_python
 from tests.support import data
 from tierstore._cli.app import run
 from tierstore.traces import generate, write_trace
@@ -141,4 +140,4 @@ def test_the_core_imports_neither_banks_nor_shards_and_the_extra_starts_no_ray()
         "import tierstore.ray\n"
         "assert not {'tierstore._pim', 'ray'} & set(sys.modules)\n"
     )
-    subprocess.run([sys.executable, "-c", script], check=True)
+    run_python(script)

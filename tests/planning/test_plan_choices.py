@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from tests.planning.helpers import recording, small_trace
+from tests.planning.helpers import recording, small_trace, trace_of
 from tests.support import need
 from tierstore._base.sizes import parse_size
 from tierstore._cli.tiers import parse_tiers
 from tierstore._planning.reports.of_plan import describe
+from tierstore._planning.scenario import Scenario
+from tierstore._planning.settings import Settings
 from tierstore.traces import open_trace
 
 pytestmark = pytest.mark.slow
@@ -54,7 +56,7 @@ def test_a_load_alone_bounds_p99_by_that_of_dram_whatever_the_cores():
 
 
 def test_the_cheapest_machine_with_prices_is_recommended():
-    options = {"max_request_ms": 5, **LOADED, "dim": 1024}
+    options = {"max_request_ms": 5, **LOADED, "dim": 8192}
     prices = {"dram": 8, "cxl": 3}
     unpriced, priced = (
         ts.plan(small_trace(), prices=each, **options) for each in (prices, prices | {"flash": 0.1})
@@ -92,24 +94,37 @@ def test_one_workers_recording_agrees_with_all_three_or_says_that_it_cannot_answ
 
 
 def test_the_printed_call_builds_a_flash_tier_as_it_stands(tmp_path, monkeypatch):
-    trace = small_trace(table_count=1, rows=40_000)
+    trace = small_trace(table_count=1, rows=120_000)
     plan = ts.plan(trace, tiers={"nvme": None}, **LOADED)
     monkeypatch.chdir(tmp_path)
     with built(plan, trace) as store:
-        tiers = store.stats().tiers
-    assert tiers["nvme"].direct and tiers["dram"].capacity_bytes == plan.recommendation.dram_bytes
-    assert plan.recommendation.metadata_bytes - 13 * 40_000 >= 4 << 20  # the tier's buffer
+        stats = store.stats()
+    assert stats.tiers["nvme"].direct
+    assert stats.tiers["dram"].capacity_bytes == plan.recommendation.dram_bytes
+    assert stats.overhead_bytes < plan.recommendation.metadata_bytes
+
+
+def test_over_a_file_default_pages_and_metadata_are_a_stores(tmp_path):
+    rows = 1 << 25
+    np.lib.format.open_memmap(path := tmp_path / "rows.npy", "w+", np.float32, (rows, 16))
+    tiers = [ts.Tier("dram", "64MiB"), ts.Tier("flash", in_place=True)]
+    trace = trace_of(tmp_path, {"t": {"rows": rows, "dim": 16}}, t=np.arange(4))
+    scenario = Scenario.of(trace, Settings(tiers=tiers))
+    with ts.Store({"t": np.load(path, mmap_mode="r")}, tiers, "frequency") as store:
+        assert store.tables["t"].page_rows == scenario.shapes["t"].page_rows == 1
+        # The rest is buffers that are not yet in use, and an epoch's arrays.
+        assert 0 < scenario.metadata_bytes - store.stats().overhead_bytes < 32 << 20
 
 
 @pytest.mark.parametrize(
     ("tiers", "slower"),
     [
         ({"flash": None}, ts.Tier("flash", in_place=True, direct=True)),
-        ({"cxl": 1 << 24}, ts.Tier("cxl", "16MiB", node=1)),
+        ({"cxl": 56 << 20}, ts.Tier("cxl", "56MiB", node=1)),
     ],
 )
 def test_the_printed_share_line_has_the_recommended_tiers(tiers, slower):
-    plan = ts.plan(small_trace(table_count=1, rows=40_000), tiers=tiers, **LOADED)
+    plan = ts.plan(small_trace(table_count=1, rows=120_000), tiers=tiers, **LOADED)
     assert plan.share_command in [section.code for section in describe(plan).sections]
     words = shlex.split(plan.share_command.replace("NODE", "1"))
     assert words[:2] + words[-2:] == ["tierstore", "share", "--policy", "frequency"]

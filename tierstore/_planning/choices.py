@@ -208,12 +208,22 @@ def machines(own: Scenarios, profile: Profile) -> list[Scenarios]:
     drives = [tier for tier in known if isinstance(tier, Flash)]
     others = [*memories, load_profile("ddr5-cxl").tiers[-1]][0], [*drives, drive_of(profile)][0]
     taken = base_of(own).tier_names
-    return [own] + [
+    offered = [own] + [
         {size: scenario.with_slower(tier) for size, scenario in own.items()}
         for tier in others
         # A name stands for one tier throughout a plan.
         if (len(slower) > 1 if tier in slower else tier.name not in taken)
     ]
+    return [_distinct(machine) for machine in offered]
+
+
+def _distinct(machine: Scenarios) -> Scenarios:
+    """Return the machine at each page size that differs from those before it."""
+    kept: dict[int | None, Scenario] = {}
+    for size, scenario in machine.items():
+        if all(scenario.shapes != other.shapes for other in kept.values()):
+            kept[size] = scenario
+    return kept
 
 
 def base_of(machine: Scenarios) -> Scenario:

@@ -161,7 +161,7 @@ def plan(
         settings={
             **shown_settings(trace, scenario, list(fitted.values())),
             "tiers": dict(zip(scenario.tier_names[1:], scenario.capacities_bytes[1:], strict=True)),
-            "page_rows": list(own),
+            "page_rows": list(offered[winner]),
             "prices": price_list.given,
             "assumed_price_shares": price_list.assumed,
             "default_target": asked.is_open,
@@ -184,15 +184,14 @@ def plan(
 
 
 def _scenarios(trace: Trace, given: Settings, page_rows: int | Sequence[int] | None) -> Scenarios:
-    """Return the user's machine at each page size that differs from those before it."""
+    """Return the user's machine at each page size."""
     if given.dram is not None or given_tiers(given)[0].get("dram") is not None:
         raise InvalidValueError("plan finds the size of DRAM, so it takes no size for DRAM itself")
     scenarios: dict[int | None, Scenario] = {}
     for size in DEFAULT_PAGE_SIZES if page_rows is None else as_list("page_rows", page_rows):
         scenario = Scenario.of(trace, dataclasses.replace(given, dram="100%", page_rows=size))
         check_dry_fits(scenario, 1)
-        if all(scenario.shapes != other.shapes for other in scenarios.values()):
-            scenarios[size and int(size)] = scenario
+        scenarios[size and int(size)] = scenario
     if len(scenario.tier_names) == 1:
         raise InvalidValueError(
             "plan finds the size of DRAM, so it needs a slower tier: use a profile that has one, "

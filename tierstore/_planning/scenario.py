@@ -14,6 +14,7 @@ from tierstore._engine.layouts import build_layout
 from tierstore._engine.protocol import Layout
 from tierstore._engine.tracking import TRACKED_BYTES, tracked_pages
 from tierstore._flash.layout import FileLayout
+from tierstore._memory.geometry import Geometry
 from tierstore._planning.queueing import Load
 from tierstore._planning.settings import Settings, Size, as_mapping
 from tierstore._store.tier import Tier
@@ -27,6 +28,10 @@ DEFAULT_DRAM = "5%"
 METADATA_BYTES_PER_PAGE = 13
 """Page table, placement and heat, which lie in DRAM whichever tier holds the page."""
 
+_FRAME_BYTES = 4  # which page a frame holds
+# Over a file: sampled ids, staged rows and an epoch's arrays. Measured by benches.plan_check.
+_WORKING_BYTES = 18 * MIB
+
 # A real cache would swallow a sample's whole model, which it could not do to the real one.
 _LARGEST_CACHE_SHARE = 0.01
 SCALED_CACHE = "The modelled CPU cache is scaled down"
@@ -39,7 +44,8 @@ class Scenario:
     """What `settings` come to on one trace. It can be sent to another process."""
 
     settings: Settings
-    shapes: Mapping[str, TableShape]
+    memory_shapes: Mapping[str, TableShape]
+    """As in a store with no file."""
     profile: Profile
     """It has a curve for each tier of the replay, under that tier's name."""
     capacities_bytes: tuple[int | None, ...]
@@ -67,7 +73,7 @@ class Scenario:
         warmup_samples = _warmup_samples(trace, batch, settings.warmup, warnings)
         return cls(
             settings=settings,
-            shapes=shapes,
+            memory_shapes=shapes,
             profile=profile,
             capacities_bytes=tuple(
                 None if size is None else in_bytes(f"the size of tier {name!r}", size)
@@ -96,8 +102,17 @@ class Scenario:
             "cpu_cache_bytes": self.profile.cpu_cache_bytes,
             "migration_budget_bytes": self.budget_bytes,
             "size_bytes": self.total_bytes,
-            "tables": {name: dataclasses.asdict(shape) for name, shape in self.shapes.items()},
+            "tables": {
+                name: {key: getattr(shape, key) for key in ("rows", "dim", "dtype", "page_rows")}
+                for name, shape in self.shapes.items()
+            },
         }
+
+    @functools.cached_property
+    def shapes(self) -> Mapping[str, TableShape]:
+        """The tables. Their default pages depend on the tiers."""
+        shapes = self.memory_shapes
+        return {name: shapes[name].over_file() for name in shapes} if self.has_flash else shapes
 
     @property
     def tier_names(self) -> tuple[str, ...]:
@@ -139,13 +154,23 @@ class Scenario:
         """A flash tier's room for the pages that it read last. A small model has none."""
         if self.total_bytes < _LEAST_BUFFERED_MODEL_BYTES:
             return 0
-        return self._file_layout().log_bytes
+        return FileLayout(shapes=self.shapes).log_bytes
 
     @property
     def metadata_bytes(self) -> int:
-        """About what a store keeps in DRAM beside the rows: for its pages, and to read flash."""
-        flash_bytes = self._file_layout().region_bytes if self.has_flash else 0
-        return METADATA_BYTES_PER_PAGE * self.page_count + flash_bytes
+        """About what a store keeps in DRAM beside the rows of its first tier."""
+        if not self.has_flash:
+            return METADATA_BYTES_PER_PAGE * self.page_count
+        capacities = self.layout().capacity_bytes[:-1].tolist()
+        geometry = Geometry(list(self.shapes.values()), tiers=len(capacities))
+        arena_bytes = geometry.arena_slabs(capacities[0]) * geometry.slab_bytes
+        return (
+            TRACKED_BYTES * self.tracked_pages
+            + _FRAME_BYTES * (self.page_count * sum(capacities) // self.paged_bytes)
+            + max(arena_bytes - capacities[0], 0)
+            + FileLayout(shapes=self.shapes).region_bytes
+            + _WORKING_BYTES
+        )
 
     @property
     def replay_bytes(self) -> int:
@@ -167,9 +192,6 @@ class Scenario:
         profile = dataclasses.replace(self.profile, tiers=[self.profile.tiers[0], *slower])
         capacities = (None,) * len(profile.tiers)
         return dataclasses.replace(self, profile=profile, capacities_bytes=capacities)
-
-    def _file_layout(self) -> FileLayout:
-        return FileLayout(shapes=self.shapes, is_own=True)
 
 
 def profile_of(settings: Settings) -> Profile:

@@ -1,5 +1,6 @@
 """A setting as Python source and as a command, ready to paste."""
 
+import dataclasses
 import json
 import keyword
 import shlex
@@ -33,9 +34,8 @@ def torch_call(scenario: Scenario, contender: Contender) -> str:
     arguments, shapes = ["model.eval(),"], scenario.shapes
     if any(shape.dtype != "fp32" for shape in shapes.values()):
         arguments.append(f"dtype={_by_table({n: _text(s.dtype) for n, s in shapes.items()})},")
-    if any(
-        shape != table_shape(shape.rows, shape.dim, shape.dtype, None) for shape in shapes.values()
-    ):
+    defaults = {name: table_shape(s.rows, s.dim, s.dtype) for name, s in shapes.items()}
+    if shapes != dataclasses.replace(scenario, memory_shapes=defaults).shapes:
         arguments.append(
             f"page_rows={_by_table({n: str(s.page_rows) for n, s in shapes.items()})},"
         )

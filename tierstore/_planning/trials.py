@@ -43,7 +43,7 @@ class Trial:
     dram_bytes
         The capacity of the first tier.
     total_dram_bytes
-        That, and the `metadata_bytes` beside it: for the pages, and a flash tier's buffer.
+        That, and the `metadata_bytes` beside it: for the pages and, over a file, buffers.
     reached
         Whether it met the target.
     cost

@@ -173,7 +173,7 @@ def _side_by_side(plan: Plan) -> ReportSection:
             ]
         )
     notes = [
-        "Total DRAM is rows, their metadata and a drive's buffer, for one store that workers "
+        "Total DRAM is rows, their metadata and a drive's buffers, for one store that workers "
         "share. Add the memory of the processes themselves."
     ]
     if limited:
@@ -216,6 +216,8 @@ def _to_paste(plan: Plan) -> list[ReportSection]:
         "model.tierstore is what store.save writes; it keeps the row formats and page sizes. "
         "share takes no options for the policy and no migration budget."
     )
+    if "direct" in (plan.share_command or ""):
+        shared += " A save's checksums take further DRAM: a thousandth of the model."
     if "NODE" in (plan.share_command or ""):
         shared += " Put the tier's NUMA node in place of NODE."
     return [
