@@ -32,7 +32,7 @@ from tierstore._store.saving import read_store
 
 BATCHES = (128, 1024)
 # What the store needs beside its rows: for each page in memory, and for its buffers and an epoch.
-_BYTES_A_PAGE, _FIXED_BYTES = 64, 48 * MIB
+_BYTES_A_PAGE, _FIXED_BYTES = 64, 64 * MIB
 # For each name, a function that pools a table's bags; and one that counts the disk's reads so far.
 Contenders = tuple[dict[str, Callable[[int, np.ndarray], np.ndarray]], Callable[[], int]]
 
