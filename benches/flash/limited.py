@@ -53,9 +53,10 @@ def memory_group(name: str, limit_bytes: int) -> Iterator[Path]:
         group.rmdir()
 
 
-def dram_bytes(limit_bytes: int) -> int:
-    """Return the DRAM tier that fits a limit."""
-    return max(limit_bytes - _FIXED_BYTES, 0) * model.ROW_BYTES // (model.ROW_BYTES + _BYTES_A_PAGE)
+def dram_bytes(path: Path, limit_bytes: int) -> int:
+    """Return the DRAM tier that fits a limit, beside the save's checksums."""
+    room_bytes = limit_bytes - _FIXED_BYTES - path.stat().st_size // 1024
+    return max(room_bytes, 0) * model.ROW_BYTES // (model.ROW_BYTES + _BYTES_A_PAGE)
 
 
 def _torch(path: Path, heat: np.ndarray, limit_bytes: int, join: Callable[[], None]) -> Contenders:
@@ -100,7 +101,7 @@ def _tierstore(
         compiled.gather("t", [7])
         compiled.rebalance()
     join()
-    tiers = model.tiers(dram_bytes(limit_bytes))[0 if limit_bytes else 1 :]
+    tiers = model.tiers(dram_bytes(path, limit_bytes))[0 if limit_bytes else 1 :]
     with read_store(path, direct=True) as saved:
         by_table = model.heat_of(heat)
         store = internal.assemble(saved.tables, tiers, "cxl-aware", heat=by_table, threads=1)
@@ -179,6 +180,7 @@ def limited(options: Namespace) -> Iterator[dict[str, object]]:
     for limit, ids in itertools.product(options.limits, options.ids):
         limit_bytes = parse_size("--limits", limit, total_bytes=options.size_bytes)
         workload = model.Workload(ids, model.table_rows(options.path), options.data)
-        setting = {"limit": limit, "holds rows": dram_bytes(limit_bytes) / limit_bytes, "ids": ids}
+        share = dram_bytes(options.path, limit_bytes) / limit_bytes
+        setting = {"limit": limit, "holds rows": share, "ids": ids}
         for line in _compare(options.path, workload, limit_bytes, options.seconds):
             yield setting | line

@@ -24,8 +24,6 @@ from tierstore._engine.protocol import Epoch, Layout, Moves, Policy
 from tierstore._engine.tracking import UNTRACKED, Tracker
 
 _Result = TypeVar("_Result")
-# Keeps a page that was never read in memory when the policy starts anew, in place of another such.
-_LEAST_HEAT = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,29 +166,10 @@ class Engine:
 
         `finish_moves` must have returned True since any moves were left unfinished.
         """
-        assert self._unfinished is None
-        traffic = self.traffic(counts)
-        self.sampled_lookups += traffic.lookups
-        self.latency_ns = self._latencies.latency_ns(traffic)
-        if self.tracker is not None:
-            counts, renamed = self.tracker.track(counts, self._placement)
-        epoch = self._epoch(counts, traffic, upcoming if self.needs_foresight else None)
-        self.epochs, self._steps = self.epochs + 1, self._steps + 1
-        self._applied, self._migration_bytes = Moves(), np.zeros_like(self._migration_bytes)
-        try:
-            if self.tracker is not None:
-                self._forget(renamed)
-            answer = self.ask(self.policy.step, epoch)
-            moves = check_moves(
-                self.policy_layout, self._placement, self._resident, self.budget_bytes, answer
-            )
-        except BaseException:
-            self.policy_errors += 1
-            raise
-        self._begin_moves(moves)
+        report = self._run_epoch(counts, upcoming)
         if self.tracker and not self._unfinished and self.tracker.is_crowded(self._resident):
             self.restart(self.layout, self.policy, self.table_heat(or_tiers=True, in_memory=True))
-        return EpochReport(traffic, self.latency_ns, moves)
+        return report
 
     def finish_moves(self) -> bool:
         """Go on with moves that were begun, and return whether none is left.
@@ -305,6 +284,29 @@ class Engine:
             self.step_began_at = 0.0
             self.longest_step_seconds = max(self.longest_step_seconds, time.monotonic() - began_at)
 
+    def _run_epoch(self, counts: PageCounts, upcoming: PageCounts | None) -> EpochReport:
+        assert self._unfinished is None
+        traffic = self.traffic(counts)
+        self.sampled_lookups += traffic.lookups
+        self.latency_ns = self._latencies.latency_ns(traffic)
+        if self.tracker is not None:
+            counts, renamed = self.tracker.track(counts, self._placement)
+        epoch = self._epoch(counts, traffic, upcoming if self.needs_foresight else None)
+        self.epochs, self._steps = self.epochs + 1, self._steps + 1
+        self._applied, self._migration_bytes = Moves(), np.zeros_like(self._migration_bytes)
+        try:
+            if self.tracker is not None:
+                self._forget(renamed)
+            answer = self.ask(self.policy.step, epoch)
+            moves = check_moves(
+                self.policy_layout, self._placement, self._resident, self.budget_bytes, answer
+            )
+        except BaseException:
+            self.policy_errors += 1
+            raise
+        self._begin_moves(moves)
+        return EpochReport(traffic, self.latency_ns, moves)
+
     def _forget(self, numbers: NDArray[np.int64]) -> bool:
         if not callable(forget := getattr(self.policy, "forget", None)):
             return False
@@ -315,12 +317,7 @@ class Engine:
     def _by_table(self, values: NDArray[Any], in_memory: bool = False) -> Heat:
         if self.tracker is None:
             return heat_by_table(self.layout, values.copy())
-        is_listed = self._placement < self.layout.tier_count - 1
-        if not in_memory:
-            is_listed |= values != 0
-        elif values.dtype.kind == "f":
-            values = np.where(is_listed & (values == 0), values.dtype.type(_LEAST_HEAT), values)
-        return self.tracker.heat_by_table(values, is_listed)
+        return self.tracker.heat_by_table(values, self._placement if in_memory else None)
 
     def _retrack(self, tracker: Tracker, layout: Layout, heat: Heat | None) -> Layout:
         """Choose the tracked pages anew. A page in memory that is not among them leaves it."""

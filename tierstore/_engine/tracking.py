@@ -52,18 +52,15 @@ _MOST_COUNT = _IS_READ - 1
 _DECAY_IDS = 4
 # An epoch takes about a second of the core's allowed share for the least, so more gains nothing.
 _LEAST_EPOCH_PAGES, _TRACKED_AN_EPOCH_PAGE = 1 << 16, 64
+# The heat of a page that fills free memory at a start, and the least that counts as any.
+_FILLER, _LEAST_HEAT = 1e-7, 1e-5
 _HEAT_CLASSES = 1 << 11
 
 
 def tracked_pages(layout: Layout, held: Ints | None = None, least: int = LEAST_TRACKED) -> Ints:
-    """Return how many pages of each table are tracked, if so many of them are `held` in memory.
-
-    Memory that those leave free is taken to be shared evenly.
-    """
-    pages, sizes = np.diff(layout.page_offsets), layout.page_bytes
-    held = np.zeros_like(pages) if held is None else held
-    free_bytes = layout.capacity_bytes[:-1].sum() - held @ sizes
-    held = held + _share_evenly(free_bytes, (pages - held) * sizes) // sizes
+    """Return how many pages of each table are tracked, if so many of them are `held` in memory."""
+    pages = np.diff(layout.page_offsets)
+    held = _filled(layout, np.zeros_like(pages)) if held is None else held
     tracked = np.minimum(pages, np.ceil(_LEAST * held).astype(np.int64))
     tracked += _share_evenly(max(_USUAL * held.sum(), least) - tracked.sum(), pages - tracked)
     return np.minimum(pages, WAYS * sets_for(np.maximum(tracked, pages // MOST_PAGES_A_SET * 16)))
@@ -133,24 +130,31 @@ class Tracker:
 
     def lay_out(self, model: Layout, heat: Heat | None) -> Layout:
         """Track the hottest pages from now on. Returns the policy's layout, with their heat."""
-        tracked, capacities = self._plan(model, heat), model.capacity_bytes.copy()
+        pages, capacities = np.diff(model.page_offsets), model.capacity_bytes.copy()
+        held = _filled(model, _hottest(model, heat if heat and pages.sum() > self._least else {}))
+        tracked = tracked_pages(model, held, self._least)
         if tracked.sum() > MAX_PAGES:
             raise InvalidValueError(
                 f"the memory tiers hold over {MAX_PAGES // _USUAL:,} pages: raise page_rows"
             )
-        untracked_bytes = (np.diff(model.page_offsets) - tracked) @ model.page_bytes
+        untracked_bytes = (pages - tracked) @ model.page_bytes
         capacities[-1] = max(capacities[-1] - untracked_bytes, 0)
         offsets = np.append(0, tracked.cumsum())
         with self.index.laid_out(sets_for(tracked)):
             self._model = model
             self.layout = replace(model, page_offsets=offsets, capacity_bytes=capacities)
+            self._counts = self._counts[:0].copy()  # so that the old and the new are not both held
             self._counts = np.zeros(self.index.cell_offsets[-1], np.uint16)
-            if heat is None:
+            is_shared = len(pages) > 1 and untracked_bytes > 0
+            if heat is None and not is_shared:
                 return self.layout
-            values = np.zeros(self.layout.page_count, heat_dtype(heat))
-            for table, pages, chunk in heat_chunks(model, heat):
+            values = np.zeros(self.layout.page_count, heat_dtype(heat or {}))
+            for table, listed, chunk in heat_chunks(model, heat or {}):
                 own = values[offsets[table] :]
-                _seed(*self._sets_of(table), np.array(pages), chunk.astype(values.dtype), own)
+                _seed(*self._sets_of(table), np.array(listed), chunk.astype(values.dtype), own)
+        # Or a policy would fill the free memory with all that is tracked of the first tables.
+        for own, count in zip(np.split(values, offsets[1:-1]), held * is_shared, strict=True):
+            own[np.flatnonzero(own[:count] == 0)[: max(count - np.count_nonzero(own), 0)]] = _FILLER
         return replace(self.layout, heat=values)
 
     def track(self, read: PageCounts, placement: NDArray[np.uint8]) -> tuple[PageCounts, Ints]:
@@ -193,32 +197,25 @@ class Tracker:
             pages[own] = self._model.page_offsets[table] + self.index.pages_of(table, cells)
         return pages
 
-    def heat_by_table(self, values: NDArray[Any], is_listed: NDArray[np.bool_]) -> Heat:
-        """Return a copy of the policy's heat, of the listed pages and of tables tracked whole."""
-        heat, offsets, untracked = {}, self.layout.page_offsets, self.untracked
-        page_rows = self.layout.page_rows.tolist()
-        for table, name in enumerate(self.layout.table_names):
-            own, pages = values[offsets[table] : offsets[table + 1]], None
-            if untracked[table]:
-                pages = np.flatnonzero(is_listed[offsets[table] : offsets[table + 1]])
-                own = own[pages]
-                for chunk in np.array_split(pages, len(pages) // CHUNK_PAGES + 1):
-                    chunk[:] = (
-                        self.pages_of(chunk + offsets[table]) - self._model.page_offsets[table]
-                    )
-            heat[name] = TableHeat.of(page_rows[table], np.array(own), pages)
-        return heat
+    def heat_by_table(self, values: NDArray[Any], placement: NDArray[np.uint8] | None) -> Heat:
+        """Return a copy of the heat of the pages that have any, and of tables tracked whole.
 
-    def _plan(self, model: Layout, heat: Heat | None) -> Ints:
-        """Return how many pages of each table to track, if the hottest will be in memory."""
-        pages, sizes = np.diff(model.page_offsets), model.page_bytes
-        room_bytes = int(model.capacity_bytes[:-1].sum())
-        if pages.sum() <= self._least:
-            return pages
-        held = _hottest(model, heat or {}, room_bytes)
-        # A policy fills the rest of the memory with the first pages.
-        rest = np.minimum(((pages - held) * sizes).cumsum(), max(room_bytes - int(held @ sizes), 0))
-        return tracked_pages(model, held + np.diff(rest, prepend=0) // sizes, self._least)
+        With a `placement`, a table that is not tracked whole lists only pages in memory.
+        """
+        heat, offsets, untracked = {}, self.layout.page_offsets, self.untracked
+        for table, name in enumerate(self.layout.table_names):
+            own, page_rows = slice(*offsets[table : table + 2]), int(self.layout.page_rows[table])
+            if not untracked[table]:
+                heat[name] = TableHeat.of(page_rows, values[own].copy())
+                continue
+            is_listed = (values[own] > _LEAST_HEAT) | (values[own] < 0)
+            if placement is not None:
+                is_listed &= placement[own] < self.layout.tier_count - 1
+            pages, first = np.flatnonzero(is_listed), self._model.page_offsets[table]
+            heat[name] = TableHeat.of(page_rows, values[own][pages], pages)
+            for chunk in np.array_split(pages, len(pages) // CHUNK_PAGES + 1):
+                chunk[:] = self.pages_of(chunk + own.start) - first
+        return heat
 
     def _sets_of(self, table: int) -> tuple[int, int, NDArray[np.uint16]]:
         return address_of(self.index.cells), self.index.place(table), self._counts
@@ -241,17 +238,26 @@ def _share_evenly(total: int, most: Ints) -> Ints:
     return np.minimum(most, int(levels.max(initial=0)))
 
 
-def _hottest(model: Layout, heat: Heat, room_bytes: int) -> Ints:
-    """Return about how many pages of each table are among the hottest that fit in some room."""
+def _hottest(model: Layout, heat: Heat) -> Ints:
+    """Return about how many pages of each table are among the hottest that fit in memory."""
     classes = np.zeros((len(model.table_names), _HEAT_CLASSES), np.int64)
     for table, _, values in heat_chunks(model, heat):
         # Floats above 0 have the same order as their bits.
         keys = (np.minimum(values[values > 0], 1e30) / model.page_bytes[table]).astype(np.float32)
         classes[table] += np.bincount(keys.view(np.int32) >> 20, minlength=_HEAT_CLASSES)
-    sizes = model.page_bytes @ classes
-    room = np.clip(room_bytes - (sizes[::-1].cumsum()[::-1] - sizes), 0, sizes)
-    held = (classes @ (room / np.maximum(sizes, 1))).astype(np.int64)
+    # Hottest first, and of equally hot pages those of the first tables, as policies take them.
+    sizes = (classes[:, ::-1].T * model.page_bytes).ravel()
+    taken = np.clip(model.capacity_bytes[:-1].sum() - (sizes.cumsum() - sizes), 0, sizes)
+    held = taken.reshape(_HEAT_CLASSES, -1).sum(axis=0) // model.page_bytes
     return np.minimum(held, np.diff(model.page_offsets))
+
+
+def _filled(model: Layout, held: Ints) -> Ints:
+    """Return each table's pages in a full memory: in proportion to `held`, and then evenly."""
+    pages, sizes = np.diff(model.page_offsets), model.page_bytes
+    room_bytes = int(model.capacity_bytes[:-1].sum())
+    held = np.minimum(pages, held * (room_bytes / max(held @ sizes, 1))).astype(np.int64)
+    return held + _share_evenly(room_bytes - held @ sizes, (pages - held) * sizes) // sizes
 
 
 @inline

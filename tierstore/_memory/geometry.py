@@ -21,6 +21,8 @@ from tierstore._base.sizes import KIB, MIB, ceil_div, next_power_of_two
 _LEAST_FRAMES_A_SLAB = 256
 WAVE_BYTES = 16 * MIB
 """What is copied between two waits for readers. A large tier keeps as much in spare slabs."""
+FILE_SPARE_BYTES = 2 * MIB
+"""The one tier over a file needs few, since a page that leaves it needs no frame elsewhere."""
 # A small tier keeps this share instead, and swaps in smaller waves.
 _SPARE_SHARE = 1 / 32
 # Each group costs a partly filled slab. They may take as much as the spare ones, or this share.
@@ -35,8 +37,13 @@ class Geometry:
     """Slab arithmetic for some tables. Arenas of all tiers share one slab size."""
 
     def __init__(
-        self, shapes: Sequence[TableShape], slab_bytes: int = USUAL_SLAB_BYTES, tiers: int = 1
+        self,
+        shapes: Sequence[TableShape],
+        slab_bytes: int = USUAL_SLAB_BYTES,
+        tiers: int = 1,
+        spare_bytes: int = WAVE_BYTES,
     ) -> None:
+        self._spare_bytes = spare_bytes
         page_bytes = np.array([shape.page_bytes for shape in shapes], np.int64)
         self.class_bytes, self.table_class = np.unique(page_bytes, return_inverse=True)
         self._table_pages = np.array([shape.pages for shape in shapes], np.int64)
@@ -130,4 +137,4 @@ class Geometry:
         return max(self._spare_share(slabs), 1)
 
     def _spare_share(self, slabs: int) -> int:
-        return min(WAVE_BYTES // self.slab_bytes, int(slabs * _SPARE_SHARE))
+        return min(self._spare_bytes // self.slab_bytes, int(slabs * _SPARE_SHARE))

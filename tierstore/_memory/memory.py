@@ -238,8 +238,8 @@ class TieredMemory:
             if is_stalled or short_waves >= _MOST_SHORT_WAVES:
                 compacted = all(self._compact(arena) for arena in self._arenas_of(waiting))
                 short_waves = 0
-            if promotions is not None:
-                promotions.fetch()
+            if promotions is not None and promotions.fetch():
+                short_waves = 0  # the last wave ran out of pages, and not of frames
             moved, moved_bytes = self._run_wave(transfer)
             is_stalled = not moved
             # Moves that were left part-way may have the spare frames that an update needs.

@@ -31,8 +31,9 @@ class Promotions:
         self._copies: dict[int, object] = {}
         self.fetch()  # so a fault in the first batch, often the only one, comes before any move
 
-    def fetch(self) -> None:
-        """Fetch the next batch of each tier that has used up its last."""
+    def fetch(self) -> bool:
+        """Fetch the next batch of each tier that has used up its last. Returns whether any had."""
+        before = self._fetched_to.sum()
         transfer, tables, last = self._transfer, self._page_tables, len(self._fetched_to) - 1
         for tier in range(last):
             start = transfer.cursors[tier]
@@ -48,3 +49,4 @@ class Promotions:
                 addresses, self._copies[tier] = self._read_pages(numbers[wanted], own_pages)
                 transfer.sources[start + wanted] = addresses
             self._fetched_to[tier] = start + count
+        return bool(self._fetched_to.sum() > before)

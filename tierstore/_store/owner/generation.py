@@ -23,7 +23,7 @@ from tierstore._engine.tracking import Tracker, most_sets
 from tierstore._memory import linux
 from tierstore._memory.backing import Backing
 from tierstore._memory.backings import DeviceBacking
-from tierstore._memory.geometry import USUAL_SLAB_BYTES, Geometry
+from tierstore._memory.geometry import FILE_SPARE_BYTES, USUAL_SLAB_BYTES, WAVE_BYTES, Geometry
 from tierstore._memory.memory import TieredMemory
 from tierstore._memory.page_table import IndexedPageTables
 from tierstore._memory.regions import Regions, too_little_shared_memory
@@ -88,7 +88,12 @@ class Generation:
         with contextlib.ExitStack() as stack:
             self._backings = self._open_backings(stack, earlier)
             alignment = max((b.alignment_bytes for b in self._backings), default=HUGE_PAGE_BYTES)
-            geometry = Geometry(self.shapes, min(alignment, USUAL_SLAB_BYTES), len(self._backings))
+            spare_bytes = (
+                FILE_SPARE_BYTES if len(self._backings) == len(tiers) - 1 == 1 else WAVE_BYTES
+            )
+            geometry = Geometry(
+                self.shapes, min(alignment, USUAL_SLAB_BYTES), len(self._backings), spare_bytes
+            )
             capacities = provisioning.tier_capacities(tiers, self._backings, self.shapes, geometry)
             layout = build_layout(shapes, capacities, seed=options.seed)
             if not is_file_tier(tiers[-1]):
