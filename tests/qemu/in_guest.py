@@ -79,7 +79,7 @@ def promote_cold_rows(store, rebalance=None):
     before = store.placement("t")
     hot = np.flatnonzero(before == 1)[-1024:]
     for _ in range(2):
-        store.lookup("t", np.tile(hot, (20, 1)))
+        store.lookup("t", [np.roll(hot, turn) for turn in range(20)])  # equal bags count once
         (rebalance or store.rebalance)()
     after = store.placement("t")
     demoted = np.flatnonzero((before == 0) & (after == 1))

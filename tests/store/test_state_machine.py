@@ -35,7 +35,7 @@ class Shape(NamedTuple):
 
 
 def shapes(rows):
-    dims, page_rows = st.sampled_from([5, 16, 100, 1025]), st.sampled_from([1, 2, 8, 64])
+    dims, page_rows = st.sampled_from([5, 16, 97, 1025]), st.sampled_from([1, 2, 8, 64])
     return st.builds(Shape, rows, dims, st.sampled_from(DTYPES), page_rows)
 
 
