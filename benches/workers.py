@@ -1,226 +1,272 @@
-"""Four worker processes on one shared store: memory, speed, placement, and the cost of a reload.
+"""A torch model in worker processes on one shared store: its speed, its rollouts and its memory.
 
-    python -m benches.workers [--size 4GB] [--seconds 15] [--save FILE] [--parts PART ...]
+    python -m benches.workers speed rollouts [--size 256MiB] [--folder FOLDER]
+    python -m benches.workers memory --size 2GiB
 
-Traffic is generated, and the second tier is emulated. It needs twice the size in memory and in
-/dev/shm, and once on disk. With only two CPUs, one serves and the other is the owner's.
+Traffic is generated. The owner is ``tierstore share``, with a DRAM tier over the save itself. The
+folder keeps the models for further runs, and needs three times the size on a real disk.
 """
 
 import argparse
 import contextlib
+import functools
+import mmap
 import multiprocessing
 import os
 import re
+import signal
+import subprocess
+import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing.synchronize import Event
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
+from torch import Tensor, nn
 
 import tierstore as ts
 from benches.common import format_table, hardware_line, skewed_ids, take_turns
-from tierstore._base.sizes import parse_size
+from tierstore._base.sizes import MIB, parse_size
+from tierstore.torch import attach, save, tier
 
-WORKERS, TABLES, DIM, BAG = 4, 4, 64, 20
-TIERS = [ts.Tier("dram", "10%"), ts.Tier("cxl", emulated=True)]
-SERVING_BATCH, LOOKUPS_A_SECOND = 64, 2_000_000
-SPEED_CASES = [(2048, "uniform"), (2048, "skewed"), (1, "skewed")]
-PARTS = "against_private", "memory", "reloads"
+WORKERS, TABLES, DIM, BAG, ROLLOUTS = 4, 4, 64, 20, 20
+DRAM, NARROW_ROWS, LOOKUPS = "2%", 2000, 2_000_000
+NAME = f"benchmark-{os.getpid()}"
+FORK = multiprocessing.get_context("fork")  # as gunicorn's --preload does
+_MAPPING = re.compile(
+    r"(?ms)^(?:\S+ ){5} *(/.*?)$.*?Rss: +(\d+).*?Pss: +(\d+).*?^Anonymous: +(\d+)"
+)
 Line = tuple[str, float, str]
 """What was measured, the figure, and its target."""
 
-# Each process's own.
-stores: dict[str, ts.Store] = {}
-events: list[Event] = []
+
+class Ranker(nn.Module):
+    """Pools a bag from each table, and scores the result with two layers."""
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self.bags = nn.ModuleList(nn.EmbeddingBag(rows, DIM, mode="sum") for _ in range(TABLES))
+        self.top = nn.Sequential(nn.Linear(TABLES * DIM, 256), nn.ReLU(), nn.Linear(256, 1))
+
+    def forward(self, ids: Sequence[Tensor]) -> Tensor:
+        return self.top(torch.cat([bag(own) for bag, own in zip(self.bags, ids, strict=True)], 1))
 
 
-def write_save(path: Path, size_bytes: int) -> None:
-    """Save equal tables of fp32 rows."""
-    row = np.random.default_rng(0).random(DIM, np.float32)
-    weights = np.broadcast_to(row, (size_bytes // TABLES // row.nbytes, DIM))
-    with ts.Store({f"t{table}": weights for table in range(TABLES)}, TIERS) as store:
-        store.save(path)
+class Files:
+    """Two versions of the model as saves, and the first one's tables as one file of rows."""
+
+    def __init__(self, folder: Path, size_bytes: int) -> None:
+        self.rows = size_bytes // (TABLES * DIM * 4)
+        self.build = functools.partial(Ranker, self.rows)
+        self.saves = [folder / f"{self.rows}-{version}.tierstore" for version in (0, 1)]
+        self.matrix, self.served = folder / f"{self.rows}.rows", folder / "model.tierstore"
+        if not self.matrix.exists():
+            for path in reversed(self.saves):
+                model = self.build()
+                weights = [bag.weight.detach().numpy() for bag in model.bags]
+                with tier(model.eval()):
+                    save(model, path)
+            with self.matrix.open("wb") as file:
+                for table in weights:
+                    table.tofile(file)
+                os.fsync(file.fileno())
+
+    def put_in_place(self, version: int) -> None:
+        """Rename a version over the file that the owner loads."""
+        (draft := self.served.with_suffix(".next")).symlink_to(self.saves[version % 2].name)
+        draft.replace(self.served)
+
+    def new_ids(self, rng: np.random.Generator, batch: int, narrow: bool = True) -> list[Tensor]:
+        """Return skewed ids, of all rows or of a few that are scattered over each table."""
+        count = TABLES * batch * BAG
+        ids = skewed_ids(rng, NARROW_ROWS if narrow else self.rows, count)
+        ids *= self.rows // NARROW_ROWS if narrow else 1
+        return list(torch.from_numpy(ids.reshape(TABLES, batch, BAG)))
+
+    def on_a_mapping(self) -> nn.Module:
+        """Return the plain model, with its tables in a mapping that is advised to be random."""
+        with self.matrix.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        mapping.madvise(mmap.MADV_RANDOM)
+        model, tables = Ranker(1), torch.frombuffer(mapping, dtype=torch.float32)
+        for bag, rows in zip(model.bags, tables.view(TABLES, -1, DIM), strict=True):
+            bag.weight = nn.Parameter(rows)
+        return model.eval().requires_grad_(False)
 
 
-def open_store(key: str, path: Path, share: str | None = None) -> int:
-    """Build a store in this process, with the default policy, and return the size of its rows."""
-    stores[key] = ts.Store.open(path, TIERS, share=share, threads=1)
-    return stores[key].stats().resident_bytes
-
-
-def attach(name: str) -> None:
-    """Attach this process."""
-    stores["attached"] = ts.Store.attach(name, threads=1)
-
-
-def new_batch(rng: np.random.Generator, batch: int, ids: str = "skewed") -> tuple[Any, Any]:
-    """Return fresh ids, and their offsets, for all tables."""
-    rows, count = next(iter(stores.values())).tables["t0"].rows, TABLES * batch * BAG
-    indices = skewed_ids(rng, rows, count) if ids == "skewed" else rng.integers(rows, size=count)
-    return indices, np.arange(0, count + 1, BAG)
-
-
-def serve(key: str, seconds: float, first: int = 0, step: int = 1) -> None:
-    """Make some of a numbered series of calls, at an even pace."""
-    calls = range(first, int(seconds * LOOKUPS_A_SECOND / (TABLES * SERVING_BATCH * BAG)), step)
-    started = time.monotonic()
-    for done, call in enumerate(calls):
-        time.sleep(max(started + seconds * done / len(calls) - time.monotonic(), 0))
-        stores[key].lookup_batch(*new_batch(np.random.default_rng(call), SERVING_BATCH))
-
-
-def dram_percent(key: str) -> float:
-    """Count how many further lookups the present placement would serve from DRAM."""
-    ids = new_batch(np.random.default_rng([1, 1]), 16384)[0].reshape(TABLES, -1)
-    tiers = [stores[key].placement(f"t{table}")[ids[table]] for table in range(TABLES)]
-    return 100 * float(np.mean(np.equal(tiers, 0)))
-
-
-def speed_ratio(batch: int, ids: str) -> float:
-    """Return the attached store's speed as a share of the private one's, in this process."""
-    rng = np.random.default_rng([2, batch])
-    contenders = {key: lambda each, s=store: s.lookup_batch(*each) for key, store in stores.items()}
-    calls = 3 if batch > 1 else 200
-    seconds = take_turns(contenders, lambda _: new_batch(rng, batch, ids), rounds=30, calls=calls)
-    return seconds["private"] / seconds["attached"]
-
-
-def memory_bytes(file: str, field: str) -> int:
-    """Return one of the kernel's counts for this process."""
-    return 1024 * int(
-        re.findall(rf"^{field}:\s*(\d+)", Path("/proc/self", file).read_text(), re.M)[0]
-    )
-
-
-def time_calls() -> NDArray[np.float64]:
-    """Call without a pause until told to stop. Returns when each call began and ended."""
-    rng, times = np.random.default_rng([3, 3]), []
-    while not events[0].is_set():
-        batch, began = new_batch(rng, SERVING_BATCH), time.monotonic()
-        stores["attached"].lookup_batch(*batch)
-        times.append((began, time.monotonic()))
-    return np.array(times)
-
-
-def reload(path: Path, atomic: bool) -> tuple[float, float, int]:
-    """Return when a reload began and ended, and how much more memory it took at its peak."""
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, began = memory_bytes("status", "VmRSS"), time.monotonic()
-    stores["owned"].reload(path, atomic=atomic)
-    return began, time.monotonic(), memory_bytes("status", "VmHWM") - before
-
-
-def _keep_event(event: Event) -> None:
-    events.append(event)
-
-
-class Deployment:
-    """An owner and its workers, each a fresh process."""
-
-    def __init__(self, stack: contextlib.ExitStack, save: Path) -> None:
-        self._stack, self._save, self._name = stack, save, f"benchmark-{os.getpid()}"
-        self._context = multiprocessing.get_context("spawn")
-        self._stop = self._context.Event()
-        self._owner, *self._workers = (self._new_process() for _ in range(1 + WORKERS))
-        self.row_bytes = self._owner.submit(open_store, "owned", save, self._name).result()
-        for future in [worker.submit(attach, self._name) for worker in self._workers]:
-            future.result()
-
-    def against_private(self, seconds: float) -> list[Line]:
-        """Give the workers between them, and one private store, the very same calls."""
-        with self._new_process() as alone:
-            alone.submit(open_store, "private", self._save).result()
-            serving = alone.submit(serve, "private", seconds)
-            self._serve(seconds)
-            serving.result()
-            alone.submit(attach, self._name).result()
-            shared, private = alone.map(dram_percent, ["attached", "private"])
-            lines = [
-                ("% of lookups from DRAM, one process", private, ""),
-                (f"% of lookups from DRAM, {WORKERS} workers", shared, "within 2 of that"),
-            ]
-            for batch, ids in SPEED_CASES:
-                ratio = alone.submit(speed_ratio, batch, ids).result()
-                lines.append((f"attached / private speed, batch {batch}, {ids}", ratio, ">= 0.95"))
-        return lines
-
-    def memory(self, seconds: float) -> list[Line]:
-        """After some traffic, add up proportional set sizes, in which a shared page counts once."""
-        self._serve(seconds / 2)
-        owner, *workers = (
-            process.submit(memory_bytes, "smaps_rollup", "Pss").result()
-            for process in (self._owner, *self._workers)
-        )
-        bound = 1.05 * self.row_bytes + 150e6 * (1 + WORKERS)
-        total = (owner + sum(workers)) / 1e6
-        return [(f"MB (PSS) of the owner and {WORKERS} workers", total, f"<= {bound / 1e6:,.0f}")]
-
-    def reloads(self, seconds: float) -> list[Line]:
-        """Reload each way while one worker calls. The usual p99 is of the time between reloads."""
-        calling, runs = self._workers[0].submit(time_calls), {}
+@contextlib.contextmanager
+def owning(files: Files, *tiers: str) -> Iterator[subprocess.Popen[bytes]]:
+    """Yield the owner, once it is ready."""
+    files.put_in_place(0)
+    command = [sys.executable, "-m", "tierstore", "share", files.served, "--name", NAME]
+    command += [f"--tier={each}" for each in tiers or (f"dram={DRAM}", "flash=direct")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as owner:
         try:
-            time.sleep(seconds / 5)
-            for kind in "streamed", "atomic":
-                runs[kind] = self._owner.submit(reload, self._save, kind == "atomic").result()
-                time.sleep(seconds / 5)
+            assert owner.stdout and owner.stdout.readline(), "the owner did not start"
+            yield owner
         finally:
-            self._stop.set()
-        began, ended = calling.result().T
-        during = {kind: (ended > run[0]) & (began < run[1]) for kind, run in runs.items()}
-        is_usual, latencies = ~np.any(list(during.values()), axis=0), ended - began
-        usual = float(np.percentile(latencies[is_usual], 99))
-        lines = [
-            ("usual p99 of a call, ms", 1e3 * usual, ""),
-            ("usual slowest call, ms", 1e3 * float(latencies[is_usual].max()), ""),
-        ]
-        for kind, (start, end, more_bytes) in runs.items():
-            own = latencies[during[kind]]
-            lines += [
-                (f"{kind} reload: seconds", end - start, ""),
-                (f"{kind} reload: MB more", more_bytes / 1e6, "<= 128" * (kind == "streamed")),
-                (f"{kind} reload: p99 / usual", float(np.percentile(own, 99)) / usual, "<= 2"),
-                (f"{kind} reload: slowest call, ms", 1e3 * float(own.max()), ""),
-            ]
-        return lines
+            owner.terminate()
 
-    def _serve(self, seconds: float) -> None:
-        futures = [
-            worker.submit(serve, "attached", seconds, number, WORKERS)
-            for number, worker in enumerate(self._workers)
-        ]
-        for future in futures:
-            future.result()
 
-    def _new_process(self) -> ProcessPoolExecutor:
-        process = ProcessPoolExecutor(1, self._context, _keep_event, (self._stop,))
-        return self._stack.enter_context(process)
+def memory_mib(pids: Sequence[int], mapped_rows: Path | None = None) -> float:
+    """Return what some processes take together: their own memory, /dev/shm, and mapped files.
+
+    PSS would leave out unmapped shared memory, and share libraries with other programs.
+    """
+    own_kib, files_kib = 0, dict[object, int]()
+    for pid in pids:
+        text = Path(f"/proc/{pid}/smaps_rollup").read_text()
+        own_kib += int(re.findall(r"Pss_Anon: +(\d+)", text)[0])
+        mapped = dict[str, int]()
+        for path, rss, pss, copied in _MAPPING.findall(Path(f"/proc/{pid}/smaps").read_text()):
+            if mapped_rows and path == str(mapped_rows.resolve()):
+                own_kib += int(pss)
+            elif not path.startswith("/dev/shm/"):
+                mapped[path] = mapped.get(path, 0) + int(rss) - int(copied)
+        files_kib |= {path: max(kib, files_kib.get(path, 0)) for path, kib in mapped.items()}
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                if os.readlink(link).startswith("/dev/shm/"):
+                    files_kib[link.stat().st_ino] = link.stat().st_blocks // 2
+    return (own_kib + sum(files_kib.values())) * 1024 / MIB
+
+
+def speed(files: Files) -> list[Line]:
+    """Take turns between a served model and plain tiered ones, all with every row in DRAM."""
+    rng = np.random.default_rng(0)
+    with owning(files, "dram"), attach(files.build, NAME) as served:
+        private, attached = files.build().eval(), files.build().eval()
+        tier(private, checkpoint=files.served, tiers=[ts.Tier("dram")])
+        attached.top = private.top
+        tier(attached, store=ts.Store.attach(NAME))
+        contenders = {"served": served, "attached": attached, "private": private}
+        for model in (private, attached):
+            model.requires_grad_(False)
+        seconds = take_turns(
+            contenders, lambda _: files.new_ids(rng, 1, False), rounds=200, calls=50
+        )
+    return [("a served call at batch 1, us", 1e6 * seconds["served"], "")] + [
+        (f"served / a tiered model, {store} store", seconds[store] / seconds["served"], ">= 0.97")
+        for store in ("attached", "private")
+    ]
+
+
+def rollouts(files: Files) -> list[Line]:
+    """Roll out again and again while one worker calls without a pause, at batch 1.
+
+    A rollout lasts from the SIGHUP until the old model is freed. The usual p99 is of the rests.
+    """
+    stop, (ours, theirs) = FORK.Event(), FORK.Pipe()
+
+    def call() -> None:
+        served, rng = attach(files.build, NAME), np.random.default_rng(0)
+        times, count = np.ones((4_000_000, 2)), 0  # written now, so that memory is flat
+        while not stop.is_set():
+            ids, began = files.new_ids(rng, 1), time.monotonic()
+            served(ids)
+            times[count], count = (began, time.monotonic()), count + 1
+        theirs.send((times[:count], served.errors))
+
+    spans, memory = [], []
+    with owning(files) as owner:
+        (worker := FORK.Process(target=call, daemon=True)).start()
+        with ts.Store.attach(NAME) as watched:
+            while watched.stats().epochs < 5:
+                time.sleep(0.2)
+            first = time.monotonic()
+            for turn in range(1, ROLLOUTS + 1):
+                time.sleep(1)
+                files.put_in_place(turn)
+                began = time.monotonic()
+                owner.send_signal(signal.SIGHUP)
+                while (
+                    (s := watched.stats()).generation < turn
+                    or s.processes < 3
+                    or s.outdated_processes
+                ):
+                    time.sleep(0.1)
+                time.sleep(0.1)
+                spans.append((began, time.monotonic()))
+                memory.append(memory_mib([owner.pid, worker.pid or 0]))
+        stop.set()
+        times, errors = ours.recv()
+    assert not errors
+    began, ended = times[times[:, 0] > first].T
+    is_during = np.any([(ended > start) & (began < end) for start, end in spans], axis=0)
+    usual, during = (1e6 * (ended - began)[each] for each in (~is_during, is_during))
+    return [
+        ("a rollout, seconds", float(np.median(np.diff(spans))), ""),
+        ("usual p99, us", np.percentile(usual, 99), ""),
+        ("p99 in rollouts / usual", np.percentile(during, 99) / np.percentile(usual, 99), "<= 2"),
+        ("usual slowest call, ms", usual.max() / 1e3, ""),
+        ("slowest call in rollouts, ms", during.max() / 1e3, ""),
+        *((f"MiB after rollout {turn}", memory[turn - 1], "flat") for turn in (1, 5, 10, ROLLOUTS)),
+    ]
+
+
+def memory(files: Files) -> list[Line]:
+    """Give the whole service's memory after the same calls, on a store and on a mapping."""
+
+    def serve(model: Callable[..., Any], narrow: bool, others: list[int]) -> float:
+        turn = FORK.Barrier(WORKERS + 1)
+
+        def work(seed: int) -> None:
+            rng = np.random.default_rng(seed)
+            for _ in range(LOOKUPS // (WORKERS * TABLES * 16 * BAG)):
+                model(files.new_ids(rng, 16, narrow))
+            turn.wait(), turn.wait()
+
+        workers = [FORK.Process(target=work, args=[n], daemon=True) for n in range(WORKERS)]
+        for worker in workers:
+            worker.start()
+        turn.wait()
+        total = memory_mib([os.getpid(), *others, *(w.pid or 0 for w in workers)], files.matrix)
+        turn.wait()
+        for worker in workers:
+            worker.join()
+        return total
+
+    lines: list[Line] = []
+    traffic = {"narrow": True, "wide": False}
+    for label, narrow in traffic.items():  # first, since nothing of a store is loaded yet
+        lines.append((f"MiB, mapping, {label}", serve(files.on_a_mapping(), narrow, []), ""))
+    for label, narrow in traffic.items():
+        with owning(files) as owner, attach(files.build, NAME) as served:
+            lines.append((f"MiB, tierstore, {label}", serve(served, narrow, [owner.pid]), ""))
+    return lines
 
 
 def main() -> None:
-    """Run the benchmark and print its table."""
+    """Run the benchmark and print its tables."""
+    parts = {part.__name__: part for part in (memory, speed, rollouts)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--size", default="4GB", help="of all rows, unless the save exists")
-    parser.add_argument("--seconds", type=float, default=15, help="of traffic in a part")
-    parser.add_argument("--save", type=Path, help="where to keep the model for further runs")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--size", default="256MiB", help="of all rows")
+    parser.add_argument("--folder", type=Path)
     options = parser.parse_args()
-    print(f"Measured on {hardware_line()}")
+    torch.set_num_threads(1)
+    print(f"Measured on {hardware_line()}\n{TABLES} tables of fp32 x {DIM}, {options.size} in all")
+
     size_bytes = parse_size("--size", options.size)
-    with contextlib.ExitStack() as stack:
-        save = options.save or Path(
-            stack.enter_context(tempfile.TemporaryDirectory(dir=".")), "model"
-        )
-        if not save.exists():
-            write_save(save, size_bytes)
-        deployment = Deployment(stack, save)
-        print(f"{deployment.row_bytes / 1e6:,.0f} MB of rows: {TABLES} tables of fp32 x {DIM}")
-        for part in options.parts:
-            lines = getattr(deployment, part)(options.seconds)
-            print(format_table(["what", "figure", "target"], lines), end="\n\n", flush=True)
+
+    def run(folder: Path, part: str | None) -> None:
+        files = Files(folder, size_bytes)
+        if part is not None:
+            print(format_table(["what", "figure", "target"], parts[part](files)), end="\n\n")
+
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
+        # Each in a child, so that neither making the files nor one part counts in another's memory.
+        for part in (None, *options.parts):
+            (
+                child := FORK.Process(target=run, args=(options.folder or Path(scratch), part))
+            ).start()
+            child.join()
+            if child.exitcode:
+                sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,21 @@
-"""A server whose worker processes all read one store. It needs no web framework.
+"""A recommender whose worker processes share one model, and roll out the next on one signal.
 
-Start the store's owner, and then either server:
+It needs no web framework. Save a model, start its owner, and then start either server:
 
-    tierstore share model.tierstore --name recs --tier dram=10% --tier cxl=emulated &
-    gunicorn --workers 4 --bind 127.0.0.1:8000 examples.server:wsgi
+    python -m examples.server model.tierstore
+    tierstore share model.tierstore --name recs --tier dram=10% --tier flash=direct &
+    gunicorn --workers 4 --preload --bind 127.0.0.1:8000 examples.server:wsgi
     uvicorn --workers 4 --host 127.0.0.1 --port 8000 examples.server:asgi
 
-A request gives each table one bag of ids for each sample, and gets one row for each sample:
+A request gives the items that a user has seen, and gets a score for each candidate:
 
-    curl 127.0.0.1:8000/pool -d '{"user": [[1], [2]], "item": [[3, 14, 15], []]}'
-    curl 127.0.0.1:8000/stats
+    curl 127.0.0.1:8000/score -d '{"history": [3, 14, 15], "candidates": [92, 65]}'
 
-To roll a model out, save it over model.tierstore and send the owner SIGHUP. The variable
-STORE_NAME gives another name than "recs".
+A rollout is a rename and a SIGHUP to the owner:
+
+    python -m examples.server next.tierstore && mv next.tierstore model.tierstore && kill -HUP %1
+
+The variable STORE_NAME gives another name than "recs".
 """
 
 import asyncio
@@ -21,43 +24,50 @@ import os
 import sys
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from itertools import accumulate
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+
 import tierstore as ts
+import tierstore.torch
 
-MAX_BODY_BYTES = 1 << 20
+ITEMS, DIM, MAX_BODY_BYTES = 20_000, 32, 1 << 20
 NAME = os.environ.get("STORE_NAME", "recs")
-_store: ts.Store | None = None
+_served: Any = None
 
 
-def attached(timeout_seconds: float = 0) -> ts.Store:
-    """Return the store, attaching to it if this process has not yet."""
-    global _store
-    if _store is None:
-        # The workers are the parallelism, so each call stays on one thread.
-        _store = ts.Store.attach(NAME, timeout_seconds=timeout_seconds, threads=1)
-    return _store
+class Ranker(nn.Module):
+    """Scores candidates against the mean of a user's history."""
+
+    def __init__(self, items: int = ITEMS, dim: int = DIM) -> None:
+        super().__init__()
+        self.history = nn.EmbeddingBag(items, dim, mode="mean")
+        self.candidates = nn.Embedding(items, dim)
+        self.top = nn.Sequential(nn.Linear(2 * dim, 64), nn.ReLU(), nn.Linear(64, 1))
+
+    def forward(self, history: Tensor, candidates: Tensor) -> Tensor:
+        items = self.candidates(candidates)
+        user = self.history(history, history.new_zeros(1)).expand_as(items)
+        return self.top(torch.cat([user, items], dim=1))[:, 0]
 
 
-# With gunicorn's --preload this runs once, before the fork, and the workers are attached all the
-# same. It must not raise: if one worker fails to start, gunicorn ends all the others.
-try:
-    attached(timeout_seconds=25)
-except ts.TierStoreError as error:
-    print(f"answering 503 until the store can be attached: {error}", file=sys.stderr)
+def served(timeout_seconds: float = 0) -> Any:
+    """Return the model, attaching to it if this process has not yet."""
+    global _served
+    if _served is None:
+        torch.set_num_threads(1)  # the workers are the parallelism
+        _served = tierstore.torch.attach(Ranker, NAME, timeout_seconds=timeout_seconds)
+    return _served
 
 
-def parse(body: bytes) -> tuple[list[int], list[int], list[str]]:
-    """Return a request's ids, offsets and tables."""
-    features = json.loads(body)
-    if not isinstance(features, dict) or len({len(bags) for bags in features.values()}) != 1:
-        raise ValueError("the body must map table names to equally long lists of bags")
-    bags = [bag for feature in features.values() for bag in feature]
-    ids = [id_ for bag in bags for id_ in bag]
-    if not all(type(id_) is int and -(1 << 63) <= id_ < 1 << 64 for id_ in ids):
-        raise ValueError("ids must be integers of 64 bits")
-    return ids, [0, *accumulate(map(len, bags))], list(features)
+def parse(body: bytes) -> list[Tensor]:
+    """Return a request's history and candidates."""
+    fields = json.loads(body)
+    lists = [fields["history"], fields["candidates"]]
+    if not all(type(ids) is list and all(type(id_) is int for id_ in ids) for ids in lists):
+        raise ValueError("history and candidates must be lists of integers")
+    return [torch.tensor(ids, dtype=torch.int64) for ids in lists]
 
 
 def respond(method: str, path: str, body: bytes) -> tuple[HTTPStatus, bytes]:
@@ -66,24 +76,19 @@ def respond(method: str, path: str, body: bytes) -> tuple[HTTPStatus, bytes]:
     def reply(status: HTTPStatus, **fields: object) -> tuple[HTTPStatus, bytes]:
         return status, json.dumps({"worker": os.getpid(), **fields}).encode()
 
-    if (method, path) == ("GET", "/stats"):
-        try:
-            return reply(HTTPStatus.OK, stats=attached().stats().to_dict())
-        except ts.TierStoreError as error:
-            return reply(HTTPStatus.SERVICE_UNAVAILABLE, error=str(error))
-    if (method, path) != ("POST", "/pool"):
-        return reply(HTTPStatus.NOT_FOUND, error="there are POST /pool and GET /stats")
+    if (method, path) != ("POST", "/score"):
+        return reply(HTTPStatus.NOT_FOUND, error="there is only POST /score")
     if len(body) > MAX_BODY_BYTES:
         return reply(HTTPStatus(413), error=f"a body may have {MAX_BODY_BYTES} bytes")
     try:
-        ids, offsets, tables = parse(body)
-    except (ValueError, TypeError, RecursionError) as error:
-        return reply(HTTPStatus.BAD_REQUEST, error=str(error))
+        inputs = parse(body)
+    except (ValueError, TypeError, KeyError, RuntimeError) as error:
+        return reply(HTTPStatus.BAD_REQUEST, error=f"{type(error).__name__}: {error}")
     try:
-        # One call for every feature, so that all the rows are of one model.
-        pooled = attached().lookup_batch(ids, offsets, tables=tables)
-        return reply(HTTPStatus.OK, pooled=pooled.tolist())
-    except LookupError as error:  # no such table or id
+        # served()(*inputs) would do, but for naming the version that answered.
+        with served().pinned() as (model, version):
+            return reply(HTTPStatus.OK, scores=model(*inputs).tolist(), version=version)
+    except IndexError as error:  # no such item
         return reply(HTTPStatus.BAD_REQUEST, error=str(error))
     except ts.TierStoreError as error:  # such as a failed disk, so another machine may do better
         return reply(HTTPStatus.SERVICE_UNAVAILABLE, error=str(error))
@@ -114,3 +119,16 @@ async def asgi(
     headers = [(b"content-type", b"application/json")]
     await send({"type": "http.response.start", "status": status.value, "headers": headers})
     await send({"type": "http.response.body", "body": content})
+
+
+if __name__ == "__main__":
+    ranker = Ranker()  # with random weights: train it here
+    tierstore.torch.tier(ranker)
+    print("saved version", tierstore.torch.save(ranker, sys.argv[1]))
+else:
+    # With gunicorn's --preload this runs once, before the fork. It must not raise: if one worker
+    # fails to start, gunicorn ends all the others.
+    try:
+        served(timeout_seconds=25)
+    except ts.TierStoreError as error:
+        print(f"answering 503 until the store can be attached: {error}", file=sys.stderr)

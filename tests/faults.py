@@ -206,6 +206,14 @@ def hide_reloads_from_readers(monkeypatch):
     monkeypatch.setattr("tierstore._store.owner.owner._LEAVING_SECONDS", 0)
 
 
+def let_versions_mix(monkeypatch):
+    """Take out what keeps a served model's dense layers and its rows of one version."""
+    from tierstore._store.reader.follower import Follower
+
+    monkeypatch.setattr("tierstore._store.internal.PinnedReader", Follower)
+    monkeypatch.setattr("tierstore.torch._versions.check_dense_layers", lambda *_: None)
+
+
 # Smaller sizes and shorter waits, so that a quick test meets what a large store does
 
 

@@ -1,63 +1,85 @@
 """examples/server.py under real servers, with real requests on loopback."""
 
+import contextlib
+import http.client
 import json
 import os
+import random
 import runpy
+import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from unittest import mock
 
-import numpy as np
 import pytest
 
 import tierstore as ts
 from tests.deployment.services import request, share
 from tests.processes import Service, wait_until
-from tests.stores import files_of, make_store
+from tests.stores import files_of
 from tests.support import ROOT, need
+
+torch = need("torch")
+import tierstore.torch  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
-WORKERS, CLIENTS, ROWS, TABLES = 4, 6, 5000, ("user", "item")
-# Whole numbers, so that a sum is the same in any order.
-MODELS = np.random.default_rng(0).integers(-999, 999, (2, len(TABLES), ROWS, 16)).astype(np.float32)
+WORKERS, CLIENTS, ROLLOUTS = 3, 4, 20
+GUNICORN = f"gunicorn --no-control-socket --workers {WORKERS} --bind 127.0.0.1:0"
+PRELOADING = f"{GUNICORN} --preload examples.server:wsgi"
 SERVERS = {
-    "gunicorn": "gunicorn --no-control-socket --bind 127.0.0.1:0 examples.server:wsgi",
-    "gunicorn-preload": "gunicorn --no-control-socket --preload --bind 127.0.0.1:0 "
-    "examples.server:wsgi",
+    "gunicorn": f"{GUNICORN} examples.server:wsgi",
     # A busy machine must not make uvicorn take a worker that is still starting for a hung one.
-    "uvicorn": "uvicorn --host 127.0.0.1 --port 0 --timeout-worker-healthcheck 120 "
-    "--no-access-log examples.server:asgi",
+    "uvicorn": f"uvicorn --workers {WORKERS} --host 127.0.0.1 --port 0 --no-access-log "
+    "--timeout-worker-healthcheck 120 examples.server:asgi",
 }
+TIERS = "--tier", "dram=10%", "--tier", "flash=direct"
 
 
-def write_model(path, number):
-    with make_store(dict(zip(TABLES, MODELS[number], strict=True))) as store:
-        store.save(path)
+def run_example():
+    """Return the example's variables, as they are in a worker that has found no owner."""
+    with mock.patch("tierstore.torch.attach", side_effect=ts.TierStoreError("no owner")):
+        return runpy.run_path(str(ROOT / "examples/server.py"))
 
 
-def is_dead(pid):
-    """A zombie's other threads may still hold its sockets."""
-    try:
-        status = Path(f"/proc/{pid}/status").read_text()
-    except (FileNotFoundError, ProcessLookupError):
-        return True
-    return "\tZ (zombie)" in status and "Threads:\t1\n" in status
+@pytest.fixture(autouse=True)
+def keep_torch_threads():
+    count = torch.get_num_threads()
+    yield
+    torch.set_num_threads(count)
+
+
+class Versions:
+    """Saves of the example's model, and the plain torch models that they were made from."""
+
+    def __init__(self, folder):
+        example, self._folder, self.models = run_example(), folder, {}
+        self.items, self.path = example["ITEMS"], folder / "model.tierstore"
+        for _ in range(3):
+            plain, tiered = example["Ranker"]().eval(), example["Ranker"]().eval()
+            with tierstore.torch.tier(tiered, checkpoint=plain.state_dict()):
+                version = tierstore.torch.save(tiered, folder / "new")
+            (folder / "new").rename(folder / version)
+            self.models[version] = plain.requires_grad_(False)
+
+    def put_in_place(self, turn):
+        version = list(self.models)[turn % len(self.models)]
+        os.rename(shutil.copy(self._folder / version, self._folder / "new"), self.path)
+        return version
 
 
 class Clients:
-    """Each sends one request after another, and never sends one twice."""
+    """Each sends one request after another, and checks every score."""
 
-    def __init__(self, port, pool):
-        self.answers = []
-        """The worker that gave each, and the model that it matches."""
-        self.turns = [threading.Lock() for _ in range(CLIENTS)]
-        self._port, self._stop = port, threading.Event()
-        self._futures = [pool.submit(self._send, number) for number in range(CLIENTS)]
+    def __init__(self, port, pool, versions):
+        self.answers, self.unanswered = [], []
+        """The worker and the version of each answer, and the requests that got none."""
+        self._port, self._versions, self._stop = port, versions, threading.Event()
+        self._futures = [pool.submit(self._send, random.Random(n)) for n in range(CLIENTS)]
 
     def wait_for(self, condition):
-        """Wait until the answers from now on meet a condition, and return them."""
+        """Wait until the answers from now on meet a condition, and return what that gives."""
         start = len(self.answers)
 
         def is_met():
@@ -67,10 +89,19 @@ class Clients:
             return condition(self.answers[start:])
 
         wait_until(is_met)
-        return self.answers[start:]
+        return is_met()
 
-    def wait_for_every_worker(self):
-        return self.wait_for(lambda answers: len({worker for worker, _ in answers}) >= WORKERS)
+    def wait_for_answers(self, count):
+        self.wait_for(lambda answers: len(answers) >= count)
+
+    def wait_for_every_worker(self, version, killed=()):
+        """Return the living workers, once each has answered with a version."""
+
+        def workers(answers):
+            found = {pid for pid, seen in answers if seen == version and pid not in killed}
+            return len(found) >= WORKERS and sorted(found)
+
+        return self.wait_for(workers)
 
     def __enter__(self):
         return self
@@ -80,91 +111,94 @@ class Clients:
         for future in self._futures:
             future.result()
 
-    def _send(self, number):
-        rng = np.random.default_rng(number)
-        # The pause leaves the machine to workers that are starting.
-        while not self._stop.wait(0.02):
-            ids = rng.integers(ROWS, size=(len(TABLES), 4, 30))
-            body = json.dumps(dict(zip(TABLES, ids.tolist(), strict=True)))
-            with self.turns[number]:
-                status, text = request(self._port, "/pool", body)
-                assert status == 200, text
-                answer = json.loads(text)
-                expected = [
-                    np.hstack([rows[bags].sum(1) for rows, bags in zip(model, ids, strict=True)])
-                    for model in MODELS
-                ]
-                matches = [np.array_equal(answer["pooled"], pooled) for pooled in expected]
-                assert sum(matches) == 1, "the rows match neither model"
-                self.answers.append((answer["worker"], matches.index(True)))
+    def _send(self, rng):
+        while not self._stop.wait(0.005):  # which leaves the machine to those that are starting
+            ids = [rng.choices(range(self._versions.items), k=count) for count in (30, 8)]
+            body = json.dumps({"history": ids[0], "candidates": ids[1]})
+            try:
+                status, text = request(self._port, "/score", body)
+            except (ConnectionError, http.client.HTTPException) as error:
+                self.unanswered.append(error)
+                continue
+            assert status == 200, text
+            answer = json.loads(text)
+            expected = self._versions.models[answer["version"]](*map(torch.tensor, ids))
+            is_right = torch.allclose(torch.tensor(answer["scores"]), expected, atol=1e-5)
+            assert is_right, "the scores are not those of one version"
+            self.answers.append((answer["worker"], answer["version"]))
 
 
-@pytest.mark.parametrize("server", SERVERS)
-def test_no_request_fails_through_reloads_and_a_killed_worker(tmp_path, name, server):
-    command = SERVERS[server].split()
-    need(command[0])
-    write_model(save := tmp_path / "model.tierstore", 0)
-    with share(save, name, "--tier", "dram=10%", "--tier", "cxl=emulated") as owner:
-        owner.wait_for("ready")
-        with (
-            Service(*command, "--workers", WORKERS, STORE_NAME=name) as web,
-            ThreadPoolExecutor(CLIENTS) as pool,
-        ):
-            port = int(web.wait_for(r"http://127\.0\.0\.1:([1-9]\d*)"))
-            if server == "uvicorn":  # which listens only once a worker is up
-                web.wait_for("startup complete", WORKERS)
-            with Clients(port, pool) as clients:
-                victim = clients.wait_for_every_worker()[-1][0]
-                assert {model for _, model in clients.answers} == {0}
-                reload_under_traffic(owner, clients, save, 1)
-                # No server could answer a request that a worker holds as it is killed.
-                for turn in clients.turns:
-                    turn.acquire()
-                os.kill(victim, signal.SIGKILL)
-                wait_until(lambda: is_dead(victim))
-                for turn in clients.turns:
-                    turn.release()
-                reload_under_traffic(owner, clients, save, 2)
-            assert len({worker for worker, _ in clients.answers}) == WORKERS + 1
+def roll_out(folder, name, server, rollouts, kill_share):
+    need(server.split()[0])
+    versions, rng, killed = Versions(folder), random.Random(0), []
+    version = versions.put_in_place(0)
+    with contextlib.ExitStack() as stack:
 
-            stats = json.loads(request(port, "/stats")[1])["stats"]
-            assert (stats["owner_pid"], stats["generation"]) == (owner.process.pid, 2)
-            assert stats["lookups"] == len(clients.answers) * len(TABLES) * 4 * 30
-            for bad in ("", "[]", '{"user": 3}', '{"ad": [[1]]}', f'{{"user": [[{ROWS}]]}}'):
-                assert request(port, "/pool", bad)[0] == 400
-            web.end()
+        def start_owner():
+            owner = stack.enter_context(share(versions.path, name, *TIERS))
+            owner.wait_for(f"ready: .* version {version}")
+            return owner
+
+        owner = start_owner()
+        web = stack.enter_context(Service(*server.split(), STORE_NAME=name))
+        port = int(web.wait_for(r"http://127\.0\.0\.1:([1-9]\d*)"))
+        if server.startswith("uvicorn"):  # which listens only once a worker is up
+            web.wait_for("startup complete", WORKERS)
+        with ThreadPoolExecutor(CLIENTS) as pool, Clients(port, pool, versions) as clients:
+            workers = clients.wait_for_every_worker(version)
+            for turn in range(1, rollouts + 1):
+                version = versions.put_in_place(turn)
+                owner.process.send_signal(signal.SIGHUP)
+                clients.wait_for_answers(rng.randrange(40))
+                if rng.random() < kill_share:
+                    os.kill(victim := rng.choice(workers), signal.SIGKILL)
+                    killed.append(victim)
+                if rng.random() < kill_share / 2:
+                    owner.end(signal.SIGKILL)
+                    killed.append("owner")
+                    owner = start_owner()
+                workers = clients.wait_for_every_worker(version, killed)
+        # No server could answer the request that a worker holds as it is killed.
+        assert len(clients.unanswered) <= len(killed) - killed.count("owner")
+        assert "Traceback" not in web.output
+        web.end()
         assert owner.end() == 0
     assert files_of(name) == []
+    return killed
 
 
-def reload_under_traffic(owner, clients, save, count):
-    write_model(save, count % 2)
-    owner.process.send_signal(signal.SIGHUP)
-    owner.wait_for("reloaded", count)
-    clients.wait_for(lambda answers: len(answers) > 5 * CLIENTS)
-    for turn in clients.turns:  # the requests that began before have ended
-        with turn:
-            pass
-    assert {model for _, model in clients.wait_for_every_worker()} == {count % 2}
+def test_every_answer_is_one_versions_through_rollouts_and_kills(tmp_path, name):
+    killed = roll_out(tmp_path, name, PRELOADING, ROLLOUTS, kill_share=0.4)
+    assert 2 <= killed.count("owner") <= len(killed) - 4
 
 
-def test_a_fault_of_the_store_is_not_blamed_on_the_request(name, monkeypatch):
+def test_that_test_fails_without_the_version_check(tmp_path, name):
+    (settings := tmp_path / "settings.py").write_text(
+        "import pytest\nfrom tests import faults\nfaults.let_versions_mix(pytest.MonkeyPatch())\n"
+    )
+    with pytest.raises(AssertionError, match="not those of one version"):
+        roll_out(tmp_path, name, f"{PRELOADING} --config {settings}", ROLLOUTS, kill_share=0.4)
+
+
+@pytest.mark.parametrize("server", SERVERS.values(), ids=SERVERS)
+def test_no_request_fails_where_each_worker_attaches_by_itself(tmp_path, name, server):
+    roll_out(tmp_path, name, server, rollouts=2, kill_share=0)
+
+
+def test_a_worker_starts_without_an_owner_and_blames_only_bad_requests(tmp_path, name, monkeypatch):
     monkeypatch.setenv("STORE_NAME", name)
-    with make_store({"user": MODELS[0, 0]}, share=name):
-        server = runpy.run_path(str(ROOT / "examples/server.py"))
-        with server["attached"]():
-            for bad in ('{"user": [[1.5]]}', f'{{"user": [[{1 << 64}]]}}', "[" * 100_000):
-                assert server["respond"]("POST", "/pool", bad.encode())[0] == 400
-        assert server["respond"]("POST", "/pool", b'{"user": [[1]]}')[0] == 503
+    versions, server = Versions(tmp_path), run_example()
+    versions.put_in_place(0)
 
+    def status(body='{"history": [], "candidates": [1]}'):
+        return server["respond"]("POST", "/score", body.encode())[0]
 
-def test_a_worker_starts_without_an_owner_and_serves_once_there_is_one(name, monkeypatch):
-    monkeypatch.setenv("STORE_NAME", name)
-    attach = ts.Store.attach
-    monkeypatch.setattr(ts.Store, "attach", lambda name, **options: attach(name))  # no waiting
-    server = runpy.run_path(str(ROOT / "examples/server.py"))
-    requests = [("POST", "/pool", b'{"user": [[1]]}'), ("GET", "/stats", b"")]
-    assert [server["respond"](*each)[0] for each in requests] == [503, 503]
-    with make_store({"user": MODELS[0, 0]}, share=name):
-        assert [server["respond"](*each)[0] for each in requests] == [200, 200]
-        server["attached"]().close()
+    assert status() == 503
+    with ts.Store.open(versions.path, share=name):
+        with server["served"]():
+            assert status() == 200
+            for bad in ("", "[]", "{}", "[" * 100_000):
+                assert status(bad) == 400
+            for bad in (3, [1.5], [[1]], [-1], [versions.items], [1 << 64]):
+                assert status(json.dumps({"history": [1], "candidates": bad})) == 400
+        assert status() == 503

@@ -193,6 +193,32 @@ def test_attach_waits_out_its_timeout_while_a_killed_owner_exits(name, tmp_path)
     make_store(model(1), share=name).close()
 
 
+@pytest.mark.slow
+def test_a_forked_worker_reaches_a_replaced_file_without_the_owner(name, tmp_path):
+    owner_code = """
+        tiers = [ts.Tier("dram", "10%"), ts.Tier("flash", in_place=True)]
+        store = ts.Store.open(sys.argv[2], tiers, share=sys.argv[1])
+        print(flush=True)
+        time.sleep(300)
+    """
+    parent_code = """
+        import os, signal, sys, time, tierstore as ts
+        store = ts.Store.attach(sys.argv[1])
+        os.unlink(sys.argv[2])
+        os.kill(store.stats().owner_pid, signal.SIGKILL)
+        while store.stats().owner_pid:
+            time.sleep(0.01)
+        if os.fork():
+            os.wait()
+        else:
+            print(store.gather("t", range(20_000)).mean())
+    """
+    with make_store(model(1)) as store:
+        store.save(save := tmp_path / "save")
+    with child(owner_code, name, save):
+        assert run_python(parent_code, name, save) == "1.0"
+
+
 def remove_files(name):
     for path in files_of(name):
         path.unlink()

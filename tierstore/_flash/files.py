@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import errno
+import glob
 import os
 import struct
 import weakref
 from dataclasses import dataclass
+from itertools import chain
 from typing import Self
 
 from tierstore._base.errors import TierUnavailableError
@@ -65,7 +67,9 @@ class TierFile:
 
     def reopen(self) -> int:
         """In another process, open that very file, even if another has since taken its name."""
-        for path in (self.path, f"/proc/{self.pid}/fd/{self.descriptor}"):
+        # If the owner has ended, a forked worker's parent may still have it open.
+        of_the_parent = glob.iglob(f"/proc/{os.getppid()}/fd/*")
+        for path in chain((self.path, f"/proc/{self.pid}/fd/{self.descriptor}"), of_the_parent):
             with (
                 explained(f"cannot open {self.name}"),
                 contextlib.suppress(FileNotFoundError, PermissionError),

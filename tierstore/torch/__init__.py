@@ -8,6 +8,7 @@ if importlib.util.find_spec("torch") is None:
     raise MissingExtraError("tierstore.torch needs PyTorch: pip install 'tierstore[torch]'")
 
 from tierstore.torch._pretrained import from_pretrained
-from tierstore.torch._tier import store_of, tier
+from tierstore.torch._served import attach
+from tierstore.torch._tier import save, store_of, tier
 
-__all__ = ["from_pretrained", "store_of", "tier"]
+__all__ = ["attach", "from_pretrained", "save", "store_of", "tier"]

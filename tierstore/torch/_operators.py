@@ -18,7 +18,7 @@ from tierstore._store import internal
 from tierstore._store.reader.features import UNPADDED
 from tierstore._store.store import Store
 from tierstore.torch._forms import exact_format
-from tierstore.torch._handle import Handle, find_store
+from tierstore.torch._handle import Handle, find_handle
 
 
 def _check_inputs(table: str, ids: Any, offsets: Any = None, weights: Any = None) -> None:
@@ -154,9 +154,17 @@ def _operator(
     result is float32, unless they end with a dtype.
     """
 
+    def run_checked(handle: Handle, *rest: Any) -> Tensor:
+        while True:
+            if handle.reader.manifest is not handle.checked:
+                handle.check()
+            checked, rows = handle.checked, run(handle.store, *rest)
+            if handle.reader.manifest is checked:  # or it may have read tables that do not fit
+                return rows
+
     def run_by_key(key: Tensor, *rest: Any) -> Tensor:
-        rows = run(find_store(key), *rest)
-        # Compiled code trusts the shape that it was promised, and a store can be reloaded.
+        rows = run_checked(find_handle(key), *rest)
+        # Compiled code trusts the shape that it was promised, and may have been exported long ago.
         if rows.shape[-1] != (width := shape(*rest)[-1]):
             raise InvalidValueError(
                 f"the program expects {width} columns of {rest[0]!r}, "
@@ -185,7 +193,11 @@ def _operator(
             # The dispatcher and the checks would cost a small lookup as much as its rows do.
             # Tensor.numpy refuses whatever the checks do, and tensors on other devices.
             try:
-                return run(handle.store, *rest)
+                if handle.reader.manifest is (checked := handle.checked):
+                    rows = run(handle.store, *rest)
+                    if handle.reader.manifest is checked:
+                        return rows
+                return run_checked(handle, *rest)
             except (AttributeError, RuntimeError, TypeError) as error:
                 if isinstance(error, TierStoreError):
                     check(handle, rest)

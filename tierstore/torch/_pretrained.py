@@ -107,6 +107,7 @@ def from_pretrained(
         )
     checkpoint, survey, rows = taken.pop()  # the class that holds `taken` is freed only later
     with contextlib.ExitStack() as on_failure:
+        expected = None if store is None else rows
         if store is None:
             store = on_failure.enter_context(new_store(survey, rows, {}, {}, options))
         checkpoint.check_unchanged()
@@ -114,7 +115,7 @@ def from_pretrained(
             # accelerate would load it again for each call, if it stayed a parameter.
             if getattr(getattr(module, "_hf_hook", None), "offload", False):
                 vars(module)[name] = slots(module, name).pop(name)
-        serve(survey, store)
+        serve(survey, store, expected)
         on_failure.pop_all()
     return loaded
 

@@ -105,6 +105,12 @@ def without_tables() -> Iterator[None]:
         _WITHOUT_TABLES.reset(token)
 
 
+def other_state(model: nn.Module) -> Any:
+    """Return a model's state dict without its tiered tables."""
+    with without_tables():
+        return model.state_dict()
+
+
 def snapshot(model: nn.Module, written: Iterable[Tensor] = ()) -> Callable[[], None]:
     """Return what undoes a load, which may replace any tensor, and write to some."""
     modules = list(model.modules())

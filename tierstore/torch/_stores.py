@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tierstore._base.errors import InvalidValueError, UnknownNameError
+from tierstore._base.errors import FileFormatError, InvalidValueError, UnknownNameError
 from tierstore._base.formats import FORMATS, Packed
 from tierstore._base.shapes import TableShape, table_shape
 from tierstore._store import internal
-from tierstore._store.saving import read_store
+from tierstore._store.saving import ModelState, read_store
 from tierstore._store.saving.header import MAGIC
 from tierstore._store.store import Store
 from tierstore._store.table import Table, encode_rows
@@ -73,8 +73,15 @@ def match_tables(survey: Survey, source: Store | Mapping[str, Table], where: str
     return names
 
 
+def read_model(checkpoint: Any) -> tuple[ModelState | None, list[str]]:
+    """Return a save's other state, if it is of a whole model, and the names of its tables."""
+    with closing(read_store(Path(checkpoint).expanduser())) as saved:
+        return saved.read_state(), list(saved.tables)
+
+
 def open_save(
     checkpoint: Any,
+    whole: ModelState | None,
     survey: Survey,
     dtypes: Mapping[str, str],
     page_rows: Mapping[str, int],
@@ -86,9 +93,13 @@ def open_save(
         tables = {}
         for name, found in match_tables(survey, saved.tables, str(path)).items():
             tables[found] = _converted(saved.tables[found], dtypes.get(name), page_rows.get(name))
-        if tables != saved.tables:
-            return Store(tables, **options)
-    return Store.open(path, **options)
+        is_as_saved = tables == saved.tables
+        store = Store.open(path, **options) if is_as_saved else Store(tables, **options)
+        version = internal.reader_of(store).manifest.version if is_as_saved else saved.fingerprint
+    if whole and version != whole.version:
+        store.close()
+        raise FileFormatError(f"{path} was replaced while it was being read")
+    return store
 
 
 def _converted(table: Table, dtype: str | None, page_rows: int | None) -> Table:

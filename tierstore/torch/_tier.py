@@ -12,20 +12,23 @@ import torch
 from torch import Tensor, nn
 
 from tierstore._base.errors import InvalidTypeError, InvalidValueError, UnknownNameError
+from tierstore._store import internal
 from tierstore._store.store import Store
 from tierstore._store.tier import resolve_tiers
 from tierstore.torch import _loading, _state
 from tierstore.torch._checkpoints import Checkpoint
 from tierstore.torch._forms import Arrays, MatrixForm
 from tierstore.torch._handle import Handle
-from tierstore.torch._members import Member, own_tensors
+from tierstore.torch._members import Member, join, own_tensors
 from tierstore.torch._modules import refuse_training
 from tierstore.torch._patterns import by_table
 from tierstore.torch._pickles import State
 from tierstore.torch._publishing import save_pretrained
 from tierstore.torch._rows import make_table, one_version, own_rows
-from tierstore.torch._stores import is_save, match_tables, open_save
+from tierstore.torch._saves import OtherState, decode_state, share_tensors, write_model
+from tierstore.torch._stores import is_save, match_tables, open_save, read_model
 from tierstore.torch._survey import Survey
+from tierstore.torch._versions import check_dense_layers, check_rows
 from tierstore.torch._weight import BoundTable, TieredWeight, tiered_weights, trains
 
 _HOOKS = (
@@ -61,15 +64,17 @@ def tier(
         its other layers afterwards, freeze the tables.
     checkpoint
         A safetensors, ``.npy`` or ``.pt`` file, an index of shards, a folder of such files, a
-        distributed checkpoint, a store's save, or a mapping from table names or state-dict keys
-        to tensors, arrays or files. Tables are streamed from it. Unless it holds tables alone, the
+        distributed checkpoint, a save of a store or of a whole model, or a mapping from table
+        names or state-dict keys to tensors, arrays or files.
+        Tables are streamed from it. Unless it holds tables alone, the
         rest is loaded by a strict ``load_state_dict``, or by transformers if the model is theirs.
     dtype, page_rows
         As for `Table`: for all tables, or for some by name. By default each keeps its format.
     include, exclude
         Shell-style patterns of module paths: the tables to tier, and those to leave.
     store
-        A store that holds the tables already, to use in place of a new one.
+        A store that holds the tables already, to use in place of a new one. It is refused if it
+        holds another version than the checkpoint.
     **store_options
         As for `Store`. Unless they set ``threads`` or ``pin``, lookups run on torch's own threads.
 
@@ -85,35 +90,41 @@ def tier(
     """
     if not isinstance(model, nn.Module):
         raise InvalidTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    save = checkpoint if is_save(checkpoint) else None
+    saved = checkpoint if is_save(checkpoint) else None
     if store is not None:
         check_store(store, {"dtype": dtype, "page_rows": page_rows, **store_options})
-        if save is not None:
+        if saved is not None:
             raise InvalidValueError(
                 "store and checkpoint would both give the tables: pass only one"
             )
-    choose = partial(Survey, include=include, exclude=exclude)
+    choose, is_given = partial(Survey, include=include, exclude=exclude), store is not None
+    whole, saved_names = read_model(saved) if saved else (None, [])
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(_state.snapshot(model))
-        if checkpoint is None or save is not None:
+        if whole is not None:
+            tables, state = decode_state(whole.data)
+            choose = partial(choose, include=tables) if include is exclude is None else choose
+            opened = Checkpoint()
+            survey, rows = _load(model, state, state, choose, saved_names, on_failure)
+        elif checkpoint is None or saved is not None:
             opened, survey, rows = Checkpoint(), choose(model), dict[str, Arrays]()
         else:
             opened, stored = Checkpoint(checkpoint), () if store is None else store.tables
             survey, rows = _load(model, checkpoint, opened.state, choose, stored, on_failure)
-        if store is None and save is None:
+        if store is None and saved is None:
             rows |= {n: own_rows(n, ms[0]) for n, ms in survey.tables.items() if n not in rows}
         if checkpoint is not None or store is not None:
             _loading.leave_nothing_on_meta(survey)
         dtypes = by_table("dtype", dtype, survey.tables)
         pages = by_table("page_rows", page_rows, survey.tables)
         if store is None:
-            if save is not None:
-                store = open_save(save, survey, dtypes, pages, store_options)
+            if saved is not None:
+                store = open_save(saved, whole, survey, dtypes, pages, store_options)
             else:
                 store = new_store(survey, rows, dtypes, pages, store_options)
             on_failure.callback(store.close)
         opened.check_unchanged()
-        serve(survey, store)
+        serve(survey, store, rows if is_given else None)
         on_failure.pop_all()
     return store
 
@@ -127,6 +138,35 @@ def store_of(model: nn.Module) -> Store:
         held = f"tables in {len(stores)} stores; ask of one part" if stores else "no tiered table"
         raise InvalidValueError(f"this {type(model).__name__} has {held}")
     return stores.pop()
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> str:
+    """Write a tiered model's tables, their heat and the rest of its state to one file, atomically.
+
+    The rows are streamed, and nothing is pickled. ``tier(checkpoint=)``, `Store.open` and
+    ``tierstore share`` take the file.
+
+    Returns
+    -------
+    str
+        The save's version, which `attach` and ``Store.stats`` report.
+    """
+    store, model = store_of(model), getattr(model, "_orig_mod", model)
+    modules = model.named_modules(remove_duplicate=False)
+    tables = [join(path, name) for path, module in modules for name in tiered_weights(module)]
+    return write_model(store, path, OtherState(tables, _state.other_state(model)))
+
+
+def load_from(store: Store, model: nn.Module) -> str | None:
+    """Give a new model all that a store holds, and return its version. A failure spoils it."""
+    model, (_, saved) = getattr(model, "_orig_mod", model), internal.contents(store)
+    tables, state = decode_state(saved.data) if saved else (None, State())
+    choose = partial(Survey, include=tables, exclude=None)
+    survey, _ = _load(model, state, state, choose, store.tables, contextlib.ExitStack())
+    _loading.leave_nothing_on_meta(survey)
+    serve(survey, store)
+    share_tensors(model, state)
+    return saved.version if saved else None
 
 
 def check_store(store: object, options: Mapping[str, Any]) -> None:
@@ -196,9 +236,20 @@ def new_store(
     return Store(tables, **options)
 
 
-def serve(survey: Survey, store: Store) -> None:
-    """Have the survey's modules read from a store. It changes nothing unless that fits."""
-    names, handle = match_tables(survey, store, "the store"), Handle(store)
+def serve(survey: Survey, store: Store, rows: Mapping[str, Arrays] | None = None) -> None:
+    """Have the survey's modules read from a store. It changes nothing unless that fits.
+
+    `rows` come with a store from elsewhere, and are those that the model's checkpoint holds.
+    """
+    manifest, saved = internal.contents(store)
+    names = match_tables(survey, store, "the store")
+    if rows is not None:
+        for name, arrays in rows.items():
+            check_rows(store, names[name], survey.tables[name][0].form, arrays)
+        if saved is not None:
+            check_dense_layers(survey.model, saved)
+    tables = {name: manifest.tables[name] for name in names.values()}
+    handle = Handle(store, tables, manifest.version, survey.model)
     weights: dict[object, TieredWeight] = {}
     for name, members in survey.tables.items():
         for member in members:
