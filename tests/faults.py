@@ -123,11 +123,11 @@ def shrink_file_buffers(monkeypatch):
 
 
 def fill_in_small_batches(monkeypatch, size_bytes):
-    monkeypatch.setattr("tierstore._store.owner.filling._BATCH_BYTES", size_bytes)
+    monkeypatch.setattr("tierstore._store.owner.loading._BATCH_BYTES", size_bytes)
 
 
 def promote_in_small_batches(monkeypatch):
-    monkeypatch.setattr("tierstore._memory.promotions._BATCH_PAGES", 100)
+    monkeypatch.setattr("tierstore._memory.transfers._BATCH_PAGES", 100)
 
 
 def copy_hot_pages_of_small_models(monkeypatch):
@@ -219,7 +219,7 @@ def let_versions_mix(monkeypatch):
 
 def shrink_slabs(monkeypatch, size_bytes=None):
     """Make slabs of `size_bytes`, or of one page of the system, in place of a huge page."""
-    target = "tierstore._memory.backings.OrdinaryBacking.alignment_bytes"
+    target = "tierstore._memory.backing.Backing.alignment_bytes"
     monkeypatch.setattr(target, size_bytes or os.sysconf("SC_PAGE_SIZE"))
 
 

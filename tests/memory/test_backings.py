@@ -10,14 +10,16 @@ from tests.memory.machines import ONE_EXPANDER, forbid_mbind, node, pretend_mach
 from tierstore._base.errors import CapacityError, TierUnavailableError
 from tierstore._base.sizes import MIB
 from tierstore._memory import linux
-from tierstore._memory.backings import DeviceBacking, NodeBacking, OrdinaryBacking
+from tierstore._memory.backing import Backing
+from tierstore._memory.devdax import DeviceBacking
+from tierstore._memory.numa import NodeBacking
 
 
 def test_ordinary_memory_needs_no_mbind_and_stops_at_the_containers_limit(monkeypatch):
     forbid_mbind(monkeypatch)
     left_bytes = 100 * MIB
     monkeypatch.setattr(linux, "available_memory_bytes", lambda: left_bytes)
-    backing = OrdinaryBacking("dram")
+    backing = Backing("dram")
     with pytest.raises(CapacityError, match=r"tier 'dram' needs 2\.0 MiB more, and only 0 B"):
         while left_bytes >= 0:
             backing.commit(0, 2 * MIB)

@@ -15,7 +15,6 @@ from tierstore._base.raw import load_i64, store_i64
 from tierstore._base.sizes import CACHE_LINE_BYTES
 from tierstore._memory import linux
 from tierstore._memory.backing import Backing
-from tierstore._memory.backings import DeviceBacking
 from tierstore._memory.probes import CHAIN_LOADS, compile_probes, probe_latency_ns
 
 # The shares of the peak bandwidth to aim at. They crowd where a curve bends.
@@ -65,7 +64,7 @@ def tier_memory(backing: Backing, size_bytes: int) -> Iterator[NDArray[np.int64]
         backing.attach(reservation.address, size_bytes)
         backing.commit(reservation.address, size_bytes)
         words = reservation.array(np.int64)
-        if not isinstance(backing, DeviceBacking):
+        if backing.is_system_memory:
             # Unwritten pages are all one page of zeros, and a hypervisor may merge equal ones.
             firsts = words[:: linux.PAGE_BYTES // words.itemsize]
             firsts[:] = np.arange(1, len(firsts) + 1)

@@ -256,8 +256,8 @@ def _filled(model: Layout, held: Ints) -> Ints:
     """Return each table's pages in a full memory: in proportion to `held`, and then evenly."""
     pages, sizes = np.diff(model.page_offsets), model.page_bytes
     room_bytes = int(model.capacity_bytes[:-1].sum())
-    held = np.minimum(pages, held * (room_bytes / max(held @ sizes, 1))).astype(np.int64)
-    return held + _share_evenly(room_bytes - held @ sizes, (pages - held) * sizes) // sizes
+    held = np.minimum(pages, held * (room_bytes / max(int(held @ sizes), 1))).astype(np.int64)
+    return held + _share_evenly(room_bytes - int(held @ sizes), (pages - held) * sizes) // sizes
 
 
 @inline

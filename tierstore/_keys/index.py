@@ -16,7 +16,7 @@ from tierstore._keys.probe import find_rows
 from tierstore._keys.used_rows import UsedRows
 
 
-class Reservation(NamedTuple):
+class ReservedRows(NamedTuple):
     """Where an upsert's rows go. It holds until the index next changes."""
 
     rows: NDArray[np.int64]
@@ -98,7 +98,7 @@ class KeyIndex:
         """Return each key's row, or `NO_ROW`."""
         return find_rows(self.address, read_keys("keys", keys))
 
-    def reserve(self, keys: object) -> Reservation:
+    def reserve(self, keys: object) -> ReservedRows:
         """Choose rows for the keys that are absent. Nothing changes until `publish`.
 
         They get the lowest free rows, so a table's rows stay in as few pages as they can.
@@ -113,9 +113,9 @@ class KeyIndex:
         check_room(self._name, len(self), len(new_keys), self.max_rows)
         new_rows = self._unread_rows(len(new_keys))
         rows[is_new] = new_rows[np.cumsum(is_first)[first] - 1]
-        return Reservation(rows, is_new, new_keys, new_rows)
+        return ReservedRows(rows, is_new, new_keys, new_rows)
 
-    def publish(self, reservation: Reservation) -> None:
+    def publish(self, reservation: ReservedRows) -> None:
         """Let readers find the new keys, whose rows must have been written."""
         self._used.mark(reservation.new_rows, used=True)
         insert_keys(self.address, reservation.new_keys, reservation.new_rows)

@@ -1,36 +1,107 @@
-"""What an arena needs from the memory behind it."""
+"""The memory behind an arena. This is the ordinary kind, and each other kind is a subclass."""
 
-from typing import Protocol
+from typing import Any
 
-from tierstore._memory.regions import Supply
+from tierstore._base.errors import CapacityError
+from tierstore._base.sizes import HUGE_PAGE_BYTES, MIB, format_size
+from tierstore._memory import linux
+from tierstore._memory.locks import LockFile
+from tierstore._memory.regions import PRIVATE, Supply
+
+# Asking the kernel what is left costs about as much as filling a slab, so one answer is trusted
+# for this many bytes.
+_RECHECK_BYTES = 32 * MIB
+# Large ranges are filled in steps, between which Ctrl-C and other users of memory are noticed.
+_FILL_BYTES = 256 * MIB
 
 
-class Backing(Protocol):
-    """The memory of one tier: ordinary, bound to NUMA nodes, or a devdax device.
+class Backing:
+    """Memory from wherever the kernel likes. It needs no NUMA call, so it works in any sandbox.
 
     The store reserves one range of addresses for all its tiers, untouched and advised to use huge
     pages. Each backing is given a part of it, which starts and ends at a multiple of
     `alignment_bytes`, and commits it in whole slabs.
+
+    Parameters
+    ----------
+    place
+        The value of the tier's option that chose the kind, such as its nodes.
+    beside
+        In a reload, the same tier's backing in the generation that is being served.
     """
 
-    @property
-    def alignment_bytes(self) -> int:
-        """A power of two, at least a huge page."""
+    alignment_bytes = HUGE_PAGE_BYTES
+    """A power of two, at least a huge page."""
+    is_system_memory = True
+    """Whether the kernel manages it. If not, it has a fixed size, and a fork does not copy it."""
+    is_reserved = False
+    """Whether it must have room for all of a tier's capacity, used or not."""
+    offset = 0
+    """Where the backing starts in its place, as `map_for_reader` is told."""
+
+    def __init__(self, tier_name: str, place: Any = None, beside: Any = None) -> None:
+        self._tier_name, self._credit_bytes = tier_name, 0
+        self._supply: Supply = PRIVATE
+
+    @classmethod
+    def map_for_reader(
+        cls, tier_name: str, place: Any, address: int, offset: int, size_bytes: int
+    ) -> LockFile | None:
+        """In another process, map what the segment's file does not hold. Returns what to close."""
+        return None
 
     def available_bytes(self) -> int | None:
         """Return how much could be committed now, or None if that is not known."""
+        return linux.available_memory_bytes()
 
-    def attach(self, address: int, size_bytes: int, supply: Supply = ...) -> None:
+    def attach(self, address: int, size_bytes: int, supply: Supply = PRIVATE) -> None:
         """Take over a part of the reserved range. Called once, before any write to it."""
+        self._supply = supply
 
     def commit(self, address: int, size_bytes: int) -> None:
-        """Make a range safe to write, in this tier's memory, or raise ``CapacityError``.
-
-        A failed commit leaves the range as it was.
-        """
+        """Make a range safe to write, or raise ``CapacityError`` and leave it as it was."""
+        self._check_room(size_bytes)
+        try:
+            for done_bytes in range(0, size_bytes, _FILL_BYTES):
+                if done_bytes:
+                    self._check_room(size_bytes - done_bytes)
+                self._fill(address + done_bytes, min(size_bytes - done_bytes, _FILL_BYTES))
+        except BaseException:
+            self.release(address, size_bytes)
+            raise
 
     def release(self, address: int, size_bytes: int) -> None:
         """Give the memory of a committed range back. It may be committed again."""
+        self._supply.release(address, size_bytes)
 
     def close(self) -> None:
         """Let go of locks and files, after the range is unmapped. Safe to repeat."""
+
+    def _check_room(self, size_bytes: int) -> None:
+        if size_bytes <= self._credit_bytes:
+            self._credit_bytes -= size_bytes
+        elif (available := self.available_bytes()) is not None:
+            if available < size_bytes:
+                raise exhausted(self._tier_name, size_bytes, self._source(), available)
+            self._credit_bytes = min((available - size_bytes) // 2, _RECHECK_BYTES)
+
+    def _fill(self, address: int, size_bytes: int) -> None:
+        # Until it is taken, memory looks free to the next tier's check as well. Small ranges are
+        # left alone, so that the spare slabs of a small store cost nothing.
+        if size_bytes > _RECHECK_BYTES or not self._supply.faults_safely:
+            self._populate(address, size_bytes)
+
+    def _populate(self, address: int, size_bytes: int) -> None:
+        self._supply.allocate(address, size_bytes)
+        linux.populate(address, size_bytes)
+
+    def _source(self) -> str:
+        return "the machine or container"
+
+
+def exhausted(tier_name: str, size_bytes: int, source: str, left_bytes: int) -> CapacityError:
+    """Return the error for memory that has run out."""
+    return CapacityError(
+        f"tier {tier_name!r} needs {format_size(size_bytes)} more, and only "
+        f"{format_size(left_bytes)} is left on {source}"
+    )

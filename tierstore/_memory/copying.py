@@ -10,7 +10,7 @@ from tierstore._base.jit import inline, jit
 from tierstore._base.raw import copy_bytes, prefetch
 from tierstore._base.readers import CLOSED, enter, leave
 from tierstore._base.sizes import CACHE_LINE_BYTES
-from tierstore._memory.frames import NONE, Frames, allocate, free, set_owner, word_of
+from tierstore._memory.arena import NONE, Frames, allocate, free, set_owner, word_of
 from tierstore._memory.page_index import ENTRY_MASK, NO_CELL
 from tierstore._memory.page_table import NO_FRAME
 
@@ -207,9 +207,35 @@ def read_rows(
         return False
     table = page_table_at(page_tables, table_index)
     for index in range(len(rows)):
-        page = rows[index] >> table.page_shift
-        frame = _frame(table, load_entry(table.entries, table.entry_bytes, page))
-        source = frame + (rows[index] - (page << table.page_shift)) * table.row_bytes
+        source = _row_address(page_tables, table_index, rows[index])
         copy_bytes(out + index * table.row_bytes, source, table.row_bytes)
     leave(ticket)
     return True
+
+
+@inline
+def _row_address(page_tables: int, table_index: int, row: int) -> int:
+    table = page_table_at(page_tables, table_index)
+    page = row >> table.page_shift
+    frame = _frame(table, load_entry(table.entries, table.entry_bytes, page))
+    return frame + (row - (page << table.page_shift)) * table.row_bytes
+
+
+@jit
+def write_free_rows(
+    page_tables: int, table_index: int, rows: NDArray[np.int64], places: NDArray[np.int64], new: int
+) -> None:
+    """Copy, in order, row ``place`` at the address `new` to the table's row ``rows[place]``.
+
+    No key has those rows yet, so no reader sees them. Every page must have a frame, and this must
+    run on the thread that moves pages.
+    """
+    table, last = page_table_at(page_tables, table_index), len(places) - 1
+    for at, place in enumerate(places):
+        page = rows[places[min(at + _ENTRY_AHEAD, last)]] >> table.page_shift
+        prefetch(table.entries + page * table.entry_bytes)
+        ahead = _row_address(page_tables, table_index, rows[places[min(at + _PAGE_AHEAD, last)]])
+        for line in range(0, min(table.row_bytes, _PREFETCHED_BYTES), CACHE_LINE_BYTES):
+            prefetch(ahead + line)
+        target = _row_address(page_tables, table_index, rows[place])
+        copy_bytes(target, new + place * table.row_bytes, table.row_bytes)

@@ -14,7 +14,7 @@ from tierstore._base.raw import address_of
 from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import CACHE_LINE_BYTES, MIB, ceil_div
 from tierstore._memory import linux
-from tierstore._memory.arena import Arena
+from tierstore._memory.arena import NONE, Arena, Frames, list_owners
 from tierstore._memory.backing import Backing
 from tierstore._memory.copying import (
     Patches,
@@ -24,13 +24,11 @@ from tierstore._memory.copying import (
     restore_entries,
     run_wave,
 )
-from tierstore._memory.frames import NONE, Frames, list_owners
 from tierstore._memory.geometry import WAVE_BYTES, Geometry
-from tierstore._memory.limbo import Limbo
 from tierstore._memory.page_table import IndexedPageTables, PageTables
-from tierstore._memory.promotions import Promotions, ReadPages
 from tierstore._memory.regions import Region
 from tierstore._memory.slots import Slots
+from tierstore._memory.transfers import Promotions, ReadPages, RetiredFrames
 
 _Result = TypeVar("_Result")
 _NOTHING = np.zeros(0, np.int64)
@@ -79,7 +77,7 @@ class TieredMemory:
                 backing.attach(rows.address + span.start, len(span), rows.supply)
             slabs = range(span.start // slab_bytes, span.stop // slab_bytes)
             self.arenas.append(Arena(tier, backing, self._frames, rows.address, slabs))
-        self._limbo = Limbo(self._frames, slots)
+        self._retired = RetiredFrames(self._frames, slots)
         self._borrowed_bytes, self.is_part_way = 0, False
         self.gives_up = False
         """Set from any thread, to end a wait for a stopped reader."""
@@ -122,7 +120,7 @@ class TieredMemory:
             tables.records["entries"] = address_of(tables.index.cells) + 8 * offsets[:-1]
             for table, _, own in tables.by_table(pages):
                 cells = tables.index.find(table, own)
-                retired = self._limbo.with_room(int(np.count_nonzero(cells < 0)))
+                retired = self._retired.with_room(int(np.count_nonzero(cells < 0)))
                 restore_entries(self._frames, table, cells, entries.pop(table), retired)
 
     def move(
@@ -152,7 +150,7 @@ class TieredMemory:
 
     def trim(self, resident_pages: NDArray[np.int64]) -> None:
         """Give back the memory that ``[tables, tiers]`` pages do not need."""
-        if not self._limbo.reclaim():
+        if not self._retired.reclaim():
             return
         self._borrowed_bytes = 0
         for arena in self.arenas:
@@ -227,9 +225,11 @@ class TieredMemory:
         is_update = len(transfer.patches.starts) > 0
         short_waves, is_stalled = 0, False
         while len(waiting := np.flatnonzero(transfer.cursors < transfer.ends)):
-            if is_stalled and len(self._limbo):
+            if is_stalled and len(self._retired):
                 is_stalled = False
-                if not (self._limbo.reclaim(_STOPPED_SECONDS) or self._borrow(waiting, is_update)):
+                if not (
+                    self._retired.reclaim(_STOPPED_SECONDS) or self._borrow(waiting, is_update)
+                ):
                     if not is_update:
                         return False
                     self._check_open()
@@ -246,7 +246,7 @@ class TieredMemory:
             if is_stalled and compacted and not (is_update and self._borrow(waiting, is_update)):
                 raise AssertionError("no tier has a free frame, though all are compacted")
             if moved:
-                self._limbo.reclaim()
+                self._retired.reclaim()
             # A tier that still waits after a short wave has run out of frames.
             is_short = moved < _WAVE_PAGES and moved_bytes < _SHORT_WAVE_BYTES
             short_waves = short_waves + 1 if is_short else 0
@@ -271,7 +271,7 @@ class TieredMemory:
 
     def _compact(self, arena: Arena) -> bool:
         """Empty a tier's sparse slabs into its others, unless a reader holds retired frames."""
-        if not self._limbo.reclaim():
+        if not self._retired.reclaim():
             return False
         try:
             slabs = arena.close_sparse_slabs()
@@ -279,13 +279,15 @@ class TieredMemory:
             list_owners(self._frames, slabs, numbers)
             transfer = self._new_transfer(numbers, np.full(len(numbers), arena.tier), _NO_PATCHES)
             while self._run_wave(transfer)[0]:
-                self._limbo.reclaim()
+                self._retired.reclaim()
         finally:
             arena.reopen()
-        return not len(self._limbo)
+        return not len(self._retired)
 
     def _run_wave(self, transfer: Transfer) -> tuple[int, int]:
-        retired = self._limbo.with_room(min(len(transfer.numbers), self._tier_count * _WAVE_PAGES))
+        retired = self._retired.with_room(
+            min(len(transfer.numbers), self._tier_count * _WAVE_PAGES)
+        )
         limits = _WAVE_PAGES, WAVE_BYTES
         return run_wave(self._frames, transfer, retired, self._file_tier, *limits)
 
@@ -337,7 +339,7 @@ class TieredMemory:
         """Run each compiled function on nothing, so that none compiles while the store serves."""
         self._run_wave(self._new_transfer(_NOTHING, np.zeros(0, np.uint8), _NO_PATCHES))
         list_owners(self._frames, _NOTHING, _NOTHING)
-        free_retired(self._frames, self._limbo.with_room(0), 0)
+        free_retired(self._frames, self._retired.with_room(0), 0)
         if self._file_tier != NONE:
-            restore_entries(self._frames, 0, _NOTHING, _NOTHING, self._limbo.with_room(0))
+            restore_entries(self._frames, 0, _NOTHING, _NOTHING, self._retired.with_room(0))
         self._slots.wait(0, 0)

@@ -4,16 +4,20 @@ import logging
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 
 from tierstore._base.checks import check_bool, check_int
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
 from tierstore._base.sizes import MAX_BYTES, parse_size
-from tierstore._memory import backings, linux, topology
+from tierstore._memory import linux, numa, topology
 from tierstore._memory.backing import Backing
+from tierstore._memory.devdax import DeviceBacking
 
 logger = logging.getLogger("tierstore")
+# The option of `Tier` that chooses each kind of memory. With none, it is ordinary.
+_BACKINGS: dict[str, type[Backing]] = {"node": numa.NodeBacking, "device": DeviceBacking}
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -124,7 +128,7 @@ def resolve_tiers(tiers: object) -> tuple[Tier, ...]:
             raise InvalidValueError(f"two tiers are named {tier.name!r}")
         if tier.device is not None and tier.device in devices:
             raise InvalidValueError(f"two tiers are on the device {tier.device}")
-        if index and not (tier_nodes(tier) or tier.device or is_file_tier(tier) or tier.emulated):
+        if index and memory_kind(tier)[1] is None and not (is_file_tier(tier) or tier.emulated):
             raise InvalidValueError(
                 f"tier {tier.name!r} does not say where it is: give it node=, device=, path= or "
                 "in_place=True, or emulated=True to let ordinary memory stand in"
@@ -145,8 +149,8 @@ def discover_tiers() -> tuple[Tier, ...]:
     groups = topology.rank_nodes(topology.read_nodes(), linux.allowed_cpus())
     if len(groups) < 2:
         return (Tier("dram"),)
-    if (reason := backings.why_binding_fails(groups[1])) is not None:
-        logger.warning("not using memory-only %s: %s", backings.name_nodes(groups[1]), reason)
+    if (reason := numa.why_binding_fails(groups[1])) is not None:
+        logger.warning("not using memory-only %s: %s", numa.name_nodes(groups[1]), reason)
         return (Tier("dram"),)
     names = "dram", "cxl", *(f"cxl{rank}" for rank in range(2, len(groups)))
     return tuple(
@@ -155,13 +159,16 @@ def discover_tiers() -> tuple[Tier, ...]:
     )
 
 
-def open_backing(tier: Tier) -> Backing:
+def memory_kind(tier: Tier) -> tuple[type[Backing], Any]:
+    """Return the kind of a tier's memory, and the value of the option that chose it."""
+    given = ((kind, getattr(tier, option)) for option, kind in _BACKINGS.items())
+    return next((found for found in given if found[1] is not None), (Backing, None))
+
+
+def open_backing(tier: Tier, beside: Backing | None = None) -> Backing:
     """Take the memory of a tier that is not in files, or raise ``TierUnavailableError``."""
-    if tier.device is not None:
-        return backings.DeviceBacking(tier.name, tier.device)
-    if nodes := tier_nodes(tier):
-        return backings.NodeBacking(tier.name, nodes)
-    return backings.OrdinaryBacking(tier.name)
+    kind, place = memory_kind(tier)
+    return kind(tier.name, place, beside)
 
 
 def is_file_tier(tier: Tier) -> bool:

@@ -99,7 +99,7 @@ def _layouts(draw: st.DrawFn, max_pages: int, tight: bool) -> Layout:
     tables = draw(_tables(max_pages))
     row_bytes, page_rows, pages = np.array(tables).T
     page_bytes = row_bytes * page_rows
-    # Capacities come from dealing the pages out, so that they can always be met.
+    # Capacities come from sharing the pages out, so that they can always be met.
     capacities, left = [], pages
     for _ in range(tier_count - 1):
         taken = np.array([draw(st.integers(0, int(count))) for count in left])

@@ -14,7 +14,7 @@ from tierstore._engine.protocol import Policy
 from tierstore._flash.checksums import block_checksums
 from tierstore._keys.buckets import index_bytes
 from tierstore._keys.index import KeyIndex
-from tierstore._store.owner.free_rows import write_free_rows
+from tierstore._memory.copying import write_free_rows
 from tierstore.policies import Learned, Static
 
 _NOTHING = np.zeros(0, np.int64)

@@ -22,7 +22,6 @@ from tierstore._engine.protocol import Policy
 from tierstore._engine.tracking import Tracker, most_sets
 from tierstore._memory import linux
 from tierstore._memory.backing import Backing
-from tierstore._memory.backings import DeviceBacking
 from tierstore._memory.geometry import FILE_SPARE_BYTES, USUAL_SLAB_BYTES, WAVE_BYTES, Geometry
 from tierstore._memory.memory import TieredMemory
 from tierstore._memory.page_table import IndexedPageTables
@@ -86,7 +85,12 @@ class Generation:
         self.shapes = list(shapes.values())
         is_shared = setting.name is not None
         with contextlib.ExitStack() as stack:
-            self._backings = self._open_backings(stack, earlier)
+            self._backings: list[Backing] = []
+            for index, tier in enumerate(tier for tier in tiers if not is_file_tier(tier)):
+                self._backings.append(
+                    open_backing(tier, earlier._backings[index] if earlier else None)
+                )
+                stack.callback(self._backings[-1].close)
             alignment = max((b.alignment_bytes for b in self._backings), default=HUGE_PAGE_BYTES)
             spare_bytes = (
                 FILE_SPARE_BYTES if len(self._backings) == len(tiers) - 1 == 1 else WAVE_BYTES
@@ -99,7 +103,7 @@ class Generation:
             if not is_file_tier(tiers[-1]):
                 check_page_count(layout)
             capacity_bytes = layout.capacity_bytes.tolist()
-            arenas = provisioning.plan_arenas(tiers, self._backings, geometry, capacity_bytes)
+            arenas = provisioning.plan_arenas(self._backings, geometry, capacity_bytes)
             if (file_tier := open_file_tier(tables, tiers[-1], is_shared)) is not None:
                 stack.callback(file_tier.close)
             most_buffers = _MOST_SHARED_BUFFERS if is_shared else _MOST_BUFFERS
@@ -113,7 +117,7 @@ class Generation:
                 tiers=self.tiers,
                 arena_offsets=tuple(arena.start for arena in arenas),
                 arena_bytes=tuple(map(len, arenas[:-1])),
-                device_offsets=tuple(getattr(backing, "offset", 0) for backing in self._backings),
+                backing_offsets=tuple(backing.offset for backing in self._backings),
                 file_layout=file_tier.layout if file_tier else None,
                 index_sets=most_sets(layout, arenas[-1].stop),
                 sample_rate=options.sample_rate,
@@ -227,7 +231,7 @@ class Generation:
         """Copy in the pages that the policy begins with in memory."""
         memory, engine, check_open = self.memory, self.engine, self._setting.check_open
         needed_bytes = memory.needed_bytes(engine.resident_pages)
-        provisioning.check_total(self.tiers, needed_bytes, self.segment.regions)
+        provisioning.check_total(self._backings, needed_bytes, self.segment.regions)
         if (file_tier := self.segment.file_tier) is None:
             load_into_memory(memory, tables, engine, check_open)
         else:
@@ -258,20 +262,6 @@ class Generation:
         is_undone = (tiers != last) & (tiers != moves.sources)
         undone = moves.pages[is_undone], moves.sources[is_undone], made.resident_pages
         return made if self._move(*undone) else None
-
-    def _open_backings(
-        self, stack: contextlib.ExitStack, earlier: "Generation | None"
-    ) -> list[Backing]:
-        backings = []
-        for index, tier in enumerate(tier for tier in self.tiers if not is_file_tier(tier)):
-            beside = earlier and earlier._backings[index]
-            backings.append(
-                DeviceBacking(tier.name, tier.device, beside)
-                if tier.device is not None and isinstance(beside, DeviceBacking)
-                else open_backing(tier)
-            )
-            stack.callback(backings[-1].close)
-        return backings
 
     def _new_regions(self, manifest: Manifest) -> Regions:
         if self._setting.name is None:

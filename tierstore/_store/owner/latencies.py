@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tierstore._engine.engine import Traffic
 from tierstore._memory import linux, topology
 from tierstore._memory.probes import CHAIN_LOADS, compile_probes, probe_latency_ns
-from tierstore._store.tier import Tier, is_file_tier, tier_nodes
+from tierstore._store.tier import Tier, is_file_tier, memory_kind, tier_nodes
 
 # 32 chains: a steady median, for less than a millisecond in each tier.
 _PROBE_LINES = 32 * CHAIN_LOADS
@@ -70,5 +70,7 @@ def _distinct_tiers(tiers: Sequence[Tier]) -> list[int]:
     local_nodes = next(iter(topology.rank_nodes(topology.read_nodes(), linux.allowed_cpus())), ())
     first_on: dict[Hashable, int] = {}
     for index, tier in real.items():
-        first_on.setdefault(tier.device or frozenset(tier_nodes(tier) or local_nodes), index)
+        kind, place = memory_kind(tier)
+        nodes = frozenset(tier_nodes(tier) or local_nodes)
+        first_on.setdefault(nodes if kind.is_system_memory else place, index)
     return list(first_on.values()) if len(first_on) > 1 else []

@@ -1,19 +1,21 @@
-"""Copies tables into a store's memory a chunk at a time, and shows how far a long load is."""
+"""Copies tables into a store a chunk at a time, and shows how far a long load is."""
 
 import contextlib
 import ctypes
+import functools
+import queue
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 
 import numpy as np
 
 from tierstore._base.errors import InvalidValueError
 from tierstore._base.sizes import MIB, format_size
 from tierstore._engine.engine import Engine
-from tierstore._flash.tier import FileTier
+from tierstore._flash.tier import FileTier, Ints
 from tierstore._memory.memory import TieredMemory
-from tierstore._store.owner.filling import fill
+from tierstore._store.commands import CommandThread
 from tierstore._store.sources import find_homes
 from tierstore._store.table import RefusedRowError, Table
 from tierstore._store.tier import Tier, is_file_tier
@@ -21,6 +23,9 @@ from tierstore._store.tier import Tier, is_file_tier
 # Of float32 values: small enough for the steps of quantising to stay in the CPU's cache.
 _CHUNK_BYTES = 2 * MIB
 _FIRST_SHOWN_SECONDS, _SHOWN_SECONDS = 1.0, 0.2
+_BATCH_BYTES, _BATCH_PAGES, _BATCHES_AHEAD = 4 * MIB, 1 << 14, 2
+# A table, some of its ascending pages, where they have been read to, and what keeps them there.
+_Read = tuple[int, Ints, Ints, object]
 
 
 def open_file_tier(tables: Mapping[str, Table], tier: Tier, is_shared: bool) -> FileTier | None:
@@ -131,3 +136,61 @@ def _progress(verb: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
     finally:
         if line:
             print(f"\r{' ' * len(line)}\r", end="", file=sys.stderr, flush=True)
+
+
+def fill(memory: TieredMemory, engine: Engine, file_tier: FileTier) -> Generator[int, None, None]:
+    """Bring in the pages that the policy begins with in memory. Yields the bytes of each batch."""
+    layout, tables = engine.layout, memory.page_tables
+    memory.retrack(np.zeros(0, np.int64), lambda: None)
+    batches = (
+        (table, pages[first : first + step])
+        for table, _, pages in tables.by_table(engine.pages_in_memory())
+        for step in [int(np.clip(_BATCH_BYTES // layout.page_bytes[table], 1, _BATCH_PAGES))]
+        for first in range(0, len(pages), step)
+    )
+    resident_pages = np.zeros_like(engine.resident_pages)
+    with contextlib.closing(_read_ahead(batches, file_tier)) as read:
+        for table, pages, addresses, _buffer in read:
+            tiers = engine.tiers_of(pages := pages + tables.page_offsets[table])
+            resident_pages[table] += np.bincount(tiers, minlength=layout.tier_count)
+            memory.make_room(resident_pages)  # page faults can take as long as the reads
+            memory.bring_in(pages, tiers, addresses)
+            yield len(pages) * int(layout.page_bytes[table])
+    file_tier.finish_loading()
+
+
+def _read_ahead(
+    batches: Iterator[tuple[int, Ints]], file_tier: FileTier
+) -> Generator[_Read, None, None]:
+    """Read some pages of one table after another, on a thread that is a few batches ahead."""
+    thread, waiting = CommandThread("load"), 0
+    done: queue.SimpleQueue[_Read | BaseException] = queue.SimpleQueue()
+
+    def read(table: int, pages: Ints) -> None:
+        try:
+            done.put((table, pages, *file_tier.read_first_pages(table, pages)))
+        except BaseException as error:
+            done.put(error)
+
+    def take() -> _Read:
+        if isinstance(outcome := done.get(), tuple):
+            return outcome
+        try:
+            raise outcome
+        finally:
+            del outcome  # its traceback has this frame, and would keep the whole load alive
+
+    try:
+        for batch in batches:
+            thread.post(functools.partial(read, *batch))
+            if waiting == _BATCHES_AHEAD:
+                yield take()
+            else:
+                waiting += 1
+        for _ in range(waiting):
+            yield take()
+    finally:
+        thread.stop()
+        thread.join()
+        while not done.empty():  # a later error's traceback has the queue, likewise
+            done.get()

@@ -26,7 +26,7 @@ from tierstore._memory.memory import BORROWED_BYTES
 from tierstore._memory.page_index import ENTRY_MASK
 from tierstore._memory.regions import Regions
 from tierstore._store.table import Table
-from tierstore._store.tier import Tier, is_file_tier
+from tierstore._store.tier import Tier, is_file_tier, memory_kind
 
 # A tier has addresses to grow to this many times the machine's memory, which may be added to.
 _MOST_GROWTH = 4
@@ -67,7 +67,7 @@ def tier_capacities(
     for index, (tier, backing) in enumerate(zip(tiers, backings, strict=False)):
         if (available := backing.available_bytes()) is None:
             continue
-        if tier.device is None:
+        if backing.is_system_memory:
             available = int(available * (1 - _HEADROOM))
             available -= _metadata_bytes(tiers, shapes, available) if index == 0 else 0
         most, asked = geometry.capacity_within(available), capacities[index]
@@ -75,7 +75,7 @@ def tier_capacities(
             capacities[index] = most
         # A node or a device must have all that was asked; other memory, all that will be used.
         elif (most is not None and min(asked, total_bytes) > most) or (
-            asked > available and (tier.node is not None or tier.device is not None)
+            asked > available and backing.is_reserved
         ):
             raise CapacityError(
                 f"tier {tier.name!r} is to hold {format_size(asked)}, and its memory has room for "
@@ -103,16 +103,15 @@ def _check_room(room_bytes: int, needed_bytes: int) -> None:
         )
 
 
-def check_total(tiers: Sequence[Tier], needed_bytes: Sequence[int], regions: Regions) -> None:
+def check_total(backings: Sequence[Backing], needed_bytes: Sequence[int], regions: Regions) -> None:
     """Tiers that each fit may still draw on the same memory."""
-    in_memory = (size for tier, size in zip(tiers, needed_bytes, strict=False) if not tier.device)
+    in_memory = (n for each, n in zip(backings, needed_bytes, strict=True) if each.is_system_memory)
     regions.check_room(total_bytes := sum(in_memory))
     if (available := linux.available_memory_bytes()) is not None:
         _check_room(available, total_bytes)
 
 
 def plan_arenas(
-    tiers: Sequence[Tier],
     backings: Sequence[Backing],
     geometry: Geometry,
     capacity_bytes: Sequence[int],
@@ -124,12 +123,14 @@ def plan_arenas(
     alignment = max([geometry.slab_bytes, *(backing.alignment_bytes for backing in backings)])
     machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     growth_bytes = 0 if linux.addresses_are_limited() else _MOST_GROWTH * machine_bytes
-    growth_bytes = min(growth_bytes, ENTRY_MASK // (2 * len(tiers)))  # which an entry can count
+    growth_bytes = min(
+        growth_bytes, ENTRY_MASK // (2 * len(capacity_bytes))
+    )  # which an entry can count
     arenas, start = [], alignment
-    for tier, backing, capacity in zip(tiers, backings, capacity_bytes, strict=False):
+    for backing, capacity in zip(backings, capacity_bytes, strict=False):
         size_bytes = geometry.arena_slabs(max(capacity, growth_bytes))
         size_bytes = size_bytes * geometry.slab_bytes + BORROWED_BYTES
-        if tier.device is not None:
+        if not backing.is_system_memory:
             # Half a device is left, if the capacity allows, for the next reload or the next owner.
             least_bytes = geometry.arena_slabs(capacity) * geometry.slab_bytes
             size_bytes = max(least_bytes, min(size_bytes, (backing.available_bytes() or 0) // 2))
@@ -170,7 +171,7 @@ def grown(tiers: Sequence[Tier], layout: Layout, freed_bytes: NDArray[np.int64])
 
     They were sized while both models were in memory. None if that changes nothing.
     """
-    grows = [tier.capacity is None and tier.device is None for tier in tiers]
+    grows = [tier.capacity is None and memory_kind(tier)[0].is_system_memory for tier in tiers]
     total_bytes = int(np.diff(layout.page_offsets) @ layout.page_bytes)
     capacity_bytes = np.minimum(layout.capacity_bytes + freed_bytes * grows, total_bytes)
     if np.array_equal(capacity_bytes, layout.capacity_bytes):

@@ -13,10 +13,10 @@ from tierstore._base.formats import Packed
 from tierstore._base.raw import address_of
 from tierstore._base.shapes import TableShape
 from tierstore._keys.given import given_key, read_keys
+from tierstore._memory.copying import write_free_rows
 from tierstore._store.commands import CommandThread
 from tierstore._store.keyed import Keys, unknown_key
 from tierstore._store.owner.epochs import Epochs
-from tierstore._store.owner.free_rows import write_free_rows
 from tierstore._store.owner.generation import Generation
 from tierstore._store.owner.snapshots import Snapshot
 from tierstore._store.requests import find_bad_id

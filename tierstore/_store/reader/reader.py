@@ -18,6 +18,7 @@ from tierstore._store.segment.manifest import Manifest
 from tierstore._store.segment.names import SharedName
 from tierstore._store.segment.sampler import Sampler
 from tierstore._store.segment.segment import Segment
+from tierstore._store.tier import memory_kind
 
 logger = logging.getLogger("tierstore")
 _Result = TypeVar("_Result")
@@ -166,7 +167,7 @@ class Reader:
             lookups.close()
 
     def _inherit(self) -> None:
-        if devices := [tier for tier in self.manifest.tiers if tier.device is not None]:
+        if devices := [t for t in self.manifest.tiers if not memory_kind(t)[0].is_system_memory]:
             self.refusal = UnsupportedError(
                 f"a forked child cannot use this store: tier {devices[0].name!r} is a device, "
                 "which the parent goes on rewriting; build the store with share=NAME"

@@ -33,8 +33,8 @@ class Manifest:
     arena_offsets: tuple[int, ...]
     """Where each arena starts among the rows' addresses, then where the last ends."""
     arena_bytes: tuple[int, ...]
-    device_offsets: tuple[int, ...]
-    """For each arena, where it starts on its device, if it has one."""
+    backing_offsets: tuple[int, ...]
+    """For each arena, its `Backing.offset`."""
     file_layout: FileLayout | None
     """Where the rows lie, if the last tier is in place or has a path."""
     index_sets: int

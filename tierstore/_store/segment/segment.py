@@ -15,17 +15,18 @@ from tierstore._base.formats import Packed
 from tierstore._base.raw import address_of
 from tierstore._base.sizes import HUGE_PAGE_BYTES, MIB
 from tierstore._flash.tier import FileTier, flash_address
-from tierstore._memory import backings, linux
+from tierstore._memory import linux
 from tierstore._memory.copying import read_rows
 from tierstore._memory.page_table import IndexedPageTables, PageTables, WholePageTables
 from tierstore._memory.regions import Regions
 from tierstore._memory.slots import Slots
 from tierstore._store.requests import check_table_name
 from tierstore._store.saving import ModelState
-from tierstore._store.segment.buffers import Buffers
 from tierstore._store.segment.counters import OwnerCounters
 from tierstore._store.segment.keys import KeyRegion
 from tierstore._store.segment.manifest import Manifest
+from tierstore._store.segment.sampler import Buffers
+from tierstore._store.tier import memory_kind
 
 # Asking the kernel about huge pages takes milliseconds, and the answer seldom changes.
 _HUGE_PAGES_SECONDS = 10
@@ -64,7 +65,7 @@ class Segment:
             stack.callback(self.rows.memory.close)
             self._separate_arenas()
             if not regions.is_owner:
-                self._map_devices(stack)
+                self._map_backings(stack)
             layout, arenas = manifest.file_layout, (self.rows.address, manifest.arena_offsets)
             self.page_tables: PageTables
             if layout is None:
@@ -157,13 +158,13 @@ class Segment:
         for span in self.manifest.arena_spans:
             linux.advise(self.rows.address + span.start - mmap.PAGESIZE, mmap.PAGESIZE, "random")
 
-    def _map_devices(self, stack: contextlib.ExitStack) -> None:
+    def _map_backings(self, stack: contextlib.ExitStack) -> None:
         manifest = self.manifest
-        arenas = zip(manifest.tiers, manifest.arena_spans, manifest.device_offsets, strict=False)
+        arenas = zip(manifest.tiers, manifest.arena_spans, manifest.backing_offsets, strict=False)
         for tier, span, offset in arenas:
-            if tier.device is not None:
-                address = self.rows.address + span.start
-                held = backings.read_device(tier.name, tier.device, address, offset, len(span))
+            kind, place = memory_kind(tier)
+            address = self.rows.address + span.start
+            if held := kind.map_for_reader(tier.name, place, address, offset, len(span)):
                 stack.callback(held.close)
 
     def _start_file_tier(self, file_tier: FileTier, stack: contextlib.ExitStack) -> None:
