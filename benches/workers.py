@@ -39,7 +39,7 @@ FORK = multiprocessing.get_context("fork")  # as gunicorn's --preload does
 _MAPPING = re.compile(
     r"(?ms)^(?:\S+ ){5} *(/.*?)$.*?Rss: +(\d+).*?Pss: +(\d+).*?^Anonymous: +(\d+)"
 )
-Line = tuple[str, float, str]
+Line = tuple[str, float | str, str]
 """What was measured, the figure, and its target."""
 
 
@@ -150,7 +150,7 @@ def speed(files: Files) -> list[Line]:
             contenders, lambda _: files.new_ids(rng, 1, False), rounds=200, calls=50
         )
     return [("a served call at batch 1, us", 1e6 * seconds["served"], "")] + [
-        (f"served / a tiered model, {store} store", seconds[store] / seconds["served"], ">= 0.97")
+        (f"served / a tiered model, {store} store", f"{seconds[store] / seconds['served']:.3f}", ">= 0.97")
         for store in ("attached", "private")
     ]
 

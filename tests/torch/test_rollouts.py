@@ -280,7 +280,7 @@ def test_a_served_model_sees_updates_outlives_its_owner_and_follows_the_next(ver
 
 def test_a_worker_allocates_no_table_and_shares_the_dense_layers(versions, name):
     def build():
-        model = Model()
+        model = Model().to("cpu").cpu()
         assert model.a.weight.is_meta and model.b.weight.is_meta
         return model
 

@@ -230,6 +230,9 @@ class _TablesOnMeta(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in (torch.Tensor.to, torch.Tensor.cpu) and args[0].is_meta:  # as by model.to("cpu")
+            like = func(torch.empty(0, dtype=args[0].dtype, device="cpu"), *args[1:], **kwargs)
+            return args[0].to(like.dtype)
         if func in _FACTORIES and (func is torch.empty or kwargs.get("device") is None):
             size = kwargs.get("size", args)
             size = tuple(size[0] if len(size) == 1 and isinstance(size[0], tuple | list) else size)
