@@ -149,10 +149,11 @@ def speed(files: Files) -> list[Line]:
         seconds = take_turns(
             contenders, lambda _: files.new_ids(rng, 1, False), rounds=200, calls=50
         )
-    return [("a served call at batch 1, us", 1e6 * seconds["served"], "")] + [
-        (f"served / a tiered model, {store} store", f"{seconds[store] / seconds['served']:.3f}", ">= 0.97")
-        for store in ("attached", "private")
-    ]
+    lines: list[Line] = [("a served call at batch 1, us", 1e6 * seconds["served"], "")]
+    for store in ("attached", "private"):
+        ratio = seconds[store] / seconds["served"]
+        lines.append((f"served / a tiered model, {store} store", f"{ratio:.3f}", ">= 0.97"))
+    return lines
 
 
 def rollouts(files: Files) -> list[Line]:
