@@ -87,6 +87,7 @@ def publish(family, folder, **settings):
             if isinstance(m, torch.nn.Linear) or n.endswith(".experts")
         ]
         config = json.loads((folder / "config.json").read_text())
+        del config["architectures"]  # as in one that was not written by save_pretrained
         config["quantization_config"] = {
             "quant_method": "fp8",
             "modules_to_convert": ["ngram_embedding"],

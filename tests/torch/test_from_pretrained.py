@@ -117,6 +117,12 @@ def test_a_worker_uses_the_owners_store(published):
         identical(answers(worker), answers(Auto.from_pretrained(folder)))
 
 
+def test_a_store_of_another_version_is_refused(published):
+    folder, table = published("llama")
+    with pytest.raises(ts.TierStoreError, match="version"):
+        from_pretrained(Auto, folder, store=ts.Store({table: torch.full((64, 16), 2.0)}))
+
+
 OWN_CODE = """
 import transformers
 

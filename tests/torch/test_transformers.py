@@ -104,7 +104,9 @@ def test_a_head_that_was_saved_apart_is_untied_as_transformers_does(tmp_path):
         model, worker = (hf.LlamaForCausalLM(config).eval().requires_grad_(False) for _ in range(2))
     dense = {key: value for key, value in saved.state_dict().items() if "embed" not in key}
     tier(worker, store=tier(model, checkpoint=tmp_path), checkpoint=dense)
-    same([answers(model), answers(worker)], [answers(saved)] * 2, atol=0, rtol=0)
+    expected = answers(saved)
+    dense["lm_head.weight"].zero_()  # the worker has a copy
+    same([answers(model), answers(worker)], [expected] * 2, atol=0, rtol=0)
     assert not any(parameter.requires_grad for parameter in model.parameters())
 
 

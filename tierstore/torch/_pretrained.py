@@ -158,6 +158,6 @@ class _InterceptedClasses:
     def __contains__(self, config_class: type) -> bool:
         return config_class in self._classes
 
-    def __getitem__(self, config_class: type) -> list[Any]:
-        kinds = self._classes[config_class]
-        return [*map(self._intercept, kinds if isinstance(kinds, list | tuple) else [kinds])]
+    def __getitem__(self, config_class: type) -> Any:
+        kind = self._classes[config_class]
+        return self._intercept(kind) if isinstance(kind, type) else [*map(self._intercept, kind)]

@@ -114,6 +114,9 @@ def load(
     survey, versions = take_tables(model, state, config, choose, stored)
     if not stored and all(isinstance(v, Tensor) and v.shape[:1] == (0,) for v in state.values()):
         return survey, versions, True
+    for key, value in state.items():  # transformers would keep the caller's own tensors
+        if isinstance(value, Tensor) and not isinstance(value, DeferredTensor):
+            state[key] = _ReadOnce(value.shape, value.dtype, value.detach().clone, None)
     for module in model.modules():
         vars(module).pop("_is_hf_initialized", None)
     with ONE_LOAD, refused_as_unfit(model), torch.inference_mode(False):
