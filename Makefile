@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-quick lint peers
+.PHONY: demo test test-quick test-newest-torch lint peers
 
 demo: $(VENV)/installed
 	$(BIN)/tierstore replay --dram 20% --cpu-cache 0
@@ -12,6 +12,14 @@ test: $(VENV)/installed
 
 test-quick: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile -m "not slow"
+
+# After `make peers`. TorchRec and zentorch are built for one torch, so they are left out.
+test-newest-torch: $(VENV)/newest-torch
+	PYTHONPATH=$(abspath $<) TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(BIN)/python -m pytest -q -n auto \
+		--maxprocesses 8 --dist loadfile tests/torch --ignore-glob '*torchrec*' --ignore-glob '*bench*'
+
+$(VENV)/newest-torch: $(VENV)/installed
+	$(BIN)/pip install -q --upgrade --target $@ torch
 
 lint: $(VENV)/installed
 	$(BIN)/pip install -q -e ".[lint]"
