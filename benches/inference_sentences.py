@@ -27,6 +27,7 @@ from torch import nn
 
 from benches.common import format_table, hardware_line, time_turns, write_json
 from examples import language_model as example
+from tierstore.torch import store_of
 
 LIBC = ctypes.CDLL(None)
 
@@ -71,8 +72,8 @@ def load_stock(folder: Path, *, with_table: bool = True) -> nn.Module:
     return model
 
 
-def load_tiered(folder: Path, dram: str, history: Sequence[Any], **options: Any) -> tuple[Any, Any]:
-    model, store = example.load(folder, dram, **options)
+def load_tiered(folder: Path, dram: str, history: Sequence[Any]) -> tuple[Any, Any]:
+    store = store_of(model := example.load(str(folder), dram))
     for batch in history:
         model.get_input_embeddings()(batch["input_ids"])
     store.rebalance()
@@ -128,8 +129,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     transformers.logging.disable_progress_bar()
     print(f"Measured on {hardware_line()}")
-    folder, texts = example.fetch(args.model), example.sentences()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    folder = Path(transformers.utils.cached_file(args.model, "model.safetensors")).parent
+    tokenizer, texts = transformers.AutoTokenizer.from_pretrained(args.model), example.sentences()
+    transformers.AutoConfig.from_pretrained(args.model)  # fetches it into that folder
     old, new = texts[: len(texts) // 2], texts[len(texts) // 2 :]
 
     def cut(part: list[str], size: int) -> list[Any]:

@@ -1,11 +1,10 @@
 """Sentence search with a published model whose token table stays on flash.
 
-    pip install transformers
+    pip install ".[transformers]"
     python examples/language_model.py --query "Wie fängt man eine Ausnahme ab?" --check
 
-The model is built on the meta device. Its dense layers are loaded from the checkpoint, and its
-token table is read from that same file, past the page cache, with the hottest rows in DRAM. The
-default text is the part of Python's language reference that comes with Python.
+transformers loads the dense layers. The token table is read from the model's own file, with the
+hottest rows in DRAM. The default text is the language reference that comes with Python.
 """
 
 import argparse
@@ -19,31 +18,18 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 
 import tierstore as ts
-from tierstore.torch import tier
+from tierstore.torch import from_pretrained, store_of
 
 MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 Batch = Mapping[str, Tensor]
 
 
-def fetch(name: str) -> Path:
-    """Return the folder of a model, which is downloaded unless `name` is a folder."""
-    if Path(name).is_dir():
-        return Path(name)
-    wanted = ["model*.safetensors", "*.json", "*.model", "*.txt"]
-    return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
-
-
-def load(folder: Path, dram: str = "2%", **options: Any) -> tuple[nn.Module, ts.Store]:
-    """Build the model, with `dram` of its token table in memory."""
-    with torch.device("meta"):
-        model = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(folder))
-    tokens = next(n for n, m in model.named_modules() if m is model.get_input_embeddings())
-    tiers = [ts.Tier("dram", dram), ts.Tier("flash", in_place=True, direct=True)]
-    return model, tier(model.eval(), checkpoint=folder, include=tokens, tiers=tiers, **options)
+def load(name: str, dram: str = "2%") -> nn.Module:
+    """Load a model of BERT's kind, with `dram` of its token table in memory."""
+    return from_pretrained(transformers.AutoModel, name, dram=dram, include="*word_embeddings")
 
 
 def sentences(text: str | None = None) -> list[str]:
@@ -96,14 +82,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         texts = sentences(args.text and args.text.read_text("utf-8"))[: args.sentences]
         if not texts:
             raise ValueError(f"{args.text} has no sentence of 4 to 60 words")
-        folder = fetch(args.model)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        model, store = load(folder, args.dram)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+        model = load(args.model, args.dram)
     except (OSError, ValueError, ts.TierStoreError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from error
 
-    with store:
+    with store_of(model) as store:
         start = time.perf_counter()
         vectors = embed_all(model, batches(tokenizer, texts, args.batch))
         seconds = time.perf_counter() - start
@@ -114,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for table in store.tables:
             print(f"{(store.placement(table) == 0).mean():.1%} of {table} is in DRAM")
     if args.check:
-        stock = transformers.AutoModel.from_pretrained(folder).eval()
+        stock = transformers.AutoModel.from_pretrained(args.model).eval()
         expected = torch.cat([embed(stock, b) for b in batches(tokenizer, texts, args.batch)])
         print(f"largest difference from the stock model: {(vectors - expected).abs().max():g}")
 

@@ -7,11 +7,19 @@ import tierstore as ts
 from tests.support import data, need
 
 torch, dlrm = need("torch"), need("examples.dlrm")
-accuracy = need("benches.inference_accuracy")
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*deprecated"),
 ]
+
+
+@torch.inference_mode()
+def errors(model, folder):
+    """Return the largest differences from the recorded pooled rows, and from the scores."""
+    batch = {name: torch.from_numpy(array) for name, array in np.load(folder / "batch.npz").items()}
+    pooled = model.sparse(batch["indices"], [None] * len(batch["indices"]))
+    scores = model.dense(batch["dense"], pooled).flatten() - batch["scores"].flatten()
+    return (torch.cat(pooled, dim=1) - batch["pooled"]).abs().max(), scores.abs().max()
 
 
 def test_pooled_rows_and_scores_match_before_and_after_migrations():
@@ -22,7 +30,7 @@ def test_pooled_rows_and_scores_match_before_and_after_migrations():
     )
     first = np.concatenate([store.placement(table) for table in store.tables])
     for _ in range(4):
-        assert max(accuracy.errors(model, folder)) < 1e-5
+        assert max(errors(model, folder)) < 1e-5
         store.rebalance()
     assert (np.concatenate([store.placement(table) for table in store.tables]) != first).any()
 
@@ -40,7 +48,7 @@ def test_lower_precisions_take_effect_and_stay_close(tables, dense, bound):
     folder = data("dlrm-reference")
     model, _ = dlrm.load(folder / "model.safetensors", dtype=tables)
     model.convert_dense(dense)
-    assert 1e-6 < accuracy.errors(model, folder).scores < bound
+    assert 1e-6 < errors(model, folder)[1] < bound
 
 
 def test_the_script_scores_a_training_checkpoint_alike_with_and_without_the_pipeline(

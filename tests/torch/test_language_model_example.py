@@ -1,9 +1,11 @@
 """The language-model example and its benchmarks, on a small model that is published to a folder."""
 
-import json
+import sys
 
+import numpy as np
 import pytest
 
+from tests.processes import run
 from tests.support import need
 
 hf, example = need("transformers"), need("examples.language_model")
@@ -38,10 +40,13 @@ def test_the_example_names_a_text_that_it_cannot_read(published, tmp_path, capsy
     assert "absent.txt" in capsys.readouterr().err
 
 
-def test_the_ngram_benchmark_measures_each_way(tmp_path):
-    sizes = ["--size", "1MB", "--width", "64", "--layers", "2", "--rounds", "1"]
-    places = ["--folder", str(tmp_path), "--json", str(tmp_path / "out.json")]
-    need("benches.inference_ngrams").main([*sizes, *places])
-    results = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert list(results) == ["resident", "flash", "flash, prefetch"]
-    assert all(figure > 0 for result in results.values() for figure in result.values())
+def test_the_ngram_benchmark_writes_a_checkpoint_that_transformers_loads(published, tmp_path):
+    (tmp_path / "text").mkdir()
+    (tmp_path / "text" / "reference.txt").write_text(" ".join(example.sentences()[:200]))
+    sizes = "--rows", 1000, "--history", 100, "--new", 100, "--rounds", 0
+    text = "--text", tmp_path / "text", "--tokenizer", published
+    run(sys.executable, "-m", "benches.inference_ngrams", tmp_path, *text, *sizes)
+    model, info = hf.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(info.values())
+    table = model.model.layers[0].ple.ple_embedding.ngram_embedding
+    assert table(need("torch").from_numpy(np.load(tmp_path / "ids.npz")["new"])).isfinite().all()
