@@ -7,6 +7,7 @@ part fails only the tests that need it, and is mended here.
 
 import contextlib
 import ctypes
+import functools
 import os
 
 # Faults
@@ -120,6 +121,30 @@ def shrink_file_buffers(monkeypatch):
     """Make the log of recent reads wrap, and an update take many batches."""
     monkeypatch.setattr("tierstore._flash.layout._MOST_LOG_BYTES", 1 << 20)
     monkeypatch.setattr("tierstore._flash.tier.MOST_PATCHES", 100)
+
+
+def track_few_pages(monkeypatch):
+    """Have even a small model track only about three times its pages in memory."""
+    from tierstore._engine.tracking import Tracker
+
+    monkeypatch.setattr(Tracker, "__init__", functools.partialmethod(Tracker.__init__, least=0))
+
+
+def limit_addresses(monkeypatch):
+    """Have a store reserve no addresses to grow into, as under ``ulimit -v``."""
+    monkeypatch.setattr("tierstore._memory.linux.addresses_are_limited", lambda: True)
+
+
+def swap_out_changed_pages(monkeypatch):
+    """Have the kernel report the changed pages of private mappings as swapped out."""
+    from tierstore._memory import linux
+
+    def swapped(each):
+        details = each.details.replace("Swap:", "Gone:").replace("Anonymous:", "Swap:")
+        return each._replace(details=details)
+
+    mappings = linux.mappings
+    monkeypatch.setattr(linux, "mappings", lambda: list(map(swapped, mappings())))
 
 
 def fill_in_small_batches(monkeypatch, size_bytes):

@@ -36,11 +36,11 @@ class Shuffle:
         return tiers
 
 
-def three_tiers(**last):
+def three_tiers(percent=30, **last):
     """`last` says where the last tier is, if not in ordinary memory."""
     return [
-        ts.Tier("dram", "30%"),
-        ts.Tier("near", "30%", emulated=True),
+        ts.Tier("dram", f"{percent}%"),
+        ts.Tier("near", f"{percent}%", emulated=True),
         ts.Tier("far", **last or {"emulated": True}),
     ]
 

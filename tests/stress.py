@@ -1,7 +1,8 @@
 """Readers check every row, while the owner makes every kind of change and any of them is killed.
 
 The readers of a shared store are processes, and those of a private one are threads of its owner.
-The last tier is memory, the store's own file, or a save that is read in place.
+The last tier is memory, the store's own file, or a save that is read in place. Over a *large*
+file most pages are not tracked, so they take each other's cells in the index.
 
 Rows are those of tests/stamped.py. A version is ``model * TICKS + tick``. Each atomic reload and
 each new owner starts a model, and every other change is a tick. A ledger in shared memory says
@@ -22,8 +23,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 import tierstore as ts
+from tests import faults as injected
 from tests.stamped import ROWS, SHAPES, Shuffle, rows_of, three_tiers
 
 PROCESSES, THREADS, TICKS = 3, 8, 1024
@@ -49,13 +52,18 @@ class Setting(NamedTuple):
     name: str | None
     """To share the store under, or None for a private one."""
     last_tier: str
-    """``"memory"``, ``"own file"`` or ``"in place"``."""
+    """``"memory"``, ``"own file"``, ``"large file"`` or ``"in place"``."""
     folder: str
 
     @property
     def tiers(self):
-        places = {"own file": {"path": self.folder}, "in place": {"in_place": True, "direct": True}}
-        return three_tiers(**places.get(self.last_tier, {}))
+        places = {"memory": {}, "in place": {"in_place": True}}
+        return three_tiers(self.percent, **places.get(self.last_tier, {"path": self.folder}))
+
+    @property
+    def percent(self):
+        """Of each tier in memory, at first."""
+        return 8 if self.last_tier == "large file" else 30
 
     @property
     def changes(self):
@@ -212,8 +220,8 @@ class Owner:
         self._ledger.done[-1, ids] = self._version  # so a row that is still there is stale
 
     def resizes(self):
-        tier, share = self._rng.choice(["dram", "near"]).item(), self._rng.integers(5, 45)
-        self.store.resize(tier, f"{share}%")
+        share = self._setting.percent * self._rng.uniform(1 / 6, 1.5)
+        self.store.resize(self._rng.choice(["dram", "near"]).item(), f"{share:.1f}%")
 
     def atomic_reloads(self):
         self._next_model()
@@ -370,6 +378,8 @@ def main(name, last_tier, folder, rows):
     setting = Setting(name or None, last_tier, folder)
     # Each new owner starts another model, on purpose. Any other message fails the run.
     logging.getLogger("tierstore").addFilter(lambda record: "dropped unsaved" not in record.msg)
+    if last_tier == "large file":
+        injected.track_few_pages(pytest.MonkeyPatch())
     load_compiled_code(setting)
     least = {"rows": int(rows)} | dict.fromkeys(setting.changes, 15) | {"migrations": 50}
     if name:

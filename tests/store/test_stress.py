@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+from itertools import product
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ def stress(sharing, last_tier, rows, sabotage=""):
     with unused_name() as name, tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         arguments = name if sharing == "shared" else "", last_tier, folder, rows, sabotage
         report = json.loads(run_python(STRESS, *arguments, quiet=not sabotage))
-        if last_tier == "own file":
+        if last_tier.endswith("file"):
             make_store({"t": np.ones((1, 1))}, three_tiers(path=folder)).close()
             assert not os.listdir(folder), "a killed owner's file outlived the next store"
     print(report)
@@ -34,11 +35,12 @@ def stress(sharing, last_tier, rows, sabotage=""):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sharing", ["private", "shared"])
 @pytest.mark.parametrize(
-    ("last_tier", "rows"), [("memory", 10**8), ("own file", 10**6), ("in place", 10**6)]
+    ("sharing", "last_tier"),
+    [*product(["private", "shared"], ["memory", "own file", "in place"]), ("shared", "large file")],
 )
-def test_no_row_is_wrong_whatever_changes_and_whoever_is_killed(sharing, last_tier, rows):
+def test_no_row_is_wrong_whatever_changes_and_whoever_is_killed(sharing, last_tier):
+    rows = 10**8 if last_tier == "memory" else 10**6
     report = stress(sharing, last_tier, rows)
     assert report["faults"] == {}
     assert report["counts"]["rows"] >= rows
