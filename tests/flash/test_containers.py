@@ -26,16 +26,31 @@ _FORBIDDING = """
         prctl, word = ctypes.CDLL(None).prctl, ctypes.c_long
         assert prctl(38, *map(word, (1, 0, 0, 0))) == 0
         assert prctl(22, word(2), struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
-
+"""
+_WITHOUT_ENGINES = """
     for number in (425, 206 if platform.machine() == "x86_64" else 0):  # io_uring_setup, io_setup
         forbid(number)
         with ts.Store({"t": [[7.0]]}, [ts.Tier("flash", path=sys.argv[1])]) as store:
             print(store.stats().tiers["flash"].io_engine, store.gather("t", [0]).item())
 """
+_WITHOUT_STATX = """
+    with ts.Store({"t": sys.argv[1]}, [ts.Tier("flash", in_place=True)]) as store:
+        forbid(332 if platform.machine() == "x86_64" else 291)
+        try:
+            store.gather("t", [0])
+        except ts.TierStoreError as error:
+            print(error)
+"""
 
 
 def test_where_an_engine_is_forbidden_the_next_is_used(folder):
-    assert run_python(_FORBIDDING, folder).split() == ["aio", "7.0", "pread", "7.0"]
+    printed = run_python(_FORBIDDING + _WITHOUT_ENGINES, folder)
+    assert printed.split() == ["aio", "7.0", "pread", "7.0"]
+
+
+def test_a_file_whose_times_cannot_be_checked_is_not_served(folder):
+    np.save(path := folder / "a.npy", WEIGHTS["a"])
+    assert "a.npy: Operation not permitted" in run_python(_FORBIDDING + _WITHOUT_STATX, path)
 
 
 def aio_contexts():

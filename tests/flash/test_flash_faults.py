@@ -103,10 +103,11 @@ def test_no_row_of_a_file_that_was_written_over_is_served(folder, kind, change):
                     store.gather("a", [LAST])
 
 
-def test_a_write_through_the_tables_own_mapping_is_noticed(folder):
+@pytest.mark.parametrize("is_by_path", [False, True])
+def test_a_write_through_an_earlier_mapping_is_noticed(folder, is_by_path):
     mapped = np.lib.format.open_memmap(folder / "a.npy", "w+", np.float32, (ROWS, 100))
     mapped[:] = WEIGHTS["a"]
-    with ts.Store({"a": mapped}, direct()) as store:
+    with ts.Store({"a": folder / "a.npy" if is_by_path else mapped}, direct(0)) as store:
         time.sleep(0.02)
         mapped[LAST] = 0
         with pytest.raises(ts.TierStoreError, match=r"a\.npy was overwritten"):

@@ -123,7 +123,12 @@ def test_fp8_rows_are_served_in_place_with_their_scales_apart(folder, scales):
         assert np.array_equal(store.gather("a", EVERY), wanted)
 
 
-def test_arrays_in_no_file_are_held_in_memory_and_reported_as_emulated(folder, caplog):
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_arrays_in_no_file_are_held_in_memory_and_reported_as_emulated(
+    folder, caplog, monkeypatch, is_swapped
+):
+    if is_swapped:
+        faults.swap_out_changed_pages(monkeypatch)
     np.save(folder / "a.npy", -WEIGHTS["a"])
     np.save(folder / "b.npy", WEIGHTS["b"])
     changed, name = np.load(folder / "a.npy", mmap_mode="c"), f"flash-{os.getpid()}"
@@ -137,6 +142,17 @@ def test_arrays_in_no_file_are_held_in_memory_and_reported_as_emulated(folder, c
             assert not store.stats().tiers["dram"].emulated and "table 'a'" in caplog.text
             store.reload({"b": folder / "b.npy"})
             assert not flash_of(attached).emulated
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_an_array_in_shared_memory_is_copied_since_writes_to_it_set_no_time(is_named):
+    make = tempfile.NamedTemporaryFile if is_named else tempfile.TemporaryFile
+    with make(dir="/dev/shm") as file:
+        shared = np.memmap(file, np.float32, "w+", shape=WEIGHTS["a"].shape)
+        shared[:] = WEIGHTS["a"]
+        with ts.Store({"a": shared}, direct()) as store:
+            shared[:] = 0
+            assert serves(store, EVERY) and flash_of(store).emulated
 
 
 def test_an_array_too_large_to_hold_is_refused(monkeypatch):

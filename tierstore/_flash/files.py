@@ -42,7 +42,7 @@ class TierFile:
         """Open an open file once more, for direct I/O if that is asked for and can be had."""
         descriptor, alignment = None, _BUFFERED_ALIGNMENT
         with explained(f"cannot open {name}"):
-            if direct and calls.HAS_CALLS and _file_system(given) not in _MEMORY_FILE_SYSTEMS:
+            if direct and calls.HAS_CALLS and not is_in_memory(given):
                 try:
                     if alignment := _alignment(given):
                         flags = os.O_DIRECT | (os.O_RDWR if writable else os.O_RDONLY)
@@ -120,16 +120,17 @@ def advise(descriptor: int, offset: int, size_bytes: int, advice: str) -> None:
         os.posix_fadvise(descriptor, offset, size_bytes, getattr(os, f"POSIX_FADV_{advice}"))
 
 
+def is_in_memory(descriptor: int) -> bool:
+    """Return whether a file's file system is memory, as tmpfs is."""
+    status = ctypes.create_string_buffer(256)
+    ctypes.CDLL(None).fstatfs(descriptor, status)
+    return struct.unpack_from("I", status)[0] in _MEMORY_FILE_SYSTEMS
+
+
 def _remove(path: str, process: int) -> None:
     if os.getpid() == process:  # and not in a forked child
         with contextlib.suppress(OSError):
             os.unlink(path)
-
-
-def _file_system(descriptor: int) -> int:
-    status = ctypes.create_string_buffer(256)
-    ctypes.CDLL(None).fstatfs(descriptor, status)
-    return int(struct.unpack_from("I", status)[0])
 
 
 def _alignment(descriptor: int) -> int:

@@ -22,6 +22,7 @@ from tierstore._flash.calls import STATX, load_word, now_ns, syscall
 from tierstore._flash.records import (
     CHANGED,
     FORKED,
+    READ_ERROR,
     SIDE,
     TRUNCATED,
     copy_at,
@@ -62,16 +63,20 @@ def check_unchanged(tier: Any, copies: int, count: int) -> int:
             elif extent.file != checked_file and file_at(tier.files, extent.file).stamp:
                 checked_file, kind = extent.file, _change_to(file_at(tier.files, extent.file))
             if kind:
-                return failure(kind, number, 0, 0)
+                return failure(kind if kind > 0 else READ_ERROR, number, 0, max(-kind, 0))
             place = extent.place + extent.size
     return 0
 
 
 @inline
 def _change_to(file: Any) -> int:
+    """Return 0, a kind of failure, or minus the errno that keeps the file from being checked."""
     found, name, stamp, deadline = _statx(), _name(), file.stamp, 0
     store_word(name, 0)
-    while syscall(STATX, file.descriptor, name, _EMPTY_PATH, _BASIC_FIELDS, found, 0) >= 0:
+    while True:
+        error = syscall(STATX, file.descriptor, name, _EMPTY_PATH, _BASIC_FIELDS, found, 0)
+        if error:
+            return error
         size, changed_ns = load_word(found + _SIZE), _time_ns(found + _CHANGED_TIME)
         is_same = changed_ns == acquire_i64(stamp + _CHANGED_NS)
         if (
@@ -82,14 +87,13 @@ def _change_to(file: Any) -> int:
             store_i64(stamp + _IS_OVERWRITTEN, 1)
             return TRUNCATED if size < acquire_i64(stamp) else CHANGED
         if is_same:
-            break
+            return 0
         deadline = deadline or now_ns() + _PATIENCE_NS
         if now_ns() > deadline:  # nobody is watching
             if load_u32(found + _LINKS):
                 return CHANGED
             store_i64(stamp + _CHANGED_NS, changed_ns)  # a newer file has taken its name
         sleep_us(_POLL_US)
-    return 0
 
 
 @inline

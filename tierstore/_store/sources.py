@@ -4,6 +4,7 @@ import contextlib
 import logging
 import mmap
 import os
+import re
 import stat
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,10 +19,12 @@ from tierstore._base.files import PathLike, check_path, explained
 from tierstore._base.formats import Packed
 from tierstore._base.raw import address_of
 from tierstore._base.sizes import HUGE_PAGE_BYTES, format_size
+from tierstore._flash.files import is_in_memory
 from tierstore._flash.layout import Extent, Home, HotCopy, SourceFile
 from tierstore._memory import linux
 
 logger = logging.getLogger("tierstore")
+_SHARED = re.compile(r"VmFlags:.* sh\b")  # of a mapping through which its file can be written
 
 
 @dataclass(frozen=True)
@@ -127,25 +130,27 @@ class _FileFinder:
         # Advice on a part of a mapping splits it in the kernel's list.
         ranges = [each for each in self._mappings if each.start < end and start < each.end]
         origins = {(each.inode, each.offset - each.start) for each in ranges}
-        is_unchanged = len(origins) == 1 and not any(each.sizes.get("Anonymous") for each in ranges)
-        if is_unchanged and ranges[0].inode and (file := self._open(ranges[0])):
-            if part.flags.writeable:  # a write to a page that is dirty already would set no time
-                with contextlib.suppress(OSError):  # as on a file system that is read-only
-                    os.fdatasync(file.descriptor)
-            return Extent(file, ranges[0].offset + start - ranges[0].start, part.nbytes)
-        return self._copy(name, part)
+        is_changed = any(each.sizes.get(kind) for each in ranges for kind in ("Anonymous", "Swap"))
+        file = None if is_changed or len(origins) != 1 else self._open(ranges[0])
+        # A write to shared memory sets no time, so it would go unnoticed.
+        if not file or (is_in_memory(file.descriptor) and _SHARED.search(ranges[0].details)):
+            return self._copy(name, part)
+        return Extent(file, ranges[0].offset + start - ranges[0].start, part.nbytes)
 
     def _open(self, mapping: linux.MappedRange) -> SourceFile | None:
         names, path = [mapping.path], mapping.path.removesuffix(" (deleted)")
         if path != mapping.path:  # it can still be reached through an open descriptor
             links = (f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd"))
             names += (link for link in links if os.path.realpath(link) == mapping.path)
-        for name in names:
+        for name in names if mapping.inode else ():
             with explained(f"cannot open {path}"), contextlib.suppress(FileNotFoundError):
                 status = os.stat(name)
                 if status.st_ino == mapping.inode and stat.S_ISREG(status.st_mode):
                     if (key := (status.st_dev, status.st_ino)) not in self._files:
                         self._files[key] = self._keep(path, os.open(name, os.O_RDONLY))
+                        # A write through a mapping sets no time if its page is dirty already.
+                        with contextlib.suppress(OSError):  # as on a read-only file system
+                            os.fdatasync(self._files[key].descriptor)
                     return self._files[key]
         return None
 
