@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import tierstore as ts
+from tests import faults
 from tests.stores import Scripted, new_name, run_python
-from tierstore.policies import Moves
+from tests.support import ROOT
+from tierstore.policies import Frequency, Moves
 
 ROWS, DIM, DRAM_ROWS = 1_500_000, 4, 20_000
 """More pages than a store tracks whole."""
@@ -83,6 +85,106 @@ def test_the_policy_is_told_of_each_number_that_another_page_takes(files):
         policy.answer = Moves(first.pages, np.array([1, 0]))
         store.rebalance()
         assert store.placement("0")[[4, 5, ROWS - 2, ROWS - 1]].tolist() == [0, 1, 1, 0]
+
+
+class InOrder:
+    """Fills memory with the first table, whatever it is told, and has heat for no page."""
+
+    starts = 0
+
+    def start(self, layout):
+        self.starts, self.pages = self.starts + 1, np.arange(layout.page_count)
+        return (self.pages >= layout.capacity_bytes[0] // layout.page_bytes[0]).astype(np.uint8)
+
+    def step(self, epoch):
+        return Moves()
+
+    def heat(self):
+        return np.zeros(len(self.pages), np.int64)
+
+
+@pytest.fixture
+def small(tmp_path, monkeypatch):
+    """Three tables of 3,000 rows, of which about a tenth are tracked."""
+    faults.track_few_pages(monkeypatch)
+    for table in range(3):
+        np.save(tmp_path / str(table), rows_of(np.arange(3000), table))
+    return sorted(tmp_path.iterdir())
+
+
+def test_a_policy_that_always_crowds_one_table_is_seldom_started_anew(small):
+    with build(small, policy := InOrder(), dram_rows=300) as store:
+        heat_up(store, 0, np.arange(0, 3000, 7), epochs=64)
+        assert 2 < policy.starts < 12
+
+
+class FailingToStart(Frequency):
+    failures = 0
+
+    def start(self, layout):
+        if self.failures:
+            self.failures -= 1
+            raise RuntimeError("not now")
+        return super().start(layout)
+
+
+@pytest.mark.parametrize("change", ["epoch", "resize"])
+def test_a_policy_that_fails_to_start_on_new_numbers_is_left_alone_until_it_can(small, change):
+    ids, save = np.arange(2000, 2250), small[0].with_name("save")
+    with build(small, policy := FailingToStart(), dram_rows=300) as store:
+        policy.failures = 2
+        with pytest.raises(RuntimeError, match="not now"):
+            heat_up(store, 2, ids) if change == "epoch" else store.resize("dram", "20%")
+        store.save(save)
+        if change == "epoch":
+            with pytest.raises(RuntimeError, match="not now"):
+                store.rebalance()
+        heat_up(store, 2, ids, epochs=8)
+        assert share_in_dram(store, 2, ids) > 0.95 and store.stats().policy_errors == 0
+
+
+@pytest.mark.parametrize("lacking", ["memory", "addresses"])
+def test_a_resize_that_cannot_be_had_is_refused_before_an_index_is_made(
+    tmp_path, monkeypatch, lacking
+):
+    np.lib.format.open_memmap(path := tmp_path / "t.npy", "w+", np.float32, (1 << 26, DIM))
+    faults.track_few_pages(monkeypatch)
+    faults.limit_memory(monkeypatch, (1 if lacking == "memory" else 64) << 30)
+    if lacking == "addresses":
+        faults.limit_addresses(monkeypatch)
+    with build([path], policy := Scripted(), dram_rows=100) as store:
+        policy.pack = lambda order: policy.first_placement  # which fits no other number of pages
+        with pytest.raises(MemoryError, match="room for only" if lacking == "memory" else lacking):
+            store.resize("dram", "75%")
+        store.rebalance()
+        assert share_in_dram(store, 0, np.arange(200)) == 0.5
+
+
+def test_deleted_keys_are_forgotten_by_their_tracked_numbers(tmp_path, monkeypatch):
+    faults.track_few_pages(monkeypatch)
+    policy, forgotten = Scripted(), []
+    policy.forget = forgotten.append
+    keyed = ts.Table(rows_of(np.arange(3000)), keys=-np.arange(3000))
+    tiers = [ts.Tier("dram", "3%"), ts.Tier("flash", path=tmp_path, direct=False)]
+    tables = {"first": rows_of(np.arange(5)), "k": keyed}
+    with ts.Store(tables, tiers, policy, interval_seconds=None) as store:
+        store.gather("k", [-2500])
+        store.rebalance()
+        store.delete("k", [-2500, -2900])
+        store.rebalance()
+        assert [pages.tolist() for pages in forgotten] == [policy.epochs[0].pages.tolist()] * 2
+
+
+@pytest.mark.parametrize("last", [{"in_place": True}, {"emulated": True}])
+def test_the_committed_version_3_file_opens_with_its_sparse_heat_and_hot_copy(last):
+    path = ROOT / "tests" / "serving" / "fixtures" / "version-3-sparse.tierstore"
+    large, whole = json.loads(path.read_bytes()[20:4096])["tables"]
+    assert large["heat_pages"] == large["hot_pages"] == 5 and "heat_pages" not in whole
+    with ts.Store.open(path, [ts.Tier("dram", 4 * 4 * DIM), ts.Tier("last", **last)]) as store:
+        assert np.flatnonzero(store.placement("large") == 0).tolist() == [333, 640, 999]
+        assert np.flatnonzero(store.placement("whole") == 0).tolist() == [6]
+        for table, (name, rows) in enumerate({"large": 1000, "whole": 8}.items()):
+            assert np.array_equal(store.gather(name, range(rows)), rows_of(np.arange(rows), table))
 
 
 def test_heat_outlasts_a_save_a_reload_and_a_resize(files, tmp_path):

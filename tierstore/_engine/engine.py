@@ -113,6 +113,7 @@ class Engine:
             heat = heat if layout.heat is None else heat_by_table(layout, layout.heat)
             layout = tracker.lay_out(self.layout, heat)
         self._placement, self._resident = check_start(layout, policy.start(layout))
+        self._started_on = self.policy_layout
         self.epochs = 0
         self.policy_errors = 0
         self.latency_ns = np.zeros(layout.tier_count)
@@ -166,10 +167,29 @@ class Engine:
 
         `finish_moves` must have returned True since any moves were left unfinished.
         """
-        report = self._run_epoch(counts, upcoming)
-        if self.tracker and not self._unfinished and self.tracker.is_crowded(self._resident):
+        assert self._unfinished is None
+        traffic, tracker = self.traffic(counts), self.tracker
+        self.sampled_lookups += traffic.lookups
+        self.latency_ns = self._latencies.latency_ns(traffic)
+        if tracker is not None:
+            counts, renamed = tracker.track(counts, self._placement)
+        epoch = self._epoch(counts, traffic, upcoming if self.needs_foresight else None)
+        self.epochs, self._steps = self.epochs + 1, self._steps + 1
+        self._applied, self._migration_bytes = Moves(), np.zeros_like(self._migration_bytes)
+        try:
+            if tracker is not None:
+                self._forget(renamed)
+            answer = Moves() if self._is_outdated else self.ask(self.policy.step, epoch)
+            moves = check_moves(
+                self.policy_layout, self._placement, self._resident, self.budget_bytes, answer
+            )
+        except BaseException:
+            self.policy_errors += 1
+            raise
+        self._begin_moves(moves)
+        if tracker and not self._unfinished and tracker.is_due(self._resident, self._is_outdated):
             self.restart(self.layout, self.policy, self.table_heat(or_tiers=True, in_memory=True))
-        return report
+        return EpochReport(traffic, self.latency_ns, moves)
 
     def finish_moves(self) -> bool:
         """Go on with moves that were begun, and return whether none is left.
@@ -200,10 +220,11 @@ class Engine:
         else:
             shown = layout if heat is None else replace(layout, heat=heat_by_page(layout, heat))
         placement, resident_pages = check_start(shown, self.ask(policy.start, shown))
+        self._started_on, self._steps = self.policy_layout, 0
         pages = np.flatnonzero(placement != self._placement)
         tables, sources = tables_of_sorted(shown, pages), self._placement[pages]
         self._begin_moves(CheckedMoves(pages, tables, sources, placement[pages], resident_pages))
-        self.layout, self.policy, self._steps = layout, policy, 0
+        self.layout, self.policy = layout, policy
 
     def inherit(self, earlier: "Engine") -> None:
         """Count on from another engine, by table name."""
@@ -218,7 +239,7 @@ class Engine:
     def heat(self) -> NDArray[Any] | None:
         """Return the policy's heat for each of its pages, if it keeps any."""
         method, count = getattr(self.policy, "heat", None), len(self._placement)
-        if not callable(method) or (answer := self.ask(method)) is None:
+        if self._is_outdated or not callable(method) or (answer := self.ask(method)) is None:
             return None
         heat = np.asarray(answer)
         if heat.shape != (count,) or heat.dtype.kind not in "fiu":
@@ -284,31 +305,13 @@ class Engine:
             self.step_began_at = 0.0
             self.longest_step_seconds = max(self.longest_step_seconds, time.monotonic() - began_at)
 
-    def _run_epoch(self, counts: PageCounts, upcoming: PageCounts | None) -> EpochReport:
-        assert self._unfinished is None
-        traffic = self.traffic(counts)
-        self.sampled_lookups += traffic.lookups
-        self.latency_ns = self._latencies.latency_ns(traffic)
-        if self.tracker is not None:
-            counts, renamed = self.tracker.track(counts, self._placement)
-        epoch = self._epoch(counts, traffic, upcoming if self.needs_foresight else None)
-        self.epochs, self._steps = self.epochs + 1, self._steps + 1
-        self._applied, self._migration_bytes = Moves(), np.zeros_like(self._migration_bytes)
-        try:
-            if self.tracker is not None:
-                self._forget(renamed)
-            answer = self.ask(self.policy.step, epoch)
-            moves = check_moves(
-                self.policy_layout, self._placement, self._resident, self.budget_bytes, answer
-            )
-        except BaseException:
-            self.policy_errors += 1
-            raise
-        self._begin_moves(moves)
-        return EpochReport(traffic, self.latency_ns, moves)
+    @property
+    def _is_outdated(self) -> bool:
+        """Whether pages were numbered anew, and the policy has failed to start on them."""
+        return self.tracker is not None and self.tracker.layout is not self._started_on
 
     def _forget(self, numbers: NDArray[np.int64]) -> bool:
-        if not callable(forget := getattr(self.policy, "forget", None)):
+        if self._is_outdated or not callable(forget := getattr(self.policy, "forget", None)):
             return False
         if len(numbers):
             self.ask(forget, numbers)

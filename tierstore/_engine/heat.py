@@ -31,9 +31,8 @@ class TableHeat:
         """Take arrays. With no `pages`, the values are those of the first pages."""
 
         def read(start: int, stop: int) -> tuple[Ints, NDArray[Any]]:
-            return np.arange(start, stop) if pages is None else pages[start:stop], values[
-                start:stop
-            ]
+            listed = np.arange(start, stop) if pages is None else pages[start:stop]
+            return listed, values[start:stop]
 
         return cls(page_rows, len(values), values.dtype, read)
 

@@ -44,6 +44,8 @@ TRACKED_BYTES = 15
 UNTRACKED = -1
 # Tracked pages for each page in memory: over all tables, at least in each, and too few to go on.
 _USUAL, _LEAST, _CROWDED = 3, 2.5, 2
+# In epochs. A table that has become hot takes a few new layouts in a row to get all the memory.
+_LEAST_WAIT, _MOST_WAIT = 1 / 8, 256
 
 # A count is in 64ths of a read, under a bit that marks the pages of the present epoch.
 _ONE_READ, _IS_READ = 64, 1 << 15
@@ -78,7 +80,7 @@ class Tracker:
     """Chooses the tracked pages of `model`, the layout of all pages, and numbers them.
 
     With no `index`, as in a replay, it has one of its own. With `is_frugal`, the policy is shown
-    only an epoch's `most_pages`. `least` is for benchmarks.
+    only an epoch's `most_pages`. `least` is for tests and benchmarks.
     """
 
     layout: Layout
@@ -97,7 +99,7 @@ class Tracker:
             size_bytes = index_bytes(tables, most_sets(model, memory_bytes))
             index = PageIndex(np.zeros(size_bytes // 8, np.int64), tables)
         self.index, self._model, self._least, self._ids = index, model, least, 0
-        self._counts = np.zeros(0, np.uint16)
+        self._counts, self._wait, self._waited = np.zeros(0, np.uint16), _LEAST_WAIT, 0
         self._rng = np.random.default_rng(model.seed) if is_frugal else None
 
     def compile(self) -> None:
@@ -123,10 +125,20 @@ class Tracker:
         """How many pages of each table are not tracked."""
         return np.diff(self._model.page_offsets - self.layout.page_offsets)
 
-    def is_crowded(self, resident_pages: Ints) -> bool:
-        """Return whether a table has so many pages in memory that too few others are tracked."""
+    def is_due(self, resident_pages: Ints, is_needed: bool) -> bool:
+        """After an epoch, return whether to `lay_out` anew.
+
+        That is needed too if a table has so many pages in memory that too few others are tracked.
+        Lookups miss while it runs, so the wait doubles for as long as it does not help.
+        """
         held, tracked = resident_pages[:, :-1].sum(axis=1), np.diff(self.layout.page_offsets)
-        return bool(self.untracked[_CROWDED * held > tracked].any())
+        is_crowded = self.untracked[_CROWDED * held > tracked].any()
+        self._waited += 1
+        if not (is_needed or is_crowded) or self._waited < self._wait:
+            return False
+        has_helped = self._waited > 2 * max(self._wait, 1)
+        self._wait, self._waited = _LEAST_WAIT if has_helped else min(2 * self._wait, _MOST_WAIT), 0
+        return True
 
     def lay_out(self, model: Layout, heat: Heat | None) -> Layout:
         """Track the hottest pages from now on. Returns the policy's layout, with their heat."""

@@ -19,6 +19,7 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
+from tierstore._base.errors import CapacityError
 from tierstore._base.jit import inline, jit
 from tierstore._base.raw import (
     I64,
@@ -97,6 +98,8 @@ class PageIndex:
 
         No reader believes the index until the block ends.
         """
+        if WAYS * sets.sum() > len(self.cells):
+            raise CapacityError("the index has no addresses for so many pages: a reload makes more")
         self._allocate(index_bytes(len(sets), int(sets.sum())))
         _next_version(self.address)
         try:

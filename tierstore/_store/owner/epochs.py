@@ -167,8 +167,11 @@ class Epochs:
 
     def _forget_freed(self) -> NDArray[np.int64]:
         """Tell the policy of the pages whose keys were deleted, and return those that it forgot."""
-        is_freed = self.generation.is_freed
-        is_freed[pages := np.flatnonzero(is_freed)] = False
+        segment, freed = self.generation.segment, [np.zeros(0, np.int64)]
+        for name, is_freed in self.generation.is_freed.items():
+            is_freed[own := np.flatnonzero(is_freed)] = False
+            freed.append(segment.page_tables.page_offsets[segment.index_of(name)] + own)
+        pages = np.concatenate(freed)
         return pages if len(pages) and self.generation.engine.forget(pages) else pages[:0]
 
     def _watch(self) -> float:

@@ -18,7 +18,7 @@ from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import Engine, LatencySource, Traffic
 from tierstore._engine.heat import Heat
 from tierstore._engine.layouts import build_layout, check_page_count
-from tierstore._engine.protocol import Policy
+from tierstore._engine.protocol import Layout, Policy
 from tierstore._engine.tracking import Tracker, most_sets
 from tierstore._memory import linux
 from tierstore._memory.backing import Backing
@@ -151,8 +151,8 @@ class Generation:
             }
             """Like the memory, these are for the one thread that makes changes."""
             stack.callback(self.indexes.clear)
-            self.is_freed = np.zeros(layout.page_count if self.indexes else 0, np.bool_)
-            """For each page, whether it has lost all its keys since the policy was last told."""
+            self.is_freed = {name: np.zeros(shapes[name].pages, np.bool_) for name in self.indexes}
+            """Whether each page has lost all its keys since the policy was last told."""
             rng, memory = np.random.default_rng(options.seed), self.memory
             self._probes = LiveLatencies(tiers, lambda t, n: memory.sample_addresses(t, n, rng))
             tracker, latencies = None, setting.latencies or self
@@ -181,6 +181,12 @@ class Generation:
     def retrack(self, pages: NDArray[np.int64], lay_out: Callable[[], Any]) -> Any:
         """Lay the index out anew, between other changes."""
         return self.change(lambda memory: memory.retrack(pages, lay_out))
+
+    def check_growth(self, layout: Layout) -> None:
+        """Over a file, refuse capacities that cannot be had, before an index is made for them."""
+        if self.segment.file_tier is not None:
+            more_bytes = layout.capacity_bytes - self.engine.layout.capacity_bytes
+            provisioning.check_growth(self.tiers, self._backings, self.shapes, more_bytes.tolist())
 
     def latency_ns(self, traffic: Traffic) -> NDArray[np.float64]:
         """Probe the tiers of memory, while no slab can be given back. A disk's reads are timed."""

@@ -120,6 +120,7 @@ class Owner:
             tiers, layout = provisioning.resized(
                 generation.tiers, generation.shapes, generation.engine.layout, name, capacity
             )
+            generation.check_growth(layout)
             self._lay_out(tiers, layout)
 
         self.epochs.check_caller("resize")

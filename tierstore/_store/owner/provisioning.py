@@ -95,6 +95,23 @@ def _metadata_bytes(tiers: Sequence[Tier], shapes: Sequence[TableShape], room_by
     return _FILE_BYTES_A_PAGE * min(pages, room_bytes // (page_bytes + _FILE_BYTES_A_PAGE))
 
 
+def check_growth(
+    tiers: Sequence[Tier],
+    backings: Sequence[Backing],
+    shapes: Sequence[TableShape],
+    more_bytes: Sequence[int],
+) -> None:
+    """Refuse to give the tiers more capacity than their memory has room for."""
+    for tier, backing, more in zip(tiers, backings, more_bytes, strict=False):
+        if more > 0 and (room := backing.available_bytes()) is not None:
+            room -= _metadata_bytes(tiers, shapes, room) * backing.is_system_memory
+            if more > room:
+                raise CapacityError(
+                    f"tier {tier.name!r} is to hold {format_size(more)} more, and its memory has "
+                    f"room for only {format_size(room)} more of rows"
+                )
+
+
 def _check_room(room_bytes: int, needed_bytes: int) -> None:
     if needed_bytes > room_bytes:
         raise CapacityError(

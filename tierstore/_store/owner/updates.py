@@ -169,8 +169,7 @@ class Updates:
             pages = np.unique(pages)
             rows = pages[:, None] * shape.page_rows + np.arange(min(shape.page_rows, shape.rows))
             pages = pages[~index.have_keys(rows).any(axis=1)]
-        first_page = generation.segment.page_tables.page_offsets[generation.segment.index_of(name)]
-        generation.is_freed[first_page + pages] = True
+        generation.is_freed[name][pages] = True
 
 
 def _rows_of(
