@@ -26,6 +26,7 @@ from tests.flash.models import (
     own_file_in,
     serves,
 )
+from tests.stores import start_python, unused_name
 from tierstore.policies import Moves
 
 FILES = {"save": "save", "buffered save": "save", "npy": "a.npy", "buffered npy": "a.npy"}
@@ -140,9 +141,43 @@ def test_with_no_owner_to_watch_cp_p_is_refused_and_a_new_file_is_harmless(folde
         time.sleep(0.02)
         copy_with_times(folder / "a.npy")
         (folder / "other.npy").replace(folder / "b.npy")
-        with pytest.raises(ts.TierStoreError, match=r"a\.npy was overwritten"):
-            attached.gather("a", [LAST])
+        for _ in range(2):  # a new file under its name does not undo the overwriting
+            with pytest.raises(ts.TierStoreError, match=r"a\.npy was overwritten"):
+                attached.gather("a", [LAST])
+            np.save(folder / "new.npy", WEIGHTS["a"])
+            (folder / "new.npy").replace(folder / "a.npy")
         assert serves(attached, np.arange(ROWS), "b")
+
+
+@pytest.mark.slow
+def test_a_chmod_while_the_owner_is_stopped_is_harmless_once_it_goes_on(folder):
+    script = """
+        import pathlib, sys, time
+        from tests.flash.models import open_store
+
+        store = open_store(pathlib.Path(sys.argv[1]), "npy", share=sys.argv[2])
+        print(flush=True)
+        time.sleep(300)
+    """
+    with unused_name() as name, start_python(script, folder, name) as owner:
+        try:
+            owner.stdout.readline()
+            with ts.Store.attach(name) as attached:
+                owner.send_signal(signal.SIGSTOP)
+                os.waitpid(owner.pid, os.WUNTRACED)
+                (folder / "a.npy").chmod(0o400)
+                with pytest.raises(ts.TierStoreError, match=r"a\.npy"):
+                    attached.gather("a", [LAST])
+                owner.send_signal(signal.SIGCONT)
+                for _ in range(3000):
+                    with contextlib.suppress(ts.TierStoreError):
+                        attached.gather("a", [LAST])
+                        break
+                    time.sleep(0.01)
+                (folder / "a.npy").chmod(0o600)
+                assert serves(attached, np.arange(ROWS))
+        finally:
+            owner.kill()
 
 
 def test_a_block_that_decays_in_the_tiers_own_file_is_neither_served_nor_saved(folder):

@@ -34,7 +34,7 @@ FILE = int_record(
     "alignment "  # of offsets, sizes and buffers
     "stamp"  # the address of a STAMP, or 0 for a file that needs none
 )
-STAMP = int_record("size modified_ns changed_ns is_overwritten")
+STAMP = int_record("size modified_ns changed_ns is_overwritten is_unjudged")
 EXTENT = int_record(
     "place size file offset "
     "file_bytes "  # with padding and trailers
@@ -52,7 +52,7 @@ TABLE = int_record(
 COUNTERS = int_record("reads read_bytes wait_ns latency_ns errors written_bytes reused")
 TIER = int_record(
     "tables extents extent_count files lacks_scales counters "
-    "index cells frames "  # see `resident`
+    "index cells frames "  # see `staging`
     "queues queue_count buffers buffer_bytes "  # a buffer for each queue
     "alignment least_slot_bytes "
     "log log_words log_head log_index set_mask "  # see `recent`

@@ -11,9 +11,11 @@ import numpy as np
 
 from tierstore._base.jit import inline
 from tierstore._base.raw import (
+    acquire_i64,
     allocate_bytes,
     atomic_add,
     free_bytes,
+    prefetch,
     stack_words,
     store_i64,
     store_word,
@@ -27,11 +29,21 @@ from tierstore._flash.records import (
     NO_MEMORY,
     OFFSET_MASK,
     ON_FLASH,
+    TABLE_SHIFT,
     copy_at,
+    table_at,
     table_of,
     tier_at,
 )
-from tierstore._flash.resident import find_resident
+from tierstore._memory.page_index import (
+    ENTRY_BITS,
+    ENTRY_MASK,
+    divide,
+    likely_way,
+    place_of,
+    set_of,
+    sets_at,
+)
 
 STAGED_BYTES = 2 * MIB
 """The most memory that one thread takes to stage rows."""
@@ -41,7 +53,9 @@ MOST_MISSES = 1 << 17
 _PAIR_BYTES = 16  # a place, and the address of its slot
 _LIST_BYTES = 2 * _PAIR_BYTES + COPY_BYTES  # for each miss
 _DIGIT_BITS, _DIGITS = 8, 256
-_new_counts = stack_words(_DIGITS)
+# Each set is a cache miss. All of a run's are asked for before the first is read.
+_RUN_SLOTS = 64
+_new_counts, _new_run = stack_words(_DIGITS), stack_words(3 * _RUN_SLOTS)
 
 
 def stage(address: int, held: int, slots: int, count: int) -> int:
@@ -53,7 +67,7 @@ def stage(address: int, held: int, slots: int, count: int) -> int:
     free_bytes(load_word(held))
     store_word(held, 0)
     tier, covered, misses, staged_bytes = tier_at(address, 0), 0, 0, 0
-    find_resident(tier, slots, count)
+    _find_resident(tier, slots, count)
     while covered < count:
         slot = load_word(slots + 8 * covered)
         if slot < 0:
@@ -82,6 +96,45 @@ def stage(address: int, held: int, slots: int, count: int) -> int:
     if tier.misses and not status:
         _note_misses(tier, pairs, misses)
     return status or covered
+
+
+@inline
+def _find_resident(tier: Any, slots: int, count: int) -> None:
+    """Point each negative slot whose page is in memory at its row there, by the `PageIndex`."""
+    index, run, slot, end = tier.index, _new_run(), slots, slots + 8 * count
+    version = acquire_i64(index)
+    while slot < end and not version & 1:
+        if load_word(slot) >= 0:
+            slot += 8
+            continue
+        # What follows is fixed for as long as the slots are of one table.
+        upper = load_word(slot) >> TABLE_SHIFT
+        table = load_word(slot) - ON_FLASH >> TABLE_SHIFT
+        page_bytes, base = table_at(tier.tables, table).page_bytes, tier.frames
+        first, sets = sets_at(place_of(index, table))
+        cells = tier.cells + CACHE_LINE_BYTES * first
+        over_bytes, over_sets = 1 / page_bytes, 1 / sets
+        while slot < end and load_word(slot) >> TABLE_SHIFT == upper:
+            start, found, stop = slot, run, min(slot + 8 * _RUN_SLOTS, end)
+            while slot < stop and load_word(slot) >> TABLE_SHIFT == upper:
+                page, inside = divide(load_word(slot) & OFFSET_MASK, page_bytes, over_bytes)
+                own_set, tag = set_of(page, sets, over_sets)
+                prefetch(cells + CACHE_LINE_BYTES * own_set)
+                store_word(found, cells + CACHE_LINE_BYTES * own_set)
+                store_word(found + 8, tag)
+                store_word(found + 16, base + inside)
+                slot, found = slot + 8, found + 24
+            found = run
+            for each in range(start, slot, 8):
+                line, tag = load_word(found), load_word(found + 8)
+                word = acquire_i64(line + 8 * likely_way(line, tag))
+                entry = word & ENTRY_MASK
+                is_hit = (
+                    (word >> ENTRY_BITS == tag) & (entry != 0) & (acquire_i64(index) == version)
+                )
+                row = load_word(found + 16) + entry * page_bytes
+                store_word(each, row if is_hit else load_word(each))
+                found += 24
 
 
 @inline

@@ -35,7 +35,7 @@ from tierstore._flash.records import (
 
 _EMPTY_PATH, _BASIC_FIELDS = 0x1000, 0x7FF
 _LINKS, _SIZE, _CHANGED_TIME, _MODIFIED_TIME = 16, 40, 96, 112  # in struct statx
-_MODIFIED_NS, _CHANGED_NS, _IS_OVERWRITTEN = 8, 16, 24  # in a STAMP
+_MODIFIED_NS, _CHANGED_NS, _IS_OVERWRITTEN, _IS_UNJUDGED = 8, 16, 24, 32  # in a STAMP
 _statx, _name = stack_words(32), stack_words(1)
 # How long a read waits for the owner to judge a new change time.
 _PATIENCE_NS, _POLL_US = 1_000_000_000, 200
@@ -88,11 +88,14 @@ def _change_to(file: Any) -> int:
             return TRUNCATED if size < acquire_i64(stamp) else CHANGED
         if is_same:
             return 0
+        if acquire_i64(stamp + _IS_UNJUDGED):  # even once a newer file has taken its name
+            return CHANGED
         deadline = deadline or now_ns() + _PATIENCE_NS
         if now_ns() > deadline:  # nobody is watching
             if load_u32(found + _LINKS):
-                return CHANGED
-            store_i64(stamp + _CHANGED_NS, changed_ns)  # a newer file has taken its name
+                store_i64(stamp + _IS_UNJUDGED, 1)
+            else:  # a newer file has taken its name
+                store_i64(stamp + _CHANGED_NS, changed_ns)
         sleep_us(_POLL_US)
 
 
@@ -118,7 +121,7 @@ class Watcher:
         }
         for number, descriptor in descriptors.items():
             status = os.fstat(descriptor)
-            stamps[number] = status.st_size, status.st_mtime_ns, status.st_ctime_ns, 0
+            stamps[number] = status.st_size, status.st_mtime_ns, status.st_ctime_ns, 0, 0
         if self._events >= 0:
             self._stop = os.eventfd(0)
             self._thread = threading.Thread(target=self._run, name="tierstore-watch", daemon=True)
@@ -143,6 +146,7 @@ class Watcher:
                 times = {n: os.fstat(self._descriptors[n]).st_ctime_ns for n in touched}
                 touched = self._take_events()  # any write that those times hide is among these
                 for number, changed_ns in times.items():
+                    self._stamps["is_unjudged"][number] = 0
                     self._stamps["changed_ns"][number] = changed_ns
 
     def _take_events(self) -> set[int]:
