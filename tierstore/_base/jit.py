@@ -22,12 +22,12 @@ import numba
 from numba.core import serialize
 from numba.core.caching import NullCache
 from numba.core.ccallback import CFunc
-from numba.core.compiler import CompileResult
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler, CompileResult
 from numba.core.runtime import rtsys
 
 # No fast-math: sums must come out the same whichever way a batch is cut up.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "boundscheck": False}
-_INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_OPTIONS}
 
 
 def jit(function: Callable[..., Any]) -> Any:
@@ -35,7 +35,7 @@ def jit(function: Callable[..., Any]) -> Any:
 
     A change to its module, or to one of the package's that it imports, invalidates the cache.
     """
-    return _cached(numba.njit(**_OPTIONS)(function), function)
+    return _cached(_dispatcher(function), function)
 
 
 def c_function(function: Callable[..., Any], *, cache: bool = True) -> Any:
@@ -49,12 +49,37 @@ def c_function(function: Callable[..., Any], *, cache: bool = True) -> Any:
 
 def inline(function: Callable[..., Any]) -> Any:
     """Mark `function` as a part of the compiled code that calls it; Python cannot call it."""
-    return numba.njit(forceinline=True, **_INNER)(function)
+    return _dispatcher(function, forceinline=True, no_cpython_wrapper=True, pipeline_class=_Inner)
 
 
 def subroutine(function: Callable[..., Any]) -> Any:
     """As `inline`, but a rare call stays a call, and so takes no registers from a hot loop."""
-    return numba.njit(**_INNER)(function)
+    return _dispatcher(function, no_cpython_wrapper=True, pipeline_class=_Inner)
+
+
+def _dispatcher(function: Callable[..., Any], **options: Any) -> Any:
+    compiled: Any = numba.njit(no_cfunc_wrapper=True, **_OPTIONS, **options)(function)
+    # Numba would compile it again for each constant that a caller passes. LLVM folds those anyway.
+    resolve, widen = compiled.get_call_template, numba.types.unliteral
+    compiled.get_call_template = lambda args, kwargs: resolve(tuple(map(widen, args)), kwargs)
+    return compiled
+
+
+class _Inner(Compiler):
+    """Compiles a function only as far as LLVM IR. Its callers optimise that, and make the code."""
+
+    def __init__(self, typing: Any, target: Any, library: Any, *more: Any) -> None:
+        super().__init__(typing, target, _Unoptimised(target.codegen(), "inner"), *more)
+        # The context is this function's own. Numba needs some built-in to know the function by.
+        self.state.targetctx.get_executable = lambda *_: object().__sizeof__
+
+
+class _Unoptimised(JITCodeLibrary):
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
 
 
 def _cached(compiled: Any, function: Callable[..., Any]) -> Any:
