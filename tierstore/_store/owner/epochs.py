@@ -27,6 +27,9 @@ _Result = TypeVar("_Result")
 
 # The share of one core that epochs may take at the default interval or a longer one.
 _DUTY = 0.1
+# An epoch that moves under this share of the pages that it saw finds placement settled. Each such
+# epoch in a row halves the share of the core, as far as this factor.
+_SETTLED_SHARE, _MOST_SLOWDOWN = 1 / 256, 8
 # A policy that fails at every epoch must not flood the log: after the first few, one a minute.
 _FIRST_FAILURES, _QUIET_SECONDS = 3, 60
 # A step hangs once it has taken this long, and also many times as long as any before it.
@@ -46,7 +49,7 @@ class Epochs:
     def __init__(self, setting: Setting, generation: Generation) -> None:
         self._setting, self.generation = setting, generation
         self.thread = CommandThread("epochs")
-        self._failures, self._logged_at = 0, 0.0
+        self._failures, self._logged_at, self._slowdown = 0, 0.0, 1
         self._counted_hang = 0.0
         if (seconds := setting.reader.options.interval_seconds) is not None:
             self.thread.repeat(lambda: self._background_epoch(seconds), seconds)
@@ -134,6 +137,8 @@ class Epochs:
             report = engine.run_epoch(counts, upcoming)
         message = "epoch %d: %d lookups, sampled at %.3g, moved %d pages"
         moved = len(report.moves.pages)
+        is_settled = moved < _SETTLED_SHARE * len(counts.pages)
+        self._slowdown = min(2 * self._slowdown, _MOST_SLOWDOWN) if is_settled else 1
         logger.debug(message, engine.epochs, counts.lookups, counts.sample_rate, moved)
         return report
 
@@ -149,7 +154,8 @@ class Epochs:
                 self._log_failure()
         seconds = time.thread_time() - started + generation.change_seconds - moving_seconds
         # Whoever asks for a shorter interval asks for more of the core as well.
-        return max(interval_seconds, seconds * (1 / _DUTY - 1) * min(interval_seconds, 1))
+        rest = seconds * (1 / _DUTY - 1) * min(interval_seconds, 1)
+        return max(interval_seconds, rest, self._slowdown * min(rest, interval_seconds))
 
     def _finish_moves(self, generation: Generation) -> None:
         with self._publishing(generation):
