@@ -9,6 +9,7 @@ Contenders take turns on fresh uniform ids. OpenMP's settings are left as they a
 
 import argparse
 import copy
+import functools
 import os
 import statistics
 import time
@@ -29,6 +30,7 @@ TABLES, CORES = 8, 2
 BOTTOM, TOP = [13, 512, 256, 64], [512, 256, 1]
 TIERS = [ts.Tier("dram", "10%"), ts.Tier("cxl", emulated=True)]
 RNG = np.random.default_rng(0)
+CANDIDATES, CANDIDATE_IDS = 256, 10
 
 
 @dataclass(frozen=True)
@@ -42,14 +44,18 @@ class Batch:
     all_offsets: np.ndarray
 
 
-def draw(rows: int, samples: int, bag: int) -> Batch:
-    ids = RNG.integers(rows, size=(TABLES, samples * bag))
+def draw(rows: int, samples: int, bag: int, *, ranks: bool = False) -> Batch:
+    """With `ranks`, half of the tables repeat one user's bag, and half have a few ids a sample."""
+    users = [np.tile(RNG.integers(rows, size=bag), samples) for _ in range(TABLES // 2 * ranks)]
+    sizes = [bag] * len(users) + [CANDIDATE_IDS if ranks else bag] * (TABLES - len(users))
+    own = [RNG.integers(rows, size=samples * size) for size in sizes[len(users) :]]
+    ids = np.concatenate(users + own)
     return Batch(
         torch.rand(samples, BOTTOM[0]),
-        torch.from_numpy(ids).unbind(),
-        [torch.arange(samples) * bag] * TABLES,
-        ids.reshape(-1),
-        np.arange(TABLES * samples + 1) * bag,
+        torch.from_numpy(ids).split([samples * size for size in sizes]),
+        [torch.arange(samples) * size for size in sizes],
+        ids,
+        np.append(0, np.repeat(sizes, samples).cumsum()),
     )
 
 
@@ -120,17 +126,18 @@ def by_store(model: DLRM, store: ts.Store, **options: Any) -> Contender:
 
 
 def race(
-    contenders: dict[str, Contender], rows: int, samples: int, bag: int, rounds: int
+    contenders: dict[str, Contender], rows: int, samples: int, bag: int, rounds: int, **kind: bool
 ) -> list[Result]:
     """Measure the contenders. Speed-ups are over the first, by the median of the rounds."""
-    check = [draw(rows, samples, bag)]
+    new_batch = functools.partial(draw, rows, samples, bag, **kind)
+    check = [new_batch()]
     first, *others = (contender(check) for contender in contenders.values())
     for scores in others:
         torch.testing.assert_close(scores, first, atol=0.01, rtol=0)
     length = max(5, min(200, 3200 // samples))
     time_turns(
         contenders,
-        lambda _: [draw(rows, samples, bag) for _ in range(length)],
+        lambda _: [new_batch() for _ in range(length)],
         rounds=rounds,
         pause_seconds=0.02,
     )
@@ -231,6 +238,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             for result in race(contenders, args.rows, samples, args.bag, args.rounds)
         ]
         show(f"{TABLES} tables of {args.rows:,} x {BOTTOM[-1]}, {args.bag} ids a bag", whole)
+        ranking = race(contenders, args.rows, CANDIDATES, args.bag, args.rounds, ranks=True)
+        show(f"Ranking: a user's bags in half of the tables, else {CANDIDATE_IDS} ids", ranking)
 
         phases = {
             "in turn": by_store(int8, store, threads=1),
@@ -241,7 +250,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         balanced = race(phases, args.rows, samples, bag, args.rounds)
         show(f"Phases of about equal length ({bag} ids a bag), one thread each", balanced)
     if args.json:
-        results = {"whole": list(map(asdict, whole)), "balanced": list(map(asdict, balanced))}
+        parts = {"whole": whole, "ranking": ranking, "balanced": balanced}
+        results = {name: list(map(asdict, part)) for name, part in parts.items()}
         write_json(args.json, {"settings": vars(args) | {"openmp": openmp}, **results})
 
 

@@ -9,7 +9,16 @@ from typing import Any
 
 from benches.common import format_table, geometric_mean, hardware_line
 from benches.pooling.contest import CONTENDERS, PEERS
-from benches.pooling.results import POOLING, Case, Record, cases, select, setting_seconds
+from benches.pooling.results import (
+    POOLING,
+    Case,
+    Record,
+    cases,
+    groups,
+    select,
+    setting_seconds,
+    speeds,
+)
 from benches.pooling.sections import MAIN_DTYPES
 from benches.pooling.verdicts import judge
 from benches.pooling.workloads import BATCHES, DTYPES, LARGE_BATCH, MATRIX
@@ -44,11 +53,11 @@ def case_rows(records: Sequence[Record]) -> list[list[Any]]:
 
 def summary_table(records: Sequence[Record]) -> str:
     """Return geometric means of tierstore's speed: a column for each kind of workload."""
-    groups = _groups(records)
+    kinds = groups(records)
 
     def row(label: str, rivals: Sequence[str], combine: Any = geometric_mean, **fields: Any) -> Any:
-        found = (_speeds(group, rivals, **fields) for group in groups.values())
-        return [label, *(combine(speeds) if speeds else None for speeds in found)]
+        found = (_speeds(group, rivals, **fields) for group in kinds.values())
+        return [label, *(combine(ratios) if ratios else None for ratios in found)]
 
     rows = [
         row("against torch on huge pages", ["torch-huge"]),
@@ -58,7 +67,7 @@ def summary_table(records: Sequence[Record]) -> str:
         *(row(f"… at batch {b}", PEERS, batch=b) for b in BATCHES if b != LARGE_BATCH),
         row("against the limit", ["limit"]),
     ]
-    return format_table(["tierstore's speed", *groups], rows)
+    return format_table(["tierstore's speed", *kinds], (row for row in rows if any(row[1:])))
 
 
 def threading_table(records: Sequence[Record]) -> str:
@@ -111,35 +120,28 @@ def write_plot(path: Path, records: Sequence[Record]) -> None:
     """Draw tierstore's speed against each rival at the large batch: the mean, and every case."""
     from matplotlib.figure import Figure
 
-    groups = _groups(records)
+    kinds = groups(records)
     figure = Figure(figsize=(12, 3.8), layout="constrained")
-    panels = figure.subplots(1, len(groups), sharey=True)
-    for axes, (name, group) in zip(panels, groups.items(), strict=True):
+    panels = figure.subplots(1, len(kinds), sharey=True)
+    for axes, (name, group) in zip(panels, kinds.items(), strict=True):
         dtypes = [dtype for dtype in DTYPES if _speeds(group, PEERS, dtype=dtype)]
         for (r, (label, rivals)), (d, dtype) in itertools.product(
             enumerate(_RIVALS.items()), enumerate(dtypes)
         ):
-            if speeds := _speeds(group, rivals, dtype=dtype):
+            if ratios := _speeds(group, rivals, dtype=dtype):
                 x = d + (r - 1) * 0.27
-                axes.bar(x, geometric_mean(speeds), 0.25, color=f"C{r}", label=f"against {label}")
-                axes.plot([x] * len(speeds), speeds, ".", color="black", markersize=3)
+                axes.bar(x, geometric_mean(ratios), 0.25, color=f"C{r}", label=f"against {label}")
+                axes.plot([x] * len(ratios), ratios, ".", color="black", markersize=3)
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set(title=name, xticks=range(len(dtypes)), xticklabels=dtypes)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("tierstore's speed, as a multiple")
     legend = {n: h for a in panels for h, n in zip(*a.get_legend_handles_labels(), strict=True)}
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=3, frameon=False)
-    figure.suptitle("Measured at batch 2048. Bars: geometric means. Dots: single cases.", size=10)
+    figure.suptitle("Measured on large batches. Bars: geometric means. Dots: cases.", size=10)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
 
 
-def _groups(records: Sequence[Record]) -> dict[str, list[Case]]:
-    by_workload = {w.name: cases(records, workload=w.name) for w in MATRIX}
-    return by_workload | {section: cases(records, [section]) for section in POOLING[1:]}
-
-
 def _speeds(group: Sequence[Case], rivals: Sequence[str], **fields: object) -> list[float]:
-    wanted = ({"batch": LARGE_BATCH} | fields).items()
-    chosen = (case for case in group if wanted <= case.record.items())
-    return [speed for case in chosen if (speed := case.speed(rivals))]
+    return list(speeds(group, rivals, **fields).values())

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from benches.pooling.contest import PEERS
+from benches.pooling.workloads import LARGE_BATCH, MATRIX
 
 Record = dict[str, Any]
-POOLING = ("matrix", "dimensions", "trace")
+POOLING = ("matrix", "dimensions", "trace", "ranking")
 """The sections that pool beside the peers."""
 
 
@@ -61,6 +62,23 @@ def cases(
             case = Case(record, count)
             found[str(case), record["batch"]] = case
     return list(found.values())
+
+
+def groups(records: Sequence[Record]) -> dict[str, list[Case]]:
+    """Return the cases of each kind of workload."""
+    by_workload = {w.name: cases(records, workload=w.name) for w in MATRIX}
+    return by_workload | {section: cases(records, [section]) for section in POOLING[1:]}
+
+
+def speeds(group: Iterable[Case], rivals: Collection[str], **fields: object) -> dict[str, float]:
+    """Return tierstore's speed in the cases with these values: by default, the large batches."""
+    found = {}
+    for case in group:
+        batch = case.record["batch"]
+        usual = {} if case.record["section"] == "ranking" else {"batch": LARGE_BATCH}
+        if (usual | fields).items() <= case.record.items() and (speed := case.speed(rivals)):
+            found[f"{case}, batch {batch}"] = speed
+    return found
 
 
 def setting_seconds(record: Record, setting: str) -> float:

@@ -18,10 +18,12 @@ from benches.pooling.contest import CONTENDERS, Entry, run_case
 from benches.pooling.limit import limit_entries
 from benches.pooling.weights import Weights
 from benches.pooling.workloads import (
+    CANDIDATES,
     DIMENSIONS,
     GATHERS,
     LARGE_BATCH,
     MATRIX,
+    RANKING,
     TRACE,
     TRACE_NAME,
     Traffic,
@@ -31,7 +33,10 @@ from benches.pooling.workloads import (
 )
 from tierstore._store import internal
 
-SECTIONS = ("matrix", "dimensions", "trace", "gather", "threading", "sampling", "share", "start")
+SECTIONS = (
+    *("matrix", "dimensions", "trace", "ranking"),
+    *("gather", "threading", "sampling", "share", "start"),
+)
 MAIN_DTYPES = ("fp32", "int8")
 """The formats of the sections that do not run them all."""
 
@@ -114,6 +119,12 @@ def _trace(weights: Weights, chosen: Selection) -> Iterator[Record]:
     yield from _matrix(weights, replace(chosen, ids=(TRACE_NAME,)))
 
 
+def _ranking(weights: Weights, chosen: Selection) -> Iterator[Record]:
+    """The matrix on ranking requests, without the limit, which would load every repeated row."""
+    contenders = tuple(name for name in chosen.contenders if name != "limit")
+    return _matrix(weights, replace(chosen, batches=CANDIDATES, contenders=contenders))
+
+
 def _gather(weights: Weights, chosen: Selection) -> Iterator[Record]:
     """Wide rows unpooled, against torch, and a copy of as many bytes that lie in order."""
     from benches.pooling.peers import gather_entries  # torch takes seconds to import
@@ -167,6 +178,7 @@ _ON_WEIGHTS: dict[str, tuple[Section, Sequence[Workload], Sequence[str] | None]]
     "matrix": (_matrix, MATRIX, None),
     "dimensions": (_dimensions, DIMENSIONS, MAIN_DTYPES),
     "trace": (_trace, [TRACE], None),
+    "ranking": (_ranking, RANKING, MAIN_DTYPES),
     "gather": (_gather, GATHERS, ["fp32"]),
     "threading": (_threading, MATRIX, MAIN_DTYPES),
     "sampling": (_sampling, MATRIX, MAIN_DTYPES),
@@ -243,8 +255,9 @@ def _entry(store: "ts.Store", setting: str, threads: int) -> Entry:
 
 def _settle(store: "ts.Store", workload: Workload, supply: Traffic) -> None:
     """Serve a while, so that the pages lie as in a running server and not in the order of rows."""
+    own_ids = sum(workload.bag_ids[workload.user_tables :])
     for _ in range(_SETTLING_EPOCHS):
-        for _ in range(_SETTLING_IDS // _SETTLING_EPOCHS // workload.lookups(256)):
+        for _ in range(_SETTLING_IDS // _SETTLING_EPOCHS // (256 * own_ids)):
             batch = supply.batch(256)
             store.lookup_batch(batch.indices, batch.offsets)
         store.rebalance()

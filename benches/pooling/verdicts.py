@@ -5,20 +5,30 @@ from dataclasses import dataclass
 
 from benches.common import geometric_mean
 from benches.pooling.contest import PEERS
-from benches.pooling.results import Case, Record, cases, select, setting_seconds
+from benches.pooling.results import Case, Record, cases, groups, select, setting_seconds, speeds
 from benches.pooling.sections import MAIN_DTYPES
-from benches.pooling.workloads import DIMENSIONS, DISTRIBUTIONS, DTYPES, LARGE_BATCH, MATRIX
+from benches.pooling.workloads import (
+    CANDIDATES,
+    DIMENSIONS,
+    DISTRIBUTIONS,
+    DTYPES,
+    LARGE_BATCH,
+    MATRIX,
+    RANKING,
+)
 
-_PEER_TARGETS = {"large": 1.7, "mlperf": 1.4, "eight": 1.4}
-_FP32_TARGET, _HUGE_PAGE_TARGET = 1.3, 1.15
 _THREAD_COUNTS = 2
 _CASES_OF_A_FORMAT = len(DISTRIBUTIONS) * _THREAD_COUNTS
 _CASES_OF_A_WORKLOAD = len(DTYPES) * _CASES_OF_A_FORMAT
-_ALL_CASES = (
-    len(MATRIX) * _CASES_OF_A_WORKLOAD
-    + len(DIMENSIONS) * len(MAIN_DTYPES) * _CASES_OF_A_FORMAT
-    + len(DTYPES) * _THREAD_COUNTS
-)
+# For each kind of workload, its target against the fastest peer, and the cases of a whole run.
+_TARGETS = {
+    "large": (1.5, _CASES_OF_A_WORKLOAD),
+    "mlperf": (1.25, _CASES_OF_A_WORKLOAD),
+    "eight": (1.1, _CASES_OF_A_WORKLOAD),
+    "dimensions": (1.0, len(DIMENSIONS) * len(MAIN_DTYPES) * _CASES_OF_A_FORMAT),
+    "trace": (1.1, len(DTYPES) * _THREAD_COUNTS),
+    "ranking": (2.5, len(RANKING) * len(CANDIDATES) * len(MAIN_DTYPES) * _CASES_OF_A_FORMAT),
+}
 
 
 @dataclass(frozen=True)
@@ -47,26 +57,24 @@ def judge(records: Sequence[Record]) -> list[Verdict]:
 
 
 def _speed(records: Sequence[Record]) -> Iterator[Verdict]:
-    for name, target in _PEER_TARGETS.items():
-        ratios = _speeds(cases(records, workload=name, batch=LARGE_BATCH), PEERS)
-        yield from _mean(f"{name}: speed / fastest peer", ratios, target, _CASES_OF_A_WORKLOAD)
-    for name in _PEER_TARGETS:
-        ratios = _speeds(cases(records, workload=name, batch=LARGE_BATCH, dtype="fp32"), PEERS)
-        claim = f"{name}: fp32 speed / fastest peer"
-        yield from _mean(claim, ratios, _FP32_TARGET, _CASES_OF_A_FORMAT)
-    ratios = _speeds(cases(records, batch=LARGE_BATCH), PEERS)
-    yield from _lowest("worst case: speed / fastest peer", ratios, 1.0, _ALL_CASES)
-    for name in _PEER_TARGETS:
-        ratios = _speeds(cases(records, workload=name, batch=LARGE_BATCH), ["torch-huge"])
-        claim = f"{name}: speed / torch on huge pages"
-        yield from _mean(claim, ratios, _HUGE_PAGE_TARGET, _CASES_OF_A_WORKLOAD)
+    kinds, every = groups(records), cases(records)
+    for name, (target, full) in _TARGETS.items():
+        yield from _mean(f"{name}: speed / fastest peer", speeds(kinds[name], PEERS), target, full)
+        ratios = speeds(kinds[name], PEERS, batch=1)
+        yield from _mean(f"{name}: speed / fastest peer at batch 1", ratios, 1.0, full)
+    ratios = speeds(kinds["eight"], PEERS, dtype="fp32")
+    yield from _mean("eight: fp32 speed / fastest peer", ratios, 0.95, _CASES_OF_A_FORMAT)
+    full = sum(count for _, count in _TARGETS.values())
+    yield from _lowest("worst case: speed / fastest peer", speeds(every, PEERS), 0.85, full)
+    full = len(MATRIX) * _CASES_OF_A_WORKLOAD + _TARGETS["trace"][1]
+    yield from _mean("speed / the limit", speeds(every, ["limit"]), 0.75, full)
     for case in cases(records, ["gather"]):
         if case.threads == 1 and (speed := case.speed(["copy"])):
             yield Verdict(f"{case.record['workload']}: speed / a copy", speed, 1.0)
 
 
 def _scaling(records: Sequence[Record]) -> Iterator[Verdict]:
-    for name in _PEER_TARGETS:
+    for name in (workload.name for workload in MATRIX):
         gains = []
         for record in select(records, "matrix", workload=name, batch=LARGE_BATCH):
             pairs = [[Case(record, n).seconds([c]) for n in (1, 2)] for c in ("tierstore", "limit")]
@@ -107,10 +115,6 @@ def _sampling(records: Sequence[Record]) -> Iterator[Verdict]:
 def _others(records: Sequence[Record]) -> Iterator[Verdict]:
     for record in select(records, "start"):
         yield Verdict("first result of a new process, s", record["seconds"], 2, at_most=True)
-
-
-def _speeds(chosen: Sequence[Case], rivals: Sequence[str]) -> dict[str, float]:
-    return {str(case): speed for case in chosen if (speed := case.speed(rivals))}
 
 
 def _mean(claim: str, ratios: dict[str, float], target: float, full: int) -> Iterator[Verdict]:

@@ -15,6 +15,7 @@ DTYPES = ("fp32", "fp16", "bf16", "int8", "int4")
 DISTRIBUTIONS = ("uniform", "skewed")
 BATCHES = (1, 128, 2048)
 LARGE_BATCH = 2048
+CANDIDATES = (100, 1000)
 
 # Drawing ids costs as much as pooling them, so batches are cut from a ring drawn once. An id comes
 # round again after this many lookups, which is long after its row has left every cache.
@@ -37,6 +38,8 @@ class Workload:
     dim: int
     rows: tuple[int, ...]
     bag_ids: tuple[int, ...]
+    user_tables: int = 0
+    """So many of the first tables have one bag for a whole batch, as in a ranking request."""
 
     def lookups(self, samples: int) -> int:
         """Return the number of ids in a batch."""
@@ -54,6 +57,11 @@ DIMENSIONS = tuple(
     for dim in (8, 10, 24, 50, 100, 160, 384, 768, 1024)
 )
 GATHERS = tuple(Workload(f"gather-{dim}", dim, (128_000_000 // dim,), (1,)) for dim in (768, 4096))
+# A user's history, given again with each candidate, and ten ids of the candidate's own.
+RANKING = tuple(
+    Workload(f"ranking-{ids}", 64, (1_000_000,) * 2, (ids, 10), user_tables=1)
+    for ids in (20, 100, 500)
+)
 TRACE = Workload("trace", 128, (86_466,), (40,))
 TRACE_NAME = "orm-night"
 
@@ -81,27 +89,31 @@ class Batch:
 class Traffic:
     """An endless supply of fresh batches, from a ring of bags for each table."""
 
-    def __init__(self, rings: list[NDArray[np.int32]]) -> None:
-        self._rings, self._ring_samples, self._cursor = rings, len(rings[0]), 0
+    def __init__(self, rings: list[NDArray[np.int32]], user_tables: int = 0) -> None:
+        self._users, self._rings = rings[:user_tables], rings[user_tables:]
+        self._ring_samples, self._cursor = len(rings[-1]), 0
 
     def batch(self, samples: int) -> Batch:
         """Return the next batch."""
         start = self._cursor if self._cursor + samples <= self._ring_samples else 0
         self._cursor = start + samples
-        return _batch([ring[start : self._cursor] for ring in self._rings])
+        users = [ring[[start // CANDIDATES[0]] * samples] for ring in self._users]
+        return _batch([*users, *(ring[start : self._cursor] for ring in self._rings)])
 
 
 @functools.lru_cache(maxsize=4)
 def traffic(workload: Workload, distribution: str, ids: int = _RING_IDS) -> Traffic:
     """Return a supply of generated batches. Supplies of different sizes are drawn apart."""
-    rng, samples, rings = np.random.default_rng(ids), ids // workload.lookups(1), []
-    for rows, bag_ids in zip(workload.rows, workload.bag_ids, strict=True):
+    rng, rings, users = np.random.default_rng(ids), [], workload.user_tables
+    samples = ids // sum(workload.bag_ids[users:])
+    for table, (rows, bag_ids) in enumerate(zip(workload.rows, workload.bag_ids, strict=True)):
+        count = bag_ids * (samples // CANDIDATES[0] + 1 if table < users else samples)
         if distribution == "skewed":
-            ring = skewed_ids(rng, rows, samples * bag_ids).astype(np.int32)
+            ring = skewed_ids(rng, rows, count).astype(np.int32)
         else:
-            ring = rng.integers(rows, size=samples * bag_ids, dtype=np.int32)
+            ring = rng.integers(rows, size=count, dtype=np.int32)
         rings.append(ring.reshape(-1, bag_ids))
-    return Traffic(rings)
+    return Traffic(rings, users)
 
 
 @functools.cache

@@ -49,7 +49,7 @@ def test_verdicts_take_each_peer_at_its_best_and_tierstore_as_it_comes(tmp_path)
     verdicts = {each["claim"]: each for each in json.loads(merged.read_text())["verdicts"]}
     assert verdicts["large: speed / fastest peer"]["figure"] == pytest.approx((1.5 * 0.75) ** 0.5)
     assert verdicts["worst case: speed / fastest peer"]["figure"] == 0.75
-    assert verdicts["worst case: speed / fastest peer"]["outcome"] == "MISSED (2 of 142 cases)"
+    assert verdicts["worst case: speed / fastest peer"]["outcome"] == "MISSED (2 of 190 cases)"
     assert verdicts["large: gain from a second thread / the limit's"]["figure"] == pytest.approx(
         0.25
     )
