@@ -26,6 +26,7 @@ from tierstore._base.raw import (
     data_of,
     free_bytes,
     keep_rolled,
+    load_i64,
     load_item,
     store_i64,
     store_word,
@@ -48,7 +49,7 @@ from tierstore._kernels.records import (
 )
 
 _CALL_WORDS, _TALLY_WORDS = CALL.itemsize // 8, TALLY.itemsize // 8
-_STATUS, _PARTS_DONE = 0, 8
+_STATUS, _PARTS_DONE, _LEADER_SLEEPS = 0, 8, 16
 # About 100 microseconds: a sleeping thread takes a good part of that to wake.
 _SPINS = 300
 _call_part, _call_observe = caller(2), caller(1)
@@ -60,7 +61,8 @@ class Driver(NamedTuple):
     start: Any
     run_small: Any
     work: Any
-    spin: Any
+    lead: Any
+    follow: Any
     finish: Any
 
 
@@ -80,7 +82,8 @@ def compiled_driver() -> Driver:
         _start.compile((word,) * _start.py_func.__code__.co_argcount),
         _run_small.compile((word,) * _run_small.py_func.__code__.co_argcount),
         _work.compile((scratch, word, flag)),
-        _spin.compile((scratch,)),
+        _lead.compile((scratch, word, word)),
+        _follow.compile((scratch, word, word, word)),
         _finish.compile((scratch,)),
     )
 
@@ -202,11 +205,10 @@ def _run_small(
 
     Offsets are of the ids' type. With none, each id is a bag.
     """
-    no, one = np.int64(0), np.int64(1)  # or Numba would compile `_start` again, for the constants
     # fmt: off
     return _start(
-        no, store, feature, one, ids, count, id_bytes, offsets, offset_count, id_bytes, bags, one,
-        no, out, out_stride, no, no, one, no, no, no,
+        0, store, feature, 1, ids, count, id_bytes, offsets, offset_count, id_bytes, bags, 1,
+        0, out, out_stride, 0, 0, 1, 0, 0, 0,
     )
     # fmt: on
 
@@ -235,11 +237,28 @@ def _work(scratch: NDArray[np.int64], thread: int, take_others: bool) -> bool:
 
 
 @jit
-def _spin(scratch: NDArray[np.int64]) -> bool:
-    """Wait a moment for the other threads' parts, and return whether all are done."""
+def _lead(scratch: NDArray[np.int64], bell: int, number: int) -> bool:
+    """Work as thread 0, and wait a moment for the others. Returns whether all parts are done.
+
+    It first writes the job's `number` at `bell`. The GIL is free by then, for those who hear it.
+    """
     address = np.int64(scratch.ctypes.data)
+    store_i64(bell, number)
+    _work(scratch, 0, True)
     for _ in range(_SPINS):
         if acquire_i64(address + _PARTS_DONE) == call_at(address, 0).parts:
             return True
         yield_cpu()
+    store_i64(address + _LEADER_SLEEPS, 1)
     return False
+
+
+@jit
+def _follow(scratch: NDArray[np.int64], thread: int, bell: int, number: int) -> bool:
+    """Do as `_work`, and then stay awake a moment, in case the bell rings for a later job."""
+    was_last = _work(scratch, thread, True)
+    for _ in range(_SPINS):
+        if load_i64(bell) > number or load_i64(np.int64(scratch.ctypes.data) + _LEADER_SLEEPS):
+            break
+        yield_cpu()
+    return was_last

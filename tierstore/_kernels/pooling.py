@@ -12,7 +12,7 @@ is summed in the order of the ids, so the width of a vector changes no result.
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -20,18 +20,20 @@ from numba.core import cgutils, types
 
 from tierstore._base.formats import FORMATS
 from tierstore._base.jit import c_function
-from tierstore._base.raw import F32, I8, I32, I64, emit_prefetch, pointer, primitive
+from tierstore._base.raw import F32, I8, I32, I64, call_named, emit_prefetch, pointer, primitive
 from tierstore._base.sizes import CACHE_LINE_BYTES, ceil_div
 from tierstore._kernels.decoders import DECODERS, has_feature, load_vector, multiply_add, splat
 from tierstore._kernels.records import MAX, MEAN, ROWS_AHEAD, STORED, TASK, WIDENED
 
 _HAS_AVX512 = has_feature("avx512f")
 _LANES = 16 if _HAS_AVX512 else 8
-# Zen 4 can await more lines in L2 than in L1, and gains half from that hint. Zen 3 does not.
+# Zen 4 can await more lines in L2 than in L1, and gains half from that hint, 32 rows ahead. On
+# Zen 3 the hints are alike, and 32 to 64 lines are best.
 _CACHE_LEVEL, _LINES_AHEAD = (2, 128) if _HAS_AVX512 else (1, 48)
 # The last block of a row has up to half as many again.
 _BLOCK_VECTORS = 8
-_GATHERED_ROWS = 16
+# A gather reads a block of this many rows before the next, which is a fifth faster than one.
+_GATHERED_ROWS = 4
 # Of the first rows, which nothing else overlaps, the hardware prefetcher fetches the rest.
 _FIRST_BYTES = 512
 
@@ -93,41 +95,41 @@ class _Loop:
             _for_range(builder, first, builder.add(first, I64(self._ahead))) as at,
         ):
             self._request(self._word(self._task["rows"], at), min(self._row_bytes, _FIRST_BYTES))
+        # Stores that bypass the cache are twice as fast in order.
+        together = builder.select(self._is("streams", 1), I64(1), I64(_GATHERED_ROWS))
         with builder.if_else(self._is("mode", STORED)) as (stored, decoded):
             with stored:
-                self._each_bag(self._copy, self._row_bytes, 4 * _LANES, 8, _GATHERED_ROWS)
+                self._each_bag(self._copy, self._row_bytes, 4 * _LANES, 8, together)
             with decoded, builder.if_else(self._is("mode", WIDENED)) as (widened, pooled):
                 with widened:
-                    self._each_bag(self._widen, self._dim, _LANES, self._bits, _GATHERED_ROWS)
+                    self._each_bag(self._widen, self._dim, _LANES, self._bits, together)
                 with pooled:
-                    self._each_bag(self._pool, self._dim, _LANES, self._bits, 1)
+                    self._each_bag(self._pool, self._dim, _LANES, self._bits)
 
-    def _each_bag(self, work: Any, count: int, lanes: int, bits: int, together: int) -> None:
-        """Emit ``work(block, bag, first, end, out)``, with a few bags `together` in each block."""
+    def _each_bag(self, work: Any, width: int, lanes: int, bits: int, together: Any = None) -> None:
+        """Emit ``work(block, bag, first, end, out)``, perhaps for a few bags in each block."""
         builder, task = self._builder, self._task
-        lanes = min(lanes, 1 << count.bit_length() - 1)
+        lanes = min(lanes, 1 << width.bit_length() - 1)
         step = _BLOCK_VECTORS * lanes
-        looped = count if count % step == 0 else max(count - step // 2 - 1, 0) // step * step
+        looped = width if width % step == 0 else max(width - step // 2 - 1, 0) // step * step
 
-        def visit(block: _Block, first_bag: Any) -> None:
-            stop = builder.add(first_bag, I64(together))
-            stop = builder.select(builder.icmp_signed("<", stop, task["bags"]), stop, task["bags"])
-            with (
-                _for_range(builder, first_bag, stop)
-                if together > 1
-                else nullcontext(first_bag) as bag
-            ):
+        def visit(block: _Block, bag: Any) -> None:
+            with ExitStack() as loop:
+                if together is not None:
+                    stop = builder.add(bag, together)
+                    stop = call_named(builder, "llvm.smin.i64", I64, [stop, task["bags"]])
+                    bag = loop.enter_context(_for_range(builder, bag, stop))
                 first = self._word(task["ends"], builder.sub(bag, I64(1)))
                 first = builder.select(builder.icmp_signed("==", bag, I64(0)), task["first"], first)
                 out = builder.add(task["out"], builder.mul(bag, task["out_stride"]))
                 work(block, bag, first, self._word(task["ends"], bag), out)
 
-        with _for_range(builder, I64(0), task["bags"], together) as first_bag:
+        with _for_range(builder, I64(0), task["bags"], together) as bag:
             if looped:
-                with _for_range(builder, I64(0), I64(looped), step) as start:
-                    visit(_Block(start, step, lanes, bits), first_bag)
-            if looped < count:
-                visit(_Block(I64(looped), count - looped, lanes, bits), first_bag)
+                with _for_range(builder, I64(0), I64(looped), I64(step)) as start:
+                    visit(_Block(start, step, lanes, bits), bag)
+            if looped < width:
+                visit(_Block(I64(looped), width - looped, lanes, bits), bag)
 
     def _pool(self, block: _Block, bag: Any, first: Any, end: Any, out: Any) -> None:
         builder, task, vector = self._builder, self._task, ir.VectorType(F32, block.lanes)
@@ -252,8 +254,8 @@ class _Loop:
 
 
 @contextmanager
-def _for_range(builder: Any, first: Any, stop: Any, step: int = 1) -> Iterator[Any]:
-    with cgutils.for_range_slice(builder, first, stop, I64(step)) as (index, _):
+def _for_range(builder: Any, first: Any, stop: Any, step: Any = None) -> Iterator[Any]:
+    with cgutils.for_range_slice(builder, first, stop, step or I64(1)) as (index, _):
         # No instruction, but LLVM leaves the loop as it is, which compiles sooner.
         builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
         yield index

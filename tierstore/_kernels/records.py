@@ -33,7 +33,7 @@ KEYED = int_record(
 )
 FEATURE = int_record("table mode padding column")
 CALL = int_record(
-    "status parts_done "  # first, since atomics find them by address
+    "status parts_done leader_sleeps "  # first, since atomics find them by address
     "store features feature_count "
     "ids id_count id_bytes "
     "rows "  # room for the int64 row of each id, if a table of the call is keyed

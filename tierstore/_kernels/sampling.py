@@ -21,6 +21,7 @@ from tierstore._base.raw import (
     load_item,
     release_i64,
     sleep_us,
+    store_item,
     store_word,
     thread_hash,
     try_claim,
@@ -101,7 +102,15 @@ def _sample(call: Any, buffer: Any, pages: int, count: int, room: int, run_ids: 
             end = (stop - first + run_ids - 1) // run_ids << _FRACTION_BITS
             while skip < end:
                 start = first + (skip >> _FRACTION_BITS) * run_ids
-                for position in range(start, min(start + min(run_ids, room - count), stop)):
+                run_stop = min(start + min(run_ids, room - count), stop)
+                if run_stop - start == _RUN_IDS and id_bytes == 8:  # a vector loop, for most runs
+                    is_whole = True
+                    for at in range(_RUN_IDS):
+                        row = load_item(ids, np.int64, start + at)
+                        store_item(pages, np.int64, count + at, first_page + (row >> page_shift))
+                        is_whole &= in_range(row, rows) & (row != padding)
+                    start, count = start + _RUN_IDS * is_whole, count + _RUN_IDS * is_whole
+                for position in range(start, run_stop):
                     keep_rolled()
                     row = load_index(ids, id_bytes, position)
                     store_word(pages + 8 * count, first_page + (row >> page_shift))

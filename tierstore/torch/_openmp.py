@@ -45,7 +45,7 @@ class TorchThreads:
         if os.getpid() != _IMPORTING_PID:
             return self._fallback.run(job)
         # Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out.
-        self._runtime.parallel(self._runtime.work.address, job._scratch.ctypes.data, self.count, 0)
+        self._runtime.parallel(self._runtime.work.address, job.scratch.ctypes.data, self.count, 0)
 
 
 def share_torch_threads(store: Store) -> None:

@@ -1,5 +1,6 @@
 """The store's own threads, which share the parts of a large call with its caller."""
 
+import itertools
 import queue
 import threading
 from typing import Protocol
@@ -7,6 +8,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tierstore._base.raw import address_of
 from tierstore._kernels.driver import Driver
 from tierstore._memory import linux
 
@@ -17,22 +19,12 @@ class Job:
     def __init__(
         self, driver: Driver, scratch: NDArray[np.int64], threads: int, arrays: object
     ) -> None:
-        self.threads = threads
-        self._driver, self._scratch = driver, scratch
-        # If the caller is interrupted, a worker may still be using these.
-        self._arrays = arrays
-        self._unfinished = threading.Lock()
-        self._unfinished.acquire()
-
-    def work(self, thread: int, *, take_others: bool = True) -> None:
-        """Pool the parts of thread number `thread`, then perhaps those that nobody has begun."""
-        if self._driver.work(self._scratch, thread, take_others):
-            self._unfinished.release()
-
-    def wait(self, *, spin: bool = True) -> None:
-        """Return when every part is done."""
-        if not (spin and self._driver.spin(self._scratch)):
-            self._unfinished.acquire()
+        self.driver, self.scratch, self.threads, self.number = driver, scratch, threads, 0
+        self.arrays = arrays
+        """If the caller is interrupted, a worker may still be using these."""
+        self.unfinished = threading.Lock()
+        """Released by the worker that ends the last part."""
+        self.unfinished.acquire()
 
 
 class ThreadPool(Protocol):
@@ -49,14 +41,17 @@ class ThreadPool(Protocol):
 class Workers:
     """Threads that start when first needed.
 
-    The caller works too, and takes over what a busy or descheduled worker has not begun. With `pin`
-    it only waits, and nothing is taken over, since each part is meant for one CPU.
+    The caller works too, and takes over what a busy or descheduled worker has not begun. A worker
+    stays awake for a moment after a job, since waking it takes as long as a small job does. With
+    `pin` the caller only waits, and nothing is taken over, since each part is meant for one CPU.
     """
 
     def __init__(self, count: int, pin: bool) -> None:
         self.count, self._pin = count, pin
         self._cpus = linux.allowed_cpus()
         self._closed = False
+        self._bell, self._numbers = np.zeros(1, np.int64), itertools.count(1)
+        self._bell_address = address_of(self._bell)
         self.forget()
 
     def forget(self) -> None:
@@ -71,12 +66,13 @@ class Workers:
         with self._lock:
             self._start(job.threads - first_worker, first_worker)
             helpers = self._queues[: job.threads - first_worker]
+            job.number = next(self._numbers)
             for jobs in helpers:
                 jobs.put(job)
         caller_works = self._closed or len(helpers) < job.threads
-        if caller_works:
-            job.work(0)
-        job.wait(spin=caller_works)
+        if not (caller_works and job.driver.lead(job.scratch, self._bell_address, job.number)):
+            job.unfinished.acquire()
+        job.arrays = None
 
     def stop(self) -> None:
         """Have the threads end after the jobs that they were given."""
@@ -100,7 +96,7 @@ class Workers:
             cpu = self._cpus[number % len(self._cpus)] if self._pin else None
             thread = threading.Thread(
                 target=_serve,
-                args=(jobs, number, cpu),
+                args=(jobs, number, cpu, self._bell),
                 name=f"tierstore-worker-{number}",
                 daemon=True,
             )
@@ -112,9 +108,17 @@ class Workers:
             self._threads.append(thread)
 
 
-def _serve(jobs: "queue.SimpleQueue[Job | None]", number: int, cpu: int | None) -> None:
+def _serve(
+    jobs: "queue.SimpleQueue[Job | None]", number: int, cpu: int | None, bell: NDArray[np.int64]
+) -> None:
+    bell_address = address_of(bell)
     if cpu is not None:
         linux.pin_current_thread(cpu)
     while (job := jobs.get()) is not None:
-        job.work(number, take_others=cpu is None)
+        if cpu is None:
+            was_last = job.driver.follow(job.scratch, number, bell_address, job.number)
+        else:
+            was_last = job.driver.work(job.scratch, number, False)
+        if was_last:
+            job.unfinished.release()
         del job  # or the caller's arrays would live until the next job
