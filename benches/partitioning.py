@@ -9,9 +9,9 @@ import argparse
 import numpy as np
 
 from benches.common import format_table, skewed_ids, write_json
-from tierstore._shards.bags import Feature, merge_repeats
-from tierstore._shards.partitioners import Sizes, by_modulo, by_table, by_traffic, count_traffic
-from tierstore._shards.splitter import split
+from tierstore._partitions.bags import FeatureSpec, merge_repeats
+from tierstore._partitions.partitioners import Sizes, by_modulo, by_table, by_traffic, count_traffic
+from tierstore._partitions.splitting import split
 
 DIM = 128
 ROWS = (
@@ -33,7 +33,7 @@ def make_batch(rng, rows, samples, exponent):
 def measure_loads(*, parts, exponent, profile_samples, samples):
     """Learn each partitioning from one draw of ids, and return its figures on another."""
     rng = np.random.default_rng(0)
-    features = [Feature(table, f"t{table}", rows, DIM) for table, rows in enumerate(ROWS)]
+    features = [FeatureSpec(table, f"t{table}", rows, DIM) for table, rows in enumerate(ROWS)]
     profile, fresh = (
         merge_repeats(features, *make_batch(rng, ROWS, count, exponent))
         for count in (profile_samples, samples)

@@ -15,12 +15,11 @@ import numpy as np
 
 import tierstore as ts
 from benches.common import format_table, hardware_line, take_turns, write_json
-from benches.loopback import can_isolate, is_isolated, run_isolated, two_nodes
 from benches.partitioning import DIM, ROWS, make_batch
-from tierstore._shards.bags import Feature, merge_repeats
-from tierstore._shards.merge import merge
-from tierstore._shards.partitioners import Sizes, by_traffic, count_traffic
-from tierstore._shards.splitter import split
+from tests.loopback import can_isolate, is_isolated, run_isolated, two_nodes
+from tierstore._partitions.bags import FeatureSpec, merge_repeats
+from tierstore._partitions.partitioners import Sizes, by_traffic, count_traffic
+from tierstore._partitions.splitting import merge, split
 from tierstore.ray import ShardedStore
 
 EXPONENT = 1.05
@@ -84,7 +83,7 @@ def measure_calls(options, folder):
 def measure_caller(parts, rounds, samples=2048):
     """Time the caller's own work for balanced parts of the uncapped tables, with no Ray."""
     rng = np.random.default_rng(0)
-    features = [Feature(table, f"t{table}", rows, DIM) for table, rows in enumerate(ROWS)]
+    features = [FeatureSpec(table, f"t{table}", rows, DIM) for table, rows in enumerate(ROWS)]
     profile = merge_repeats(features, *make_batch(rng, ROWS, samples, EXPONENT))
     sizes = Sizes(np.array(ROWS), np.full(len(ROWS), 4 * DIM), np.full(parts, 1 << 60))
     partition = by_traffic(sizes, count_traffic(len(ROWS), [profile]))

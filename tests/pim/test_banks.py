@@ -8,6 +8,9 @@ from hypothesis import strategies as st
 import tierstore as ts
 from tests.reference import MODES, assert_close
 from tierstore._base.errors import FileFormatError
+from tierstore._partitions.bags import FeatureSpec, merge_repeats
+from tierstore._partitions.partitioners import Sizes, by_modulo, by_traffic, count_traffic
+from tierstore._partitions.splitting import split
 from tierstore._pim.banks import Banks, Columns
 from tierstore._pim.cached_sums import (
     MAX_GROUP_ROWS,
@@ -18,14 +21,11 @@ from tierstore._pim.cached_sums import (
 )
 from tierstore._pim.partitionings import Partitioning
 from tierstore._pim.timing import Cost, PimProfile, read_profile
-from tierstore._shards.bags import Feature, merge_repeats
-from tierstore._shards.partitioners import Sizes, by_modulo, by_traffic, count_traffic
-from tierstore._shards.splitter import split
 
 
 def bags_of(bags, rows=20, dim=4):
     ids = np.array([row for bag in bags for row in bag], np.int64)
-    return merge_repeats([Feature(0, "t", rows, dim)], ids, np.cumsum([0, *map(len, bags)]))
+    return merge_repeats([FeatureSpec(0, "t", rows, dim)], ids, np.cumsum([0, *map(len, bags)]))
 
 
 def modulo(rows, parts):
@@ -138,7 +138,7 @@ def store_and_tables():
 def test_banks_equal_a_single_store(store_and_tables, partitioning, mode, data, parts, slices):
     store, tables = store_and_tables
     pooling = "sum" if mode == "weighted" else mode
-    features = [Feature(n, "ab"[n], *tables[n].shape, pooling) for n in (1, 0, 1)]
+    features = [FeatureSpec(n, "ab"[n], *tables[n].shape, pooling) for n in (1, 0, 1)]
     bags = [data.draw(st.lists(st.integers(0, f.rows - 1))) for f in features for _ in range(3)]
     ids, offsets = np.array([*itertools.chain(*bags)], int), np.cumsum([0, *map(len, bags)])
     weights = np.resize([1, 1, -0.5], len(ids)) if mode == "weighted" else None

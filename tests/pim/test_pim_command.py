@@ -136,7 +136,7 @@ def test_a_mistake_gets_one_sentence(pairs, flags, words, capsys, monkeypatch):
 def test_the_core_imports_neither_banks_nor_shards_and_the_extra_starts_no_ray():
     script = (
         "import sys, tierstore\n"
-        "assert not {'tierstore._pim', 'tierstore._shards'} & set(sys.modules)\n"
+        "assert not {'tierstore._pim', 'tierstore._partitions'} & set(sys.modules)\n"
         "import tierstore.ray\n"
         "assert not {'tierstore._pim', 'ray'} & set(sys.modules)\n"
     )

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from benches.loopback import is_isolated, two_nodes
+from tests.loopback import is_isolated, two_nodes
+from tests.ray.in_process import timeout_of
 from tests.reference import assert_close
 from tierstore.ray import RayExecutor, ShardedStore, ShardUnavailableError
 from tierstore.traces import generate
@@ -130,15 +131,16 @@ def test_an_actor_killed_under_load_is_reloaded_and_no_result_is_wrong(store, si
     assert store.stats().lookups > lookups
 
 
-def test_a_call_raises_while_a_shard_is_silent_and_leaves_out_alone(store, single, monkeypatch):
+def test_a_call_raises_while_a_shard_is_silent_and_leaves_out_alone(store, single):
     batch, pid = make_batch(np.random.default_rng(0)), store.stats().shards[1].pid
     out = np.full((SAMPLES, 24), 7, np.float32)
     os.kill(pid, signal.SIGSTOP)
     try:
-        with monkeypatch.context() as patch:
-            patch.setattr(store._reading.generation.fleet, "_timeout_seconds", 2)
-            with pytest.raises(ShardUnavailableError, match="shard 1 gave no answer within 2 s"):
-                store.lookup_batch(*batch, out=out)
+        with (
+            timeout_of(2),
+            pytest.raises(ShardUnavailableError, match="shard 1 gave no answer within 2 s"),
+        ):
+            store.lookup_batch(*batch, out=out)
     finally:
         os.kill(pid, signal.SIGCONT)
     assert (out == 7).all()
@@ -179,7 +181,7 @@ def test_a_reload_under_load_has_each_actor_read_only_its_share(store, single, f
     store.reload(folder / "model", atomic=False)
 
 
-def test_changes_to_keys_are_made_once_and_outlive_an_actor(store, folder, monkeypatch):
+def test_changes_to_keys_are_made_once_and_outlive_an_actor(store, folder):
     keys, rows = [2**64 - 1 - key for key in range(40)], np.arange(320.0).reshape(40, 8)
     with ts.Store({"t": ts.Table(rows[:20], keys=keys[:20], max_rows=40)}) as other:
         other.save(folder / "keyed")
@@ -188,10 +190,8 @@ def test_changes_to_keys_are_made_once_and_outlive_an_actor(store, folder, monke
     pids = [shard.pid for shard in store.stats().shards]
     os.kill(pids[1], signal.SIGSTOP)
     try:
-        with monkeypatch.context() as patch:
-            patch.setattr(store._reading.generation.fleet, "_timeout_seconds", 1)
-            with pytest.raises(ShardUnavailableError, match="The change is kept"):
-                store.delete("t", keys[:10])
+        with timeout_of(1), pytest.raises(ShardUnavailableError, match="The change is kept"):
+            store.delete("t", keys[:10])
     finally:
         os.kill(pids[1], signal.SIGCONT)
     os.kill(pids[0], signal.SIGKILL)

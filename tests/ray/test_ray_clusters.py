@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benches.loopback import can_isolate, run_isolated
+from tests.loopback import can_isolate, run_isolated
 from tests.support import missing
 from tests.test_docs import PAGES, runnable_blocks
 

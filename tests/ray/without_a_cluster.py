@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from benches.loopback import is_isolated
+from tests.loopback import is_isolated
 from tierstore._cli.app import run
 from tierstore.ray import RayExecutor, ShardedStore, ShardUnavailableError
 from tierstore.traces import generate, write_trace

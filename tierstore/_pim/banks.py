@@ -10,10 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tierstore._base.jit import jit
-from tierstore._shards.bags import Floats, Ints
-from tierstore._shards.merge import merge
-from tierstore._shards.partition import Partition, TablePartition
-from tierstore._shards.splitter import Request, Split
+from tierstore._partitions.bags import Floats, Ints
+from tierstore._partitions.partition import Partition, TablePartition
+from tierstore._partitions.splitting import PartRequest, SplitBatch, merge
 
 VALUE_BYTES = 4
 READ_UNIT_BYTES = 8
@@ -58,11 +57,11 @@ class Banks:
                 start = self._starts[part, index]
                 self.memory[part][:, start : start + cut.shape[1]] = cut
 
-    def pool(self, split: Split) -> Floats:
+    def pool(self, split: SplitBatch) -> Floats:
         """Send each part its ids, and merge the partial results."""
         return merge(split, {part: self._ask(part, ask) for part, ask in split.requests.items()})
 
-    def _ask(self, part: int, request: Request) -> Floats:
+    def _ask(self, part: int, request: PartRequest) -> Floats:
         tables, _, bags = request.features.T
         answer = np.empty(self._dims[tables] @ bags, np.float32)
         weights = np.empty(0, np.float32) if request.weights is None else request.weights

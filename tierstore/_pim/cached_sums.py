@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tierstore._base.jit import jit
-from tierstore._shards.bags import Bags, Floats, Ints
+from tierstore._partitions.bags import Floats, Ints, MergedBags
 
 MAX_GROUP_ROWS = 6
 
@@ -148,7 +148,7 @@ class CachedSums:
 
 
 def learn_cached_sums(
-    rows: Sequence[int], max_sums: Sequence[int], batches: Sequence[Bags]
+    rows: Sequence[int], max_sums: Sequence[int], batches: Sequence[MergedBags]
 ) -> list[CachedSums]:
     """Return the cached sums of each table, learnt from `batches`."""
     entries: list[list[Ints]] = [[np.empty(0, np.int64)] for _ in rows]
@@ -168,7 +168,7 @@ def learn_cached_sums(
     ]
 
 
-def use_cached_sums(caches: Sequence[CachedSums], bags: Bags) -> Bags:
+def use_cached_sums(caches: Sequence[CachedSums], bags: MergedBags) -> MergedBags:
     """Return bags that pool to the same result with fewer reads."""
     rows = bags.rows.copy()
     for index, feature in enumerate(bags.features):

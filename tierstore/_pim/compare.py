@@ -12,6 +12,8 @@ from tierstore._base.checks import check_float, check_int
 from tierstore._base.errors import InvalidValueError
 from tierstore._base.sizes import GIB, format_size
 from tierstore._engine.protocol import Layout
+from tierstore._partitions.bags import MergedBags
+from tierstore._partitions.splitting import SplitBatch
 from tierstore._pim.banks import VALUE_BYTES
 from tierstore._pim.partitionings import Partitioning, Workload, learn_partitionings
 from tierstore._pim.timing import Cost, PimProfile
@@ -19,8 +21,6 @@ from tierstore._planning.cost_model import CostModel
 from tierstore._planning.results import TraceSummary
 from tierstore._planning.scenario import DEFAULT_BATCH, host_of
 from tierstore._planning.settings import Progress, Settings
-from tierstore._shards.bags import Bags
-from tierstore._shards.splitter import Split
 from tierstore._store.store import Store
 from tierstore._store.tier import Tier
 from tierstore.hardware import Profile
@@ -155,7 +155,7 @@ class _Cpu:
         self._layout, self._costs = layout, CostModel(profile, layout)
         self._cache = CpuCache(profile.cpu_cache_bytes)
 
-    def time_ns(self, bags: Bags) -> float:
+    def time_ns(self, bags: MergedBags) -> float:
         """Return the modelled time of a batch, which also warms the CPU cache."""
         first_rows, tables = self._layout.page_offsets, [feature.table for feature in bags.features]
         firsts = np.repeat(first_rows[tables], np.diff(bags.offsets[:: bags.samples]))
@@ -185,7 +185,7 @@ class _Check:
         self._store = Store(tables, [Tier("dram")], "static", interval_seconds=None, sample_rate=0)
         self.errors = [0.0] * len(partitionings)
 
-    def pool(self, batch: Batch, splits: Sequence[Split]) -> None:
+    def pool(self, batch: Batch, splits: Sequence[SplitBatch]) -> None:
         """Pool `batch` in every partitioning, given its split for each."""
         expected = self._store.lookup_batch(batch.indices, batch.offsets, tables=self._names)
         scale = np.abs(expected).max() or 1

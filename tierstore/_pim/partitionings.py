@@ -10,13 +10,13 @@ import numpy as np
 
 from tierstore._base.errors import CapacityError, InvalidValueError
 from tierstore._base.sizes import ceil_div, format_size, round_up
+from tierstore._partitions.bags import FeatureSpec, Floats, Ints, MergedBags, merge_repeats
+from tierstore._partitions.partition import Partition
+from tierstore._partitions.partitioners import Sizes, by_modulo, by_traffic, count_traffic
+from tierstore._partitions.splitting import SplitBatch, split
 from tierstore._pim.banks import READ_UNIT_BYTES, VALUE_BYTES, Banks, Columns
 from tierstore._pim.cached_sums import CachedSums, learn_cached_sums, use_cached_sums
 from tierstore._pim.timing import BANKS_IN_A_MODULE, MAX_BANKS, Cost, PimProfile
-from tierstore._shards.bags import Bags, Feature, Floats, Ints, merge_repeats
-from tierstore._shards.partition import Partition
-from tierstore._shards.partitioners import Sizes, by_modulo, by_traffic, count_traffic
-from tierstore._shards.splitter import Split, split
 from tierstore.traces import Batch, Trace
 
 _MAX_LEARNING_READS = 1 << 24  # the latest of the warm-up, held in memory to learn groups from
@@ -38,7 +38,7 @@ class Workload:
         """For each table."""
         return np.array([table.rows for table in self.trace.tables], np.int64)
 
-    def warmup(self) -> Iterator[Bags]:
+    def warmup(self) -> Iterator[MergedBags]:
         """Yield the bags to learn from."""
         return map(self.bags, self._between(0, self.warmup_samples))
 
@@ -46,11 +46,11 @@ class Workload:
         """Yield the batches after the warm-up."""
         return self._between(self.warmup_samples, self.trace.samples)
 
-    def bags(self, batch: Batch) -> Bags:
+    def bags(self, batch: Batch) -> MergedBags:
         """Return a batch with its repeats merged."""
         tables = self.trace.tables
         features = [
-            Feature(index, tables[index].name, tables[index].rows, int(self.dims[index]))
+            FeatureSpec(index, tables[index].name, tables[index].rows, int(self.dims[index]))
             for index in self.trace.features
         ]
         return merge_repeats(features, batch.indices, batch.offsets)
@@ -88,7 +88,7 @@ class Partitioning:
         """For each part, the bytes in its fullest bank."""
         return self.partition.part_bytes(self.columns.widths * VALUE_BYTES)
 
-    def split(self, bags: Bags) -> Split:
+    def split(self, bags: MergedBags) -> SplitBatch:
         """Return what each part must read of `bags`."""
         return split(self.partition, use_cached_sums(self.caches, bags) if self.caches else bags)
 
@@ -147,8 +147,8 @@ def learn_partitionings(
     ]
 
 
-def _latest(workload: Workload) -> list[Bags]:
-    batches, reads = deque[Bags](), 0
+def _latest(workload: Workload) -> list[MergedBags]:
+    batches, reads = deque[MergedBags](), 0
     for bags in workload.warmup():
         batches.append(bags)
         reads += len(bags.rows) + len(bags.sizes)

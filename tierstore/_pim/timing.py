@@ -10,8 +10,8 @@ from tierstore._base.checks import check_float, check_int
 from tierstore._base.errors import FileFormatError, TierStoreError
 from tierstore._base.sizes import MIB, parse_size
 from tierstore._base.text import read_toml
+from tierstore._partitions.splitting import SplitBatch
 from tierstore._pim.banks import READ_UNIT_BYTES, VALUE_BYTES, Columns
-from tierstore._shards.splitter import Split
 
 MAX_BANKS = 1 << 14
 BANKS_IN_A_MODULE = 128
@@ -85,7 +85,7 @@ class Cost:
     slowest_bank_ns: float = 0.0
     mean_bank_ns: float = 0.0
 
-    def add(self, split: Split) -> None:
+    def add(self, split: SplitBatch) -> None:
         """Count one batch."""
         reads = np.zeros((len(split.loads), len(self.columns.dims)), np.int64)
         bags, weighted = np.zeros_like(reads), np.zeros(len(reads), np.int64)

@@ -1,8 +1,6 @@
 """One save as its shards serve it: checked requests in, whole results out."""
 
-import contextlib
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,27 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.arrays import as_real_array
-from tierstore._base.errors import CapacityError, TierStoreError, UnsupportedError
+from tierstore._base.errors import CapacityError, UnsupportedError
 from tierstore._keys.given import read_keys
 from tierstore._keys.index import check_room
-from tierstore._shards.bags import Bags, Feature, Floats, Ints, merge_repeats
-from tierstore._shards.fleet import Fleet
-from tierstore._shards.journal import Change
-from tierstore._shards.merge import merge, settle_nans
-from tierstore._shards.partition import KeyPartition, Partition
-from tierstore._shards.splitter import Answer, Split, split
-from tierstore._shards.stats import Counters
+from tierstore._partitions.bags import FeatureSpec, Floats, Ints, MergedBags, merge_repeats
+from tierstore._partitions.partition import KeyPartition, Partition
+from tierstore._partitions.splitting import PartAnswer, SplitBatch, merge, split
 from tierstore._store import requests
 from tierstore._store.keyed import unknown_key
 from tierstore._store.owner.updates import encode_update
 from tierstore._store.reader.features import FeatureCache, Features
+from tierstore.ray._fleet import Fleet
+from tierstore.ray._shard import KeyChange
+from tierstore.ray._stats import TrafficCounts
 
 
-class RetiredError(TierStoreError, RuntimeError):
-    """A reload came before the call could begin. It goes to the next generation."""
-
-
-class Generation:
+class ShardedTables:
     """The tables of one save, and the shards that hold them."""
 
     def __init__(
@@ -38,38 +31,13 @@ class Generation:
         tables: Mapping[str, requests.TableInfo],
         partition: Partition,
         fleet: Fleet,
-        counters: Counters,
+        counters: TrafficCounts,
         *,
         skips: bool,
     ) -> None:
         self.tables, self.features, self.fleet = tables, FeatureCache(tables), fleet
         self._partition, self._counters, self._skips = partition, counters, skips
         self._numbers = {name: number for number, name in enumerate(tables)}
-        self._calls, self._is_retired, self._left = 0, False, threading.Condition()
-
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Have the shards keep this generation until the block ends."""
-        with self._left:
-            if self._is_retired:
-                raise RetiredError
-            self._calls += 1
-        try:
-            yield
-        finally:
-            with self._left:
-                self._calls -= 1
-                self._left.notify()
-
-    def retire(self) -> None:
-        """Turn new calls away, and wait for those that are running."""
-        with self._left:
-            self._is_retired = True
-            self._left.wait_for(lambda: not self._calls)
-
-    def reinstate(self) -> None:
-        """Take calls again."""
-        self._is_retired = False
 
     def pool(self, features: Features, request: requests.Request, out: object = None) -> Floats:
         """Return the pooled rows: ``[bags, features.width]``."""
@@ -83,14 +51,13 @@ class Generation:
         bags = merge_repeats(
             described, ids, offsets, request.weights, skip=self._skips, given=request.given
         )
-        with self.in_use():
-            cut, answers = self._ask(bags)
-            if any(len(answer.unknown) for answer in answers.values()):
-                unknown = _unknown_entries(cut, answers)
-                self._raise_if_asked(bags, unknown, request)
-                cut = replace(cut, bags=bags.without(unknown))
-            result = self._merge(cut, answers)
-            settle_nans(cut.bags, result, lambda singles: self._merge(*self._ask(singles)))
+        cut, answers = self._ask(bags)
+        if any(len(answer.unknown) for answer in answers.values()):
+            unknown = _unknown_entries(cut, answers)
+            self._raise_if_asked(bags, unknown, request)
+            cut = replace(cut, bags=bags.without(unknown))
+        result = self._merge(cut, answers)
+        self._settle_nans(cut.bags, result)
         if target is None:
             return result
         target[...] = result
@@ -146,18 +113,51 @@ class Generation:
         changes = {}
         for part in np.unique(parts).tolist():
             own = parts == part
-            changes[part] = Change(table, keys[own], None if rows is None else rows[own])
+            changes[part] = KeyChange(table, keys[own], None if rows is None else rows[own])
         self.fleet.change(changes)
 
-    def _ask(self, bags: Bags) -> tuple[Split, dict[int, Answer]]:
+    def _ask(self, bags: MergedBags) -> tuple[SplitBatch, dict[int, PartAnswer]]:
         cut = split(self._partition, bags)
         return cut, self.fleet.ask("pool", {part: (r,) for part, r in cut.requests.items()})
 
-    def _merge(self, cut: Split, answers: dict[int, Answer]) -> Floats:
+    def _merge(self, cut: SplitBatch, answers: dict[int, PartAnswer]) -> Floats:
         self._counters.add(cut, answers)
         return merge(cut, {part: answer.values for part, answer in answers.items()})
 
-    def _raise_if_asked(self, bags: Bags, unknown: Ints, request: requests.Request) -> None:
+    def _settle_nans(self, bags: MergedBags, out: Floats) -> None:
+        """Work out again, from their single rows, the maximums in `out` that hold a NaN.
+
+        A store keeps a NaN only from the first row of a bag. A part does the same with its own
+        first row, and so hides the others' values, which no merge of partial results can bring back.
+        """
+        column = 0
+        for index, feature in enumerate(bags.features):
+            maximums, column = out[:, column : column + feature.dim], column + feature.dim
+            if feature.mode != "max":
+                continue
+            offsets = bags.feature_offsets(index)
+            lengths = np.diff(offsets)
+            unsure = np.isnan(maximums).any(axis=1) & (lengths > 1)
+            if not unsure.any():
+                continue
+            rows = bags.rows[offsets[0] : offsets[-1]][np.repeat(unsure, lengths)]
+            count = len(rows)
+            singles = MergedBags(
+                features=[feature],
+                samples=count,
+                rows=rows,
+                weights=np.ones(count, np.float32),
+                offsets=np.arange(count + 1),
+                sizes=np.zeros(count, np.int64),  # the caller made no more lookups
+                skipped=np.zeros(1, np.int64),
+                repeats=np.zeros(count, np.int64),
+            )
+            values = self._merge(*self._ask(singles))
+            firsts = np.cumsum(lengths[unsure]) - lengths[unsure]
+            greatest = np.fmax.reduceat(values, firsts)
+            maximums[unsure] = np.where(np.isnan(values[firsts]), values[firsts], greatest)
+
+    def _raise_if_asked(self, bags: MergedBags, unknown: Ints, request: requests.Request) -> None:
         """Raise for the first of the `unknown` entries whose table has ``missing="raise"``."""
         for number, feature in enumerate(bags.features):
             own = unknown[slice(*np.searchsorted(unknown, bags.feature_offsets(number)[[0, -1]]))]
@@ -166,18 +166,18 @@ class Generation:
                 position = first + np.argmax(request.ids[first:] == bags.rows[own[0]])
                 raise unknown_key(feature.name, request.given, int(position))
 
-    def _describe(self, features: Features) -> list[Feature]:
+    def _describe(self, features: Features) -> list[FeatureSpec]:
         paddings = features.records["padding"].tolist()
         described = []
         for name, mode, padding in zip(features.names, features.modes, paddings, strict=True):
             info = self.tables[name]
             padding = padding if 0 <= padding < info.rows else None
             how = mode, padding, info.max_rows is not None
-            described.append(Feature(self._numbers[name], name, info.rows, info.dim, *how))
+            described.append(FeatureSpec(self._numbers[name], name, info.rows, info.dim, *how))
         return described
 
 
-def _unknown_entries(cut: Split, answers: Mapping[int, Answer]) -> Ints:
+def _unknown_entries(cut: SplitBatch, answers: Mapping[int, PartAnswer]) -> Ints:
     """Return, in order, the entries of the batch whose keys the shards did not have."""
     by_part, starts = np.argsort(cut.parts, kind="stable"), np.cumsum(cut.loads) - cut.loads
     return np.sort(by_part[np.concatenate([starts[p] + a.unknown for p, a in answers.items()])])

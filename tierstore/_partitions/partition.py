@@ -1,8 +1,8 @@
 """Which part holds each row, in a form whose size does not grow with the tables.
 
-A few rows of a table are *pinned*, each to a part of its own choosing. The others are *dealt* in
-order, like cards, to the parts that are still short of their quota. Equal quotas give modulo
-sharding, and a single quota keeps the table whole. Within a part, the dealt rows come first.
+A few rows of a table are *pinned*, each to a part of its own choosing. The others are *striped*:
+they go round-robin to the parts that are still short of their quota. Equal quotas give modulo
+sharding, and a single quota keeps the table whole. Within a part, the striped rows come first.
 
 A keyed table's rows go where the hashes of their keys say, so a new key needs no new decision.
 """
@@ -15,7 +15,7 @@ import numpy as np
 
 from tierstore._base.jit import jit
 from tierstore._keys.buckets import spread_keys
-from tierstore._shards.bags import GOLDEN, Ints
+from tierstore._partitions.bags import GOLDEN, Ints
 
 
 def _nothing() -> Ints:
@@ -27,7 +27,7 @@ class TablePartition:
     """The parts of one table."""
 
     quotas: Ints
-    """For each part, the rows dealt to it."""
+    """For each part, the rows striped over it."""
     pinned_rows: Ints = field(default_factory=_nothing)
     """In rising order."""
     pinned_parts: Ints = field(default_factory=_nothing)
@@ -47,34 +47,34 @@ class TablePartition:
     def locate(self, rows: Ints) -> tuple[Ints, Ints]:
         """Return the part of each of the table's `rows`, and its row number in that part."""
         parts, local = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
-        _locate(rows, *self._pins, *self._deal, self.staggered, parts, local)
+        _locate(rows, *self._pins, *self._stages, self.staggered, parts, local)
         return parts, local
 
     def rows_of(self, part: int, start: int = 0, stop: int | None = None) -> Ints:
         """Return the table's rows that `part` holds as its rows `start` to `stop`."""
         stop = int(self.part_rows[part]) if stop is None else stop
         quota = int(self.quotas[part])
-        seats, rounds, ranks = self._deal
+        order, rounds, ranks = self._stages
         local = np.arange(min(start, quota), min(stop, quota))
         stage = np.searchsorted(rounds, local, "right") - 1
-        players = len(seats) - stage
-        turn = np.flatnonzero(seats == part)[0] - self.staggered * _first_seat(local, players)
-        rank = ranks[stage] + (local - rounds[stage]) * players + turn % players
-        dealt_before_pin = self.pinned_rows - np.arange(len(self.pinned_rows))
-        dealt = rank + np.searchsorted(dealt_before_pin, rank, "right")
+        width = len(order) - stage
+        turn = np.flatnonzero(order == part)[0] - self.staggered * _first_turn(local, width)
+        rank = ranks[stage] + (local - rounds[stage]) * width + turn % width
+        striped_before_pin = self.pinned_rows - np.arange(len(self.pinned_rows))
+        striped = rank + np.searchsorted(striped_before_pin, rank, "right")
         pinned = self.pinned_rows[self.pinned_parts == part]
-        return np.concatenate([dealt, pinned[max(start - quota, 0) : max(stop - quota, 0)]])
+        return np.concatenate([striped, pinned[max(start - quota, 0) : max(stop - quota, 0)]])
 
     @cached_property
-    def _deal(self) -> tuple[Ints, Ints, Ints]:
-        """The parts by falling quota, and the round and the dealt row at which each stage starts.
+    def _stages(self) -> tuple[Ints, Ints, Ints]:
+        """The parts by falling quota, and the round and the striped row at which each stage starts.
 
         In stage ``k``, the last ``k`` parts have had their quota and get no more.
         """
-        seats = np.argsort(-self.quotas, kind="stable")
+        order = np.argsort(-self.quotas, kind="stable")
         rounds = np.concatenate([[0], np.sort(self.quotas)[:-1]])
-        stage_rows = np.diff(rounds) * np.arange(len(seats), 1, -1)
-        return seats, rounds, np.concatenate([[0], np.cumsum(stage_rows)])
+        stage_rows = np.diff(rounds) * np.arange(len(order), 1, -1)
+        return order, rounds, np.concatenate([[0], np.cumsum(stage_rows)])
 
     @cached_property
     def _pins(self) -> tuple[Ints, Ints, Ints]:
@@ -128,7 +128,7 @@ def _locate(
     pinned_rows: Ints,
     pinned_parts: Ints,
     pinned_local: Ints,
-    seats: Ints,
+    order: Ints,
     rounds: Ints,
     ranks: Ints,
     staggered: bool,
@@ -142,17 +142,17 @@ def _locate(
         else:
             rank = row - pins
             stage = _count_up_to(ranks, rank) - 1
-            players = len(seats) - stage
-            laps, seat = divmod(rank - ranks[stage], players)
+            width = len(order) - stage
+            laps, turn = divmod(rank - ranks[stage], width)
             local[i] = rounds[stage] + laps
-            seat += staggered * _first_seat(local[i], players)
-            parts[i] = seats[seat - players * (seat >= players)]
+            turn += staggered * _first_turn(local[i], width)
+            parts[i] = order[turn - width * (turn >= width)]
 
 
 @jit
-def _first_seat(round_: Any, players: Any) -> Any:
-    """Hash a round, or an array of them, to a seat."""
-    return (((round_ * GOLDEN) >> 32) & 0x7FFFFFFF) * players >> 31
+def _first_turn(round_: Any, width: Any) -> Any:
+    """Hash a round, or an array of them, to the turn that it starts at."""
+    return (((round_ * GOLDEN) >> 32) & 0x7FFFFFFF) * width >> 31
 
 
 @jit

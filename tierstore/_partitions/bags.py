@@ -18,7 +18,7 @@ GOLDEN = 0x61C8864680B583EB
 """2**64 over the golden ratio squared. Multiplying by it scatters ids that have a stride."""
 
 
-class Feature(NamedTuple):
+class FeatureSpec(NamedTuple):
     """One feature of a batch, and what pooling must know of its table."""
 
     table: int
@@ -32,10 +32,10 @@ class Feature(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Bags:
+class MergedBags:
     """Feature-major bags in which no row occurs twice. Each entry costs one *read*."""
 
-    features: Sequence[Feature]
+    features: Sequence[FeatureSpec]
     samples: int
     rows: Ints
     """For each entry, its row or its key."""
@@ -54,7 +54,7 @@ class Bags:
         """Return the ``samples + 1`` offsets of one feature's bags."""
         return self.offsets[feature * self.samples : (feature + 1) * self.samples + 1]
 
-    def without(self, entries: Ints) -> "Bags":
+    def without(self, entries: Ints) -> "MergedBags":
         """Return the bags with some entries left out, and their ids counted as skipped."""
         bags = np.searchsorted(self.offsets, entries, "right") - 1
         lost = np.bincount(bags, self.repeats[entries], len(self.sizes)).astype(np.int64)
@@ -70,14 +70,14 @@ class Bags:
 
 
 def merge_repeats(
-    features: Sequence[Feature],
+    features: Sequence[FeatureSpec],
     indices: NDArray[Any],
     offsets: NDArray[Any],
     weights: NDArray[Any] | None = None,
     *,
     skip: bool = False,
     given: object = None,
-) -> Bags:
+) -> MergedBags:
     """Return the bags of a batch in ``lookup_batch``'s layout.
 
     The caller has checked `offsets`, and nobody else can change them. An id out of range raises,
@@ -103,7 +103,7 @@ def merge_repeats(
     count = starts[-1]
     with np.errstate(over="ignore"):
         entry_weights = merged[:count].astype(np.float32)
-    return Bags(
+    return MergedBags(
         features, samples, rows[:count], entry_weights, starts, sizes, skipped, repeats[:count]
     )
 

@@ -1,4 +1,4 @@
-"""One part of a saved store, in a store of its own. `fleet.py` describes what it is asked."""
+"""One part of a saved store, in a store of its own. `_fleet.py` describes what it is asked."""
 
 import os
 import socket
@@ -6,16 +6,23 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tierstore._base.errors import TierStoreError
-from tierstore._shards.bags import Ints
-from tierstore._shards.journal import Change
-from tierstore._shards.loading import Loader, Piece, ShardSpec, State, check_share
-from tierstore._shards.shares import Window
-from tierstore._shards.splitter import Answer, Request
-from tierstore._shards.stats import Report
+from tierstore._partitions.bags import Ints
+from tierstore._partitions.splitting import PartAnswer, PartRequest
 from tierstore._store import internal
 from tierstore._store.store import Store
+from tierstore.ray._loading import Loader, LoadState, Piece, ShardSpec, check_share
+from tierstore.ray._shares import Window
+
+
+class KeyChange(NamedTuple):
+    """One shard's share of an upsert or, without `rows`, of a delete."""
+
+    table: str
+    keys: Ints
+    rows: NDArray[Any] | None
 
 
 class Behind:
@@ -33,71 +40,65 @@ class Shard:
 
     def __init__(self) -> None:
         self._loaders: dict[int, Loader] = {}
-        self._changes_made: dict[int, int] = {}
-
-    def ping(self) -> None:
-        """Answer."""
 
     def check(self, spec: ShardSpec) -> None:
         """Check this shard's share of a save's blocks."""
         check_share(spec)
 
-    def load(self, spec: ShardSpec, is_dealt: bool) -> None:
+    def load(self, spec: ShardSpec, is_scattered: bool) -> None:
         """Start to load a generation, unless that has begun."""
         if spec.generation not in self._loaders:
-            earlier = self._store(min(self._loaders), 0) if self._loaders and is_dealt else None
-            self._loaders[spec.generation] = Loader(spec, is_dealt, earlier)
-            self._changes_made[spec.generation] = 0
+            earlier = self._store(min(self._loaders), 0) if self._loaders and is_scattered else None
+            self._loaders[spec.generation] = Loader(spec, is_scattered, earlier)
 
-    def state(self, generation: int) -> State:
-        """Return how far a load has come. One that failed raises, and can be started again."""
-        if generation not in self._loaders:
-            return State.ABSENT
-        state = self._loaders[generation].state
-        if state is State.LOADED and (error := self._loaders[generation].store.exception()):
+    def state(self, generation: int) -> LoadState | int:
+        """Return how far a load has come, or after it the number of changes made.
+
+        A load that failed raises, and can be started again.
+        """
+        if (loader := self._loaders.get(generation)) is None:
+            return LoadState.ABSENT
+        if not loader.store.done():
+            return LoadState.WAITING if loader.is_waiting else LoadState.BUSY
+        if error := loader.store.exception():
             self._loaders.pop(generation).close()
             raise error
-        return state
+        return loader.changes_made
 
-    def deal(self, generation: int, window: Window, parts: int) -> list[Piece | None]:
+    def scatter(self, generation: int, window: Window, parts: int) -> list[Piece | None]:
         """Return each shard's piece of a window, then None, which the caller can cheaply await."""
         loader = self._loaders.get(generation)
-        pieces = loader.deal(window) if loader else None
+        pieces = loader.scatter(window) if loader else None
         return [*pieces, None] if pieces else [None] * (parts + 1)
 
     def accept(self, generation: int, *pieces: Piece | None) -> None:
         """Take this shard's pieces of some windows."""
         if loader := self._loaders.get(generation):
-            loader.accept([piece for piece in pieces if piece])
+            loader.accept([piece for piece in pieces if piece and len(piece.rows)])
 
-    def end_dealing(self, generation: int) -> None:
+    def end_scatter(self, generation: int) -> None:
         """Expect no more pieces."""
         if loader := self._loaders.get(generation):
-            loader.end_dealing()
+            loader.end_scatter()
 
     def keep_only(self, generation: int | None) -> None:
         """Free the other generations."""
         for other in self._loaders.keys() - {generation}:
             self._loaders.pop(other).close()
-            del self._changes_made[other]
 
     def answer(self, generation: int, changes: int, method: str, arguments: Sequence[Any]) -> Any:
-        """Answer one of `_QUESTIONS`, or ``confirm`` with the number of changes made."""
+        """Answer one of `_QUESTIONS`, if so many changes have been made."""
         store = self._store(generation, changes)
-        if store is None:
-            return Behind()
-        if method == "confirm":
-            return self._changes_made[generation]
-        return _QUESTIONS[method](store, *arguments)
+        return Behind() if store is None else _QUESTIONS[method](store, *arguments)
 
     def change(
-        self, generation: int, first: int, changes: Sequence[Change]
-    ) -> int | Behind | Refusal:
-        """Make the changes numbered from `first` that are not yet made, and return the count."""
-        store = self._store(generation, first)
-        if store is None:
+        self, generation: int, first: int, changes: Sequence[KeyChange]
+    ) -> Behind | Refusal | None:
+        """Make the changes numbered from `first` that are not yet made."""
+        if (store := self._store(generation, first)) is None:
             return Behind()
-        for table, keys, rows in changes[self._changes_made[generation] - first :]:
+        loader = self._loaders[generation]
+        for table, keys, rows in changes[loader.changes_made - first :]:
             try:
                 if rows is None:
                     store.delete(table, keys)
@@ -105,16 +106,16 @@ class Shard:
                     store.upsert(table, keys, rows)
             except (TierStoreError, MemoryError) as error:
                 return Refusal(error)
-            self._changes_made[generation] += 1
-        return self._changes_made[generation]
+            loader.changes_made += 1
+        return None
 
     def _store(self, generation: int, changes: int) -> Store | None:
-        if self.state(generation) is State.LOADED and self._changes_made[generation] >= changes:
+        if isinstance(made := self.state(generation), int) and made >= changes:
             return self._loaders[generation].store.result()
         return None
 
 
-def _pool(store: Store, request: Request) -> Answer:
+def _pool(store: Store, request: PartRequest) -> PartAnswer:
     """Return the partial result of each bag of `request`."""
     tables = list(store.tables.items())
     size = sum(tables[table][1].dim * bags for table, _, bags in request.features.tolist())
@@ -131,7 +132,7 @@ def _pool(store: Store, request: Request) -> Answer:
             unknown.append(run.first + np.flatnonzero(is_unknown))
             if run.mode == "max":  # zeros for a bag that has no row here could win the merge
                 out[np.logical_and.reduceat(is_unknown, run.offsets[:-1])] = -np.inf
-    return Answer(values, np.concatenate(unknown))
+    return PartAnswer(values, np.concatenate(unknown))
 
 
 def _count_keys(store: Store, table: str, keys: Ints) -> tuple[int, int]:
@@ -140,14 +141,10 @@ def _count_keys(store: Store, table: str, keys: Ints) -> tuple[int, int]:
     return store.stats().tables[table].keys or 0, len(lacking)
 
 
-def _report(store: Store) -> Report:
-    return Report(socket.gethostname(), os.getpid(), store.stats())
-
-
 _QUESTIONS: dict[str, Any] = {
     "pool": _pool,
     "count_keys": _count_keys,
-    "report": _report,
+    "report": lambda store: (socket.gethostname(), os.getpid(), store.stats()),
     "rebalance": Store.rebalance,
     "placement": Store.placement,
 }

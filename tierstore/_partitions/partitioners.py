@@ -9,10 +9,10 @@ import numpy as np
 
 from tierstore._base.errors import CapacityError
 from tierstore._base.sizes import format_size
-from tierstore._shards.bags import Bags, Ints
-from tierstore._shards.partition import KeyPartition, Partition, TablePartition
+from tierstore._partitions.bags import Ints, MergedBags
+from tierstore._partitions.partition import KeyPartition, Partition, TablePartition
 
-# A row outside the hottest 256 for each part carries under 0.4% of a part's load, so dealing such
+# A row outside the hottest 256 for each part carries under 0.4% of a part's load, so striping such
 # rows evens them out, and the pinned ones stay in the CPU cache of the splitter.
 _PINS_FOR_EACH_PART = 256
 
@@ -38,7 +38,7 @@ class RowReads(NamedTuple):
 NO_READS = RowReads(np.empty(0, np.int64), np.empty(0, np.int64))
 
 
-def count_traffic(tables: int, batches: Iterable[Bags]) -> list[RowReads]:
+def count_traffic(tables: int, batches: Iterable[MergedBags]) -> list[RowReads]:
     """Return the traffic of each table. Memory grows with the distinct rows, not the batches."""
     totals = [NO_READS] * tables
     waiting: list[list[Ints]] = [[] for _ in range(tables)]
@@ -66,18 +66,18 @@ def by_table(sizes: Sizes, traffic: Sequence[RowReads] | None = None) -> Partiti
     """Keep each table whole. Even out the parts' traffic if it is known, or else their bytes."""
     parts, table_bytes = len(sizes.capacity_bytes), sizes.rows * sizes.row_bytes
     idle = np.zeros(parts, np.int64)
-    homes = None
+    owners = None
     if traffic is not None:
         # One more read each, so that tables which the profile never saw do not pile up.
         reads = np.array([table.reads.sum() + 1 for table in traffic], np.int64)
-        homes = _spread(reads, table_bytes, idle, sizes.capacity_bytes)
-    if homes is None:
-        homes = _spread(table_bytes, table_bytes, idle, sizes.capacity_bytes)
-    if homes is None:
-        homes = _first_fit(table_bytes, sizes.capacity_bytes)
-    if homes is None:
+        owners = _spread(reads, table_bytes, idle, sizes.capacity_bytes)
+    if owners is None:
+        owners = _spread(table_bytes, table_bytes, idle, sizes.capacity_bytes)
+    if owners is None:
+        owners = _first_fit(table_bytes, sizes.capacity_bytes)
+    if owners is None:
         raise _does_not_fit(sizes, f"whole (the largest is {format_size(table_bytes.max())})")
-    quotas = sizes.rows[:, None] * (homes[:, None] == np.arange(parts))
+    quotas = sizes.rows[:, None] * (owners[:, None] == np.arange(parts))
     return Partition(parts, tuple(map(TablePartition, quotas)))
 
 
@@ -100,7 +100,7 @@ def by_hash(max_rows: int, parts: int, seed: int) -> KeyPartition:
 
 
 def by_traffic(sizes: Sizes, traffic: Sequence[RowReads]) -> Partition:
-    """Deal the cold rows evenly, and pin the hot ones so that the parts' reads even out."""
+    """Stripe the cold rows evenly, and pin the hot ones so that the parts' reads even out."""
     parts = len(sizes.capacity_bytes)
     hot = _hottest(traffic, _PINS_FOR_EACH_PART * parts)
     pins = [RowReads(t.rows[mask], t.reads[mask]) for t, mask in zip(traffic, hot, strict=True)]
@@ -108,26 +108,26 @@ def by_traffic(sizes: Sizes, traffic: Sequence[RowReads]) -> Partition:
     reads = np.concatenate([np.empty(0, np.int64), *(table.reads for table in pins)])
     pin_bytes = np.repeat(sizes.row_bytes, pin_counts)
 
-    def assemble(quotas: Ints, homes: Ints) -> Partition:
-        pieces = zip(quotas, pins, np.split(homes, np.cumsum(pin_counts))[:-1], strict=True)
+    def assemble(quotas: Ints, owners: Ints) -> Partition:
+        pieces = zip(quotas, pins, np.split(owners, np.cumsum(pin_counts))[:-1], strict=True)
         tables = (TablePartition(q, pin.rows, at, staggered=True) for q, pin, at in pieces)
         return Partition(parts, tuple(tables))
 
     # Hot rows choose first, so that a small part gets few rows but its share of the reads.
-    homes = _spread(reads, pin_bytes, np.zeros(parts, np.int64), sizes.capacity_bytes)
+    owners = _spread(reads, pin_bytes, np.zeros(parts, np.int64), sizes.capacity_bytes)
     quotas = None
-    if homes is not None:
-        room = sizes.capacity_bytes - _sum_by(homes, pin_bytes, parts)
-        quotas = _deal(sizes.rows - pin_counts, sizes.row_bytes, room)
-    if homes is None or quotas is None:
+    if owners is not None:
+        room = sizes.capacity_bytes - _sum_by(owners, pin_bytes, parts)
+        quotas = _stripe(sizes.rows - pin_counts, sizes.row_bytes, room)
+    if owners is None or quotas is None:
         return _pack_tightly(sizes)
 
     # Only now is it known where the cold rows' reads fall. Pin again, to make up for them.
     cold = np.zeros(parts, np.int64)
-    for table, seen, mask in zip(assemble(quotas, homes).tables, traffic, hot, strict=True):
+    for table, seen, mask in zip(assemble(quotas, owners).tables, traffic, hot, strict=True):
         cold += _sum_by(table.locate(seen.rows[~mask])[0], seen.reads[~mask], parts)
     again = _spread(reads, pin_bytes, cold, sizes.capacity_bytes - sizes.row_bytes @ quotas)
-    choices = [homes] if again is None else [again, homes]
+    choices = [owners] if again is None else [again, owners]
     return assemble(quotas, min(choices, key=lambda at: (cold + _sum_by(at, reads, parts)).max()))
 
 
@@ -142,7 +142,7 @@ def _hottest(traffic: Sequence[RowReads], count: int) -> list[np.ndarray]:
 def _spread(loads: Ints, item_bytes: Ints, part_loads: Ints, room_bytes: Ints) -> Ints | None:
     """Give each item, heaviest first, to the least loaded part with room. None: one had none."""
     heap = sorted((load, part) for part, load in enumerate(part_loads.tolist()))
-    room, homes = room_bytes.tolist(), np.empty(len(loads), np.int64)
+    room, owners = room_bytes.tolist(), np.empty(len(loads), np.int64)
     smallest = item_bytes.min() if len(item_bytes) else 0
     for item in np.argsort(-loads, kind="stable").tolist():
         size, passed_over = int(item_bytes[item]), []
@@ -154,22 +154,22 @@ def _spread(loads: Ints, item_bytes: Ints, part_loads: Ints, room_bytes: Ints) -
             return None
         load, part = heap[0]
         heapq.heapreplace(heap, (load + int(loads[item]), part))
-        homes[item], room[part] = part, room[part] - size
+        owners[item], room[part] = part, room[part] - size
         for entry in passed_over:
             heapq.heappush(heap, entry)
-    return homes
+    return owners
 
 
 def _first_fit(item_bytes: Ints, room_bytes: Ints) -> Ints | None:
     """Give each item, largest first, to the first part with room, whatever its load."""
-    room, homes = room_bytes.copy(), np.empty(len(item_bytes), np.int64)
+    room, owners = room_bytes.copy(), np.empty(len(item_bytes), np.int64)
     for item in np.argsort(-item_bytes, kind="stable"):
-        homes[item] = np.argmax(room >= item_bytes[item])
-        room[homes[item]] -= item_bytes[item]
-    return homes if (room >= 0).all() else None
+        owners[item] = np.argmax(room >= item_bytes[item])
+        room[owners[item]] -= item_bytes[item]
+    return owners if (room >= 0).all() else None
 
 
-def _deal(rows: Ints, row_bytes: Ints, room_bytes: Ints) -> Ints | None:
+def _stripe(rows: Ints, row_bytes: Ints, room_bytes: Ints) -> Ints | None:
     """Return ``[tables, parts]`` quotas, as even as the room allows. None: it is too little."""
     room, quotas = room_bytes.copy(), np.zeros((len(rows), len(room_bytes)), np.int64)
     for table in np.argsort(-row_bytes, kind="stable"):  # narrow rows last, to fill the gaps
@@ -184,8 +184,8 @@ def _deal(rows: Ints, row_bytes: Ints, room_bytes: Ints) -> Ints | None:
 
 
 def _pack_tightly(sizes: Sizes) -> Partition:
-    """Deal every row: pinning rows of several widths can waste bytes that are needed."""
-    quotas = _deal(sizes.rows, sizes.row_bytes, sizes.capacity_bytes)
+    """Stripe every row: pinning rows of several widths can waste bytes that are needed."""
+    quotas = _stripe(sizes.rows, sizes.row_bytes, sizes.capacity_bytes)
     if quotas is None:
         raise _does_not_fit(sizes, "row by row")
     tables = (TablePartition(quota, staggered=True) for quota in quotas)

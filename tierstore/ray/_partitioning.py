@@ -9,9 +9,9 @@ from tierstore._base.checks import check_choice
 from tierstore._base.errors import CapacityError, InvalidValueError
 from tierstore._base.formats import FORMATS
 from tierstore._base.sizes import MAX_BYTES, format_size, parse_size
-from tierstore._shards.bags import Feature, Ints, merge_repeats
-from tierstore._shards.partition import KeyPartition, Partition
-from tierstore._shards.partitioners import (
+from tierstore._partitions.bags import FeatureSpec, Ints, merge_repeats
+from tierstore._partitions.partition import KeyPartition, Partition
+from tierstore._partitions.partitioners import (
     NO_READS,
     RowReads,
     Sizes,
@@ -27,7 +27,7 @@ from tierstore.traces import Trace, open_trace
 PARTITIONINGS = ("table", "modulo", "balanced")
 
 
-class Chooser:
+class Partitioner:
     """Partitions the first save, and each later one. Its arguments are ``ShardedStore``'s."""
 
     def __init__(
@@ -115,7 +115,7 @@ def _count_reads(trace: Trace, tables: Mapping[str, TableInfo]) -> list[RowReads
             )
         name = table.name
         features.append(
-            Feature(numbers[name], name, info.rows, info.dim, "sum", info.padding_idx, is_keyed)
+            FeatureSpec(numbers[name], name, info.rows, info.dim, "sum", info.padding_idx, is_keyed)
         )
     batches = (merge_repeats(features, each.indices, each.offsets) for each in trace.batches(4096))
     return count_traffic(len(tables), batches)

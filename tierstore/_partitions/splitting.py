@@ -1,6 +1,6 @@
-"""Turn a batch into one request for each part that has something to pool."""
+"""Splits a batch into a request for each part that has rows of it, and merges the answers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.jit import jit
-from tierstore._shards.bags import Bags, Floats, Ints
-from tierstore._shards.partition import Partition
+from tierstore._partitions.bags import Floats, Ints, MergedBags
+from tierstore._partitions.partition import Partition
 
 
 class Run(NamedTuple):
@@ -26,7 +26,7 @@ class Run(NamedTuple):
     """Where `rows` start in the request."""
 
 
-class Request(NamedTuple):
+class PartRequest(NamedTuple):
     """All that travels to one part. Bags with no row there are left out, in both directions."""
 
     features: NDArray[np.int32]
@@ -54,7 +54,7 @@ class Request(NamedTuple):
             first += bags
 
 
-class Answer(NamedTuple):
+class PartAnswer(NamedTuple):
     """All that comes back from one part."""
 
     values: Floats
@@ -69,11 +69,11 @@ class Answer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Split:
+class SplitBatch:
     """A batch, cut up. Every entry of `bags` is in exactly one request."""
 
-    bags: Bags
-    requests: dict[int, Request]
+    bags: MergedBags
+    requests: dict[int, PartRequest]
     """By part, in rising order."""
     answered_bags: dict[int, Ints]
     """By part, the bags of the batch that its answer holds."""
@@ -83,7 +83,7 @@ class Split:
     """For each entry of `bags`. A request holds its part's entries in their order."""
 
 
-def split(partition: Partition, bags: Bags) -> Split:
+def split(partition: Partition, bags: MergedBags) -> SplitBatch:
     """Return each part's share of `bags`."""
     parts, local = np.empty_like(bags.rows), np.empty_like(bags.rows)
     for index, feature in enumerate(bags.features):
@@ -107,13 +107,42 @@ def split(partition: Partition, bags: Bags) -> Split:
         present = slice(starts[part], starts[part] + counts[part])
         answered[part] = numbers[present]
         header[:, 2] = np.diff(np.searchsorted(numbers[present], feature_starts))
-        requests[part] = Request(
+        requests[part] = PartRequest(
             header[header[:, 2] > 0],
             np.append(firsts[present], loads[part]).astype(wire_type),
             rows[entries].astype(wire_type),
             None if (weights[entries] == 1).all() else weights[entries],
         )
-    return Split(bags, requests, answered, loads, parts)
+    return SplitBatch(bags, requests, answered, loads, parts)
+
+
+def merge(split: SplitBatch, answers: Mapping[int, Floats]) -> Floats:
+    """Return ``[samples, sum of dims]``, given the answer to every request.
+
+    Parts are combined in a fixed order, so the result does not depend on which answered first.
+    A NaN in any part's maximum stays.
+    """
+    bags = split.bags
+    dims = np.array([feature.dim for feature in bags.features], np.int64)
+    columns = np.concatenate([[0], np.cumsum(dims)])
+    is_max = np.array([feature.mode == "max" for feature in bags.features], np.bool_)
+    out = np.zeros((bags.samples, columns[-1]), np.float32)
+    started = np.zeros(len(bags.sizes), np.bool_)
+    for part, numbers in split.answered_bags.items():
+        expected = int(dims[numbers // bags.samples].sum())
+        if answers[part].shape != (expected,):  # compiled code trusts the length
+            raise RuntimeError(f"part {part} gave {answers[part].shape} values, not {expected}")
+        answer = answers[part].view()
+        answer.flags.writeable = False  # as Ray's arrays are: one compiled variant serves all
+        _combine(answer, numbers, columns, is_max, started, out)
+    for index, feature in enumerate(bags.features):
+        own = slice(index * bags.samples, (index + 1) * bags.samples)
+        results = out[:, columns[index] : columns[index + 1]]
+        if feature.mode == "mean":
+            results /= np.maximum(bags.sizes[own, None], 1).astype(np.float32)
+        elif feature.mode == "max" and feature.keyed:
+            results[np.diff(bags.offsets)[own] == 0] = 0  # the parts knew none of the bag's keys
+    return out
 
 
 @jit
@@ -139,3 +168,31 @@ def _group(
             rows[ends[part]], sorted_weights[ends[part]] = local[entry], weights[entry]
             ends[part] += 1
     return rows, sorted_weights, numbers, firsts, counts
+
+
+@jit
+def _combine(
+    answer: Floats,
+    numbers: Ints,
+    columns: Ints,
+    is_max: NDArray[np.bool_],
+    started: NDArray[np.bool_],
+    out: Floats,
+) -> None:
+    position = 0
+    for bag in numbers:
+        feature, sample = divmod(bag, len(out))
+        total = out[sample, columns[feature] : columns[feature + 1]]
+        partial = answer[position : position + len(total)]
+        position += len(total)
+        if not started[bag]:
+            started[bag] = True
+            for i in range(len(total)):
+                total[i] = partial[i]
+        elif is_max[feature]:
+            for i in range(len(total)):
+                wins = partial[i] > total[i] or np.isnan(partial[i])
+                total[i] = partial[i] if wins else total[i]
+        else:
+            for i in range(len(total)):
+                total[i] += partial[i]

@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 import tierstore as ts
 from tests.keys.indexes import random_keys
 from tests.keys.keyed import KEYS, spelling
+from tests.ray.in_process import InProcess, open_sharded, outcome, timeout_of
 from tests.reference import MODES, assert_close
-from tests.shards.in_process import InProcess, outcome
-from tierstore._shards.fleet import NoAnswer
-from tierstore._shards.front import Front
 from tierstore.ray import ShardUnavailableError
+from tierstore.ray._cluster import NoAnswer
 
 QUIET, DIM = {"interval_seconds": None}, 8
 NAMES = "skip", "raise", "row", "empty", "full of nothing"
@@ -43,9 +42,9 @@ def model(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def both(model, *arguments, **options):
+def both(model, *arguments, shards=3, **options):
     with (
-        Front(InProcess, model, *arguments, **{"shards": 3} | options | QUIET) as sharded,
+        open_sharded(model, *arguments, shards=shards, **options | QUIET) as sharded,
         ts.Store.open(model, **QUIET) as single,
     ):
         yield sharded, single
@@ -80,7 +79,7 @@ def test_lookups_changes_and_errors_are_a_single_stores_though_shards_die(model,
         assert_same(*stores, "upsert", name, spelling(rng, added), rows)
         assert_same(*stores, "delete", name, spelling(rng, deleted[:4]))
         if victim < 3:
-            stores[0]._reading.transport.kill(victim)
+            shards.kill(victim)
         keys, offsets = [key for bag in bags for key in bag], np.cumsum([0, *map(len, bags)])
         assert_same(*stores, "lookup", name, spelling(rng, keys), offsets[:-1], mode=mode)
         batch = [*range(len(bags)), *keys], np.r_[: len(bags), len(bags) + offsets]
@@ -89,7 +88,9 @@ def test_lookups_changes_and_errors_are_a_single_stores_though_shards_die(model,
         counts = [store.stats().tables[name] for store in stores]
         assert len({(table.keys, table.lookups, table.skipped_ids) for table in counts}) == 1
 
-    with both(model, partitioning=partitioning, profile=profile) as stores:
+    with both(
+        model, shards=(shards := InProcess(3)), partitioning=partitioning, profile=profile
+    ) as stores:
         assert stores[0].tables == stores[1].tables
         step()
 
@@ -113,10 +114,10 @@ def test_a_maximum_over_nans_passes_over_unknown_keys(model):
     ],
 )
 def test_a_bad_call_gets_a_single_stores_error_and_changes_no_shard(model, call):
-    with both(model) as (sharded, single):
+    with both(model, shards=(shards := InProcess(3))) as (sharded, single):
         assert isinstance(outcome(getattr(single, call[0]), *call[1:]), tuple)
         assert_same(sharded, single, *call)
-        assert "change" not in {method for _, method in sharded._reading.transport.sent}
+        assert "change" not in {method for _, method in shards.sent}
 
 
 def test_a_numbered_table_takes_no_upsert(model):
@@ -138,13 +139,13 @@ def test_keys_with_a_pattern_spread_evenly_and_fill_the_table(tmp_path, keys):
     rows = np.random.default_rng(0).random((9000, 40), np.float32)
     with ts.Store({"t": ts.Table(rows[:8000], keys=keys[:8000], max_rows=9000)}, **QUIET) as store:
         store.save(tmp_path / "model")
-    with Front(InProcess, tmp_path / "model", shards=3, **QUIET) as store:
+    with open_sharded(tmp_path / "model", shards=3, **QUIET) as store:
         store.upsert("t", keys[8000:], rows[8000:])
         assert np.array_equal(store.gather("t", keys), rows)
         held = [shard.store.tables["t"].keys for shard in store.stats().shards]
         assert held == pytest.approx([3000] * 3, rel=0.06)
     with pytest.raises(ts.TierStoreError, match="do not fit"):
-        Front(InProcess, tmp_path / "model", shards=3, capacity="33%")
+        open_sharded(tmp_path / "model", shards=3, capacity="33%")
 
 
 def test_saved_heat_follows_each_key_to_its_shard(tmp_path):
@@ -154,15 +155,15 @@ def test_saved_heat_follows_each_key_to_its_shard(tmp_path):
         store.gather("t", np.tile(keys[300:320], 5))
         store.rebalance()
         store.save(tmp_path / "model")
-    with Front(InProcess, tmp_path / "model", tiers, "frequency", shards=2, **options) as store:
+    with open_sharded(tmp_path / "model", tiers, "frequency", shards=2, **options) as store:
         store.gather("t", keys[300:320])
         assert store.stats().tiers["dram"].lookups == 20
 
 
 @pytest.mark.parametrize("has_run", [True, False])
 def test_a_change_is_sent_again_only_to_a_shard_that_says_it_lacks_it(model, has_run):
-    with both(model, shards=1) as (store, _):
-        shards, late = store._reading.transport, []
+    with both(model, shards=(shards := InProcess(1))) as (store, _):
+        late = []
 
         def lose_the_first(shard, method, run):
             if method != "change" or late:
@@ -180,12 +181,11 @@ def test_a_change_is_sent_again_only_to_a_shard_that_says_it_lacks_it(model, has
 
 
 def test_a_change_that_timed_out_is_made_before_the_next_answer_and_a_reload_drops_it(model):
-    with both(model, timeout_seconds=60) as (store, _):
-        shards, fleet = store._reading.transport, store._reading.generation.fleet
-        shards.intercept, fleet._timeout_seconds = lambda *_: NoAnswer(None), 0.01
-        with pytest.raises(ShardUnavailableError, match="The change is kept"):
+    with both(model, shards=(shards := InProcess(3))) as (store, _):
+        shards.intercept = lambda *_: NoAnswer(None)
+        with timeout_of(0.01), pytest.raises(ShardUnavailableError, match="The change is kept"):
             store.delete("skip", KEYS)
-        shards.intercept, fleet._timeout_seconds = lambda _, __, run: run(), 60
+        shards.intercept = lambda _, __, run: run()
         assert not store.gather("skip", KEYS).any()
         store.reload(model)
         shards.kill(0)

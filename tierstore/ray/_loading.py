@@ -1,7 +1,7 @@
 """Builds one shard's store from a save, on a thread, so that the shard can answer meanwhile.
 
 A shard's rows lie all over the file, and the file is checked in blocks. So that not every shard
-reads every block, each reads some *windows* of it and deals their rows out to their holders.
+reads every block, each reads some *windows* of it and scatters their rows to their holders.
 """
 
 import contextlib
@@ -18,9 +18,13 @@ import numpy as np
 from tierstore._base.errors import FileFormatError, StoreClosedError
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import MIB, ceil_div
-from tierstore._shards.bags import Ints
-from tierstore._shards.partition import Partition
-from tierstore._shards.shares import (
+from tierstore._partitions.bags import Ints
+from tierstore._partitions.partition import Partition
+from tierstore._store import internal
+from tierstore._store.saving import SavedStore, read_store
+from tierstore._store.store import Store
+from tierstore._store.tier import Tier
+from tierstore.ray._shares import (
     READ_BYTES,
     Share,
     Window,
@@ -30,10 +34,6 @@ from tierstore._shards.shares import (
     pick,
     ranges,
 )
-from tierstore._store import internal
-from tierstore._store.saving import SavedStore, read_store
-from tierstore._store.store import Store
-from tierstore._store.tier import Tier
 
 # Much less would read the blocks at a window's ends twice too often.
 _LEAST_WINDOW_BYTES = MIB
@@ -65,10 +65,10 @@ class ShardSpec:
         return saved
 
 
-class State(enum.Enum):
-    """How far a shard has come with a generation."""
+class LoadState(enum.Enum):
+    """A load has not begun, is at work, or is waiting for scattered rows."""
 
-    ABSENT, BUSY, WANTS_ROWS, LOADED = range(4)
+    ABSENT, BUSY, WAITING = range(3)
 
 
 class Piece(NamedTuple):
@@ -79,7 +79,7 @@ class Piece(NamedTuple):
     packed: Packed
 
 
-def windows_to_deal(saved: SavedStore, partition: Partition) -> Iterator[Window]:
+def windows_to_scatter(saved: SavedStore, partition: Partition) -> Iterator[Window]:
     """Cut up, in order, each table that more than one shard has rows of."""
     # More shards get smaller pieces of a window, so theirs are larger.
     most_bytes = min(max(partition.parts, 8), 64) * MIB
@@ -106,59 +106,52 @@ def check_share(spec: ShardSpec) -> None:
 
 
 class Loader:
-    """Starts to load at once. With `is_dealt`, it waits for rows until `end_dealing`.
+    """Starts to load at once. With `is_scattered`, it waits for rows until `end_scatter`.
 
     The new store starts with the heat of `earlier`, which is the shard's store until now.
     """
 
-    def __init__(self, spec: ShardSpec, is_dealt: bool, earlier: Store | None) -> None:
-        self._spec, self._is_dealt, self._is_cancelled = spec, is_dealt, False
-        self._dealer = spec.open_save() if is_dealt else None
+    def __init__(self, spec: ShardSpec, is_scattered: bool, earlier: Store | None) -> None:
+        self._spec, self._is_scattered, self._is_cancelled = spec, is_scattered, False
+        self._saved = spec.open_save() if is_scattered else None
         self._arrived: list[Piece] = []
-        self._news, self._wants_rows = threading.Condition(), False
+        self._news, self.is_waiting, self.changes_made = threading.Condition(), False, 0
         thread = ThreadPoolExecutor(1, "tierstore-loader")
         self.store: Future[Store] = thread.submit(self._build, earlier)
         thread.shutdown(wait=False)
 
-    @property
-    def state(self) -> State:
-        """A load that failed counts as `LOADED`: its `store` raises."""
-        if self.store.done():
-            return State.LOADED
-        return State.WANTS_ROWS if self._wants_rows else State.BUSY
-
-    def deal(self, window: Window) -> list[Piece] | None:
-        """Read a window, and return each shard's rows of it. None: this shard is no dealer."""
-        if self._dealer is None:
+    def scatter(self, window: Window) -> list[Piece] | None:
+        """Read a window, and return each shard's rows of it. None: it is loading alone."""
+        if self._saved is None:
             return None
-        partition, table = self._spec.partition, list(self._dealer.tables.values())[window.table]
+        partition, table = self._spec.partition, list(self._saved.tables.values())[window.table]
         rows, parts = holders(table, window, partition.tables[window.table])
         packed = table.packed_rows(window.start, rows[-1] + 1 if len(rows) else window.start)
         ends = np.cumsum(np.bincount(parts, minlength=partition.parts))
-        hands = np.split(rows[np.argsort(parts, kind="stable")], ends[:-1])
-        return [Piece(window.table, hand, packed[hand - window.start]) for hand in hands]
+        by_part = np.split(rows[np.argsort(parts, kind="stable")], ends[:-1])
+        return [Piece(window.table, own, packed[own - window.start]) for own in by_part]
 
     def accept(self, pieces: Sequence[Piece]) -> None:
-        """Take rows that were dealt to this shard."""
+        """Take rows that another shard has read for this one."""
         with self._news:
-            if self._is_dealt and (pieces := [piece for piece in pieces if len(piece.rows)]):
+            if self._is_scattered and pieces:
                 self._arrived += pieces
-                self._wants_rows = False
+                self.is_waiting = False
                 self._news.notify()
 
-    def end_dealing(self) -> None:
+    def end_scatter(self) -> None:
         """Have the rows that have not arrived read from the save."""
         with self._news:
-            self._is_dealt = self._wants_rows = False
+            self._is_scattered = self.is_waiting = False
             self._news.notify()
-        if self._dealer is not None:
-            self._dealer.close()
-            self._dealer = None
+        if self._saved is not None:
+            self._saved.close()
+            self._saved = None
 
     def close(self) -> None:
         """Stop loading, and give the memory back."""
         self._is_cancelled = True
-        self.end_dealing()
+        self.end_scatter()
         with contextlib.suppress(Exception):  # a store that was never built holds nothing
             self.store.result().close()
 
@@ -183,8 +176,8 @@ class Loader:
         out, lacking = np.zeros((len(rows), share.shape.row_bytes), np.uint8), in_order(rows)
         if self._spec.partition.tables[table].is_shared:
             # A row that stands in comes after the table's own, and each shard reads it for itself.
-            dealt = np.searchsorted(rows[lacking], share.saved_table._info.rows)
-            lacking = np.r_[self._take(table, rows, lacking[:dealt], out), lacking[dealt:]]
+            count = np.searchsorted(rows[lacking], share.saved_table._info.rows)
+            lacking = np.r_[self._take(table, rows, lacking[:count], out), lacking[count:]]
         pick(share.saved_table.packed_rows, rows, lacking, out)
         return out
 
@@ -204,7 +197,7 @@ class Loader:
                     if len(piece.rows):
                         kept.append(piece)
                 self._arrived = kept
-                if not (len(lacking) and self._is_dealt):
+                if not (len(lacking) and self._is_scattered):
                     return lacking
-                self._wants_rows = True
+                self.is_waiting = True
                 self._news.wait()

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from benches.partitioning import measure_loads
 from tierstore._base.errors import CapacityError
-from tierstore._shards.bags import Feature, merge_repeats
-from tierstore._shards.partition import TablePartition
-from tierstore._shards.partitioners import (
+from tierstore._partitions.bags import FeatureSpec, merge_repeats
+from tierstore._partitions.partition import TablePartition
+from tierstore._partitions.partitioners import (
     RowReads,
     Sizes,
     by_modulo,
@@ -112,7 +112,7 @@ def test_parts_that_are_too_small_are_refused(partition, words):
 
 
 def test_traffic_counts_a_row_once_in_each_bag_over_all_features_of_its_table():
-    features = [Feature(1, "b", 300, 1), Feature(1, "b", 300, 1)]
+    features = [FeatureSpec(1, "b", 300, 1), FeatureSpec(1, "b", 300, 1)]
     ids = np.random.default_rng(0).integers(300, size=(5, 2 * 1000, 20))
     batches = (merge_repeats(features, one.ravel(), np.arange(2001) * 20) for one in ids)
     unread, seen = count_traffic(2, batches)

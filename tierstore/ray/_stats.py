@@ -6,20 +6,15 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tierstore._shards.splitter import Answer, Split
+from tierstore._partitions.splitting import PartAnswer, SplitBatch
 from tierstore._store.stats import Stats, TableStats, TierStats, Usage
 
-
-class Report(NamedTuple):
-    """What a shard says of itself."""
-
-    host: str
-    pid: int
-    store: Stats
+# How the shards' values of a field make the whole's, where that is not a sum.
+_COMBINED_BY = {"latency_ns": max, "huge_page_share": min}
 
 
 @dataclass(frozen=True)
@@ -44,7 +39,7 @@ class ShardedStats(Stats):
     shards: list[ShardStats]
 
 
-class Counters:
+class TrafficCounts:
     """Counts the round trips that succeeded. The caller keeps them, so they outlive any shard."""
 
     def __init__(self, parts: int) -> None:
@@ -52,7 +47,7 @@ class Counters:
         self._lookups, self._skipped = Counter[str](), Counter[str]()
         self._parts = np.zeros((parts, 3), np.int64)  # reads, bytes sent, bytes received
 
-    def add(self, split: Split, answers: dict[int, Answer]) -> None:
+    def add(self, split: SplitBatch, answers: dict[int, PartAnswer]) -> None:
         """Count one round trip."""
         bags = split.bags
         lookups = bags.sizes.reshape(len(bags.features), bags.samples).sum(axis=1).tolist()
@@ -65,38 +60,26 @@ class Counters:
                 self._parts[part] += split.loads[part], request.nbytes, answers[part].nbytes
 
     def combine(
-        self, reports: Sequence[Report], restarts: Sequence[int], reloads: int
+        self, reports: Sequence[tuple[str, int, Stats]], restarts: Sequence[int], reloads: int
     ) -> ShardedStats:
-        """Return the stats of the whole."""
+        """Return the stats of the whole, given each shard's host, process id and stats."""
         with self._lock:
-            lookups, skipped, parts = (
-                self._lookups.copy(),
-                self._skipped.copy(),
-                self._parts.tolist(),
-            )
-        stores = [report.store for report in reports]
+            lookups, skipped = self._lookups.copy(), self._skipped.copy()
+            parts = self._parts.tolist()
+        stores = [store for _, _, store in reports]
         tier_names = list(dict.fromkeys(name for store in stores for name in store.tiers))
         tables = {
-            name: _table(
-                [store.tables[name] for store in stores], tier_names, lookups[name], skipped[name]
-            )
+            name: _table([s.tables[name] for s in stores], tier_names, lookups[name], skipped[name])
             for name in stores[0].tables
         }
-        tiers = {}
-        for name in tier_names:
-            each = [store.tiers[name] for store in stores if name in store.tiers]
-            shares = [t.huge_page_share for t in each if t.huge_page_share is not None]
-            tiers[name] = _sum(
+        tiers = {
+            name: _sum(
                 TierStats,
-                each,
-                emulated=any(tier.emulated for tier in each),
-                in_place=any(tier.in_place for tier in each),
+                [store.tiers[name] for store in stores if name in store.tiers],
                 lookups=sum(table.tiers[name].lookups for table in tables.values()),
-                latency_ns=max((t.latency_ns for t in each if t.latency_ns), default=None),
-                huge_page_share=min(shares, default=None),
-                direct=any(tier.direct for tier in each),
-                io_engine=next((tier.io_engine for tier in each if tier.io_engine), None),
             )
+            for name in tier_names
+        }
         return _sum(
             ShardedStats,
             stores,
@@ -130,12 +113,12 @@ def _table(each: list[TableStats], tier_names: list[str], lookups: int, skipped:
 
 
 def _sum(kind: Any, items: Sequence[Any], **given: Any) -> Any:
-    """Build the dataclass `kind`; each field that is not `given` is the sum over `items`.
+    """Build the dataclass `kind`. A field that is not `given` combines those of `items`.
 
-    An item that has None for a field is left out of it. If all have, so has the sum.
+    Numbers add up, and a flag or a name is that of any item. None is passed over.
     """
-    for field in dataclasses.fields(kind):
-        if field.name not in given:
-            values = [value for item in items if (value := getattr(item, field.name)) is not None]
-            given[field.name] = sum(values) if values or not items else None
+    for name in {field.name for field in dataclasses.fields(kind)} - given.keys():
+        values = [value for item in items if (value := getattr(item, name)) is not None]
+        combine: Any = max if values and isinstance(values[0], bool | str) else sum
+        given[name] = _COMBINED_BY.get(name, combine)(values) if values else None
     return kind(**given)

@@ -6,10 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tierstore._base.errors import IdOutOfRangeError
-from tierstore._shards.bags import Feature, merge_repeats
-from tierstore._shards.merge import merge
-from tierstore._shards.partitioners import Sizes, by_modulo
-from tierstore._shards.splitter import split
+from tierstore._partitions.bags import FeatureSpec, merge_repeats
+from tierstore._partitions.partitioners import Sizes, by_modulo
+from tierstore._partitions.splitting import merge, split
 
 
 def modulo(rows, parts):
@@ -23,7 +22,7 @@ def flat(bags):
 @given(st.lists(st.lists(st.integers(0, 11), max_size=30), max_size=8), st.integers(1, 5))
 def test_every_id_reaches_its_part_once_with_its_count(bags, parts):
     partition = modulo([12], parts)
-    cut = split(partition, merge_repeats([Feature(0, "t", 12, 2)], *flat(bags)))
+    cut = split(partition, merge_repeats([FeatureSpec(0, "t", 12, 2)], *flat(bags)))
     received = {}
     for part, request in cut.requests.items():
         (run,) = request.runs()
@@ -38,13 +37,15 @@ def test_every_id_reaches_its_part_once_with_its_count(bags, parts):
 
 def test_a_batch_that_all_falls_on_one_part_loses_nothing():
     ids = np.arange(200_000) * 4
-    cut = split(modulo([10**6], 4), merge_repeats([Feature(0, "t", 10**6, 1)], ids, [0, len(ids)]))
+    cut = split(
+        modulo([10**6], 4), merge_repeats([FeatureSpec(0, "t", 10**6, 1)], ids, [0, len(ids)])
+    )
     assert cut.loads.tolist() == [200_000, 0, 0, 0]
     assert cut.requests[0].rows.tolist() == list(range(200_000))
 
 
 def test_rows_travel_in_32_bits_only_where_they_fit():
-    feature, partition = Feature(0, "t", 1 << 40, 1), modulo([1 << 40], 2)
+    feature, partition = FeatureSpec(0, "t", 1 << 40, 1), modulo([1 << 40], 2)
     small, large = (
         split(partition, merge_repeats([feature], *flat([[row]]))).requests[1]
         for row in (7, (1 << 40) - 1)
@@ -55,7 +56,7 @@ def test_rows_travel_in_32_bits_only_where_they_fit():
 
 @pytest.mark.parametrize("bad", [-1, 5, 1 << 62])
 def test_an_id_out_of_range_is_named_or_skipped_with_its_weight(bad):
-    features = [Feature(0, "big", 9, 1), Feature(1, "small", 5, 1, padding_idx=0)]
+    features = [FeatureSpec(0, "big", 9, 1), FeatureSpec(1, "small", 5, 1, padding_idx=0)]
     ids, offsets = flat([[8], [], [], [0, bad, 2, 2]])
     with pytest.raises(IdOutOfRangeError, match=f"'small' has 5 rows.* position 2 is {bad}"):
         merge_repeats(features, ids, offsets)
@@ -65,7 +66,7 @@ def test_an_id_out_of_range_is_named_or_skipped_with_its_weight(bad):
 
 
 def test_a_mean_is_divided_once_and_a_max_ignores_parts_without_a_row():
-    features = [Feature(0, "t", 9, 1, "mean"), Feature(0, "t", 9, 1, "max")]
+    features = [FeatureSpec(0, "t", 9, 1, "mean"), FeatureSpec(0, "t", 9, 1, "max")]
     cut = split(modulo([9], 2), merge_repeats(features, *flat([[0, 2, 2, 1], [], [1], []])))
     answers = {0: np.float32([9]), 1: np.float32([3, -5])}
     assert merge(cut, answers).tolist() == [[3, -5], [0, 0]]

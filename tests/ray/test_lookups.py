@@ -1,7 +1,6 @@
 """Sharded lookups against a single store, with the shards in this process. No Ray starts here."""
 
 import contextlib
-import copy
 import functools
 import itertools
 import json
@@ -15,9 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tierstore as ts
+from tests.ray.in_process import InProcess, open_sharded, outcome
 from tests.reference import MODES, assert_close
-from tests.shards.in_process import InProcess, outcome
-from tierstore._shards.front import Front
 from tierstore.ray import ShardedStore
 from tierstore.traces import open_trace
 
@@ -51,7 +49,7 @@ def single(folder):
     with ts.Store(tables, **QUIET) as store:
         store.save(folder / "model")
         with store.record(folder / "profile.parquet"):
-            for name in ("sum", "mean", "max"):  # part of the rows get pinned, and the rest dealt
+            for name in ("sum", "mean", "max"):  # some rows get pinned, and the rest striped
                 store.lookup(name, rng.zipf(1.5, (20, 3)) % 20)
         yield store
 
@@ -62,7 +60,7 @@ def sharded(single, folder):
     def open_(partitioning, shards):
         profile = None if partitioning == "modulo" else folder / "profile.parquet"
         options = {"shards": shards, "partitioning": partitioning, "profile": profile}
-        return stack.enter_context(Front(InProcess, folder / "model", **options, **QUIET))
+        return stack.enter_context(open_sharded(folder / "model", **options, **QUIET))
 
     with contextlib.ExitStack() as stack:
         yield open_
@@ -134,7 +132,7 @@ def test_a_max_over_nans_and_infinities_equals_a_single_stores(tmp_path, shards)
     with ts.Store(tables, **QUIET) as one:
         one.save(tmp_path / "model")
         expected = one.lookup_batch(ids, offsets, tables=names)
-        with Front(InProcess, tmp_path / "model", shards=shards, **QUIET) as store:
+        with open_sharded(tmp_path / "model", shards=shards, **QUIET) as store:
             np.testing.assert_array_equal(store.lookup_batch(ids, offsets, tables=names), expected)
             assert store.stats().lookups == one.stats().lookups
 
@@ -175,7 +173,7 @@ def test_out_is_written_only_by_a_call_that_succeeds(single, sharded):
 def test_stats_count_as_a_single_store_does_and_give_each_shards_load(model):
     options = QUIET | {"out_of_range": "skip"}
     with (
-        Front(InProcess, model, shards=2, **options) as store,
+        open_sharded(model, shards=2, **options) as store,
         ts.Store.open(model, **options) as one,
     ):
         ids = [[2, 2, 4, 3, 99], [5, 3, 3, 3, -1]]  # 3 is padding
@@ -199,9 +197,7 @@ def test_each_shard_has_its_own_tiers_and_policy_and_starts_from_the_saved_heat(
         store.rebalance()
         store.save(tmp_path / "model")
     policy = ["static", "frequency"].__getitem__
-    with Front(
-        InProcess, tmp_path / "model", tiers, policy, shards=2, sample_rate=1, **QUIET
-    ) as store:
+    with open_sharded(tmp_path / "model", tiers, policy, shards=2, sample_rate=1, **QUIET) as store:
         assert np.flatnonzero(store.placement("t") == 0).tolist() == hot.tolist()
         store.gather("t", np.tile(later, 100))
         store.rebalance()
@@ -211,20 +207,20 @@ def test_each_shard_has_its_own_tiers_and_policy_and_starts_from_the_saved_heat(
 
 def test_whole_tables_can_be_served_in_place_from_the_save(single, model):
     tiers = [ts.Tier("dram", 0), ts.Tier("flash", in_place=True)]
-    with Front(InProcess, model, tiers, shards=2, partitioning="table", **QUIET) as store:
+    with open_sharded(model, tiers, shards=2, partitioning="table", **QUIET) as store:
         assert_close(store.lookup("sum", [[1, 59]]), single.lookup("sum", [[1, 59]]))
         assert store.stats().tiers["dram"].resident_bytes == 0
 
 
 def test_a_shard_keeps_to_its_capacity(model, folder):
     options = {"profile": folder / "profile.parquet", "capacity": [200, None, "20%"]}
-    with Front(InProcess, model, shards=3, **options, **QUIET) as store:
+    with open_sharded(model, shards=3, **options, **QUIET) as store:
         held = [shard.store.resident_bytes for shard in store.stats().shards]
     assert 0 < held[0] <= 200 < held[2] <= 0.2 * sum(held)
 
 
 def test_a_closed_store_refuses_calls_and_none_can_be_pickled(model):
-    with Front(InProcess, model, shards=2, **QUIET) as store, pytest.raises(TypeError):
+    with open_sharded(model, shards=2, **QUIET) as store, pytest.raises(TypeError):
         pickle.dumps(store)
     store.close()
     for call in (store.stats, lambda: store.gather("sum", [])):
@@ -233,13 +229,16 @@ def test_a_closed_store_refuses_calls_and_none_can_be_pickled(model):
 
 
 def test_a_forked_child_is_refused_and_cannot_end_the_shards(model):
-    with Front(InProcess, model, shards=2, **QUIET) as store:
-        expected, child = store.gather("sum", [1, 2]), object.__new__(Front)
-        child._reading = copy.copy(store._reading)
-        child._reading._pid = os.getppid()
-        with pytest.raises(ts.TierStoreError, match="forked child"):
-            child.gather("sum", [1, 2])
-        child.close()
+    with open_sharded(model, shards=(shards := InProcess(2)), **QUIET) as store:
+        expected = store.gather("sum", [1, 2])
+        if (pid := os.fork()) == 0:
+            try:
+                refusal = outcome(store.gather, "sum", [1, 2])
+                store.close()
+                os._exit("forked child" not in refusal[1] or shards.closed)
+            finally:
+                os._exit(2)
+        assert os.waitpid(pid, 0)[1] == 0
         assert np.array_equal(store.gather("sum", [1, 2]), expected)
 
 

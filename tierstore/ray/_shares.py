@@ -9,8 +9,8 @@ import numpy as np
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import MIB
 from tierstore._engine.heat import Heat, TableHeat
-from tierstore._shards.bags import Ints
-from tierstore._shards.partition import KeyPartition, TablePartition
+from tierstore._partitions.bags import Ints
+from tierstore._partitions.partition import KeyPartition, TablePartition
 from tierstore._store.keyed import Keys
 from tierstore._store.saving import SavedStore
 from tierstore._store.table import Table
