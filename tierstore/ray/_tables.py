@@ -128,7 +128,7 @@ class ShardedTables:
         """Work out again, from their single rows, the maximums in `out` that hold a NaN.
 
         A store keeps a NaN only from the first row of a bag. A part does the same with its own
-        first row, and so hides the others' values, which no merge of partial results can bring back.
+        first row, and so hides the others' values, which no merge can bring back.
         """
         column = 0
         for index, feature in enumerate(bags.features):
