@@ -122,7 +122,7 @@ def collect_stats(segment: Segment, sampler: Sampler) -> Stats:
     key_counts = [segment.keys.count(name) for name in segment.shapes]
     weights = np.where(sampled.any(axis=1, keepdims=True), sampled, resident_pages)
     segment.check_open()
-    lookups = _report(segment, _split(totals, weights))
+    lookups = _report(segment, split_lookups(totals, weights))
     moved_in, moved_out = counters["pages_moved_in"], counters["pages_moved_out"]
     spare = np.maximum(counters["committed_bytes"] - row_bytes.sum(axis=0), 0)
     usages = np.stack([lookups, row_bytes, moved_in, moved_out], axis=2).tolist()
@@ -203,11 +203,11 @@ def _report(segment: Segment, estimate: NDArray[np.int64]) -> NDArray[np.int64]:
     with segment.counters.lock, segment.readers.turn() as has_turn:
         if has_turn:
             new = np.maximum(estimate.sum(axis=1) - reported.sum(axis=1), 0)
-            reported += _split(new, np.maximum(estimate - reported, 0))
+            reported += split_lookups(new, np.maximum(estimate - reported, 0))
         return reported.copy()  # type: ignore[no-any-return]
 
 
-def _split(lookups: NDArray[np.int64], weights: NDArray[Any]) -> NDArray[np.int64]:
+def split_lookups(lookups: NDArray[np.int64], weights: NDArray[Any]) -> NDArray[np.int64]:
     """Split each table's lookups between the tiers in proportion to its `weights`."""
     running = weights.cumsum(axis=1)
     # Rounding the running sum makes the parts add up to the whole.

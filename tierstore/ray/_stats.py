@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tierstore._partitions.splitting import PartAnswer, SplitBatch
-from tierstore._store.stats import Stats, TableStats, TierStats, Usage
+from tierstore._store.stats import Stats, TableStats, TierStats, Usage, split_lookups
 
 # How the shards' values of a field make the whole's, where that is not a sum.
 _COMBINED_BY = {"latency_ns": max, "huge_page_share": min}
@@ -103,8 +103,8 @@ def _table(each: list[TableStats], tier_names: list[str], lookups: int, skipped:
     """Sum a table, and split its exact `lookups` between tiers as the shards' reads were."""
     usages = [_sum(Usage, [t.tiers[name] for t in each if name in t.tiers]) for name in tier_names]
     was_read = any(usage.lookups for usage in usages)
-    running = np.cumsum([usage.lookups if was_read else usage.resident_bytes for usage in usages])
-    shares = np.diff(np.rint(running / max(running[-1], 1) * lookups), prepend=0)
+    weights = [usage.lookups if was_read else usage.resident_bytes for usage in usages]
+    shares = split_lookups(np.array([lookups]), np.array([weights]))[0]
     tiers = {
         name: dataclasses.replace(usage, lookups=int(share))
         for name, usage, share in zip(tier_names, usages, shares, strict=True)
