@@ -1,7 +1,6 @@
 """Blocks: runs of consecutive samples, the unit in which a trace streams from stage to stage."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +15,13 @@ BLOCK_LOOKUPS = 1 << 20
 """About how many ids a block holds: enough to hide Python's overhead, and only a few MiB."""
 
 
-@dataclass(frozen=True)
-class Bags:
+def to_offsets(lengths: NDArray[Any]) -> Ints:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    return offsets
+
+
+class Jagged(NamedTuple):
     """One feature's bags. Sample ``s`` has ``ids[offsets[s]:offsets[s + 1]]``."""
 
     offsets: Ints
@@ -25,13 +29,11 @@ class Bags:
     """A NumPy array of integers or, as they leave a reader, an Arrow array of strings."""
 
     @classmethod
-    def from_lengths(cls, lengths: NDArray[Any], ids: Any) -> "Bags":
-        offsets = np.zeros(len(lengths) + 1, np.int64)
-        np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
-        return cls(offsets, ids)
+    def from_lengths(cls, lengths: NDArray[Any], ids: Any) -> "Jagged":
+        return cls(to_offsets(lengths), ids)
 
     @classmethod
-    def singles(cls, ids: Any) -> "Bags":
+    def singles(cls, ids: Any) -> "Jagged":
         return cls(np.arange(len(ids) + 1), ids)
 
     @property
@@ -42,24 +44,24 @@ class Bags:
     def lengths(self) -> Ints:
         return np.diff(self.offsets)
 
-    def slice(self, start: int, stop: int) -> "Bags":
+    def slice(self, start: int, stop: int) -> "Jagged":
         offsets = self.offsets[start : stop + 1]
-        return Bags(offsets - offsets[0], self.ids[offsets[0] : offsets[-1]])
+        return Jagged(offsets - offsets[0], self.ids[offsets[0] : offsets[-1]])
 
-    def take(self, samples: NDArray[Any]) -> "Bags":
+    def take(self, samples: NDArray[Any]) -> "Jagged":
         starts = self.offsets[samples]
         lengths = self.offsets[samples + 1] - starts
-        offsets = Bags.from_lengths(lengths, None).offsets
+        offsets = to_offsets(lengths)
         positions = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
-        return Bags(offsets, self.ids.take(positions))
+        return Jagged(offsets, self.ids.take(positions))
 
-    def filter(self, keep: NDArray[np.bool_]) -> "Bags":
+    def filter(self, keep: NDArray[np.bool_]) -> "Jagged":
         """Return the same bags with only the ids that `keep` marks."""
         ids = self.ids[keep] if isinstance(self.ids, np.ndarray) else self.ids.filter(keep)
-        return Bags(Bags.from_lengths(keep, None).offsets[self.offsets], ids)
+        return Jagged(to_offsets(keep)[self.offsets], ids)
 
 
-Block = list[Bags]
+Block = list[Jagged]
 """The bags of every feature, for the same samples."""
 
 
@@ -69,14 +71,10 @@ class RequestTimes(NamedTuple):
     time_ns: Ints
     bounds: Ints
 
-    @classmethod
-    def from_sizes(cls, time_ns: Ints, samples: Ints) -> "RequestTimes":
-        return cls(time_ns, Bags.from_lengths(samples, None).offsets)
-
-    def column(self, start: int, stop: int) -> Bags:
+    def column(self, start: int, stop: int) -> Jagged:
         """Return a bag for each sample of a range, with the time of any request that it begins."""
         offsets = np.searchsorted(self.bounds, np.arange(start, stop + 1))
-        return Bags(offsets - offsets[0], self.time_ns[offsets[0] : offsets[-1]])
+        return Jagged(offsets - offsets[0], self.time_ns[offsets[0] : offsets[-1]])
 
 
 def count_lookups(block: Block) -> int:
@@ -102,13 +100,11 @@ def join_blocks(blocks: Sequence[Block]) -> Block:
     """Return the samples of `blocks`, one after another."""
     if len(blocks) == 1:
         return blocks[0]
-    return [
-        Bags.from_lengths(
-            np.concatenate([bags.lengths for bags in parts]),
-            np.concatenate([bags.ids for bags in parts]),
-        )
-        for parts in zip(*blocks, strict=True)
-    ]
+    joined = []
+    for parts in zip(*blocks, strict=True):
+        ids = np.concatenate([bags.ids for bags in parts], dtype=np.int64)
+        joined.append(Jagged.from_lengths(np.concatenate([bags.lengths for bags in parts]), ids))
+    return joined
 
 
 def recut(blocks: Iterable[Block], sizes: Iterator[int]) -> Iterator[Block]:

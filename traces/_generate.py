@@ -4,12 +4,9 @@ Every random choice is a hash of the seed and of its place in the trace. So any 
 drawn alone, with no memory for each row, and the same seed always gives the same trace.
 """
 
-import dataclasses
 import hashlib
-import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +14,7 @@ import numpy as np
 from tierstore._base.checks import check_choice, check_float, check_int
 from tierstore._base.errors import InvalidValueError
 from tierstore._base.jit import inline, jit
-from tierstore.traces._blocks import Bags, Block, Ints, block_samples
+from tierstore.traces._blocks import Block, Ints, Jagged, block_samples, to_offsets
 from tierstore.traces._ids import Numbering, mix
 from tierstore.traces._tables import MAX_ROWS, Declaration
 from tierstore.traces._trace import Trace
@@ -26,6 +23,11 @@ MAX_TABLES = 4096
 MAX_BAG_SIZE = 1 << 16
 MAX_LOOKUPS = 1 << 40
 _MAX_MISFIT = 0.03
+_TOO_SHORT = (
+    "This trace is too short for Meta's most-read rows: its reuse histogram is off by up to "
+    "{:.2f}. Ask for more samples."
+)
+_STEADY = {"skew": 1.05, "drift": 0.0, "bursts": 0.0, "together": 0.0}
 _GREATEST = {"skew": 10, "drift": 1e6, "bursts": 1, "together": 1}
 
 BURST_ROWS = 32
@@ -56,9 +58,9 @@ class Popularity(NamedTuple):
     bursts: float
     together: float
 
-    def bags(self, start: int, stop: int) -> Bags:
-        offsets = Bags.from_lengths(_draw_lengths(self, start, stop), None).offsets
-        return Bags(offsets, _draw_ids(self, start, offsets))
+    def bags(self, start: int, stop: int) -> Jagged:
+        offsets = to_offsets(_draw_lengths(self, start, stop))
+        return Jagged(offsets, _draw_ids(self, start, offsets))
 
 
 @jit
@@ -143,14 +145,14 @@ class Reuse(NamedTuple):
     def rows(self) -> int:
         return int(self.class_rows.sum())
 
-    def bags(self, start: int, stop: int) -> Bags:
+    def bags(self, start: int, stop: int) -> Jagged:
         ids = _draw_reads(self, start * self.bag_size, stop * self.bag_size)
-        return Bags(np.arange(stop - start + 1) * self.bag_size, ids)
+        return Jagged(np.arange(stop - start + 1) * self.bag_size, ids)
 
 
-def fit_tables(keys: Sequence[int], bag_sizes: Sequence[int], samples: int) -> list[Reuse]:
-    """Return tables whose lookups, taken together, fill the histogram's bins."""
-    reads, shares = _classes(samples * sum(bag_sizes))
+def _fit(keys: Sequence[int], bag_sizes: Sequence[int], samples: int) -> tuple[list[Reuse], float]:
+    """Return tables whose lookups together fill the bins, and the most that any share is off."""
+    bins, reads, shares = _classes(samples * sum(bag_sizes))
     owed = np.zeros(len(reads))
     last_cold = np.count_nonzero(reads <= _COLD_READS) - 1
     tables = []
@@ -167,38 +169,26 @@ def fit_tables(keys: Sequence[int], bag_sizes: Sequence[int], samples: int) -> l
             class_rows[index] = min(max(round(owed[index] / reads[index]), 0), left // reads[index])
             owed[index] -= class_rows[index] * reads[index]
             left -= class_rows[index] * reads[index]
-            if _bin(reads[index - 1]) == _bin(reads[index]):
+            if bins[index - 1] == bins[index]:
                 owed[index - 1] += owed[index]
                 owed[index] = 0
         class_rows[0] = left
         tables.append(Reuse(key, bag_size, reads, class_rows))
-    return tables
+    filled = np.bincount(bins, reads * sum(t.class_rows for t in tables), len(_LOOKUP_SHARES))
+    return tables, float(np.abs(filled / filled.sum() - _LOOKUP_SHARES).max())
 
 
-def misfit(tables: Sequence[Reuse]) -> float:
-    """Return the largest gap between a bin's share of the lookups and the published share."""
-    lookups = np.zeros(len(_LOOKUP_SHARES))
-    for table in tables:
-        np.add.at(lookups, [_bin(count) for count in table.reads], table.reads * table.class_rows)
-    return float(np.abs(lookups / lookups.sum() - _LOOKUP_SHARES).max())
-
-
-def _bin(reads: int) -> int:
-    return int(reads - 1).bit_length()
-
-
-def _classes(lookups: int) -> tuple[Ints, Any]:
-    """Return the read counts in use, rising, and the share of all lookups that each gets."""
-    reads, weights = [], []
+def _classes(lookups: int) -> tuple[Ints, Ints, Any]:
+    """Return the bin of each read count in use, the counts, rising, and their shares of lookups."""
+    classes = []
     for index, share in enumerate(_LOOKUP_SHARES):
         least = (1 << index) // 2 + 1
         if index and least > 2 * share * lookups:  # one such row would overfill the bin
             break
         counts = np.unique(np.linspace(least, 1 << index, _STEPS).round())
-        reads.append(counts)
-        weights.append(share / counts / np.sum(1 / counts))
-    shares = np.concatenate(weights)
-    return np.concatenate(reads).astype(np.int64), shares / shares.sum()
+        classes += [(index, int(n), share / n / np.sum(1 / counts)) for n in counts]
+    bins, reads, shares = map(np.array, zip(*classes, strict=True))
+    return bins, reads, shares / shares.sum()
 
 
 @jit
@@ -213,19 +203,13 @@ def _draw_reads(table: Reuse, start: int, stop: int) -> Ints:
     return ids
 
 
-@dataclass(frozen=True)
-class _Workload:
+class _Workload(NamedTuple):
     samples: int
-    rows: tuple[int, ...]
-    bag_sizes: tuple[int, ...]
-    names: tuple[str, ...] = ()
+    rows: Sequence[int]
+    bag_sizes: Sequence[int]
+    names: Sequence[str] = ()
     dim: int | None = None
-    vary_bags: bool = False
-    cap_rows: bool = False
-    skew: float = 1.05
-    drift: float = 0.0
-    bursts: float = 0.0
-    together: float = 0.0
+    traffic: Mapping[str, float] = {}
 
 
 # The tables of MLPerf's DLRM-v2 (MLCommons). Only the shape is MLPerf's: the ids are drawn here.
@@ -242,20 +226,10 @@ WORKLOADS = {
         rows=(100_000, 60_000, 30_000, 8_000, 2_000),
         bag_sizes=(1, 20, 8, 4, 2),
         names=("user", "item", "query", "seller", "category"),
-        vary_bags=True,
-        drift=0.5,
-        bursts=0.02,
-        together=0.2,
+        traffic={"drift": 0.5, "bursts": 0.02, "together": 0.2},
     ),
     "zipf": _Workload(samples=65_536, rows=(1_000_000,) * 4, bag_sizes=(20,) * 4),
-    "mlperf": _Workload(
-        samples=65_536,
-        rows=_MLPERF_ROWS,
-        bag_sizes=_MLPERF_BAGS,
-        names=tuple(f"cat_{index}" for index in range(len(_MLPERF_ROWS))),
-        dim=128,
-        cap_rows=True,
-    ),
+    "mlperf": _Workload(65_536, _MLPERF_ROWS, _MLPERF_BAGS, [f"cat_{n}" for n in range(26)], 128),
     # Meta's batch has 65,536 samples, and about 16 ids to a bag.
     "meta": _Workload(samples=65_536, rows=(0,) * 8, bag_sizes=(2, 4, 6, 10, 14, 20, 30, 40)),
 }
@@ -306,64 +280,43 @@ def generate(
     shape = {n: check_float(n, v, 0, _GREATEST[n]) for n, v in given.items() if v is not None}
     if workload == "meta" and (fixed := [*shape, *(["rows"] if rows is not None else [])]):
         raise InvalidValueError(f"the meta workload follows a histogram, so it takes no {fixed[0]}")
-    spec = _resize(preset, table_count, rows, bag_size)
-    samples = preset.samples if samples is None else samples
-    samples = check_int("samples", samples, 1, MAX_LOOKUPS // sum(spec.bag_sizes))
-    spec = dataclasses.replace(spec, samples=samples, **shape)  # type: ignore[arg-type]
-
-    hashes = (hashlib.sha256(f"{seed} {index}".encode()) for index in range(len(spec.rows)))
-    keys = [int.from_bytes(hashed.digest()[:7]) for hashed in hashes]
-    tables: Sequence[Popularity | Reuse]
-    warnings: tuple[str, ...] = ()
-    if workload == "meta":
-        tables = fitted = fit_tables(keys, spec.bag_sizes, spec.samples)
-        if (gap := misfit(fitted)) > _MAX_MISFIT:
-            warnings = (
-                f"This trace is too short for Meta's most-read rows: its reuse histogram is off "
-                f"by up to {gap:.2f}. Ask for more samples.",
-            )
-    else:
-        traffic = spec.skew, spec.drift / spec.samples, spec.bursts, spec.together
-        tables = [
-            Popularity(key, size, bag, spec.vary_bags, *traffic)
-            for key, size, bag in zip(keys, spec.rows, spec.bag_sizes, strict=True)
-        ]
-    description = f"generated {workload} workload, seed {seed}"
-    return _to_trace(spec, tables, description=description, warnings=warnings)
-
-
-def _resize(
-    preset: _Workload, table_count: int | None, rows: int | None, bag_size: int | None
-) -> _Workload:
-    count = len(preset.rows)
-    if table_count is not None:
-        count = check_int("table_count", table_count, 1, MAX_TABLES)
-    sizes, bag_sizes = (
-        tuple(itertools.islice(itertools.cycle(values), count))
-        for values in (preset.rows, preset.bag_sizes)
-    )
+    count = len(preset.rows) if table_count is None else table_count
+    count = check_int("table_count", count, 1, MAX_TABLES)
+    sizes, bags = (np.resize(values, count).tolist() for values in (preset.rows, preset.bag_sizes))
     if rows is not None:
         most, largest = check_int("rows", rows, 1, MAX_ROWS), max(sizes)
-        sizes = tuple(
-            min(n, most) if preset.cap_rows else max(1, n * most // largest) for n in sizes
-        )
+        sizes = [min(n, most) if workload == "mlperf" else n * most // largest for n in sizes]
     if bag_size is not None:
-        bag_sizes = (check_int("bag_size", bag_size, 1, MAX_BAG_SIZE),) * count
-    names = (*preset.names, *(f"table_{index}" for index in range(len(preset.names), count)))
-    return dataclasses.replace(preset, rows=sizes, bag_sizes=bag_sizes, names=names[:count])
+        bags = [check_int("bag_size", bag_size, 1, MAX_BAG_SIZE)] * count
+    total = preset.samples if samples is None else samples
+    total = check_int("samples", total, 1, MAX_LOOKUPS // sum(bags))
 
-
-def _to_trace(spec: _Workload, tables: Sequence[Popularity | Reuse], **fields: Any) -> Trace:
-    step = block_samples(1, sum(spec.bag_sizes), len(tables))
+    digests = (hashlib.sha256(f"{seed} {index}".encode()).digest() for index in range(count))
+    keys = [int.from_bytes(digest[:7]) for digest in digests]
+    tables: Sequence[Popularity | Reuse]
+    if workload == "meta":
+        tables, gap = _fit(keys, bags, total)
+    else:
+        skew, drift, bursts, together = {**_STEADY, **preset.traffic, **shape}.values()
+        traffic = workload == "drift", skew, drift / total, bursts, together
+        shapes = zip(keys, sizes, bags, strict=True)
+        tables, gap = [Popularity(key, max(n, 1), bag, *traffic) for key, n, bag in shapes], 0
+    step = block_samples(1, sum(bags), count)
 
     def blocks() -> Iterator[Block]:
-        for start in range(0, spec.samples, step):
-            yield [table.bags(start, min(start + step, spec.samples)) for table in tables]
+        for start in range(0, total, step):
+            yield [table.bags(start, min(start + step, total)) for table in tables]
 
-    named = zip(spec.names, tables, strict=True)
-    numbering = Numbering([Declaration(name, (name,), t.rows, spec.dim) for name, t in named])
+    names = (*preset.names, *(f"table_{n}" for n in range(len(preset.names), count)))[:count]
+    declared = [Declaration(n, (n,), tables[at].rows, preset.dim) for at, n in enumerate(names)]
+    numbering = Numbering(declared)
     for block in blocks():
         numbering.add(block)
     return numbering.finish(
-        feature_names=spec.names, format="generated", generated=True, _blocks=blocks, **fields
+        feature_names=names,
+        format="generated",
+        description=f"generated {workload} workload, seed {seed}",
+        generated=True,
+        warnings=[_TOO_SHORT.format(gap)] if gap > _MAX_MISFIT else [],
+        _blocks=blocks,
     )

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from tierstore._base.errors import FileFormatError
 from tierstore._base.jit import inline, jit
 from tierstore._base.sizes import next_power_of_two
-from tierstore.traces._blocks import Bags, Block, Ints, count_lookups
+from tierstore._keys.used_rows import UsedRows
+from tierstore.traces._blocks import Block, Ints, Jagged, count_lookups
 from tierstore.traces._tables import Declaration, listing
 from tierstore.traces._trace import Trace, TraceTable
 
@@ -51,7 +52,7 @@ def blaming(locate: Callable[[int], str], column: str | None = None) -> Iterator
 
 
 @contextlib.contextmanager
-def by_sample(bags: Bags) -> Iterator[None]:
+def by_sample(bags: Jagged) -> Iterator[None]:
     """Turn the position of a `BadValue` among the ids of `bags` into that of its sample."""
     try:
         yield
@@ -90,6 +91,10 @@ def holds(strings: pa.Array, characters: str) -> bool:
     return any(c.encode()[0] in content and c.encode() in content for c in characters)
 
 
+def matches(strings: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    return np.asarray(pc.match_substring_regex(strings, pattern))
+
+
 def parse_integers(strings: pa.Array, base: int = 10) -> tuple[NDArray[Any], ...]:
     """Return each string's number (two's complement, with no float in between), hash and kind."""
     data, offsets = string_buffers(strings)
@@ -109,25 +114,23 @@ def to_keys(ids: Any) -> Ints:
     return np.where((kinds == NUMBER) | (kinds == NEGATIVE), numbers, hashes).view(np.int64)
 
 
-def to_rows(ids: Any, table: str, rows: int, modulo: bool) -> Ints:
+def to_rows(ids: Any, table: Declaration, rows: int) -> NDArray[Any]:
     """Return the row of each id in a table of declared size."""
     if isinstance(ids, np.ndarray):
-        unsigned = ids.dtype.kind == "u"
-        numbers = ids.astype(_U if unsigned else np.int64, copy=False)
-        if modulo:
+        if ids.min(initial=0) >= 0 and int(ids.max(initial=0)) < rows:
+            return ids
+        numbers = ids.astype(_U if ids.dtype.kind == "u" else np.int64, copy=False)
+        if table.modulo:
             return (numbers % rows).view(np.int64)
     else:
         numbers, hashes, kinds = parse_integers(ids)
-        if modulo:
+        if table.modulo:
             wrapped = (np.where(kinds == TEXT, hashes, numbers) % rows).view(np.int64)
             return np.where(kinds == NEGATIVE, numbers.view(np.int64) % rows, wrapped)
         numbers[kinds == TEXT] = rows
-    refuse_any(
-        numbers.view(_U) >= rows,
-        ids,
-        f"id {{}} is not a row of table {table!r}, which has {rows:,} rows; write ids as plain "
-        "digits, correct its rows in --tables, or set modulo = true there for hashes or names",
-    )
+    problem = f"id {{}} is not a row of table {table.name!r}, which has {rows:,} rows"
+    cure = "write ids as plain digits, correct its rows in --tables, or set modulo = true there"
+    refuse_any(numbers.view(_U) >= rows, ids, f"{problem}; {cure} for hashes or names")
     return numbers.view(np.int64)
 
 
@@ -173,17 +176,16 @@ class Numbering:
     """
 
     def __init__(self, feature_tables: Sequence[Declaration]) -> None:
-        index_of = {table: index for index, table in enumerate(dict.fromkeys(feature_tables))}
-        self.features = tuple(index_of[table] for table in feature_tables)
         self.samples = self.lookups = 0
-        self._tables = list(index_of)
-        self._seen = [
-            KeyNumbers() if t.rows is None or t.rows > _MAX_BITMAP_ROWS else RowSet(t.rows)
-            for t in self._tables
-        ]
-        self._readers: list[list[int]] = [[] for _ in self._tables]
-        for feature, table in enumerate(self.features):
+        self._readers: dict[Declaration, list[int]] = {table: [] for table in feature_tables}
+        for feature, table in enumerate(feature_tables):
             self._readers[table].append(feature)
+        self._features = tuple(map({t: n for n, t in enumerate(self._readers)}.get, feature_tables))
+        self._seen = {
+            t: KeyNumbers() if t.rows is None or t.rows > _MAX_BITMAP_ROWS else UsedRows(t.rows)
+            for t in self._readers
+        }
+        self._distinct = dict.fromkeys(self._readers, 0)
         self._shuffles: dict[int, Ints] = {}
 
     def add(self, block: Block) -> Block:
@@ -191,37 +193,38 @@ class Numbering:
         self.samples += block[0].samples
         self.lookups += count_lookups(block)
         numbered = list(block)
-        for table, seen, features in zip(self._tables, self._seen, self._readers, strict=True):
-            if isinstance(seen, RowSet) or table.rows is not None:
-                for feature in features:
-                    seen.add(block[feature].ids)
-            else:
-                numbers = _number(seen, [block[feature] for feature in features])
-                for feature, ids in zip(features, numbers, strict=True):
-                    numbered[feature] = Bags(block[feature].offsets, ids)
+        for table, features in self._readers.items():
+            if isinstance(seen := self._seen[table], UsedRows):
+                for rows in (np.require(block[at].ids, np.int64, ["C", "W"]) for at in features):
+                    self._distinct[table] += seen.mark(rows, used=True)
+                continue
+            numbers = _number(seen, [block[at] for at in features])
+            self._distinct[table] = seen.count
+            if table.rows is None:
+                for at, ids in zip(features, numbers, strict=True):
+                    numbered[at] = Jagged(block[at].offsets, ids)
         return numbered
 
     def finish(self, seed: int = 0, *, warnings: Iterable[str], **fields: Any) -> Trace:
         """Choose the rows, and return the trace, which has these other `fields`."""
-        tables = []
-        for index, (table, seen) in enumerate(zip(self._tables, self._seen, strict=True)):
-            if (rows := table.rows) is None:
-                rows = seen.count
-                self._shuffles[index] = np.random.default_rng([seed, index]).permutation(rows)
-            shape = rows, table.dim, table.dtype, table.page_rows
+        self._seen, tables = {}, []
+        for index, (table, distinct) in enumerate(self._distinct.items()):
+            if table.rows is None:
+                shuffle = np.random.default_rng([seed, index]).permutation(distinct)
+                self._shuffles |= dict.fromkeys(self._readers[table], shuffle)
+            shape = table.rows or distinct, table.dim, table.dtype, table.page_rows
             declared = table.rows is not None and not table.lower_bound
-            tables.append(TraceTable(table.name, *shape, declared, seen.count))
+            tables.append(TraceTable(table.name, *shape, declared, distinct))
         if unsized := listing([table.name for table in tables if not table.declared], 3):
             warnings = *warnings, _LOWER_BOUNDS.format(unsized)
-        self._seen = []
-        fields |= {"samples": self.samples, "lookups": self.lookups, "warnings": tuple(warnings)}
-        return Trace(tables=tuple(tables), features=self.features, **fields)
+        fields |= {"samples": self.samples, "lookups": self.lookups, "features": self._features}
+        return Trace(tables=tuple(tables), warnings=tuple(warnings), **fields)
 
     def to_rows(self, block: Block) -> Block:
         """Return a block that `add` returned, with row numbers throughout."""
         return [
-            Bags(bags.offsets, self._shuffles[table][bags.ids]) if table in self._shuffles else bags
-            for bags, table in zip(block, self.features, strict=True)
+            Jagged(bags.offsets, self._shuffles[at][bags.ids]) if at in self._shuffles else bags
+            for at, bags in enumerate(block)
         ]
 
 
@@ -249,24 +252,13 @@ class KeyNumbers:
         return numbers
 
 
-class RowSet:
-    """Counts the distinct rows of a table of known size, in one bit a row."""
-
-    def __init__(self, rows: int) -> None:
-        self._bits = np.zeros(rows // 8 + 1, np.uint8)
-        self.count = 0
-
-    def add(self, rows: Ints) -> None:
-        """Note `rows`, which the caller has checked against the table's size."""
-        self.count += _mark_rows(self._bits, np.require(rows, np.int64, ["C", "W"]))
-
-
-def _number(index: KeyNumbers, features: list[Bags]) -> list[Ints]:
+def _number(index: KeyNumbers, features: list[Jagged]) -> list[Ints]:
     if len(features) == 1:
         return [index.add(features[0].ids)]
     # Sample by sample, or the numbers would depend on where the blocks happen to be cut.
     samples = np.concatenate([np.arange(bags.samples).repeat(bags.lengths) for bags in features])
-    keys, order = np.concatenate([bags.ids for bags in features]), samples.argsort(kind="stable")
+    keys = np.concatenate([bags.ids for bags in features], dtype=np.int64)
+    order = samples.argsort(kind="stable")
     keys[order] = index.add(keys[order])
     return np.split(keys, np.cumsum([len(bags.ids) for bags in features])[:-1])
 
@@ -284,13 +276,3 @@ def _number_in_place(slots: Ints, count: int, keys: Ints) -> int:
             slots[slot, 0], slots[slot, 1] = key, count
         keys[position] = slots[slot, 1] - 1
     return count
-
-
-@jit
-def _mark_rows(bits: NDArray[np.uint8], rows: Ints) -> int:
-    new = 0
-    for row in rows:
-        byte = bits[row >> 3]
-        new += 1 - ((byte >> (row & 7)) & 1)
-        bits[row >> 3] = byte | (1 << (row & 7))
-    return new

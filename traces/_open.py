@@ -4,42 +4,25 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from tierstore._base import errors
 from tierstore._base.checks import check_bool, check_choice, check_int
-from tierstore._base.errors import (
-    FileFormatError,
-    InvalidTypeError,
-    InvalidValueError,
-    MissingFileError,
-)
+from tierstore._base.errors import FileFormatError, InvalidValueError
 from tierstore._base.files import PathLike, check_path
-from tierstore.traces._blocks import (
-    Bags,
-    Block,
-    Ints,
-    RequestTimes,
-    check_empty_bags,
-    count_lookups,
-)
-from tierstore.traces._formats import ALIASES, FORMATS, open_source
+from tierstore.traces import _tables
+from tierstore.traces._blocks import Block, Ints, Jagged, check_empty_bags, count_lookups
+from tierstore.traces._formats import ALIASES, FORMATS, find_format
 from tierstore.traces._formats.cells import NO_LISTS, CellReader
 from tierstore.traces._formats.parquet import is_plain
-from tierstore.traces._formats.source import ReadOptions, Records, Source, TraceFile
+from tierstore.traces._formats.source import Records, TraceFile
 from tierstore.traces._ids import Numbering, blaming, by_sample, refuse_any, to_keys, to_rows
 from tierstore.traces._ordering import Merged, Sorter, Spool
-from tierstore.traces._tables import (
-    Declaration,
-    assign_tables,
-    find_name,
-    listing,
-    read_declarations,
-)
+from tierstore.traces._tables import Declaration, find_column, find_name, fold, listing
 from tierstore.traces._times import Clock
 from tierstore.traces._trace import Trace
 
@@ -48,116 +31,179 @@ _SEPARATOR = rf"{NO_LISTS}|[^A-Za-z0-9\"\r\n\0]+"
 _NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e)\b.*|.*\.(md|toml|crc)", re.IGNORECASE)
 
 
-@dataclass
 class _Part:
-    path: Path
-    stamp: tuple[int, int]
-    format: str
-    source: Source
-    order: list[int] = field(default_factory=list)
-    """For each feature of the trace, its index in this file."""
-    samples: int = 0
+    """One file of a trace, and the columns that are read from it."""
+
+    def __init__(self, file: TraceFile, format: str) -> None:
+        self.file, self.samples, self._stamp = file, 0, _stamp(file.path)
+        self.source = FORMATS[format].read(file)
+        self.format = "native" if self.source.declarations else format
+        self.warnings: list[str] = []
+        self._ordering = [find_column(file.path, n, self.source.names) for n in file.ordering]
+        self.positions = self._choose_columns()
+        self.features = [self.source.names[at] for at in self.positions]
+        if len(set(self.features)) < len(self.features):
+            self.features = [f"{self.source.names[at]}.{at}" for at in self.positions]
+
+    @property
+    def request_calls(self) -> float:
+        """The mean calls in a request. They are taken to be spread evenly over the tables."""
+        share = len(self.features) / max(len(self.source.default), len(self.features))
+        return max(self.source.request_calls * share, 1)
+
+    def align(self, first: "_Part") -> None:
+        """Put the columns in the order of the first file's, with which they must agree."""
+        path, other, names = self.file.path, first.file.path, self.features
+        tables, others = set(self.source.declarations), set(first.source.declarations)
+        if any(table.lower_bound for table in tables | others) and not path.samefile(other):
+            raise FileFormatError(
+                f"{other} and {path} do not number their rows alike, because ids got their rows "
+                "during conversion; convert the original logs together"
+            )
+        if tables != others:
+            raise FileFormatError(f"{path} declares other tables than {other}")
+        # Only the first part of a split file has the header; the others' names are positions.
+        headless = self.format == "delimited" and names == list(map(str, first.positions))
+        if names != first.features and not headless:
+            order = [at for name in first.features if (at := find_name(name, names)) is not None]
+            if not len(first.features) == len(set(order)) == len(names):
+                problem = f"has the id columns {listing(names)}, but {other} has"
+                raise FileFormatError(f"{path} {problem} {listing(first.features)}")
+            self.positions = [self.positions[at] for at in order]
+
+    def records(self, tables: Sequence[Declaration]) -> Records:
+        """Yield the features as row numbers or keys, followed by the columns that order them."""
+        file, source, samples = self.file, self.source, 0
+        if _stamp(file.path) != self._stamp:
+            raise FileFormatError(f"{file.path} has changed since it was opened")
+        marks = (file.list_separator or source.separators.get(at) for at in self.positions)
+        readers = list(zip(self.positions, map(CellReader, marks), tables, strict=True))
+        for columns, locate in source.read([*self.positions, *self._ordering]):
+            for index, (at, reader, table) in enumerate(readers):
+                with blaming(locate, None if file.is_text else source.names[at]):
+                    bags = reader.read(columns[index])
+                with blaming(locate), by_sample(bags):
+                    rows = table.rows
+                    ids = to_keys(bags.ids) if rows is None else to_rows(bags.ids, table, rows)
+                columns[index] = Jagged(bags.offsets, ids)
+            if columns[0].samples:
+                samples += columns[0].samples
+                yield columns, locate
+        self.samples = samples
+
+    def _choose_columns(self) -> list[int]:
+        """Without ``--columns``, ids are in the default and declared columns, or the only one."""
+        file, names = self.file, self.source.names
+        default = {name: rank for rank, name in enumerate(self.source.default)}
+        if file.columns or (file.declared and not default):
+            return _tables.find_columns(file.path, file.columns or file.declared, names)
+        others = {at: name for at, name in enumerate(names) if at not in self._ordering}
+        others = {at: name for at, name in others.items() if name not in self.source.ignored}
+        declared = set(map(fold, file.declared))
+        named = {at for at, name in others.items() if declared & {fold(name), str(at)}}
+        ids = [at for at in others if names[at] in default or at in named or len(others) == 1]
+        if not ids:
+            problem = f"say with --columns which columns of {file.path} hold ids"
+            raise InvalidValueError(f"{problem}; it has {listing(names)}")
+        if unread := listing([others[at] for at in sorted(others.keys() - ids)], 5):
+            self.warnings.append(f"The columns {unread} are not read as ids (see --columns).")
+        usual = len(ids) == len(default)  # then in the format's order, as Criteo's C1 to C26
+        return sorted(ids, key=lambda at: default.get(names[at], at)) if usual else ids
 
 
 class FileSet:
-    """Several files as one trace. They must agree on their columns and on their tables.
+    """Several files as one trace. Each is opened when reached, since it may unpack to gigabytes."""
 
-    Each is opened only when it is reached, since one may unpack to gigabytes.
-    """
-
-    def __init__(
-        self, paths: Sequence[Path], options: ReadOptions, given: Sequence[Declaration]
-    ) -> None:
-        more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
-        self.description = f"{paths[0].name}{more}"
-        self.files: list[_Part] = []
-        self._unopened = self._open(paths, options)
-        if next(self._unopened, None) is None:
-            raise FileFormatError(f"{paths[0]}{more}: the trace is empty")
-        first = self.files[0].source
-        features, positions, stored = first.features, first.positions, first.declarations
-        chosen = bool(options.columns)
-        self.tables, unread = assign_tables(features, positions, stored, given, chosen=chosen)
+    def __init__(self, files: Sequence[TraceFile], given: Sequence[Declaration]) -> None:
+        more = f" and {len(files) - 1} more" if len(files) > 1 else ""
+        self.description = f"{files[0].path.name}{more}"
+        self.parts: list[_Part] = []
+        self._unopened = self._open(files)
+        if not (first := next(self._unopened, None)):
+            raise FileFormatError(f"{files[0].path}{more}: the trace is empty")
+        stored, chosen = first.source.declarations, bool(first.file.columns)
+        self.tables, unread = _tables.assign(first.features, first.positions, stored, given, chosen)
         if unread:
             first.warnings.append(f"--tables declares {listing(unread, 5)}, which --columns omits.")
         sized = all(table.rows is not None for table in self.tables)
-        self.rereadable = sized and all(map(is_plain, paths))
+        self.rereadable = sized and all(is_plain(file.path) for file in files)
+        if first.source.times:
+            list(self._unopened)  # all their times are needed, and Parquet holds nothing unpacked
 
-    def recordings(self) -> list[RequestTimes]:
-        """Return the requests of each file, if every file has times."""
-        if self.files[0].source.times:
-            list(self._unopened)  # an open Parquet source holds nothing unpacked
-        timed = [file.source.times for file in self.files if file.source.times]
-        return timed if len(timed) == len(self.files) else []
-
-    def records(self) -> Iterator[tuple[Records, Block]]:
-        """Yield each run of records, and its ids as row numbers or keys."""
+    def records(self) -> Records:
+        """Yield the records of each file in turn."""
         bags = lookups = 0
-        for file in itertools.chain(list(self.files), self._unopened):
-            if _stamp(file.path) != file.stamp:
-                raise FileFormatError(f"{file.path} has changed since it was opened")
-            samples = 0
-            for records in file.source.records():
-                if count := records.block[0].samples:
-                    samples, bags = samples + count, bags + count * len(records.block)
-                    lookups += count_lookups(records.block)
-                    check_empty_bags(file.path, bags, lookups)
-                    yield records, self._encode(file, records)
-            file.samples = samples
+        for part in itertools.chain(list(self.parts), self._unopened):
+            for columns, locate in part.records(self.tables):
+                bags += columns[0].samples * len(self.tables)
+                lookups += count_lookups(columns[: len(self.tables)])
+                check_empty_bags(part.file.path, bags, lookups)
+                yield columns, locate
+            if not self.rereadable:
+                del part.source.read  # and with it, all that was unpacked
 
     def blocks(self) -> Iterator[Block]:
-        return (block for _, block in self.records())
+        return (block for block, _ in self.records())
 
-    def epochs(self) -> tuple[int, ...]:
-        """Return the ends of the recorded epochs, once every file has been read."""
-        starts = itertools.accumulate((file.samples for file in self.files), initial=0)
-        return tuple(
-            start + end
-            for start, file in zip(starts, self.files, strict=False)
-            for end in file.source.epochs
-            if end <= file.samples
+    def in_order(self, by_bag: bool, clock: Clock | None) -> Iterator[Block]:
+        """Return the samples that ``--bag`` and ``--time`` make of the records."""
+        sorter, features = Sorter(), len(self.tables)
+        for columns, locate in self.records():
+            with blaming(locate):
+                bag_keys = _bag_keys(columns[features]) if by_bag else None
+                times = clock.read(columns[-1], locate) if clock else None
+            sorter.add(columns[:features], bag_keys, times)
+        return sorter.samples(clock.reading() if clock else 0)
+
+    def scan(self, ordered: Iterator[Block] | None, seed: int) -> Trace:
+        """Check and count all samples, which are these if `ordered`, and return their trace."""
+        parts, times = self.parts, [part.source.times for part in self.parts if part.source.times]
+        merged = Merged(times) if not ordered and len(times) == len(parts) else None
+        shuffled = merged.sort(self.blocks()) if merged and merged.reorders else ordered
+        reread, numbering, spool = self.rereadable and not shuffled, Numbering(self.tables), Spool()
+        for block in map(numbering.add, shuffled or self.blocks()):
+            if not reread:
+                spool.put(block)
+        if not numbering.lookups:
+            raise FileFormatError(f"{self.description} holds no lookups")
+        samples, epochs = 0, list[int]()
+        for part in parts:
+            epochs += [samples + end for end in part.source.epochs if end <= part.samples]
+            samples += part.samples
+        warnings = list(dict.fromkeys(warning for part in parts for warning in part.warnings))
+        if len({part.source.times is None for part in parts}) > 1:
+            warnings += ["Some recordings have no times, so all are read in the order given."]
+        if dropped := sum(part.source.dropped_lookups for part in parts):
+            warnings += [f"The recording had to drop {dropped:,} lookups, which this trace lacks."]
+        generator = next(filter(None, (part.source.generated for part in parts)), None)
+        return numbering.finish(
+            seed,
+            feature_names=tuple(parts[0].features),
+            format=parts[0].format,
+            description=generator or self.description,
+            generated=bool(generator),
+            epochs=() if ordered else merged.epochs(epochs) if merged and shuffled else (*epochs,),
+            warnings=warnings,
+            _blocks=self.blocks if reread else lambda: map(numbering.to_rows, spool),
+            _dropped_lookups=dropped,
+            _request_calls=sum(part.request_calls * part.samples for part in parts) / samples,
+            _times=merged.times if merged else None,
         )
 
-    def _open(self, paths: Sequence[Path], options: ReadOptions) -> Iterator[_Part]:
-        for path in paths:
-            stamp = _stamp(path)
-            if opened := open_source(TraceFile(path, options)):
-                self.files.append(file := _Part(path, stamp, *opened))
-                file.order = _align(self.files[0], file)
-                yield file
-
-    def _encode(self, file: _Part, records: Records) -> Block:
-        block = []
-        for index, table in zip(file.order, self.tables, strict=True):
-            bags = records.block[index]
-            with blaming(records.locate), by_sample(bags):
-                if table.rows is None:
-                    ids = to_keys(bags.ids)
-                else:
-                    ids = to_rows(bags.ids, table.name, table.rows, table.modulo)
-            block.append(Bags(bags.offsets, ids))
-        return block
+    def _open(self, files: Sequence[TraceFile]) -> Iterator[_Part]:
+        for file in files:
+            if format := find_format(file):
+                self.parts.append(part := _Part(file, format))
+                part.align(self.parts[0])
+                yield part
 
 
-def _align(first: _Part, file: _Part) -> list[int]:
-    wanted, names = first.source.features, file.source.features
-    tables, others = set(first.source.declarations), set(file.source.declarations)
-    if any(table.lower_bound for table in tables | others) and not file.path.samefile(first.path):
-        raise FileFormatError(
-            f"{first.path} and {file.path} do not number their rows alike, because ids got their "
-            "rows during conversion; convert the original logs together"
-        )
-    if tables != others:
-        raise FileFormatError(f"{file.path} declares other tables than {first.path}")
-    # Only the first part of a split file has the header; the others' names are positions.
-    if names in (wanted, tuple(map(str, first.source.positions))):
-        return list(range(len(names)))
-    order = [index for name in wanted if (index := find_name(name, names)) is not None]
-    if len(wanted) == len(set(order)) == len(names):
-        return order
-    raise FileFormatError(
-        f"{file.path} has the id columns {listing(names)}, but {first.path} has {listing(wanted)}"
-    )
+def _bag_keys(values: pa.Array) -> Ints:
+    if pa.types.is_temporal(values.type):
+        values = values.cast(pa.string())
+    bags = CellReader(NO_LISTS).read(values)
+    refuse_any(bags.lengths != 1, bags.lengths, "the bag column needs one value in every record")
+    return to_keys(bags.ids)
 
 
 def _stamp(path: Path) -> tuple[int, int]:
@@ -211,96 +257,32 @@ def open_trace(
     """
     seed = check_int("seed", seed, 0)
     if format is not None:
-        check_choice("format", format, [*FORMATS, *ALIASES])
+        format = ALIASES.get(check_choice("format", format, [*FORMATS, *ALIASES]), format)
     header = None if header is None else check_bool("header", header)
-    if list_separator is not None and not (
-        isinstance(list_separator, str) and re.fullmatch(_SEPARATOR, list_separator)
-    ):
-        wrong = InvalidValueError if isinstance(list_separator, str) else InvalidTypeError
-        raise wrong(f"list_separator must be a mark such as ':', or 'none', not {list_separator!r}")
-    given = read_declarations(tables)
-    time, spelling = None if time is None else _name("time", time), ""
-    if time and (match := re.fullmatch(r"(.+?)=(day-first|month-first|.*%.*)", time)):
-        time, spelling = match.groups()
-    bag = None if bag is None else _name("bag", bag)
+    mark = list_separator
+    if mark is not None and not (isinstance(mark, str) and re.fullmatch(_SEPARATOR, mark)):
+        wrong = InvalidValueError if isinstance(mark, str) else errors.InvalidTypeError
+        raise wrong(f"list_separator must be a mark such as ':', or 'none', not {mark!r}")
+    given = () if tables is None else _tables.read_declarations(tables)
     declared = tuple(column for table in given for column in table.columns)
-    options = ReadOptions(format, _names(columns), bag, time, declared, header, list_separator)
-    return _scan(FileSet(list_files(paths), options, given), options.ordered, Clock(spelling), seed)
-
-
-def _scan(files: FileSet, ordered: bool, clock: Clock, seed: int) -> Trace:
-    blocks = _in_order(files, clock) if ordered else files.blocks()
-    merged = Merged(times) if not ordered and (times := files.recordings()) else None
-    reread = files.rereadable and not ordered
-    if merged and merged.reorders:
-        blocks, reread = merged.sort(blocks), False
-    numbering, spool = Numbering(files.tables), Spool()
-    for block in map(numbering.add, blocks):
-        if not reread:
-            spool.put(block)
-    if not numbering.lookups:
-        raise FileFormatError(f"{files.description} holds no lookups")
-    sources = [file.source for file in files.files]
-    generators = [source.generated for source in sources if source.generated]
-    dropped_lookups = sum(source.dropped_lookups for source in sources)
-    calls = sum(file.source.request_calls * file.samples for file in files.files)
-    epochs = () if ordered else files.epochs()
-    return numbering.finish(
-        seed,
-        feature_names=sources[0].features,
-        format=files.files[0].format,
-        description=generators[0] if generators else files.description,
-        generated=bool(generators),
-        epochs=merged.epochs(epochs) if merged and merged.reorders else epochs,
-        warnings=_warnings(sources, dropped_lookups),
-        _blocks=files.blocks if reread else lambda: map(numbering.to_rows, spool),
-        _dropped_lookups=dropped_lookups,
-        _request_calls=calls / sum(file.samples for file in files.files),
-        _times=merged.times if merged else None,
-    )
-
-
-def _in_order(files: FileSet, clock: Clock) -> Iterator[Block]:
-    sorter = Sorter()
-    for records, block in files.records():
-        with blaming(records.locate):
-            bag_keys = None if records.bag is None else _bag_keys(records.bag)
-            times = None if records.time is None else clock.read(records.time, records.locate)
-        sorter.add(block, bag_keys, times)
-    return sorter.samples(clock.reading())
-
-
-def _bag_keys(values: pa.Array) -> Ints:
-    if pa.types.is_temporal(values.type):
-        values = values.cast(pa.string())
-    bags = CellReader(NO_LISTS).typed(values)
-    refuse_any(bags.lengths != 1, bags.lengths, "the bag column needs one value in every record")
-    return np.asarray(to_keys(bags.ids))
-
-
-def _warnings(sources: Sequence[Source], dropped_lookups: int) -> Iterator[str]:
-    yield from dict.fromkeys(warning for source in sources for warning in source.warnings)
-    if len({source.times is None for source in sources}) > 1:
-        yield "Some of these recordings have no times, so all are read in the order given."
-    if dropped_lookups:
-        yield f"The recording had to drop {dropped_lookups:,} lookups, which this trace lacks."
+    columns = columns.split(",") if isinstance(columns, str) else () if columns is None else columns
+    listed = columns if isinstance(columns, Iterable) else [columns]
+    names = tuple(_name("columns", name) for name in listed)
+    ordering, clock = [] if bag is None else [_name("bag", bag)], None
+    if time is not None:
+        column, *spelling = re.split(r"=(?=day-first$|month-first$|.*%)", _name("time", time))
+        ordering, clock = [*ordering, column], Clock("=".join(spelling))
+    options = format, header, mark, names, declared, tuple(ordering)
+    files = FileSet([TraceFile(path, *options) for path in list_files(paths)], given)
+    return files.scan(files.in_order(bag is not None, clock) if ordering else None, seed)
 
 
 def _name(option: str, value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | np.integer):
-        raise InvalidTypeError(f"{option} must name a column or give its position, not {value!r}")
+        raise errors.InvalidTypeError(f"{option} must name a column or its position, not {value!r}")
     if not str(value).strip():
         raise InvalidValueError(f"{option} has an empty column name")
     return str(value).strip()
-
-
-def _names(columns: object) -> tuple[str, ...]:
-    if columns is None:
-        return ()
-    if isinstance(columns, str):
-        columns = columns.split(",")
-    names = columns if isinstance(columns, Iterable) else [columns]
-    return tuple(_name("columns", name) for name in names)
 
 
 def list_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
@@ -311,32 +293,24 @@ def list_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
         raise InvalidValueError("no trace file was given")
     files = []
     for path in map(Path, map(check_path, given)):
-        if path.is_dir():
-            if not (found := list(_walk(path, set()))):
-                raise MissingFileError(f"the folder {path} holds no trace files")
-            files += found
-        elif path.is_file():
-            files.append(path)
-        elif path.exists():
-            raise InvalidValueError(f"{path} is a pipe or a device; save the trace to a file first")
-        else:
-            raise MissingFileError(f"there is no file or folder {path}")
+        if not (found := list(_walk(path, set()))):
+            raise errors.MissingFileError(f"the folder {path} holds no trace files")
+        files += found
     return files
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    if folder.resolve() in seen:  # a symbolic link back up the tree
-        return
-    seen.add(folder.resolve())
-    for path in sorted(folder.iterdir(), key=_natural):
-        if _NOT_DATA.fullmatch(path.name):
-            continue
-        if path.is_dir():
-            yield from _walk(path, seen)
-        elif path.is_file():
-            yield path
-        elif not path.exists():
-            raise MissingFileError(f"{path} is a link to a file that does not exist")
+def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    elif not path.exists():
+        raise errors.MissingFileError(f"there is no file or folder {path}")
+    elif not path.is_dir():
+        raise InvalidValueError(f"{path} is a pipe or a device; save the trace to a file first")
+    elif path.resolve() not in seen:  # else a symbolic link leads back up the tree
+        seen.add(path.resolve())
+        for entry in sorted(path.iterdir(), key=_natural):
+            if not _NOT_DATA.fullmatch(entry.name):
+                yield from _walk(entry, seen)
 
 
 def _natural(path: Path) -> tuple[list[Any], str]:

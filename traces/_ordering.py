@@ -16,19 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.sizes import MIB
-from tierstore.traces._blocks import (
-    BLOCK_LOOKUPS,
-    Bags,
-    Block,
-    Ints,
-    RequestTimes,
-    count_lookups,
-    join_blocks,
-)
+from tierstore.traces._blocks import Block, Ints, Jagged, RequestTimes, join_blocks, to_offsets
 from tierstore.traces._ids import KeyNumbers
 
 _MEMORY_BYTES = 16 * MIB
-_RANGE_LOOKUPS = 2 * BLOCK_LOOKUPS
+_RANGE_LOOKUPS = 1 << 21
 _FENCE_RECORDS = 256
 """One key in this many is kept in memory, to choose the ranges."""
 
@@ -46,8 +38,8 @@ class Sorter:
         zeros = np.zeros(block[0].samples, np.int64)
         bags = zeros if bag_keys is None else self._bags.add(bag_keys)
         columns = [bags, *np.broadcast_to(zeros if times is None else times, (2, len(zeros)))]
-        self._size += count_lookups(block) + len(zeros) * len(block)
-        self._spool.put([*block, *map(Bags.singles, columns)])
+        self._size += sum(len(ids) + len(zeros) for _, ids in block)
+        self._spool.put([*block, *map(Jagged.singles, columns)])
 
     def samples(self, reading: int) -> Iterator[Block]:
         """Yield the samples, ordered by that reading of the times."""
@@ -70,7 +62,7 @@ class Sorter:
             slots = np.searchsorted(bounds, keys, "left") + np.searchsorted(bounds, keys, "right")
             order = np.argsort(slots, kind="stable")
             for members in np.split(order, np.flatnonzero(np.diff(slots[order])) + 1):
-                piece = [bags.take(members) for bags in (*block, Bags.singles(keys))]
+                piece = [bags.take(members) for bags in (*block, Jagged.singles(keys))]
                 ranges[int(slots[members[0]])].append(spread.put(piece))
 
         for slot, tickets in sorted(ranges.items()):
@@ -96,7 +88,7 @@ def _sorted(block: Block, keys: Ints, *, merge: bool) -> Block:
     if not merge:
         return block
     starts = np.concatenate([[0], np.flatnonzero(np.diff(keys[order])) + 1, [len(keys)]])
-    return [Bags(bags.offsets[starts], bags.ids) for bags in block]
+    return [Jagged(bags.offsets[starts], bags.ids) for bags in block]
 
 
 class Merged:
@@ -107,8 +99,8 @@ class Merged:
         time_ns = np.concatenate([times.time_ns for times in recordings])
         sizes = np.concatenate([np.diff(times.bounds) for times in recordings])
         order = np.argsort(time_ns, kind="stable")
-        self._as_read = RequestTimes.from_sizes(time_ns, sizes)
-        self.times = RequestTimes.from_sizes(time_ns[order], sizes[order])
+        self._as_read = RequestTimes(time_ns, to_offsets(sizes))
+        self.times = RequestTimes(time_ns[order], to_offsets(sizes[order]))
         self.reorders = bool((np.diff(time_ns) < 0).any())
 
     def sort(self, blocks: Iterable[Block]) -> Iterator[Block]:
@@ -159,7 +151,7 @@ class Spool:
             lengths, ids = pickle.load(self._file)
         ends = np.cumsum(lengths.sum(axis=1, dtype=np.int64))
         parts = np.split(ids.astype(np.int64, copy=False), ends[:-1])
-        return [Bags.from_lengths(*feature) for feature in zip(lengths, parts, strict=True)]
+        return [Jagged.from_lengths(*feature) for feature in zip(lengths, parts, strict=True)]
 
 
 def _narrowed(array: NDArray[Any]) -> NDArray[Any]:

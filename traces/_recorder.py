@@ -3,8 +3,11 @@
 import atexit
 import collections
 import contextlib
+import dataclasses
 import itertools
 import os
+import shutil
+import tempfile
 import threading
 import time
 import weakref
@@ -12,18 +15,24 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from tierstore._base.files import PathLike
+from tierstore._base.errors import InvalidValueError
+from tierstore._base.files import PathLike, check_path, explained, replacing
 from tierstore._base.shapes import TableShape
-from tierstore._base.sizes import MIB
-from tierstore.traces._blocks import BLOCK_LOOKUPS, Bags, Block, RequestTimes
-from tierstore.traces._native import RecordingFile
+from tierstore._base.sizes import MIB, parse_size
+from tierstore.traces._blocks import BLOCK_LOOKUPS, Block, Jagged, RequestTimes, to_offsets
+from tierstore.traces._formats.cells import CellReader
+from tierstore.traces._native import NativeWriter
 
 BUFFER_BYTES = 64 * MIB
 _CALL_BYTES = 512
 """What Python spends on a queued call, beside its arrays."""
 _GROUP_CALLS = 16_384
+_COUNTS_BYTES = 256
+"""Room kept in a size-limited file for the counts that close it."""
 
 
 class _Call(NamedTuple):
@@ -56,6 +65,114 @@ class _Request(NamedTuple):
         return min(counts, key=lambda size: (-counts[size], size == 1, size))
 
 
+class RecordingFile(contextlib.ExitStack):
+    """A draft, which takes its name when a ``with`` block on it ends without error."""
+
+    def __init__(
+        self, path: PathLike, shapes: Mapping[str, TableShape], max_bytes: int | str | None
+    ) -> None:
+        super().__init__()
+        self._limit_bytes = None if max_bytes is None else parse_size("max_bytes", max_bytes)
+        self.shapes, self.full = dict(shapes), False
+        """Every table that the store has had, each at its largest."""
+        with contextlib.ExitStack() as draft:
+            draft.enter_context(explained(f"cannot write {check_path(path)}"))
+            self._sink = draft.enter_context(replacing(check_path(path)))
+            self._begin()
+            draft.callback(lambda: self._writer.close())
+            if not self._fits(0):
+                raise InvalidValueError(
+                    f"max_bytes must be at least {self._size_bytes}, which a trace of these tables "
+                    f"takes when empty, not {max_bytes!r}"
+                )
+            self.push(draft.pop_all())
+
+    def append(self, block: Block, epoch_ends: Sequence[int]) -> None:
+        """Write as much of `block` as fits. Its last column has the times; it may have none."""
+        samples = block[0].samples if block else 0
+        ends = [self._samples + end for end in epoch_ends]
+        while self._limit_bytes is not None:
+            ends = [end for end in ends if end <= self._samples + samples]
+            size_bytes = len(str(ends))
+            if samples:  # the footer's file positions take more digits in a longer file
+                size_bytes += _measure(self.shapes, block) - _measure(self.shapes)
+                size_bytes += 16 * (len(block) + 1)
+            if self._fits(size_bytes):
+                self._size_bytes += size_bytes
+                break
+            self.full = True
+            samples = int(0.98 * samples * (self._limit_bytes - self._size_bytes) / size_bytes)
+            if not samples:
+                return
+            block = [bags.slice(0, samples) for bags in block]
+        if samples:
+            self._writer.append(block)
+        self._samples += samples
+        self._lookups += sum(len(ids) for _, ids in block[:-1])
+        self._epochs += ends
+
+    def reshape(self, shapes: Mapping[str, TableShape]) -> None:
+        """Make room for these tables, or else be full."""
+        grown = self.shapes | dict(shapes)
+        for name, old in self.shapes.items():
+            grown[name] = dataclasses.replace(grown[name], rows=max(grown[name].rows, old.rows))
+        if grown == self.shapes or self.full:
+            return
+        added, more_bytes = len(grown) - len(self.shapes), _measure(grown) - _measure(self.shapes)
+        self.full = not self._fits(more_bytes)
+        if not self.full:
+            self.shapes = grown
+            self._size_bytes += more_bytes
+            if added:
+                self._add_columns(added)
+
+    def finish(self, offered_lookups: int, request_calls: float) -> None:
+        dropped_lookups = offered_lookups - self._lookups
+        counts: dict[str, Any] = {"lookups": self._lookups, "dropped_lookups": dropped_lookups}
+        counts["request_calls"], tables = round(request_calls, 3), _describe(self.shapes)
+        self._writer.finish(tables, **counts, size_limit_reached=self.full, epochs=self._epochs)
+
+    def _begin(self) -> None:
+        self._writer = NativeWriter(self._sink, dict.fromkeys(self.shapes, 0), timed=True)
+        self._size_bytes = _measure(self.shapes) + _COUNTS_BYTES
+        self._samples = self._lookups = 0
+        self._epochs: list[int] = []
+
+    def _fits(self, more_bytes: int) -> bool:
+        return self._limit_bytes is None or self._size_bytes + more_bytes <= self._limit_bytes
+
+    def _add_columns(self, count: int) -> None:
+        """Write the file again, since Parquet fixes its columns at the start."""
+        self._writer.close()
+        self._sink.flush()
+        epochs = self._epochs
+        with tempfile.TemporaryFile() as copy, open(self._sink.name, "rb") as draft:
+            shutil.copyfileobj(draft, copy)
+            self._sink.truncate(self._sink.seek(0))
+            self._begin()
+            file = pq.ParquetFile(copy)
+            for index in range(file.num_row_groups):
+                if not self.full:
+                    group = file.read_row_group(index, use_threads=False)
+                    *block, times = (CellReader().read(c.combine_chunks()) for c in group.columns)
+                    ends = [end - self._samples for end in epochs[len(self._epochs) :]]
+                    block += [*[Jagged(times.offsets * 0, times.ids[:0])] * count, times]
+                    self.append(block, [end for end in ends if end <= times.samples])
+
+
+def _describe(shapes: Mapping[str, TableShape]) -> list[dict[str, Any]]:
+    return [vars(shapes[n]) | {"name": n, "columns": [n], "lower_bound": False} for n in shapes]
+
+
+def _measure(shapes: Mapping[str, TableShape], *blocks: Block) -> int:
+    """Return the size that a recording of just these blocks would have."""
+    writer = NativeWriter(sink := pa.MockOutputStream(), dict.fromkeys(shapes, 0), timed=True)
+    for block in blocks:
+        writer.append(block)
+    writer.finish(_describe(shapes))
+    return int(sink.size())
+
+
 class Recorder:
     """Writes the lookups of any number of threads as a trace.
 
@@ -81,9 +198,8 @@ class Recorder:
         self._lock = threading.Lock()
         self._queue: collections.deque[_Request | None] = collections.deque()  # None ends an epoch
         self._running: weakref.WeakKeyDictionary[Any, _Request] = weakref.WeakKeyDictionary()
-        self._queued_bytes = self._latest_ns = self.dropped_lookups = 0
-        self._requests = self._calls = 0
-        self._closed = self._full = False
+        self._queued_bytes = self._latest_ns = self._lookups = self._requests = self._calls = 0
+        self._closed = False
         self._failure: Exception | None = None
         self._wake = threading.Event()
         self._pid = os.getpid()
@@ -114,8 +230,8 @@ class Recorder:
         with self._lock:
             if self._closed:
                 return
+            self._lookups += len(indices)
             if copy is None or not self._has_room(size_bytes):
-                self.dropped_lookups += len(indices)
                 return
             if forward_pass is None:
                 self._queue.append(_Request(time_ns, self._shapes, [copy], None))
@@ -140,7 +256,7 @@ class Recorder:
         """Note that the store ended an epoch here, so that a replay can end one here too."""
         if os.getpid() == self._pid:
             with self._lock:
-                if not (self._closed or self._full or (self._queue and self._queue[-1] is None)):
+                if not (self._closed or self._file.full or (self._queue and not self._queue[-1])):
                     self._queue.append(None)
 
     def close(self) -> None:
@@ -158,14 +274,12 @@ class Recorder:
             if self._failure is not None:
                 raise self._failure
             self._file.reshape(self._shapes)
-            self._file.finish(
-                self.dropped_lookups, self._calls / self._requests if self._calls else 1
-            )
+            self._file.finish(self._lookups, self._calls / self._requests if self._calls else 1)
 
     def _has_room(self, size_bytes: int) -> bool:
         # A call larger than the buffer is let in alone, or it could never be recorded.
         fits = self._queued_bytes + size_bytes <= BUFFER_BYTES or not self._queued_bytes
-        return fits and not self._full
+        return fits and not self._file.full
 
     def _run(self) -> None:
         try:
@@ -177,7 +291,7 @@ class Recorder:
                     self._wake.wait()
                     self._wake.clear()
         except Exception as error:
-            self._failure, self._full = error, True
+            self._failure, self._file.full = error, True
             self._queue.clear()
 
     def _take_group(self) -> list[_Request | None]:
@@ -211,18 +325,18 @@ class Recorder:
                 ends.append(len(requests))
         time_ns = np.maximum.accumulate([self._latest_ns, *(r.time_ns for r in requests)])
         self._latest_ns = int(time_ns[-1])
-        times = RequestTimes.from_sizes(time_ns[1:], np.array([r.samples for r in requests], int))
+        times = RequestTimes(time_ns[1:], to_offsets(np.array([r.samples for r in requests], int)))
         self._file.reshape(requests[0].shapes if requests else {})
-        lost = sum(len(call.indices) for call in calls)
+        skipped = 0  # ids out of range, which the store skipped too: they are no loss
         if not self._file.full:
-            lost -= sum(len(call.indices) for request in requests for call in request.calls)
             self._requests += len(requests)
             self._calls += sum(len(request.calls) for request in requests)
             block = _to_block(requests, times, list(self._file.shapes)) if requests else []
             self._file.append(block, times.bounds[ends].tolist())
+            skipped = sum(len(call.indices) for request in requests for call in request.calls)
+            skipped -= sum(len(ids) for _, ids in block[:-1])
         with self._lock:
-            self._full = self._file.full
-            self.dropped_lookups += lost
+            self._lookups -= skipped
             self._queued_bytes -= sum(call.size_bytes for call in calls)
 
 
@@ -230,10 +344,10 @@ def _to_block(requests: Sequence[_Request], times: RequestTimes, tables: list[st
     """Return a column for each table, and the times. Features that share a table share its bag."""
     calls = [call for request in requests for call in request.calls]
     lengths = np.concatenate([np.diff(call.offsets) for call in calls], dtype=np.int64)
-    bags = Bags.from_lengths(lengths, np.concatenate([call.indices for call in calls]))
+    bags = Jagged.from_lengths(lengths, np.concatenate([call.indices for call in calls]))
     # A run is the bags of one feature of one call. They are spread evenly over their request.
     features = [len(call.tables) for call in calls]
-    runs = Bags.from_lengths(np.repeat([call.samples for call in calls], features), None)
+    runs = Jagged.from_lengths(np.repeat([call.samples for call in calls], features), None)
     owners = np.repeat(np.arange(len(requests)), [len(r.calls) for r in requests]).repeat(features)
     index_of = {name: index for index, name in enumerate(tables)}
     run_tables = np.array([index_of[name] for call in calls for name in call.tables])
@@ -243,12 +357,11 @@ def _to_block(requests: Sequence[_Request], times: RequestTimes, tables: list[st
     cells = (run_tables * total + times.bounds[owners])[run] + within // runs.lengths[run]
     cell_lengths = np.zeros(len(tables) * total, np.int64)
     np.add.at(cell_lengths, cells, lengths)
-    merged = Bags.from_lengths(cell_lengths, bags.take(np.argsort(cells, kind="stable")).ids)
+    merged = Jagged.from_lengths(cell_lengths, bags.take(np.argsort(cells, kind="stable")).ids)
     block = []
     for index, name in enumerate(tables):
         column = merged.slice(index * total, (index + 1) * total)
         shape = requests[0].shapes.get(name)
-        # Ids out of range were skipped by the store too: they are no loss.
         valid = (column.ids >= 0) & (column.ids < (shape.rows if shape else 0))
         block.append(column if valid.all() else column.filter(valid))
     return [*block, times.column(0, total)]

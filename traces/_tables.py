@@ -58,24 +58,19 @@ def find_column(path: Path, name: str, names: Sequence[str]) -> int:
     raise UnknownNameError(f"{path} has no column {name!r}; its columns are {listing(names)}")
 
 
-def find_columns(path: Path, wanted: Sequence[str], names: Sequence[str]) -> tuple[int, ...]:
+def find_columns(path: Path, wanted: Sequence[str], names: Sequence[str]) -> list[int]:
     """Return the positions of columns, and of ranges such as ``1-3`` or ``C1-C26``."""
-    positions = tuple(at for name in wanted for at in _find_range(path, name, names))
+    positions: list[int] = []
+    for name in wanted:
+        span = re.fullmatch(r"([^-]+?) *- *([^-]+)", name)
+        ends = span.groups() if span and find_name(name, names, path) is None else (name, name)
+        first, last = (find_column(path, end, names) for end in ends)
+        if first > last:
+            raise InvalidValueError(f"the range of columns {name!r} runs backwards in {path}")
+        positions += range(first, last + 1)
     if len(set(positions)) < len(positions):
         raise InvalidValueError(f"the columns {listing(wanted)} name one column of {path} twice")
     return positions
-
-
-def _find_range(path: Path, name: str, names: Sequence[str]) -> range:
-    try:
-        first = last = find_column(path, name, names)
-    except UnknownNameError:
-        if not (ends := re.fullmatch(r"([^-]+?) *- *([^-]+)", name)):
-            raise
-        first, last = (find_column(path, end, names) for end in ends.groups())
-    if first > last:
-        raise InvalidValueError(f"the range of columns {name!r} runs backwards in {path}")
-    return range(first, last + 1)
 
 
 def listing(names: Sequence[str], most: int = 12) -> str:
@@ -99,10 +94,8 @@ class Declaration:
     """Ids are row numbers below `rows`, but the true table may be larger."""
 
 
-def read_declarations(tables: PathLike | Mapping[str, Any] | None) -> tuple[Declaration, ...]:
+def read_declarations(tables: PathLike | Mapping[str, Any]) -> tuple[Declaration, ...]:
     """Return the declarations in a TOML file, or in a mapping of the same shape."""
-    if tables is None:
-        return ()
     if isinstance(tables, Mapping):
         return _parse(tables)
     document = read_toml(path := Path(check_path(tables)), 16 * MIB)
@@ -118,10 +111,8 @@ def declare(name: object, settings: object, lower_bound: bool = False) -> Declar
         raise InvalidValueError(f"each table needs a name, not {name!r}")
     of = f"of table {name!r}"
     if not isinstance(settings, Mapping):
-        raise InvalidValueError(
-            f"the settings {of} must be a section like [tables.item] with rows = 1000 below it, "
-            f"not {settings!r}"
-        )
+        example = "a section like [tables.item] with rows = 1000 below it"
+        raise InvalidValueError(f"the settings {of} must be {example}, not {settings!r}")
     for key in settings:
         check_choice(f"a setting {of}", key, KEYS)
     rows, dim, dtype, page_rows, columns, modulo = map(settings.get, KEYS)
@@ -143,12 +134,11 @@ def declare(name: object, settings: object, lower_bound: bool = False) -> Declar
     return Declaration(name, columns, rows, dim, dtype, page_rows, modulo, lower_bound)
 
 
-def assign_tables(
+def assign(
     features: Sequence[str],
     positions: Sequence[int],
     stored: Sequence[Declaration],
     given: Sequence[Declaration],
-    *,
     chosen: bool,
 ) -> tuple[list[Declaration], list[str]]:
     """Return the table of each feature, and the declared columns that are not among them.
@@ -158,7 +148,7 @@ def assign_tables(
     """
     by_column = {column: table for table in stored for column in table.columns}
     tables = [by_column.get(feature, Declaration(feature, (feature,))) for feature in features]
-    nameless = len(features) == 1 and features[0] in ("keys", "table_0", str(positions[0]))
+    nameless = len(features) == 1 and re.fullmatch(r"keys|table_0|column|\d+", features[0])
     claimed: dict[int, str] = {}
     overridden, unread = list(tables), []
     for table in given:
@@ -197,15 +187,14 @@ def _features_named(
     if (index := find_name(column, features)) is not None:
         return [index]
     shared = [index for index, table in enumerate(tables) if table.name == column]
-    return shared or [index for index, at in enumerate(positions) if str(at) == column]
+    placed = [index for index, at in enumerate(positions) if str(at) == column]
+    return shared or [index for index in placed if not features[index].isdigit()]
 
 
 def _parse(document: Mapping[str, Any]) -> tuple[Declaration, ...]:
     entries = document["tables"] if set(document) == {"tables"} else document
     if isinstance(entries, list) and all(isinstance(entry, Mapping) for entry in entries):
-        pairs = [(entry.pop("name", None), entry) for entry in map(dict, entries)]
-    elif isinstance(entries, Mapping) and entries:
-        pairs = list(entries.items())
-    else:
-        raise InvalidValueError("no table is declared; write a section like [tables.item]")
-    return tuple(declare(name, settings) for name, settings in pairs)
+        return tuple(declare(entry.pop("name", None), entry) for entry in map(dict, entries))
+    if isinstance(entries, Mapping) and entries:
+        return tuple(declare(name, settings) for name, settings in entries.items())
+    raise InvalidValueError("no table is declared; write a section like [tables.item]")

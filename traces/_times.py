@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 
 from tierstore._base.errors import FileFormatError
 from tierstore.traces._blocks import Ints
-from tierstore.traces._formats.cells import matches
-from tierstore.traces._ids import BadValue, refuse_any, show
+from tierstore.traces._ids import BadValue, holds, matches, refuse_any, show
 
 _NUMBER = r"^[+-]?(\d{1,30}([.,]\d{0,30})?|\.\d{1,30})([eE][+-]?\d{1,2})?$"
 _GROUPED = r"^[1-9]\d{0,2},\d{3}$"  # the comma could be a decimal point, or part thousands
@@ -30,9 +29,11 @@ _TIME_OF_DAY = re.compile(
 )
 # JavaScript's "GMT+0200 (its name)" is ahead of UTC. dateutil would read it as POSIX does: behind.
 _BEFORE_OFFSET = re.compile(r"(?:GMT|UTC) ?([+-][\d:]+)( \(.*\))?")
+_ZONE = r":\d\d(?: ?[AP]M)? (?P<zone>[A-Z]+?)[SD]?T(?: \d{4})?$"  # "P" of PST and PDT
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _LEAP_YEAR = datetime.datetime(1972, 1, 1)
 _INVALID = np.iinfo(np.int64).min
+_CASES = "not day first", "not month first", "either"
 _DAY_NS = 86_400 * 10**9
 
 
@@ -45,8 +46,9 @@ class Clock:
 
     def __init__(self, spelling: str) -> None:
         self._spelling = spelling
-        self._kind = self._ambiguous = ""
-        self._refuted = ["", ""]
+        self._kind = ""
+        self._examples: dict[str, str] = {}
+        self._zones: set[str | None] = set()
         self._days: set[tuple[int, int]] = set()
 
     def read(self, values: pa.Array, locate: Callable[[int], str]) -> Ints:
@@ -74,36 +76,37 @@ class Clock:
 
     def reading(self) -> int:
         """Return which row of the keys holds, now that every value has been seen."""
-        if all(self._refuted):
+        not_day_first, not_month_first, either = map(self._examples.get, _CASES)
+        if not_day_first and not_month_first:
             raise FileFormatError(
-                f"the dates are written in two ways: {self._refuted[0]} cannot be day first, "
-                f"and {self._refuted[1]} cannot be month first"
+                f"the dates are written in two ways: {not_day_first} cannot be day first, "
+                f"and {not_month_first} cannot be month first"
             )
         by_month = sorted(self._days, key=lambda pair: pair[1])
-        if not any(self._refuted) and sorted(self._days) != by_month:
+        if not (not_day_first or not_month_first) and sorted(self._days) != by_month:
             raise FileFormatError(
-                f"{self._ambiguous} is an ambiguous date: it could be day first or month first, "
+                f"{either} is an ambiguous date: it could be day first or month first, "
                 "and the order of the samples depends on which; add day-first or month-first to "
                 "the time column, as in --time COLUMN=day-first"
             )
-        return self._refuted.index("")
+        return int(bool(not_day_first))
 
     def _read_spelled(self, strings: pa.Array, locate: Callable[[int], str]) -> Ints:
-        encoded = strings.dictionary_encode()
-        indices = encoded.indices.to_numpy()
-        firsts, keys = np.unique(indices, return_index=True)[1].tolist(), []
-        for text, position in zip(encoded.dictionary.to_pylist(), firsts, strict=True):
-            keys.append(pair := _read_moment(text, self._spelling))
-            if pair == (_INVALID, _INVALID):
-                advice = "a number or a date; give its format, as in --time 'COLUMN=%d.%m.%y'"
-                problem = f"{show(strings, position)} as {self._spelling or advice}"
-                raise BadValue(f"cannot read the time {problem}", position)
-            self._days.add((pair[0] // _DAY_NS, pair[1] // _DAY_NS))
-            if pair[0] != pair[1] and not self._ambiguous:
-                self._ambiguous = f"{text!r} ({locate(position)})"
-            if _INVALID in pair and not self._refuted[pair.index(_INVALID)]:
-                self._refuted[pair.index(_INVALID)] = f"{text!r} ({locate(position)})"
-        return np.array(keys, np.int64).T[:, indices]
+        texts = (encoded := strings.dictionary_encode()).dictionary
+        pairs = [_read_moment(text, self._spelling) for text in texts.to_pylist()]
+        self._days |= {(first // _DAY_NS, second // _DAY_NS) for first, second in pairs}
+        keys = np.array(pairs, np.int64).T[:, encoded.indices.to_numpy()]
+        advice = "a number or a date; give its format, as in --time 'COLUMN=%d.%m.%y'"
+        problem = f"cannot read the time {{}} as {self._spelling or advice}"
+        refuse_any((keys == _INVALID).all(axis=0), strings, problem)
+        for case, shown in zip(_CASES, [*(keys == _INVALID), keys[0] != keys[1]], strict=True):
+            if shown[at := int(shown.argmax())]:
+                self._examples.setdefault(case, f"{show(strings, at)} ({locate(at)})")
+        if holds(texts, "T"):
+            self._zones |= {*pc.extract_regex(texts, _ZONE).drop_null().field(0).unique().tolist()}
+            if len(self._zones) > 1 and self._zones != {"GM", "B"}:  # BST is GMT in summer
+                raise BadValue("the times name several zones; write offsets such as -0500")
+        return keys
 
     def _of_kind(self, kind: str, values: pa.Array, keys: Ints) -> Ints:
         if self._kind not in ("", kind):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tierstore._base.checks import check_int
 from tierstore._base.errors import InvalidValueError
-from tierstore.traces._blocks import Bags, Block, RequestTimes, recut
+from tierstore.traces._blocks import Block, RequestTimes, recut, to_offsets
 
 
 @dataclass(frozen=True)
@@ -158,4 +158,4 @@ class Trace:
 def _to_batch(block: Block) -> Batch:
     indices = np.concatenate([bags.ids for bags in block], dtype=np.int64)
     lengths = np.diff(np.stack([bags.offsets for bags in block])).ravel()
-    return Batch(indices, Bags.from_lengths(lengths, indices).offsets, block[0].samples)
+    return Batch(indices, to_offsets(lengths), block[0].samples)

@@ -129,6 +129,7 @@ def test_declarations_and_names_settle_what_an_array_holds(tmp_path):
     assert totals(open_trace(path)) == (1, 26, 26, 26)
     np.save(path := tmp_path / "day_0_sparse.npy", IDS)
     assert totals(open_trace(path)) == (26, 3, 78, 78)
+    assert "--format npy-bags" in refusal(path.rename(tmp_path / "sparse_bags.npy"))
 
 
 @pytest.mark.parametrize("shape", [(1 << 40, 0), (1 << 16, 1 << 24, 0), (1 << 40, 1, 0)])

@@ -137,7 +137,7 @@ def test_ids_that_only_look_alike_stay_apart(write):
     [("5\n6\n5\n", 3), ("item\n5\n6\n", 2), (",item\n0,5\n1,6\n", 2), (",0\n0,5\n1,6\n", 2),
      ("item,\n5,\n6,\n", 2),
      ("deadbeef\n0a1b2c3d\n9f8e7d6c\n", 3), ("cat\ndog\ncat\n", 3),
-     ("id\n5\nid\n6\n", 2), ("My log\nitem\n5\n6\n", 2)],
+     ("userId\nu1\nu2\n", 2), ("id\n5\nid\n6\n", 2), ("My log\nitem\n5\n6\n", 2)],
 )  # fmt: skip
 def test_a_single_column_needs_no_options(write, content, samples):
     assert open_trace(write(content)).samples == samples

@@ -62,6 +62,20 @@ DOUBTS = {
         )
         for mark in (":", "/", "-", "_", ".", "::", " > ", "\\", "、")
     },
+    **{
+        f"words joined by {mark}": (
+            'n,tags\n1,"green tea#milk"\n2,milk\n3,"jam#green tea#rye"\n'.replace("#", mark),
+            {"columns": "tags"},
+            [(1, 3, 6, 4), (1, 3, 3, 3)],
+        )
+        for mark in (", ", ",", "; ", "/", " / ", "^")
+    },
+    "tags": ("n,a\n1,tea rye\n2,rye\n3,tea\n", {"columns": "a"}, [(1, 3, 4, 2), (1, 3, 3, 3)]),
+    "weights": ("n,ids\n1,5:0.5 6:0.25\n2,5:0.5\n", {"columns": "ids"}, [(1, 2, 3, 2)]),
+    "counts": ('n,ids\n1,"5:2,6:1"\n2,5:2\n', {"columns": "ids"}, [(1, 2, 3, 2)]),
+    "weights of an owner": ("u1\t5:2 6:1\nu2\t5:2\n", {"format": "sequences"}, [(1, 2, 3, 2)]),
+    "a word above codes": ("guest\nu1\nu2\nu1\n", {}, [(1, 3, 3, 2), (1, 4, 4, 3)]),
+    "a name that recurs": ("user,to\na,to\nb,c\n", {"columns": "1"}, [(1, 2, 2, 2), (1, 3, 3, 2)]),
     "ended by marks": ("ids\n1/2/\n2/\n", {}, [(1, 2, 3, 2), (1, 2, 2, 2)]),
     "numbered names": ("c1,c2\nc7,c5\nc8,c5\n", {"columns": "1"}, [(1, 2, 2, 1), (1, 3, 3, 2)]),
     "numbers above words": ("7,9\na,b\nc,b\nd,b\n", {"columns": "1"}, [(1, 3, 3, 1), (1, 4, 4, 2)]),
@@ -103,10 +117,11 @@ def test_each_piece_of_advice_gives_its_reading(write, doubt):
 @pytest.mark.parametrize(
     "cells",
     [["2024-01-02", "2024-1-3"], ["10.0.0.1", "10.0.0.2"], ["1.5", "2"], ["-1", "5"],
-     ["9/11", "300", "Alien", "Heat", "Up"]],
+     ["9/11", "300", "Alien", "Heat", "Up"], ["a.org/b", "a.org/b/c", "a.org", "d.org/c"],
+     ["Heat", "Matrix, The", "Birds, The", "AC/DC"], ["whole milk", "milk", "rye bread"]],
 )  # fmt: skip
 def test_marks_that_never_vary_or_stand_among_words_are_no_doubt(write, cells):
-    assert open_trace(write("\n".join(["id", *cells])), columns="id").lookups == len(cells)
+    assert open_trace(write("\t1\n".join(["id", *cells, ""])), columns="id").lookups == len(cells)
 
 
 def test_a_list_separator_is_the_only_one_but_for_brackets(write):

@@ -80,6 +80,7 @@ def test_dates_that_could_go_either_way_need_a_choice(write):
         (["1", ""], "line 3: the time is missing"),
         (["1", "soon"], "line 3: cannot read"),
         (["1", "5.102,81"], "line 3: cannot read"),
+        (["Jan 1 09:00 PST 2024", "Jan 1 10:00 EST 2024"], "several zones; write offsets"),
         (["24-01-02"], "line 2: cannot read"),
         (["1", "2024-01-01"], "line 3: cannot read .* as a number"),
     ],

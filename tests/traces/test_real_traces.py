@@ -35,6 +35,14 @@ def test_online_retail_is_gathered_into_baskets():
     assert len(set(zip(batch.indices.tolist(), products, strict=True))) == 4_070  # one to one
 
 
+def test_the_names_of_products_are_no_lists():
+    folder, names = data("online-retail/daily"), []
+    for path in folder.iterdir():
+        with path.open(encoding="utf-8") as file:
+            names += filter(None, (row["Description"].strip() for row in csv.DictReader(file)))
+    assert totals(open_trace(folder, columns="Description"))[2:] == (len(names), len(set(names)))
+
+
 def test_a_folder_of_days_is_the_start_of_the_year(write):
     options = {"columns": "stockcode,customerid", "bag": "InvoiceNo", "time": "InvoiceDate"}
     days = samples_of(open_trace(data("online-retail/daily"), **options))

@@ -85,7 +85,7 @@ def test_a_stalled_disk_drops_lookups_and_blocks_none(path, monkeypatch):
 def test_the_file_keeps_to_its_limit(path, monkeypatch, max_bytes, buffer_bytes):
     monkeypatch.setattr(_recorder, "BUFFER_BYTES", buffer_bytes)
     recorder, rng = Recorder(path, SHAPES, max_bytes=max_bytes), np.random.default_rng(0)
-    while not recorder._full and recorder.dropped_lookups < 10**9:
+    while not recorder._file.full and recorder._lookups < 10**9:
         add(recorder, ("item",), rng.integers(0, 10**6, 1000), np.arange(0, 1001, 10))
         recorder.mark_epoch()
     recorder.close()

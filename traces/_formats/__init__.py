@@ -17,8 +17,7 @@ from tierstore.traces._formats import (
     raw,
     sequences,
 )
-from tierstore.traces._formats.source import ONE_TABLE, Source, TraceFile, choices
-from tierstore.traces._tables import find_columns
+from tierstore.traces._formats.source import Source, TraceFile, choices
 
 
 class TraceFormat(NamedTuple):
@@ -49,37 +48,28 @@ FORMATS = {
     "npz": _F("NumPy arrays", arrays.read_npz, arrays.fits_npz),
     "npy": _F("an array with a table in each column", arrays.read_npy, arrays.fits_npy),
     "npy-bags": _F("an array with a bag in each row", arrays.read_bags, arrays.fits_bags),
-    "oracle-general": _F("libCacheSim's records", raw.read_oracle, raw.fits_oracle),
-    **{name: _F("raw keys", partial(raw.read_keys, name)) for name in raw.KEY_TYPES},
+    "oracle-general": _F("libCacheSim's records", raw.read, raw.fits_oracle),
+    **{name: _F("raw keys", partial(raw.read, format=name)) for name in raw.KEY_TYPES},
 }
 ALIASES = {"native": "parquet", "csv": "delimited", "tsv": "delimited"}
 
 
-def open_source(file: TraceFile) -> tuple[str, Source] | None:
-    """Return a file's format and its source, or None if it is empty, as parts of a set can be."""
-    name = file.options.format
-    if not file.start:
-        if ALIASES.get(name or "", name) != "parquet" and file.path.suffix != ".parquet":
-            return None
-        name = "parquet"  # which is never empty, so the file is damaged
-    name = name or _detect(file)
-    format = FORMATS[ALIASES.get(name, name)]
-    if file.options.ordered and not format.has_records:
-        raise InvalidValueError(
-            f"--bag and --time need delimited text, JSON Lines, Matrix Market or Parquet; "
-            f"{file.path} is read as {name}"
-        )
-    source = format.read(file)
-    if source.features is ONE_TABLE:
-        find_columns(file.path, file.options.columns, ONE_TABLE)
-    return "native" if source.declarations else name, source
+def find_format(file: TraceFile) -> str | None:
+    """Return the name of a file's format, or None if it is empty, as parts of a set can be."""
+    if not file.start:  # Parquet never is, unless it is damaged
+        return "parquet" if file.format == "parquet" or file.path.suffix == ".parquet" else None
+    name = file.format or _detect(file)
+    if file.ordering and not FORMATS[name].has_records:
+        need = "--bag and --time need delimited text, JSON Lines, Matrix Market or Parquet"
+        raise InvalidValueError(f"{need}; {file.path} is read as {name}")
+    return name
 
 
 def _detect(file: TraceFile) -> str:
     fitting = [name for name, format in FORMATS.items() if format.fits and format.fits(file)]
     if file.is_text:
         # All text has columns, if only one. The delimited reader refuses what it is unsure of.
-        usable = (name for name in fitting if FORMATS[name].has_records or not file.options.ordered)
+        usable = (name for name in fitting if FORMATS[name].has_records or not file.ordering)
         fitting = list(usable) or ["delimited"]
     if len(fitting) == 1:
         return fitting[0]

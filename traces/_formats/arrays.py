@@ -1,42 +1,33 @@
 """Arrays inside files, mapped and read a piece at a time. NumPy's are never unpickled."""
 
-import contextlib
-import errno
+import functools
 import io
 import math
 import mmap
 import re
 import struct
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from tierstore._base.errors import FileFormatError
 from tierstore._base.sizes import MIB
-from tierstore.traces._blocks import Bags, Ints, block_samples, check_empty_bags
+from tierstore.traces._blocks import Ints, Jagged, block_samples, check_empty_bags, to_offsets
 from tierstore.traces._formats.cells import whole_numbers
-from tierstore.traces._formats.source import Records, Source, TraceFile, is_damage
+from tierstore.traces._formats.source import Records, Source, TraceFile
 from tierstore.traces._ids import BadValue
-from tierstore.traces._tables import find_columns, listing
+from tierstore.traces._tables import listing
 
 NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
 MAX_FEATURES = 1 << 16
+_TORCHREC_NAME = r"(day_\d+|train)_sparse[._]"
 Array = NDArray[Any]
-
-
-class ArrayTrace(NamedTuple):
-    """What a file holds of a trace."""
-
-    names: Sequence[str]
-    samples: int
-    lookups: int
-    read: Callable[[int, int, int], Bags]
-    """Takes a feature, and a range of samples that goes on where its last one stopped."""
+ArrayTrace = tuple[Sequence[str], int, int, Callable[[int, int, int], Jagged]]
+"""The names of the features, the samples, the lookups, and a function that returns bags. It takes
+a feature, and a range of samples that goes on where that feature's last range stopped."""
 
 
 class Archive:
@@ -56,7 +47,7 @@ class Archive:
         entry = self._zip.getinfo(name)
         with self._zip.open(entry) as stream:
             if entry.compress_type != zipfile.ZIP_STORED and entry.file_size:
-                with self._file.unpack(stream) as copy:
+                with self._file.unpacked(stream) as copy:
                     return self._map(copy)
             while entry.CRC and stream.read(MIB):  # torch may leave checksums out, as zeros
                 pass
@@ -81,42 +72,23 @@ def view(content: memoryview, dtype: np.dtype[Any], shape: Sequence[int], **layo
     return np.ndarray(shape, dtype, content, **layout)
 
 
-def read_archive(file: TraceFile, load: Callable[[Archive], ArrayTrace]) -> Source:
+def read_archive(load: Callable[[Archive], ArrayTrace], file: TraceFile) -> Source:
     """Return a source, to be read once, of the features that `load` finds in a file."""
-    with file.open_seekable() as stream, _blaming(path := file.path):
-        archive = Archive(file, stream)
-        unread = [(load(archive), archive.maps)]
-    names, samples, lookups, _ = unread[0][0]
-    check_empty_bags(path, samples * len(names), lookups)
-    positions = find_columns(path, file.options.columns, names) or tuple(range(len(names)))
+    with file.open() as stream, file.unpacked(stream) as plain:
+        names, samples, lookups, read = load(archive := Archive(file, plain))
+    check_empty_bags(file.path, samples * len(names), lookups)
+    step = block_samples(samples, lookups, len(names))
 
-    def whole(bags: Bags) -> Bags:
-        ids = np.array(bags.ids)
-        return Bags(bags.offsets, whole_numbers(ids) if ids.dtype.kind == "f" else ids)
+    def records(positions: Sequence[int]) -> Records:
+        with file.open():  # which reports what is wrong in the arrays
+            for start in range(0, samples, step):
+                block = (read(at, start, min(start + step, samples)) for at in positions)
+                copies = [Jagged(offsets, _integers(ids)) for offsets, ids in block]
+                for pages in archive.maps:
+                    pages.madvise(mmap.MADV_DONTNEED)
+                yield copies, file.counting("sample", start)
 
-    def records() -> Iterator[Records]:
-        (*_, read), maps = unread.pop()  # so that unpacked files go with this
-        step = block_samples(samples, lookups, len(names))
-        for start in range(0, samples, step):
-            with _blaming(path):
-                block = [whole(read(at, start, min(start + step, samples))) for at in positions]
-            for pages in maps:
-                pages.madvise(mmap.MADV_DONTNEED)
-            yield Records(block, file.counting("sample", start))
-
-    return Source(records, tuple(names[at] for at in positions), positions)
-
-
-@contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except BadValue as error:
-        raise FileFormatError(f"{path} cannot be read as a trace: {error}") from None
-    except Exception as error:  # zip, pickle and NumPy's headers raise many types between them
-        if not (is_damage(error) or getattr(error, "errno", None) == errno.EINVAL):
-            raise
-        raise FileFormatError(f"{path} is truncated or malformed: {error}") from None
+    return Source(records, names, names)
 
 
 def dense(tables: Sequence[Array] | Array, names: Sequence[str] = ()) -> ArrayTrace:
@@ -125,14 +97,14 @@ def dense(tables: Sequence[Array] | Array, names: Sequence[str] = ()) -> ArrayTr
     if any(ids.ndim not in (1, 2) or len(ids) != len(tables[0]) for ids in tables):
         raise BadValue("each table must be [samples] or [samples, ids], for the same samples")
 
-    def read(feature: int, start: int, stop: int) -> Bags:
+    def read(feature: int, start: int, stop: int) -> Jagged:
         ids = tables[feature][start:stop]
-        return Bags(np.arange(len(ids) + 1) * ids[0].size, ids.ravel())
+        return Jagged(np.arange(len(ids) + 1) * ids[0].size, ids.ravel())
 
-    return ArrayTrace(names, len(tables[0]), sum(ids.size for ids in tables), read)
+    return names, len(tables[0]), sum(ids.size for ids in tables), read
 
 
-def jagged(
+def feature_major(
     indices: Array, offsets: Array | None, lengths: Array | None, names: Sequence[str] = ()
 ) -> ArrayTrace:
     """Return the features of bags that lie one feature after another, as in FBGEMM."""
@@ -150,34 +122,32 @@ def jagged(
     sizes = None if lengths is None else lengths.reshape(count, samples)
 
     def stored(first: int, last: int) -> Ints:
-        bounds = _integers(np.asarray(offsets)[first : last + 1])
+        bounds = _integers(np.asarray(offsets)[first : last + 1]).astype(np.int64, copy=False)
         return bounds if len(bounds) > last - first else np.append(bounds, lookups)
 
     if offsets is None:
-        cursors = np.append(0, np.cumsum(np.asarray(sizes).sum(axis=1, dtype=np.int64)))
+        cursors = to_offsets(np.asarray(sizes).sum(axis=1, dtype=np.int64))
         span = 0, cursors[-1]
     else:
         span = stored(0, 0)[0], stored(bags, bags)[0]
     if span != (0, lookups):
         raise ValueError(f"its bags span {span[0]} to {span[1]}, but it has {lookups} indices")
 
-    def read(feature: int, start: int, stop: int) -> Bags:
+    def read(feature: int, start: int, stop: int) -> Jagged:
         if offsets is not None:
             bounds = stored(feature * samples + start, feature * samples + stop)
         elif sizes is not None:
-            bounds = np.cumsum(np.append(cursors[feature], _integers(sizes[feature, start:stop])))
+            bounds = cursors[feature] + to_offsets(_integers(sizes[feature, start:stop]))
             cursors[feature] = bounds[-1]
         wrong = (bounds[:-1] < 0) | (bounds[1:] < bounds[:-1]) | (bounds[1:] > lookups)
         if sizes is not None:
             wrong |= np.diff(bounds) != sizes[feature, start:stop]
         if wrong.any():
-            raise ValueError(
-                f"at sample {start + wrong.argmax() + 1} of {names[feature]}, offsets fall, "
-                "pass the end of the indices, or disagree with lengths"
-            )
-        return Bags(bounds - bounds[0], indices[bounds[0] : bounds[-1]])
+            place = f"at sample {start + wrong.argmax() + 1} of {names[feature]}"
+            raise ValueError(f"{place}, offsets fall, pass the indices, or disagree with lengths")
+        return Jagged(bounds - bounds[0], indices[bounds[0] : bounds[-1]])
 
-    return ArrayTrace(names, samples, lookups, read)
+    return names, samples, lookups, read
 
 
 def _table_names(count: int, names: Sequence[str]) -> Sequence[str]:
@@ -188,44 +158,34 @@ def _table_names(count: int, names: Sequence[str]) -> Sequence[str]:
     return names or [f"table_{index}" for index in range(count)]
 
 
-def _integers(values: Array) -> Ints:
-    return whole_numbers(values) if values.dtype.kind == "f" else values.astype(np.int64)
+def _integers(values: Array) -> Array:
+    """Return a copy, which outlives the pages of the file."""
+    return whole_numbers(values) if values.dtype.kind == "f" else np.array(values)
 
 
 def fits_npy(file: TraceFile) -> bool:
     # A table that is declared by a name of its own can only be the one that bags read.
-    return file.start.startswith(NPY_MAGIC) and not (fits_bags(file) and file.options.declared)
+    return file.start.startswith(NPY_MAGIC) and not (fits_bags(file) and file.declared)
 
 
 def fits_bags(file: TraceFile) -> bool:
     """Tell whether this is a 2-D array of which nothing says that its columns are tables."""
     shape = re.match(rb"(?s)\x93NUMPY.*?'shape': \(\d+, (\d+)\)", file.start[:256])
-    if not shape or shape[1] == b"1" or file.options.columns:
+    if not shape or shape[1] == b"1" or file.columns:
         return False
-    is_criteo = shape[1] == b"26" and "sparse" in file.path.name  # as TorchRec saves it
-    return not (is_criteo or any(re.fullmatch(r"(table_)?\d+", n) for n in file.options.declared))
+    is_criteo = shape[1] == b"26" and re.match(_TORCHREC_NAME, file.path.name)
+    return not (is_criteo or any(re.fullmatch(r"(table_)?\d+", name) for name in file.declared))
 
 
-def read_npy(file: TraceFile, *, bags: bool = False) -> Source:
-    def load(archive: Archive) -> ArrayTrace:
-        ids = _array(archive.content)
-        if _header(archive.content)[0][ids.nbytes :][: len(NPY_MAGIC)] == NPY_MAGIC:
-            raise BadValue("it holds several arrays, one after another; save each in its own file")
-        return dense(ids if ids.ndim == 3 else ids.T if ids.ndim == 2 and not bags else [ids])
-
-    return read_archive(file, load)
-
-
-def read_bags(file: TraceFile) -> Source:
-    return read_npy(file, bags=True)
+def _load_npy(archive: Archive, bags: bool = False) -> ArrayTrace:
+    ids = _array(archive.content)
+    if _header(archive.content)[0][ids.nbytes :][: len(NPY_MAGIC)] == NPY_MAGIC:
+        raise BadValue("it holds several arrays, one after another; save each in its own file")
+    return dense(ids if ids.ndim == 3 else ids.T if ids.ndim == 2 and not bags else [ids])
 
 
 def fits_npz(file: TraceFile) -> bool:
     return file.start.startswith(ZIP_MAGIC) and b".npy" in file.start
-
-
-def read_npz(file: TraceFile) -> Source:
-    return read_archive(file, _load_npz)
 
 
 def _load_npz(archive: Archive) -> ArrayTrace:
@@ -242,14 +202,12 @@ def _load_npz(archive: Archive) -> ArrayTrace:
         names = _names(archive.member(members["tables"])) if "tables" in members else []
         if offsets is None and lengths is None:
             return dense(indices if indices.ndim == 3 else [indices], names)
-        return jagged(indices, offsets, lengths, names)
+        return feature_major(indices, offsets, lengths, names)
     if (ids := array("x_cat", "x_cat_t")) is not None:  # Criteo, as facebookresearch/dlrm saves it
         return dense(ids.T if "x_cat" in members else ids)
     if not (stored and all(map(str.isdecimal, stored))):  # else as MLPerf does, a table in each
-        raise BadValue(
-            "it needs an array named indices or X_cat, or arrays named 0, 1 and so on, and it has "
-            + (listing(list(stored)) or "none")
-        )
+        needed = "an array named indices or X_cat, or arrays named 0, 1 and so on"
+        raise BadValue(f"it needs {needed}, and it has {listing(list(stored)) or 'none'}")
     names = sorted(stored, key=int)
     return dense([_array(archive.member(stored[name])) for name in names], names)
 
@@ -271,3 +229,8 @@ def _names(content: memoryview) -> list[str]:
     if dtype.kind not in "US" or len(data) > 16 * MIB:
         raise BadValue("its array named tables must hold the tables' names as strings")
     return np.frombuffer(data, dtype).astype(str).tolist()
+
+
+read_npz = functools.partial(read_archive, _load_npz)
+read_npy = functools.partial(read_archive, _load_npy)
+read_bags = functools.partial(read_archive, functools.partial(_load_npy, bags=True))

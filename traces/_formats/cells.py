@@ -2,17 +2,19 @@
 
 import contextlib
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tierstore.traces._blocks import Bags
+from tierstore.traces._blocks import Jagged
 from tierstore.traces._formats.source import choices
-from tierstore.traces._ids import BadValue, by_sample, holds, refuse_any
+from tierstore.traces._ids import BadValue, by_sample, holds, matches, refuse_any
 
 NO_LISTS = "none"
 MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", r"\N"}
@@ -22,12 +24,14 @@ _BINARY = pa.binary(), pa.large_binary()
 _BRACKETED = r"(?s)^(\[.*\]|\{.*\}|\([^()]*,[^()]*\))$"
 _NUMBERED = r"[\w.+-]*\d[\w.+-]*"
 # Without brackets, "BANK CHARGES" and "Korea, Republic of" must stay whole.
-_BARE_LIST = rf"\||^\S*[,;]\S*$|^{_NUMBERED}([,;\s]+{_NUMBERED})+$"
+_BARE_LIST = rf"\||\d\^|\x02|^\S*[,;]\S*$|^{_NUMBERED}([,;\s]+{_NUMBERED})+$"
 _CONTROLS = "".join(map(chr, [0, 1, *range(3, 9), *range(14, 32)]))
 _WRAPPED = r"^(?:array|tensor|c|List|WrappedArray|ArraySeq)\(\[?([^()\]]*)[^()]*\)$"
 _MARKS = "-:/\\_~#&+*=@!$%>\x03、\uff0c"
 _MARK = rf" ?[{re.escape(_MARKS)}]{{1,2}} ?"
 _JOINED = rf"^({_MARK})?[A-Za-z]*\d+(({_MARK}[A-Za-z]*\d+)+|(\.\d+){{2,}})({_MARK})?$"
+_PAIR = r"""(\w*\d['"]?: ?\d+|\w+['"]?: ?\d*\.\d+(e-\d+)?)"""
+_WEIGHTED = rf"^\W*{_PAIR}([,;|^ ]\W*{_PAIR})+\W*$|^\d+:\d*\.\d+$"
 _LONE = r"^[^\d]*\d*\W?$"
 _LONG_FLOAT = r"^-?(\d{16,40}\.0+|\d\.\d+[eE](1[6-9]|[2-9]\d))$"
 _GROUPED = r"^-?[1-9]\d{0,2}([, ]\d{3})+([.,]0+)?$"
@@ -44,49 +48,59 @@ class CellReader:
     """What parts the ids in a cell, or `NO_LISTS`. If None, the cells must show it."""
     holds_lists: bool = False
     """Whether the column is known to have lists without brackets."""
+    mark: str | None = None
+    """One that is known to part ids, even words."""
     _mark_counts: set[int] = field(default_factory=set)
+    _words_checked: bool = False
 
-    def text(self, cells: pa.Array) -> Bags:
-        """Return the ids in trimmed cells of text."""
-        cells = cells.fill_null("")
-        if self.separator is None:
-            if holds(cells, f"{_MARKS}."):
-                self._refuse_joined(cells)
-            if holds(cells, "^\x02"):  # FuxiCTR's lists, and Hive's
-                cells = pc.replace_substring_regex(cells, r"(\d)\^|\x02", r"\1|")
-            if holds(cells, "[]{(|,; \t\n"):
-                return _clean(self._split_lists(cells))
-        elif self.separator != NO_LISTS:
-            bracketed = _bracketed(cells) if holds(cells, "[]{(") else np.zeros(len(cells), bool)
-            cells = pc.replace_substring(cells, self.separator, "\x1f")
-            return _clean(_split(cells, bracketed, bracketed))
-        return _clean(Bags.singles(cells))
-
-    def typed(self, values: pa.Array) -> Bags:
+    def read(self, values: pa.Array | Jagged) -> Jagged:
         """Return the ids in an Arrow column of any type that can hold them."""
-        if pa.types.is_dictionary(values.type):
-            values = values.dictionary_decode()
+        if isinstance(values, Jagged):
+            return values
+        values = _plain(values)
         # Hive and Impala store text as binary. Hashes have control bytes, or are not UTF-8.
         if values.type in _BINARY and not holds(values, _CONTROLS):
             with contextlib.suppress(pa.ArrowInvalid):
                 values = values.cast(pa.large_string())
-        if values.type in _TEXT:
-            return self.text(pc.utf8_trim_whitespace(values.cast(pa.large_string())))
+        if values.type == pa.large_string():
+            padded = holds(values, " \t\n\r\xa0\u3000")
+            return self._text((pc.utf8_trim_whitespace(values) if padded else values).fill_null(""))
         if is_list(values.type):
             lengths = pc.list_value_length(values).fill_null(0).to_numpy()
-            bags = Bags.from_lengths(lengths, values.flatten())
+            bags = Jagged.from_lengths(lengths, _plain(values.flatten()))
         else:
-            bags = Bags.singles(values)
-        if pa.types.is_dictionary(bags.ids.type):
-            bags = Bags(bags.offsets, bags.ids.dictionary_decode())
+            bags = Jagged.singles(values)
         if bags.ids.null_count or pa.types.is_floating(bags.ids.type):
             bags = bags.filter(~np.asarray(bags.ids.is_null(nan_is_null=True)))
-        if bags.ids.type in _TEXT:
-            return _clean(Bags(bags.offsets, bags.ids.cast(pa.large_string())))
+        if bags.ids.type == pa.large_string():
+            return _clean(bags)
         with by_sample(bags):
-            return Bags(bags.offsets, _plain_ids(bags.ids))
+            return Jagged(bags.offsets, _to_ids(bags.ids))
 
-    def _split_lists(self, cells: pa.Array) -> Bags:
+    def _text(self, cells: pa.Array) -> Jagged:
+        if self.separator == NO_LISTS:
+            return _clean(Jagged.singles(cells))
+        if self.separator is not None:
+            bracketed = _bracketed(cells) if holds(cells, "[]{(") else np.zeros(len(cells), bool)
+            cells = pc.replace_substring(cells, self.separator, "\x1f")
+            return _clean(_split(cells, bracketed, bracketed))
+        if holds(cells, f"{_MARKS}."):
+            self._refuse_joined_numbers(cells)
+        if holds(cells, ":"):
+            self._refuse_weights(cells)
+        if self.mark:
+            cells = pc.replace_substring(cells, self.mark, "|")
+        if holds(cells, "^\x02"):  # FuxiCTR's lists, and Hive's
+            cells = pc.replace_substring_regex(cells, r"(\d)\^|\x02", r"\1|")
+        listed = holds(cells, "[]{(|,; \t\n")
+        bags = _clean(self._split_lists(cells) if listed else Jagged.singles(cells))
+        if not self._words_checked and holds(bags.ids, ",;/^: ") and not holds(cells, "|[{"):
+            self._words_checked = True
+            if mark := _find_mark_between_words(set(bags.ids[:4096].to_pylist())):
+                _refuse_as_ambiguous(matches(cells, re.escape(mark)), cells, mark)
+        return bags
+
+    def _split_lists(self, cells: pa.Array) -> Jagged:
         if holds(cells, "("):  # as NumPy, torch, R and Spark print lists
             cells = pc.replace_substring_regex(cells, _WRAPPED, r"[\1]")
         bracketed = _bracketed(cells)
@@ -94,15 +108,15 @@ class CellReader:
         # One cell cannot tell a list from a number with separators, but a column of them can.
         if bare.any() and not self.holds_lists:
             if matches(cells, f"{_DECIMAL_COMMA}|{_SCIENTIFIC}")[bare].all():
-                return Bags.singles(pc.replace_substring(cells, ",", "."))
+                return Jagged.singles(pc.replace_substring(cells, ",", "."))
             if matches(cells, _GROUPED)[bare].all() and not matches(cells, r"^\d{4}").any():
                 _refuse_as_ambiguous(bare, cells, "," if holds(cells, ",") else " ")
             self.holds_lists = True
         if not (bracketed | bare).any():
-            return Bags.singles(cells)
+            return Jagged.singles(cells)
         return _split(cells, bracketed, bracketed | bare)
 
-    def _refuse_joined(self, cells: pa.Array) -> None:
+    def _refuse_joined_numbers(self, cells: pa.Array) -> None:
         """Numbers joined by a mark are one id, such as a date, only if all have as many parts."""
         # Most cells must be numbers or joined, so a few of them can rule out a column of UUIDs.
         possible = matches(cells[:: len(cells) // 64 + 1], f"{_JOINED}|{_LONE}").any()
@@ -112,19 +126,41 @@ class CellReader:
             joint, part = re.escape(mark), rf"{prefix}\d+"
             alike = matches(cells, f"^({joint})?{part}({joint}{part})*({joint})?$")
             if 2 * alike.sum() > np.count_nonzero(~_are_missing(cells)):
-                self._mark_counts.update(
-                    pc.count_substring(cells.filter(alike), mark).unique().tolist()
-                )
+                counts = pc.count_substring(cells.filter(alike), mark)
+                self._mark_counts.update(counts.unique().tolist())
                 if len(self._mark_counts) > 1:
                     _refuse_as_ambiguous(joined, cells, mark.strip())
 
+    def _refuse_weights(self, cells: pa.Array) -> None:
+        weighted = matches(cells, rf"{_WEIGHTED}|^{_PAIR}$" if self.holds_lists else _WEIGHTED)
+        if weighted.any():
+            mark = re.findall(r"[,;|^]|$", cells[weighted.argmax()].as_py())[0] or " "
+            advice = f"remove the weights, or pass --list-separator '{mark}' if each pair is one id"
+            refuse_any(weighted, cells, f"{{}} may be id:weight; {advice}")
+
+
+def _find_mark_between_words(ids: set[str]) -> str | None:
+    """Return a mark that parts `ids` as lists, and not as it parts names or paths."""
+    for mark in ",;/^:":  # in a list, what follows the mark in one cell comes first in another
+        lists = [[part.strip() for part in id_.split(mark)] for id_ in ids if mark in id_]
+        later = [part for parts in lists for part in parts[1:] if part]
+        varies = len(lists) < len(ids) or len(set(map(len, lists))) > 1
+        starts = ids | {parts[0] for parts in lists}
+        if varies and len(lists) > len(ids) / 10 and mostly(starts.__contains__, later, 0.25):
+            return mark
+    phrases = [id_.split() for id_ in ids if " " in id_]  # names share their words too
+    return " " if len(phrases) > len(ids) / 10 and mostly(ids.issuperset, phrases, 0.25) else None
+
+
+def has_bare_lists(cells: pa.Array) -> bool:
+    possible = holds(cells, "|,; \t\n^\x02")
+    return possible and bool((matches(cells, _BARE_LIST) & ~matches(cells, _BRACKETED)).any())
+
 
 def _refuse_as_ambiguous(bad: NDArray[np.bool_], cells: pa.Array, mark: str) -> None:
-    readings = {
-        f"--list-separator '{mark}'": "it is a list",
-        f"--list-separator {NO_LISTS}": "it is one id",
-    }
-    refuse_any(bad, cells, f"{{}} is ambiguous; {choices(readings)}")
+    cases = {f"'{mark}'": "it is a list", NO_LISTS: "it is one id"}
+    advice = choices({f"--list-separator {value}": case for value, case in cases.items()})
+    refuse_any(bad, cells, f"{{}} is ambiguous; {advice}")
 
 
 def whole_numbers(values: NDArray[np.floating]) -> NDArray[np.int64]:
@@ -140,16 +176,21 @@ def is_list(type_: pa.DataType) -> bool:
     return isinstance(type_, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
-def _plain_ids(ids: pa.Array) -> object:
+def _plain(values: pa.Array) -> pa.Array:
+    """Return the same values without any encoding, and with one type for all text."""
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    return values.cast(pa.large_string()) if values.type in _TEXT else values
+
+
+def _to_ids(ids: pa.Array) -> object:
     if isinstance(ids, pa.ExtensionArray):  # such as a UUID
         ids = ids.storage
     type_ = ids.type
     if not len(ids):
         return np.empty(0, np.int64)
-    if pa.types.is_integer(type_):
-        return ids.to_numpy()
-    if pa.types.is_boolean(type_):
-        return ids.cast(pa.int8()).to_numpy()
+    if pa.types.is_integer(type_) or pa.types.is_boolean(type_):
+        return ids.to_numpy(zero_copy_only=False)
     if pa.types.is_floating(type_):
         return whole_numbers(ids.to_numpy())
     if pa.types.is_decimal(type_):  # how Spark writes unsigned 64-bit integers
@@ -169,7 +210,7 @@ def _bracketed(cells: pa.Array) -> NDArray[np.bool_]:
     return bracketed
 
 
-def _split(cells: pa.Array, bracketed: NDArray[np.bool_], listed: NDArray[np.bool_]) -> Bags:
+def _split(cells: pa.Array, bracketed: NDArray[np.bool_], listed: NDArray[np.bool_]) -> Jagged:
     """Split the `listed` cells at their punctuation, and every cell at each unit separator."""
     if listed.any():
         inner = pc.if_else(bracketed, pc.utf8_slice_codeunits(cells, 1, -1), cells)
@@ -185,14 +226,14 @@ def _split(cells: pa.Array, bracketed: NDArray[np.bool_], listed: NDArray[np.boo
     ids = pc.utf8_trim(lists.flatten(), " \t\n'\"")
     if holds(ids, "("):  # a list of NumPy's scalars
         ids = pc.replace_substring_regex(ids, r"^np\.\w+\((-?[\d.]+)\)$", r"\1")
-    return Bags(lists.offsets.to_numpy().astype(np.int64), ids)
+    return Jagged(lists.offsets.to_numpy().astype(np.int64), ids)
 
 
 def _are_missing(cells: pa.Array) -> NDArray[np.bool_]:
     return np.asarray(pc.is_in(cells, _MISSING.cast(cells.type)))
 
 
-def _clean(bags: Bags) -> Bags:
+def _clean(bags: Jagged) -> Jagged:
     if (missing := _are_missing(bags.ids)).any():
         bags = bags.filter(~missing)
     ids = bags.ids
@@ -208,7 +249,7 @@ def _clean(bags: Bags) -> Bags:
         # "17.000" is left alone: beside "17.850" it is seventeen thousand.
         pattern = r"^(-?\d+)\.(?:0{1,2}|0{4,})$|^(-?\d{4,}|0)\.000$"
         ids = pc.replace_substring_regex(ids, pattern, r"\1\2")
-    return Bags(bags.offsets, ids)
+    return Jagged(bags.offsets, ids)
 
 
 def _may_be_rounded(number: str) -> bool:
@@ -226,5 +267,5 @@ def _spell_out(ids: pa.Array) -> pa.Array:
     return pa.array(numbers.astype(np.int64)).cast(ids.type)
 
 
-def matches(strings: pa.Array, pattern: str) -> NDArray[np.bool_]:
-    return np.asarray(pc.match_substring_regex(strings, pattern))
+def mostly(test: Callable[[Any], object], values: Sequence[Any], share: float = 0.9) -> bool:
+    return sum(bool(test(value)) for value in values) > share * len(values)

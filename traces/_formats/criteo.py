@@ -6,14 +6,14 @@ have lost their trailing tabs.
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tierstore._base.errors import FileFormatError, UnknownNameError
-from tierstore.traces._blocks import Bags
+from tierstore.traces._blocks import Jagged
 from tierstore.traces._formats.delimited import Dialect, sniff
 from tierstore.traces._formats.source import Records, Source, TraceFile
 from tierstore.traces._formats.text import read_rows
@@ -23,12 +23,13 @@ from tierstore.traces._tables import find_columns, fold
 _COUNTS = 13
 _NAMES = [f"C{number}" for number in range(1, 27)]
 _HASH = re.compile(r"[0-9a-fA-F]{8}")
+_WIDE = re.compile(rf"(?m)^([^\t,;|\n]*+[\t,;|]){{{_COUNTS}}}")
 
 
 def fits(file: TraceFile) -> bool:
     """Tell whether a file is Criteo's, and nothing but its id columns is asked for."""
     try:
-        return bool(_HASH.search(file.head) and read(file, only_hashed=True))
+        return bool(_WIDE.search(file.head) and read(file, only_hashed=True))
     except (FileFormatError, UnknownNameError):
         return False
 
@@ -43,22 +44,17 @@ def read(file: TraceFile, *, only_hashed: bool = False) -> Source:
     wide = 2 * sum(width - 8 <= len(cells) <= width + 1 for cells in head) >= len(head)
     hashed = wide and hashes > 0.9 * len(ids) and not decimal
     if not names or (only_hashed and not hashed):
-        raise FileFormatError(
-            f"{path}, line 1: this is not Criteo's layout of a label, 13 counts and 26 "
-            "hexadecimal ids; read other logs with --format delimited and --columns"
-        )
-    positions, first_id = (
-        find_columns(path, file.options.columns or _NAMES, names),
-        names.index("C1"),
-    )
-    if others := [at for at in positions if names[at] not in _NAMES]:
-        raise UnknownNameError(f"column {others[0]} of {path} holds no ids; C1 is at {first_id}")
+        layout = "Criteo's layout of a label, 13 counts and 26 hexadecimal ids"
+        raise file.fault(1, f"this is not {layout}; read other logs with --format delimited")
+    others, first_id = [name for name in names if name not in _NAMES], names.index("C1")
+    if wrong := [at for at in find_columns(path, file.columns, names) if names[at] in others]:
+        raise UnknownNameError(f"column {wrong[0]} of {path} holds no ids; C1 is at {first_id}")
     # One short line among many whole ones is damage, not a habit of whatever wrote the file.
     often_short = sum(len(cells) < width for cells in head) > len(head) / 50
     stripped = dialect.delimiter == "\t" and all(cells[-1] for cells in head) and often_short
     base = 10 if decimal and hashes < len(ids) else 16  # some copies are renumbered
 
-    def records() -> Iterator[Records]:
+    def records(positions: Sequence[int]) -> Records:
         for rows in read_rows(file, dialect.delimiter, dialect.first_line, dialect.rewrite):
             # pandas numbers the columns of a frame that has no names.
             rows = rows.without_header(dialect.header or [str(at) for at in range(width)])
@@ -69,9 +65,9 @@ def read(file: TraceFile, *, only_hashed: bool = False) -> Source:
             last = width - 1 if hashed and rows.unterminated else None
             with blaming(rows.locate):
                 block = [_ids(rows.column(at), names[at], base, at == last) for at in positions]
-            yield Records(block, rows.locate)
+            yield block, rows.locate
 
-    return Source(records, tuple(names[at] for at in positions), positions)
+    return Source(records, names, _NAMES, others)
 
 
 def _column_names(dialect: Dialect) -> list[str]:
@@ -95,7 +91,7 @@ def _find_first_id(rows: list[list[str]]) -> int:
     return min([by_width, *usual])
 
 
-def _ids(cells: pa.Array, name: str, base: int, ends_file: bool) -> Bags:
+def _ids(cells: pa.Array, name: str, base: int, ends_file: bool) -> Jagged:
     sizes = pc.binary_length(cells).to_numpy()
     numbers, _, kinds = parse_integers(cells, base)
     bad = (sizes > 0) & (kinds >= NEGATIVE)
@@ -103,4 +99,4 @@ def _ids(cells: pa.Array, name: str, base: int, ends_file: bool) -> Bags:
         bad[-1] |= 0 < sizes[-1] < 8
     kind = "hexadecimal" if base == 16 else "decimal"
     refuse_any(bad, cells, f"{name} is {{}}, which is not a whole {kind} id")
-    return Bags.from_lengths(sizes > 0, numbers[sizes > 0])
+    return Jagged.from_lengths(sizes > 0, numbers[sizes > 0])

@@ -6,21 +6,25 @@ The delimiter, any title and the header are worked out from the head of the file
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tierstore._base.errors import FileFormatError, UnknownNameError
-from tierstore.traces._formats.cells import MISSING, NO_LISTS, CellReader
+from tierstore.traces._formats.cells import MISSING, NO_LISTS, has_bare_lists, mostly
 from tierstore.traces._formats.source import Records, Source, TraceFile, choices
 from tierstore.traces._formats.text import BLANKS, COMMENT, SINGLE, read_rows, split, uncommented
-from tierstore.traces._ids import NOT_UTF8, UNDECODED, blaming
+from tierstore.traces._ids import NOT_UTF8, UNDECODED
 from tierstore.traces._tables import TYPE, fold, is_position, listing
 
 # On a tie the first wins. Those that also part the ids within a cell come last.
 _DELIMITERS = "\t", "\x01", "::", ";", ",", "|", BLANKS
 VALUE = re.compile(r"[\[({]?[-+]?[.,]?\d[\d\s.,:;|/+\-TZeE]*[\])}]?|\[(['\"].*)?\]")
-USUAL_NAME = re.compile(r"(.*[\s_.-])?(id|key|item|user|sku|product|name|token|query|url)s?", re.I)
+USUAL_NAME = re.compile(
+    r"(?i)(.*[\s_.-]|user|item|(?-i:.*[a-z](?=[A-Z])))?"
+    r"(id|key|item|user|sku|product|name|token|query|url|code|hash|word|tag|asin|isbn|uuid)s?"
+)
 DIGIT = re.compile(r"\d")
 _HASH = re.compile("[0-9a-fA-F]{6,}")
+_RECBOLE_SEPARATORS = {"token": NO_LISTS, "tokenseq": " "}
 
 _Table = list[tuple[int, list[str]]]
 """Records, each with the number of its line."""
@@ -41,63 +45,45 @@ class Dialect(NamedTuple):
 
 def read(file: TraceFile) -> Source:
     delimiter, header, first, first_line, rewrite, doubtful = sniff(file)
-    options, width = file.options, len(header) if header else max(len(first[0]), _usual(first))
-    named = [name for name in options.names if not is_position(name)]
+    width = len(header) if header else max(len(first[0]), _usual(first))
+    named = [name for name in file.wanted if not is_position(name)]
 
     # Without a header that says otherwise, each line may be a bag, or an owner and its bag.
     titled = header and (named or not re.search(r"[\s,;|]", header[0]))
-    uncut = width == 1 and not titled and options.list_separator is None
-    chosen = options.columns or (header and (options.names or sum(map(bool, header)) == 1))
+    uncut = width == 1 and not titled and file.list_separator is None
+    chosen = file.columns or (header and (file.wanted or sum(map(bool, header)) == 1))
     ragged = len(first) > 1 and not mostly(_usual(first).__eq__, list(map(len, first)))
-    if (ragged and width > 1 and not chosen) or (uncut and _have_fields(first, options.format)):
+    if (ragged and width > 1 and not chosen) or (uncut and _have_fields(first, file.format)):
         raise lines_in_doubt(file)
-
-    if width == 1 and not header and not options.columns:  # it takes the only table declared
-        file, named = file.undeclared(), []
-    if named and not header and not doubtful:
-        raise UnknownNameError(
-            f"{file.path} has no header with a column {named[0]!r}; choose among its "
-            f"{width} columns by position, from 0"
-        )
+    lone = width == 1 and not header and not file.columns  # it takes the only table declared
+    if named and not (header or doubtful or lone):
+        cure = f"choose among its {width} columns by position, from 0"
+        raise UnknownNameError(f"{file.path} has no header with a column {named[0]!r}; {cure}")
     if header and first and all(len(cells) == width + 1 and cells[-1] for cells in first):
         problem = "the header is one field short; choose columns by position, from 0"
         raise file.fault(first_line - 1, problem)
-    cells = header or (first[0] if doubtful else [""] * width)
-    names = [
-        cell or (str(at) if str(at) not in cells else "index") for at, cell in enumerate(cells)
-    ]
-    # A column without a name is pandas' index, R's row names, or a stray delimiter.
-    nameless = [names[at] for at, cell in enumerate(header or ()) if not cell]
-    positions, bag, time, warnings = file.choose_columns(names, ignored=nameless)
-    if doubtful:
-        raise header_in_doubt(file, first_line, first[0])
     least = max((at + 1 for at, name in enumerate(header or ()) if name), default=width)
     # Joined files repeat their header, but a line of numbers that comes again is a record.
     repeated = header if header and not all(map(VALUE.fullmatch, header)) else ()
 
-    def records() -> Iterator[Records]:
-        readers = [CellReader(options.list_separator or _separator(names[at])) for at in positions]
+    def records(positions: Sequence[int]) -> Records:
+        if doubtful:
+            raise header_in_doubt(file, first_line, first[0])
         for rows in read_rows(file, delimiter, first_line, rewrite):
             rows = rows.without_header(repeated)
             rows.check_widths(least, width)
-            with blaming(rows.locate):
-                block = [r.text(rows.column(at)) for r, at in zip(readers, positions, strict=True)]
-            if uncut and readers[0].holds_lists and not options.format:
+            columns = list(map(rows.column, positions))
+            if uncut and not file.format and has_bare_lists(columns[0]):
                 raise lines_in_doubt(file)
-            ordering = (None if at is None else rows.column(at) for at in (bag, time))
-            yield Records(block, rows.locate, *ordering)
+            yield columns, rows.locate
 
-    features = tuple(TYPE.sub("", names[at]) for at in positions)
-    if len(set(features)) < len(features):
-        features = tuple(f"{names[at]}.{at}" for at in positions)
-    return Source(records, features, positions, warnings)
-
-
-def _separator(name: str) -> str | None:
-    """Return what parts the ids of a column, if its name has a type of RecBole's that says."""
-    if re.search("(?i):token.seq$", name):
-        return " "
-    return NO_LISTS if name.lower().endswith(":token") else None
+    cells = header or (first[0] if doubtful else [""] * width)
+    numbers = [number if number not in cells else "index" for number in _numbers(width)]
+    names = [TYPE.sub("", cell) or numbers[at] for at, cell in enumerate(cells)]
+    # A column without a name is pandas' index, R's row names, or a stray delimiter.
+    nameless = [names[at] for at, cell in enumerate(header or ()) if not cell]
+    marks = (_RECBOLE_SEPARATORS.get(fold(cell.partition(":")[2])) for cell in cells)
+    return Source(records, names, names if lone else (), nameless, dict(enumerate(marks)))
 
 
 def _have_fields(rows: list[list[str]], format: str | None) -> bool:
@@ -138,18 +124,18 @@ def header_in_doubt(file: TraceFile, line: int, cells: list[str]) -> FileFormatE
 
 def sniff(file: TraceFile, among: Sequence[str] = ()) -> Dialect:
     """Return the dialect of a file, whose delimiter may be known to be `among` a few."""
-    head, options = file.head, file.options
-    possible = (d for d in _DELIMITERS if d != options.list_separator or '"' in head)
+    head = file.head
+    possible = (d for d in _DELIMITERS if d != file.list_separator or '"' in head)
     delimiters = among or [*(d for d in possible if d in head), SINGLE]
     if hint := re.match(r'\s*"?sep=([^"\n])"?[ \t]*$', head, re.MULTILINE):  # Excel's
         delimiters, head = [hint[1], SINGLE], "\n" * hint[0].count("\n") + head[hint.end() :]
     rewrite = uncommented if COMMENT.match(head.lstrip("\n")) else str
-    names = [] if options.header is False else [n for n in options.names if not is_position(n)]
+    names = [] if file.header is False else [n for n in file.wanted if not is_position(n)]
     tables = {d: t for d in delimiters if (t := _split(file, head, d, rewrite, names))}
     if not tables:
         raise FileFormatError(f"{file.path} is empty")
     # One column wins over a delimiter that cuts fewer than this share of the lines alike.
-    single = 0.9 if options.list_separator and not (options.columns or options.ordered) else 0.45
+    single = 0.9 if file.list_separator and not (file.columns or file.ordering) else 0.45
     ranked = sorted(tables, key=lambda d: -(single if d == SINGLE else _fitness(d, tables[d])))
 
     # A header that has the names asked for settles everything.
@@ -162,9 +148,9 @@ def sniff(file: TraceFile, among: Sequence[str] = ()) -> Dialect:
             break
     else:
         delimiter = ranked[0]
-        table = _below_title(tables[delimiter], options.header)
+        table = _below_title(tables[delimiter], file.header)
         if table[0][0]:  # else the header is in a comment
-            headed = _is_header(_cells(table)) if options.header is None else options.header
+            headed = _is_header(_cells(table), strict=True) if file.header is None else file.header
         if names and headed is not False and UNDECODED in "".join(table[0][1]):
             raise file.fault(table[0][0] or 1, f"the header {NOT_UTF8}")
     header = table[0][1] if headed else None
@@ -178,19 +164,18 @@ def _split(
     file: TraceFile, head: str, delimiter: str, rewrite: Callable[[str], str], names: list[str]
 ) -> _Table:
     """Return the records, and the comment above them, as line 0, if it can be their header."""
-    rows, lines = split(file.path, rewrite(head), delimiter), head.split("\n")
-    table = list(zip(rows.lines.tolist(), rows.to_lists(), strict=True))
-    if not table or file.options.header is False:
+    table = list(zip(*split(file.path, rewrite(head), delimiter), strict=True))
+    if not table or file.header is False:
         return table
-    if _has_row_names(table, lines):
+    if _has_row_names(table, lines := head.split("\n")):
         table[0][1].insert(0, "")
     # Any remark splits at spaces, so that is a header only if one is asked for.
-    possible = names or file.options.header or delimiter not in (BLANKS, SINGLE)
+    possible = names or file.header or delimiter not in (BLANKS, SINGLE)
     known = _is_header(_cells(table)) if possible and rewrite is not str else True
-    if known is False or (known is None and not file.options.header):
+    if known is False or (known is None and not file.header):
         above = COMMENT.findall("\n".join(lines[: table[0][0]]))
         last = max(above[::-1], key=lambda c: (all(fold(n) in fold(c) for n in names), c != "#"))
-        for cells in split(file.path, f"{last[2:]}\n{last}", delimiter).to_lists():
+        for cells in split(file.path, f"{last[2:]}\n{last}", delimiter)[1]:
             if len(cells) == _usual(_cells(table)) and not any(map(VALUE.fullmatch, cells)):
                 return [(0, cells), *table]
     return table
@@ -254,8 +239,11 @@ def _below_title(table: _Table, header: bool | None) -> _Table:
     return table[-1:]
 
 
-def _is_header(rows: list[list[str]]) -> bool | None:
-    """Tell whether the first of `rows` names their columns; None if it could be either."""
+def _is_header(rows: list[list[str]], *, strict: bool = False) -> bool | None:
+    """Tell whether the first of `rows` names their columns; None if it could be either.
+
+    If `strict`, one odd word above codes shows nothing: it may be ``guest`` above ``u1``.
+    """
     first = rows[0]
     if all(map(TYPE.search, first)) or (first[1:] and first == ["", *_numbers(len(first) - 1)]):
         return True  # RecBole's types, or pandas' numbered columns beside its index
@@ -264,33 +252,35 @@ def _is_header(rows: list[list[str]]) -> bool | None:
     below = {cell for row in rest for cell in row} - MISSING
     if first == _numbers(len(first)):  # pandas' names, but a lone 0 that recurs or counts up is not
         return False if not first[1:] and ("0" in below or rest[:1] in ([], [["1"]])) else None
-    is_record = is_header = may_be_record = may_be_header = False
+    is_record = is_header = may_be_record = False
+    hints = 0.0
     for at, name in enumerate(first):
         values = [row[at] for row in rest if at < len(row) and row[at] not in (*MISSING, name)]
         if name in below and not USUAL_NAME.fullmatch(name):
             is_record = True
+            is_header |= any(map(USUAL_NAME.fullmatch, first)) and not DIGIT.search("".join(first))
         elif VALUE.fullmatch(name):
             is_record = True
             is_header |= len(values) > 2 and not any(map(VALUE.fullmatch, values))
         elif name in MISSING:
-            may_be_header |= not (at or name) and mostly(str.isdigit, values)  # above an index
+            hints += not (at or name) and mostly(str.isdigit, values)  # above an index
         elif _HASH.fullmatch(name) and {len(value) for value in values} == {len(name)}:
             may_be_record = True
         elif mostly(VALUE.fullmatch, values):
             is_header |= all(map(VALUE.fullmatch, values))
-            may_be_header = True
+            hints += 1
         elif DIGIT.search(name):
             may_be_record |= any(_are_alike(name, value) for value in values) or not values
+        elif USUAL_NAME.fullmatch(name):
+            hints += mostly(DIGIT.search, values, 0.5)
         else:
-            may_be_header |= mostly(
-                DIGIT.search, values, 0.5 if USUAL_NAME.fullmatch(name) else 0.9
-            )
+            hints += mostly(DIGIT.search, values) / (1 + strict)
     if is_record:
         return None if is_header else False
-    if may_be_header or (first[1:] and all(map(USUAL_NAME.fullmatch, filter(None, first)))):
+    if hints >= 1 or (first[1:] and all(map(USUAL_NAME.fullmatch, filter(None, first)))):
         return True
     numbered = re.match(r"(\D+)(0,(\1)1|1,(\1)2)\b", ",".join(first))  # such as col1,col2
-    return False if may_be_record and not numbered else None
+    return False if may_be_record and not (numbered or hints) else None
 
 
 def _are_alike(code: str, other: str) -> bool:
@@ -316,7 +306,3 @@ def _usual(rows: list[list[str]]) -> int:
 
 def _numbers(count: int) -> list[str]:
     return [str(number) for number in range(count)]
-
-
-def mostly(test: Callable[[Any], object], values: Sequence[Any], share: float = 0.9) -> bool:
-    return sum(bool(test(value)) for value in values) > share * len(values)

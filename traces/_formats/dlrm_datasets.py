@@ -13,15 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tierstore._base.sizes import MIB
-from tierstore.traces._formats.arrays import (
-    ZIP_MAGIC,
-    Archive,
-    Array,
-    ArrayTrace,
-    jagged,
-    read_archive,
-    view,
-)
+from tierstore.traces._formats import arrays
+from tierstore.traces._formats.arrays import ZIP_MAGIC, Archive, Array, ArrayTrace, view
 from tierstore.traces._formats.source import Source, TraceFile
 from tierstore.traces._ids import BadValue
 
@@ -46,6 +39,12 @@ class _Tensor(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    def within(self, storage: Array) -> Array:
+        if any(type(n) is not int or n < 0 for n in (self.start, *self.shape, *self.strides)):
+            raise ValueError("a tensor in it is malformed")
+        strides = [stride * storage.itemsize for stride in self.strides]
+        return view(storage[self.start :].data, storage.dtype, self.shape, strides=strides)
+
 
 def fits(file: TraceFile) -> bool:
     if file.start.startswith(ZIP_MAGIC) and b".npy" not in file.start:
@@ -54,7 +53,7 @@ def fits(file: TraceFile) -> bool:
 
 
 def read(file: TraceFile) -> Source:
-    return read_archive(file, _load)
+    return arrays.read_archive(_load, file)
 
 
 def _load(archive: Archive) -> ArrayTrace:
@@ -63,15 +62,8 @@ def _load(archive: Archive) -> ArrayTrace:
         saved = [saved.get(part) for part in ("indices", "offsets", "lengths")]
     if type(saved) not in (tuple, list) or [type(part) for part in saved] != [_Tensor] * 3:
         raise BadValue("it must hold three tensors: (indices, offsets, lengths)")
-    arrays = []
-    for key, start, shape, strides in saved:
-        if any(type(size) is not int or size < 0 for size in (start, *shape, *strides)):
-            raise ValueError("a tensor in it is malformed")
-        items = storages[key][start:]
-        arrays.append(
-            view(items.data, items.dtype, shape, strides=[n * items.itemsize for n in strides])
-        )
-    return jagged(arrays[0], arrays[1], arrays[2])
+    indices, offsets, lengths = (tensor.within(storages[tensor.key]) for tensor in saved)
+    return arrays.feature_major(indices, offsets, lengths)
 
 
 def _load_zip(archive: Archive) -> tuple[Any, dict[str, Array]]:

@@ -2,13 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from tierstore._base.errors import FileFormatError
-from tierstore.traces._formats.cells import CellReader
 from tierstore.traces._formats.source import Records, Source, TraceFile
 from tierstore.traces._ids import BadValue, blaming
 
@@ -33,26 +32,18 @@ def read(file: TraceFile) -> Source:
     names = list(dict.fromkeys(name for name, _ in items))
     lists = {name for name, value in items if type(value) is list}
     lists -= {name for name, value in items if type(value) is list and not _are_ids(value)}
-    positions, bag, time, warnings = file.choose_columns(names, lists=list(lists))
-    features = tuple(names[at] for at in positions)
-    told = file.options.names or file.options.format
-    if len(first) == 1 < len(features) and not told and not any(blocks):
+    if len(first) == 1 < len(lists) and not (file.wanted or file.format or any(blocks)):
         raise FileFormatError(
             f"{file.path} is one object; pass --format jsonl if it is one sample with a table for "
             "each key; if its keys are samples, write an object on a line for each"
         )
 
-    def records() -> Iterator[Records]:
-        readers = {name: CellReader(file.options.list_separator) for name in features}
+    def records(positions: Sequence[int]) -> Records:
         for objects, locate in _objects(file, _AS_TEXT):
             with blaming(locate):
-                block = [reader.typed(_column(objects, name)) for name, reader in readers.items()]
-                ordering = [
-                    None if at is None else _column(objects, names[at]) for at in (bag, time)
-                ]
-            yield Records(block, locate, *ordering)
+                yield [_column(objects, names[at]) for at in positions], locate
 
-    return Source(records, features, positions, warnings)
+    return Source(records, names, [name for name in names if name in lists])
 
 
 def _are_ids(values: list[Any]) -> bool:
@@ -60,9 +51,7 @@ def _are_ids(values: list[Any]) -> bool:
     return all(type(value) in (int, str, type(None)) for value in values)
 
 
-def _objects(
-    file: TraceFile, decoder: json.JSONDecoder
-) -> Iterator[tuple[list[dict[str, Any]], Callable[[int], str]]]:
+def _objects(file: TraceFile, decoder: json.JSONDecoder) -> Records:
     for first, text in file.text():
         objects, lines = [], []
         for number, line in enumerate(text.split("\n"), first):

@@ -10,12 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tierstore._base.errors import FileFormatError
-from tierstore.traces._blocks import Bags
-from tierstore.traces._formats.cells import matches
+from tierstore.traces._blocks import Jagged
 from tierstore.traces._formats.source import BLOCK_CHARACTERS, Records, Source, TraceFile, choices
 from tierstore.traces._formats.text import BLANKS, Rows, read_rows, uncommented
-from tierstore.traces._ids import blaming, by_sample, refuse_any
-from tierstore.traces._tables import find_columns, is_position
+from tierstore.traces._ids import blaming, by_sample, matches, refuse_any
+from tierstore.traces._tables import is_position
 
 MAX_FIELDS = 1024
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|nan|NaN|-?inf"
@@ -47,9 +46,9 @@ def read_libsvm(file: TraceFile, weighted: bool | None = None) -> Source:
         advice = choices({f"--format libsvm-{name}": case for name, case in readings.items()})
         raise FileFormatError(f"{file.path}: the first field could be a label or an id; {advice}")
 
-    def records() -> Iterator[Records]:
+    def records(_: object) -> Records:
         for rows, entries in _entries(file, _LIBSVM, labelled=bool(weighted)):
-            yield Records([Bags(entries.offsets, entries.ids.field("id"))], rows.locate)
+            yield [Jagged(entries.offsets, entries.ids.field("id"))], rows.locate
 
     return Source(records)
 
@@ -60,7 +59,7 @@ read_unlabelled = functools.partial(read_libsvm, weighted=False)
 
 def _holds_values(file: TraceFile) -> bool:
     """Unlike a slot, an id of LIBSVM has one value in a line."""
-    if not _fits(file, _LIBSVM):
+    if {*file.columns} - {"keys", "0"} or not _fits(file, _LIBSVM):  # it has one column
         return False
     lines = [set(line[1:]) for line in _lines(file)]
     repeats = any(len({entry.partition(":")[0] for entry in line}) < len(line) for line in lines)
@@ -87,8 +86,7 @@ def fits_libffm(file: TraceFile) -> bool:
 
 def read_libffm(file: TraceFile) -> Source:
     fields = list(_survey(file, _LIBFFM))
-    positions = find_columns(file.path, file.options.columns, fields)
-    return _by_field(file, _LIBFFM, fields, positions or range(len(fields)), [])
+    return Source(functools.partial(_by_field, file, _LIBFFM, fields), fields, fields)
 
 
 def fits_slots(file: TraceFile) -> bool:
@@ -107,7 +105,7 @@ def fits_slots(file: TraceFile) -> bool:
 
 def read_slots(file: TraceFile) -> Source:
     kinds, lists = _survey(file, _SLOTS), []
-    if not file.options.names:
+    if not file.wanted:
         labels = [name for name in ("click", "label") if kinds.get(name) == _BITS]  # PaddleRec's
         lists = [slot for slot, kind in kinds.items() if kind != _FRACTIONS and slot not in labels]
         first = _lines(file)[0][0].partition(":")[0]
@@ -115,33 +113,27 @@ def read_slots(file: TraceFile) -> Source:
             cases = {"a label": [slot for slot in lists if slot != first], "an id": lists}
             readings = {f"--columns {shlex.quote(','.join(cases[c]))}": f"it is {c}" for c in cases}
             raise FileFormatError(f"{file.path}: {first!r} is always 0 or 1; {choices(readings)}")
-    positions, _, _, warnings = file.choose_columns(list(kinds), lists=lists)
-    return _by_field(file, _SLOTS, list(kinds), positions, warnings)
+    return Source(functools.partial(_by_field, file, _SLOTS, list(kinds)), list(kinds), lists)
 
 
 def _fits(file: TraceFile, shape: str) -> bool:
     """Tell whether, in most lines, all that follows the first field has this shape."""
-    lines, columns = [line[1:10] for line in _lines(file) if line[1:]], file.options.columns
+    lines, columns = [line[1:10] for line in _lines(file) if line[1:]], file.columns
     if columns and all(map(is_position, columns)) and all(len(line) == 1 for line in lines):
         return False  # as likely an id and a time of day
     entry = re.compile(_ENTRIES[shape])
     return 2 * sum(all(map(entry.fullmatch, line)) for line in lines) > len(lines)
 
 
+@functools.lru_cache(1)  # the test of each format asks
 def _lines(file: TraceFile) -> list[list[str]]:
     """Return the first fields of the first lines."""
-    return _split_head(file.head, _first_line(file)) if ":" in file.head else []
-
-
-@functools.lru_cache(1)  # the test of each format asks
-def _split_head(head: str, first_line: int) -> list[list[str]]:
-    lines = head.split("\n")[first_line - 1 :]
+    lines = file.head.split("\n")[_first_line(file) - 1 :] if ":" in file.head else []
     return [fields for line in lines if (fields := _entries_only(line).split(None, 100)[:100])]
 
 
 def _first_line(file: TraceFile) -> int:
-    header = file.options.header
-    return 1 + bool(_HEADER.match(file.head) if header is None else header)
+    return 1 + bool(_HEADER.match(file.head) if file.header is None else file.header)
 
 
 def _entries_only(text: str) -> str:
@@ -170,26 +162,18 @@ def _survey(file: TraceFile, shape: str) -> dict[str, int]:
     return {n: kinds[n] for n in sorted(kinds, key=lambda n: int(n[:20]) if n.isdecimal() else -1)}
 
 
-def _by_field(
-    file: TraceFile, shape: str, fields: list[str], positions: Sequence[int], warnings: list[str]
-) -> Source:
-    chosen = tuple(fields[at] for at in positions)
-
-    def records() -> Iterator[Records]:
-        # Each line has a bag for every field, so a block of many fields must be shorter.
-        for rows, entries in _entries(file, shape, BLOCK_CHARACTERS // (len(chosen) // 64 + 1)):
-            ids = Bags(entries.offsets, entries.ids.field("id"))
-            at = pc.index_in(entries.ids.field("field"), pa.array(chosen)).fill_null(-1).to_numpy()
-            block = [ids.filter(at == index) for index in range(len(chosen))]
-            yield Records(block, rows.locate)
-
-    places = tuple(int(fields[at]) if shape == _LIBFFM else at for at in positions)
-    return Source(records, chosen, places, warnings)
+def _by_field(file: TraceFile, shape: str, fields: list[str], positions: Sequence[int]) -> Records:
+    chosen = pa.array([fields[at] for at in positions])
+    # Each line has a bag for every field, so a block of many fields must be shorter.
+    for rows, entries in _entries(file, shape, BLOCK_CHARACTERS // (len(chosen) // 64 + 1)):
+        ids = Jagged(entries.offsets, entries.ids.field("id"))
+        at = pc.index_in(entries.ids.field("field"), chosen).fill_null(-1).to_numpy()
+        yield [ids.filter(at == index) for index in range(len(chosen))], rows.locate
 
 
 def _entries(
     file: TraceFile, shape: str, size: int = 0, *, labelled: bool = False
-) -> Iterator[tuple[Rows, Bags]]:
+) -> Iterator[tuple[Rows, Jagged]]:
     # To PaddleRec, "qid" is a slot like any other.
     rewrite = uncommented if shape == _SLOTS else _entries_only
     for rows in read_rows(file, BLANKS, _first_line(file), rewrite, size):
@@ -198,4 +182,4 @@ def _entries(
         entries = pc.extract_regex(cells.ids, f"^{_ENTRIES[shape]}$")
         with blaming(rows.locate), by_sample(cells):
             refuse_any(np.asarray(entries.is_null()), cells.ids, f"{{}} is not {shape}")
-        yield rows, Bags(cells.offsets, entries)
+        yield rows, Jagged(cells.offsets, entries)

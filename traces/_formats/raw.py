@@ -1,13 +1,11 @@
 """Binary records, as cache simulators use them: one table, and one lookup to a sample."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from tierstore._base.errors import FileFormatError
-from tierstore.traces._blocks import BLOCK_LOOKUPS, Bags
+from tierstore.traces._blocks import BLOCK_LOOKUPS, Jagged
 from tierstore.traces._formats.arrays import NPY_MAGIC
 from tierstore.traces._formats.source import Records, Source, TraceFile
+from tierstore.traces._ids import BadValue
 
 KEY_TYPES = {"int32-be": ">i4", "int64-be": ">i8", "int32-le": "<i4", "int64-le": "<i8"}
 # libCacheSim's. "next" is the number of the key's next record; if none, -1 or the largest.
@@ -24,32 +22,22 @@ def fits_oracle(file: TraceFile) -> bool:
     return bool(plausible and ahead[again].all())
 
 
-def read_oracle(file: TraceFile) -> Source:
-    return _read(file, "oracle-general", _ORACLE)
+def read(file: TraceFile, format: str = "oracle-general") -> Source:
+    record = np.dtype([("key", KEY_TYPES[format])]) if format in KEY_TYPES else _ORACLE
 
-
-def read_keys(format: str, file: TraceFile) -> Source:
-    return _read(file, format, np.dtype([("key", KEY_TYPES[format])]))
-
-
-def _read(file: TraceFile, format: str, record: np.dtype[np.void]) -> Source:
-    path = file.path
-    if file.start.startswith(NPY_MAGIC):  # its header would pass for ids
-        raise FileFormatError(f"{path} is a NumPy array, not {format}; leave --format out")
-
-    def records() -> Iterator[Records]:
+    def records(_: object) -> Records:
         first = 0
         with file.open(lambda: f" after key {first:,}") as stream:
+            if file.start.startswith(NPY_MAGIC):  # its header would pass for ids
+                raise BadValue(f"it is a NumPy array, not {format}; leave --format out")
             while content := stream.read(BLOCK_LOOKUPS * record.itemsize):
-                count, extra_bytes = divmod(len(content), record.itemsize)
-                if extra_bytes:
-                    raise FileFormatError(
-                        f"{path} is truncated, or is not {format}: it ends {extra_bytes} bytes "
-                        f"into key {first + count + 1:,}"
-                    )
+                count, extra = divmod(len(content), record.itemsize)
+                if extra:
+                    place = f"{extra} bytes into key {first + count + 1:,}"
+                    raise ValueError(f"it ends {place}, or else it is not {format}")
                 keys = np.frombuffer(content, record)["key"]
-                bags = Bags.singles(keys.astype(f"{keys.dtype.kind}8"))
-                yield Records([bags], file.counting("key", first))
+                bags = Jagged.singles(keys.astype(f"{keys.dtype.kind}8"))
+                yield [bags], file.counting("key", first)
                 first += count
 
     return Source(records)

@@ -2,14 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 
-import pyarrow.compute as pc
-
-from tierstore.traces._blocks import Bags
+from tierstore.traces._blocks import Jagged
 from tierstore.traces._formats import delimited
-from tierstore.traces._formats.cells import NO_LISTS, CellReader
-from tierstore.traces._formats.delimited import DIGIT, USUAL_NAME, VALUE, mostly
+from tierstore.traces._formats.cells import NO_LISTS, CellReader, mostly
+from tierstore.traces._formats.delimited import DIGIT, USUAL_NAME, VALUE
 from tierstore.traces._formats.source import Records, Source, TraceFile
 from tierstore.traces._formats.text import BLANKS, SINGLE, read_rows, split, uncommented
 from tierstore.traces._ids import blaming, by_sample
@@ -34,35 +31,33 @@ def read(file: TraceFile, owners: bool = True) -> Source:
             text = _BRACKETED_OWNER.sub("0", _OWNED_LIST.sub(r"0\t\1", _PAIR.sub(r"0\t[\1]", text)))
         return uncommented(text)
 
-    head, separator = rewrite(file.head), file.options.list_separator
+    head, separator = rewrite(file.head), file.list_separator
     delimiter = _find_delimiter(file, head, owners)
-    first = split(file.path, head, delimiter)
-    table = first.to_lists()
-    if (titles := _count_titles(table, owners, file.options.header)) is None:
-        raise delimited.header_in_doubt(file, first.lines[0], table[0])
+    lines, table = split(file.path, head, delimiter)
+    if (titles := _count_titles(table, owners, file.header)) is None:
+        raise delimited.header_in_doubt(file, lines[0], table[0])
     header = table[titles - 1] if titles and table[0][0] != "0" else ()  # 0,1,2 is a bag, too
     # After the owner there may be one cell, with a delimiter of its own.
     lists = "".join(cells[-1] for cells in table[titles:] if cells[1:])
     nested = owners and not separator and all(len(cells) <= 2 for cells in table[titles:])
     inner = next((mark for mark in "|;," if mark in lists), " ") if nested else None
-    line = [*first.lines.tolist(), head.count("\n") + 2][titles]
+    line = [*lines, head.count("\n") + 2][titles]
 
-    def records() -> Iterator[Records]:
-        reader = CellReader(separator, holds_lists=True)
+    def records(_: object) -> Records:
+        reader = CellReader(separator, holds_lists=True, mark=inner)
         for rows in read_rows(file, delimiter, line if titles else 1, rewrite):
             rows = rows.without_header(header)
             cells = rows.without_first(owners)
-            text = pc.replace_substring(cells.ids, inner, "|") if inner else cells.ids
             with blaming(rows.locate), by_sample(cells):
-                ids = reader.text(text)
-            yield Records([Bags(ids.offsets[cells.offsets], ids.ids)], rows.locate)
+                ids = reader.read(cells.ids)
+            yield [Jagged(ids.offsets[cells.offsets], ids.ids)], rows.locate
 
     return Source(records)
 
 
 def _find_delimiter(file: TraceFile, head: str, owners: bool) -> str:
     """Return the delimiter that follows the first field."""
-    separator = file.options.list_separator
+    separator = file.list_separator
     if not owners and separator not in (None, NO_LISTS) and not re.match(r"\s*[\[({]", head):
         return separator
     # A colon is no delimiter in a time, or after a usual prefix such as "item:" or "http:".
@@ -75,7 +70,7 @@ def _find_delimiter(file: TraceFile, head: str, owners: bool) -> str:
     others = ["\t", "\x01", "::", ",", ";", "|", *[":"] * owners] if delimiter == BLANKS else []
     other = next((mark for mark in others if 2 * plain.count(mark) > counts[BLANKS]), None)
     doubtful = owners and other in (",", ";", "|", ":")
-    if other and not (doubtful and _space_ends_owner(split(file.path, head, other).to_lists())):
+    if other and not (doubtful and _space_ends_owner(split(file.path, head, other)[1])):
         delimiter = other
     # Names with spaces are parted by bare commas. With a space after it, a comma may be prose.
     mark = not (owners or separator) and delimited.find_mark_among_words(head)

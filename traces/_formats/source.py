@@ -1,66 +1,79 @@
 """What the reader of a format is given, a `TraceFile`, and what it answers with, a `Source`."""
 
 import contextlib
+import errno
 import functools
 import io
 import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
 from xopen import xopen
 
-from tierstore._base.errors import FileFormatError, InvalidValueError
+from tierstore._base.errors import FileFormatError, TierStoreError, UnsupportedError
 from tierstore._base.sizes import MIB
-from tierstore.traces._blocks import Block, RequestTimes
-from tierstore.traces._ids import UNDECODED
-from tierstore.traces._tables import Declaration, find_column, find_columns, listing
+from tierstore.traces._blocks import RequestTimes
+from tierstore.traces._ids import UNDECODED, BadValue
+from tierstore.traces._tables import Declaration
 
-ONE_TABLE = ("keys",)
-"""The features of a format that has no columns."""
 BLOCK_CHARACTERS = MIB
 MAX_LINE_CHARACTERS = 16 * MIB
 _MAX_BLANK_CHARACTERS = 2 * MIB
 _UNPACKED_BYTES, _UNPACKED_RATIO = 256 * MIB, 1000
 
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """What the user said of the files. Columns go by name or by position."""
-
-    format: str | None
-    columns: tuple[str, ...]
-    bag: str | None
-    time: str | None
-    declared: tuple[str, ...]
-    """The columns that table declarations name: the default where a file has no other."""
-    header: bool | None
-    list_separator: str | None
-
-    @property
-    def ordered(self) -> bool:
-        return self.bag is not None or self.time is not None
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        ordering = (name for name in (self.bag, self.time) if name is not None)
-        return (*(self.columns or self.declared), *ordering)
+Records = Iterator[tuple[list[Any], Callable[[int], str]]]
+"""Runs of records. Each has its columns, as Arrow arrays of cells or as `Jagged` ids, and a
+function that says where a record is, such as ``"log.csv, line 12"``."""
 
 
-@dataclass(frozen=True)
+@dataclass
+class Source:
+    """One file, opened. Only a native file has more than the defaults after `separators`."""
+
+    read: Callable[[Sequence[int]], Records]
+    """Takes the positions of the columns to read."""
+    names: Sequence[str] = ("keys",)
+    default: Sequence[str] = ("keys",)
+    """The columns that are known to hold ids."""
+    ignored: Collection[str] = ()
+    """The columns that are known to hold none."""
+    separators: Mapping[int, str | None] = field(default_factory=dict)
+    """What parts the ids in the cells of a column, where the file says."""
+    declarations: tuple[Declaration, ...] = ()
+    generated: str | None = None
+    epochs: tuple[int, ...] = ()
+    dropped_lookups: int = 0
+    request_calls: float = 1.0
+    times: RequestTimes | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class TraceFile:
-    """A file to read, which may be compressed."""
+    """A file, which may be compressed, and the options of `open_trace` that say how to read it."""
 
     path: Path
-    options: ReadOptions
+    format: str | None
+    header: bool | None
+    list_separator: str | None
+    columns: tuple[str, ...]
+    declared: tuple[str, ...]
+    """The columns that table declarations name."""
+    ordering: tuple[str, ...]
+    """The columns of ``--bag`` and of ``--time``, where given."""
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        return (*(self.columns or self.declared), *self.ordering)
 
     @functools.cached_property
     def start(self) -> bytes:
-        with self.open() as stream:
+        cure = "; if its first id only looks like the mark of a compressed file, gzip it"
+        with self.open(cure=cure) as stream:
             return stream.read(4096)
 
     @functools.cached_property
@@ -76,10 +89,8 @@ class TraceFile:
     @functools.cached_property
     def head(self) -> str:
         """The first 200 lines that are not blank. Empty for a binary file of unnamed format."""
-        if not (self.is_text or self.options.format):
-            return ""
-        text = next(self.text(size=_MAX_BLANK_CHARACTERS), (1, ""))[1]
-        return re.findall(r"\A(?:\s*+.++\n?){0,200}", text)[0]
+        stretches = self.text(size=_MAX_BLANK_CHARACTERS) if self.is_text or self.format else ()
+        return re.findall(r"\A(?:\s*+.++\n?){0,200}", next(iter(stretches), (1, ""))[1])[0]
 
     def text(self, line: int = 1, size: int = 0) -> Iterator[tuple[int, str]]:
         """Yield stretches of whole lines from `line` on, each with the number of its first."""
@@ -105,114 +116,51 @@ class TraceFile:
                 line += text.count("\n")
 
     @contextlib.contextmanager
-    def open(self, where: Callable[[], str] = str) -> Iterator[IO[bytes]]:
-        """Open the content, decompressed. The block only reads; `where` places damage."""
+    def open(self, where: Callable[[], str] = str, cure: str = "") -> Iterator[IO[bytes]]:
+        """Open the content, decompressed, for a block that only decodes. `where` places damage."""
         # Opened by descriptor, the file has no name for xopen to go by, so its content decides.
         with open(os.open(self.path, os.O_RDONLY), "rb") as file:
             try:
                 with xopen(file, "rb", threads=0) as stream:
                     yield stream
-            except Exception as error:  # each decompressor has a type of its own
-                if not is_damage(error):
-                    raise
-                raise FileFormatError(
-                    f"{self.path} is truncated or corrupt{where()}: {error}; copy it again, or, "
-                    "if its first id only looks like the mark of a compressed file, gzip it"
-                ) from None
+            except (TierStoreError, MemoryError):
+                raise
+            except BadValue as error:
+                raise FileFormatError(f"{self.path} cannot be read as a trace: {error}") from None
+            except Exception as error:  # codecs, zip, pickle and Arrow raise many types
+                if getattr(error, "errno", None) not in (None, errno.EINVAL):
+                    raise  # the disk's fault
+                reason = " ".join(str(error).split())
+                # Arrow's codecs, Thrift and thread pool report a lack of memory in words alone.
+                if re.search("bad_alloc|enough memory|[Oo]ut of memory|launch worker", reason):
+                    raise MemoryError(f"reading {self.path}: {reason}") from None
+                if isinstance(error, NotImplementedError):
+                    raise UnsupportedError(f"cannot read {self.path}: {reason}") from None
+                problem = f"is truncated or corrupt{where()}: {reason}{cure}"
+                raise FileFormatError(f"{self.path} {problem}") from None
 
-    def open_seekable(self) -> IO[bytes]:
-        """Open the content for random access. If compressed, it is unpacked first."""
-        with self.open() as stream:
-            is_plain = isinstance(getattr(stream, "raw", None), io.FileIO)
-            return self.path.open("rb") if is_plain else self.unpack(stream)
-
-    def unpack(self, stream: IO[bytes]) -> IO[bytes]:
-        """Return a temporary copy of a stream that comes out of this file."""
-        with contextlib.ExitStack() as cleanup:
-            copy = cleanup.enter_context(tempfile.TemporaryFile())
+    @contextlib.contextmanager
+    def unpacked(self, stream: IO[bytes]) -> Iterator[IO[bytes]]:
+        """Yield a stream that comes out of this file as a real file: itself, or else a copy."""
+        if isinstance(getattr(stream, "raw", None), io.FileIO):
+            yield stream
+            return
+        with tempfile.TemporaryFile() as copy:
             while copy.write(stream.read(MIB)):
                 if copy.tell() > max(_UNPACKED_BYTES, _UNPACKED_RATIO * self.path.stat().st_size):
-                    raise FileFormatError(
-                        f"{self.path} unpacks past the limit of 256 MiB and 1,000 times its size; "
-                        "save it without compression"
-                    )
+                    limit = "the limit of 256 MiB and 1,000 times its size"
+                    raise BadValue(f"it unpacks past {limit}; save it without compression")
             copy.seek(0)
-            cleanup.pop_all()
-            return copy
+            yield copy
 
     def fault(self, line: int, problem: str) -> FileFormatError:
         return FileFormatError(f"{self.path}, line {line}: {problem}")
 
     def counting(self, unit: str, before: int) -> Callable[[int], str]:
-        """Return a `Records.locate` for records that follow `before` others."""
-        path = self.path
-        return lambda record: f"{path}, {unit} {before + record + 1}"
-
-    def choose_columns(
-        self, names: Sequence[str], *, lists: Sequence[str] = (), ignored: Sequence[str] = ()
-    ) -> tuple[tuple[int, ...], int | None, int | None, list[str]]:
-        """Return the positions of the ids, of ``--bag`` and of ``--time``, and any warnings.
-
-        Without ``--columns``, ids are in the declared columns and `lists`, or in the only column.
-        """
-        path, options = self.path, self.options
-        bag, time = (
-            None if name is None else find_column(path, name, names)
-            for name in (options.bag, options.time)
-        )
-        ids = find_columns(path, options.columns or options.declared, names)
-        if options.columns or (ids and not lists):
-            return ids, bag, time, []
-        others = [at for at, n in enumerate(names) if at not in (bag, time) and n not in ignored]
-        defaults = others if len(others) == 1 else [at for at in others if names[at] in lists]
-        if not (ids := tuple(sorted({*ids, *defaults}))):
-            raise InvalidValueError(
-                f"say with --columns which columns of {path} hold ids; it has {listing(names)}"
-            )
-        unread = listing([names[at] for at in others if at not in ids], 5)
-        warning = f"The columns {unread} are not read as ids (see --columns)."
-        return ids, bag, time, [warning] if unread else []
-
-    def undeclared(self) -> "TraceFile":
-        """Return the same file, for a reader whose columns the declarations do not choose."""
-        return TraceFile(self.path, replace(self.options, declared=()))
-
-
-@dataclass(frozen=True)
-class Records:
-    """Consecutive records of a file: lines, or rows of a Parquet file."""
-
-    block: Block
-    locate: Callable[[int], str]
-    """Says where a record is, such as ``"log.csv, line 12"``."""
-    bag: Any = None
-    time: Any = None
-    """With `bag`: an Arrow array with a value for each record, if the column was selected."""
-
-
-@dataclass
-class Source:
-    """One file, opened. Only a native file has more than the defaults after `warnings`."""
-
-    records: Callable[[], Iterator[Records]]
-    features: tuple[str, ...] = ONE_TABLE
-    positions: tuple[int, ...] = (0,)
-    """For each feature, the position of its column in the file."""
-    warnings: list[str] = field(default_factory=list)
-    declarations: tuple[Declaration, ...] = ()
-    generated: str | None = None
-    """What generated the trace, if anything did."""
-    epochs: tuple[int, ...] = ()
-    dropped_lookups: int = 0
-    request_calls: float = 1.0
-    times: RequestTimes | None = None
+        """Return what places records that follow `before` others."""
+        return lambda record: f"{self.path}, {unit} {before + record + 1}"
 
 
 def choices(readings: Mapping[str, str]) -> str:
     """Return the end of a refusal: the flags for each reading, and when that one is right."""
     return "pass " + "; or ".join(f"{flags} if {case}" for flags, case in readings.items())
-
-
-def is_damage(error: Exception) -> bool:
-    """Tell whether a decoder's error is the file's fault, and not the disk's or the memory's."""
-    return not (isinstance(error, FileFormatError | MemoryError) or getattr(error, "errno", None))

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tierstore._base.errors import FileFormatError
-from tierstore.traces._blocks import Bags, Ints
+from tierstore.traces._blocks import Ints, Jagged
 from tierstore.traces._formats.source import MAX_LINE_CHARACTERS, TraceFile
 from tierstore.traces._ids import holds, string_buffers
 
@@ -36,7 +36,7 @@ class Rows:
     """The records in a stretch of text, blank ones left out."""
 
     path: Path
-    cells: Bags
+    cells: Jagged
     lines: Ints
     unterminated: bool = False
     """Whether the file ends in the last of these records, with no line break."""
@@ -49,11 +49,12 @@ class Rows:
         at = pa.array(self.cells.offsets[:-1] + position, mask=self.cells.lengths <= position)
         return self.cells.ids.take(at).fill_null("")
 
+    def take(self, records: Ints) -> "Rows":
+        ends = self.unterminated and len(self) - 1 in records[-1:]
+        return Rows(self.path, self.cells.take(records), self.lines[records], ends)
+
     def select(self, keep: NDArray[np.bool_]) -> "Rows":
-        if keep.all():
-            return self
-        cells = self.cells.take(np.flatnonzero(keep))
-        return Rows(self.path, cells, self.lines[keep], self.unterminated and keep[-1])
+        return self if keep.all() else self.take(np.flatnonzero(keep))
 
     def without_header(self, header: Sequence[str]) -> "Rows":
         """Drop the header where it comes again, as it does in files joined with ``cat``."""
@@ -65,7 +66,7 @@ class Rows:
                 repeated &= np.asarray(pc.equal(self.column(position), name))
         return self.select(~repeated)
 
-    def without_first(self, dropped: Any) -> Bags:
+    def without_first(self, dropped: Any) -> Jagged:
         """Return the cells, without the first of each record that `dropped` marks."""
         keep = np.ones(len(self.cells.ids), np.bool_)
         keep[self.cells.offsets[:-1]] = np.logical_not(dropped)
@@ -85,9 +86,6 @@ class Rows:
             problem = f"expected {most} fields but found {widths[record]}{cause}"
             raise FileFormatError(f"{self.locate(record)}: {problem}")
 
-    def to_lists(self) -> list[list[str]]:
-        return pa.LargeListArray.from_arrays(self.cells.offsets, self.cells.ids).to_pylist()
-
     def locate(self, record: int) -> str:
         return f"{self.path}, line {self.lines[record]}"
 
@@ -96,10 +94,11 @@ def uncommented(text: str) -> str:
     return COMMENT.sub("", text) if "#" in text or "%" in text else text
 
 
-def split(path: Path, head: str, delimiter: str) -> Rows:
-    """Return the records in the start of a file, forgiving bad quotes."""
+def split(path: Path, head: str, delimiter: str) -> tuple[list[int], list[list[str]]]:
+    """Return the line and the cells of each record in the start of a file, forgiving bad quotes."""
     rows, rest = _split(path, head, delimiter, 1)
-    return _split(path, head, delimiter, 1, strict=False)[0] if rest else rows
+    rows = _split(path, head, delimiter, 1, strict=False)[0] if rest else rows
+    return rows.lines.tolist(), pa.LargeListArray.from_arrays(*rows.cells).to_pylist()
 
 
 def read_rows(
@@ -146,15 +145,15 @@ def _split(
             lists = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines))
         else:
             lists = pc.split_pattern(lines, delimiter)
-        cells = Bags(lists.offsets.to_numpy().astype(np.int64), lists.flatten())
+        cells = Jagged(lists.offsets.to_numpy().astype(np.int64), lists.flatten())
         starts, rest = np.arange(len(lines) + 1), ""
     if holds(cells.ids, _PADDING):
-        cells = Bags(cells.offsets, pc.utf8_trim(cells.ids, _PADDING))
+        cells = Jagged(cells.offsets, pc.utf8_trim(cells.ids, _PADDING))
     filled = np.diff(string_buffers(cells.ids)[1][cells.offsets]) > 0
     return Rows(path, cells, line + starts[:-1], not text.endswith("\n")).select(filled), rest
 
 
-def _split_quoted(text: str, delimiter: str, strict: bool) -> tuple[Bags, Ints]:
+def _split_quoted(text: str, delimiter: str, strict: bool) -> tuple[Jagged, Ints]:
     """Return the records before any fault, and the number of lines before each and after all."""
     if delimiter == BLANKS:
         text = "\n".join(map(str.strip, text.replace("\t", " ").split("\n")))
@@ -176,4 +175,4 @@ def _split_quoted(text: str, delimiter: str, strict: bool) -> tuple[Bags, Ints]:
                 starts.append(reader.line_num)
     finally:
         csv.field_size_limit(limit)  # it is the whole process's
-    return Bags(np.array(offsets), pa.array(cells, pa.string())), np.array(starts)
+    return Jagged(np.array(offsets), pa.array(cells, pa.string())), np.array(starts)
