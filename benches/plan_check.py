@@ -172,7 +172,7 @@ def main():
     parser.add_argument("--rows", type=int, default=1 << 20)
     parser.add_argument("--dram", nargs="+", default=["0.2%", "2%", "20%"])
     parser.add_argument("--loads", nargs="+", type=float, default=[2000, 6000], help="samples/s")
-    parser.add_argument("--seconds", type=float, default=8)
+    parser.add_argument("--seconds", type=float, default=5)
     args = parser.parse_args()
     checks[args.check](args)
 

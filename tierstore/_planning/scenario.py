@@ -14,7 +14,7 @@ from tierstore._engine.layouts import build_layout
 from tierstore._engine.protocol import Layout
 from tierstore._engine.tracking import TRACKED_BYTES, tracked_pages
 from tierstore._flash.layout import FileLayout
-from tierstore._memory.geometry import Geometry
+from tierstore._memory.geometry import FILE_SPARE_BYTES, USUAL_SLAB_BYTES, WAVE_BYTES, Geometry
 from tierstore._planning.queueing import Load
 from tierstore._planning.settings import Settings, Size, as_mapping
 from tierstore._store.tier import Tier
@@ -162,7 +162,10 @@ class Scenario:
         if not self.has_flash:
             return METADATA_BYTES_PER_PAGE * self.page_count
         capacities = self.layout().capacity_bytes[:-1].tolist()
-        geometry = Geometry(list(self.shapes.values()), tiers=len(capacities))
+        spare_bytes = FILE_SPARE_BYTES if len(capacities) == 1 else WAVE_BYTES
+        geometry = Geometry(
+            list(self.shapes.values()), USUAL_SLAB_BYTES, len(capacities), spare_bytes
+        )
         arena_bytes = geometry.arena_slabs(capacities[0]) * geometry.slab_bytes
         return (
             TRACKED_BYTES * self.tracked_pages

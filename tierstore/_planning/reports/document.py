@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tierstore._base.sizes import format_size
-from tierstore._planning.results import Modelled, Timeline, TraceSummary
+from tierstore._planning.results import Timeline, TraceSummary
 from tierstore._planning.trials import Trial
 
 Unit = Literal["count", "share", "bytes", "rate", "ms"]
@@ -131,13 +131,6 @@ def load_line(settings: Mapping[str, Any]) -> str:
             "timed one at a time."
         )
     return f"Load: {compact(load)} samples a second, in {size}."
-
-
-def fullest(modelled: Modelled) -> str:
-    """Return the part of the machine that the load fills most, and how full it is."""
-    shares = [*modelled.utilisation.items(), ("cores", modelled.core_utilisation)]
-    name, share = max(shares, key=lambda part: part[1])
-    return f"{name} {share:,.0%}" if share >= 0.01 else f"{name} <1%"
 
 
 def list_settings(settings: Mapping[str, Any]) -> list[tuple[str, str]]:

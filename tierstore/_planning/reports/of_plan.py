@@ -11,7 +11,6 @@ from tierstore._planning.reports.document import (
     Series,
     compact,
     counted,
-    fullest,
     list_settings,
     load_line,
     milliseconds,
@@ -30,9 +29,9 @@ _LEAST_SAVING = 0.1
 
 
 def describe(plan: Plan) -> Document:
-    """Return what `plan` recommends, and the trials that bear it out."""
+    """Return what `plan` recommends, and the code for it."""
     choice = plan.choices[1]
-    sections = [_side_by_side(plan), *_to_paste(plan), _evidence(plan, choice)]
+    plots = ReportSection(heading="Plots", charts=_charts(plan, choice))
     return Document(
         title="tierstore plan",
         conclusion=_conclusion(plan, choice),
@@ -44,7 +43,7 @@ def describe(plan: Plan) -> Document:
             model_line(plan.settings),
         ],
         warnings=plan.warnings,
-        sections=[*sections, ReportSection(heading="Plots", charts=_charts(plan, choice))],
+        sections=[_side_by_side(plan), *_to_paste(plan), plots],
         settings=list_settings(plan.settings),
     )
 
@@ -85,6 +84,8 @@ def _outcome(choice: Choice) -> str:
         parts.append(f"it serves {compact(load)} samples a second")
     if load or target.max_request_ms:
         parts.append(f"99% of requests take at most {_p99(choice)} ms")
+    if target.max_latency_ns:
+        parts.append(f"its slowest tier in use takes {highest_latency_ns(choice.setting):,.0f} ns")
     return f"As modelled, {_listed(parts)}."
 
 
@@ -149,34 +150,16 @@ def _target_line(plan: Plan) -> str:
 
 
 def _side_by_side(plan: Plan) -> ReportSection:
-    priced = plan.settings["prices"] is not None
-    headers = ["", "total\nDRAM", "slower\ntier", *(["cost"] if priced else []), "cost vs\nDRAM"]
-    limited = plan.target.max_request_ms is not None
-    headers += ["p50\nms", "p99\nms", *(["limit\nms"] if limited else [])]
-    headers += ["holds\nsamples/s", "fullest\npart", "reaches\ntarget"]
-    rows = []
-    for choice in plan.choices:
-        (first, *slower), modelled = choice.tier_bytes.values(), choice.setting.modelled
-        rows.append(
-            [
-                _name(choice),
-                format_size(first),
-                " + ".join(map(format_size, slower)) or "-",
-                *([] if choice.cost is None else [_money(choice.cost)]),
-                _cost(choice),
-                milliseconds(modelled.request_latency_ms.p50),
-                milliseconds(modelled.request_latency_ms.p99),
-                *([milliseconds(choice.target.max_request_ms or 0)] if limited else []),
-                compact(modelled.highest_samples_per_second),
-                fullest(modelled),
-                "yes" if choice.reached else "no",
-            ]
-        )
+    rows = [_cells(choice) for choice in plan.choices]
+    # A column that is known for no machine is left out.
+    headers = [header for header in rows[0] if any(row[header] != "-" for row in rows)]
+    grid = Grid(headers, [[row[header] for header in headers] for row in rows])
+    limit_ms = plan.target.max_request_ms
     notes = [
         "Total DRAM is rows, their metadata and a drive's buffers, for one store that workers "
         "share. Add the memory of the processes themselves."
     ]
-    if limited:
+    if limit_ms is not None:
         notes.append(
             "p99 counts queues, and a drive's slow reads if tierstore calibrate measured them. It "
             "leaves out long pauses of the process or the machine, so keep a margin."
@@ -184,13 +167,29 @@ def _side_by_side(plan: Plan) -> ReportSection:
     if assumed := plan.settings["assumed_price_shares"]:
         shares = ", ".join(f"{tier} {share:.0%}" for tier, share in assumed.items())
         notes.append(f"Assumed prices, as shares of DRAM's: {shares}. --price sets them.")
-    limit_ms, grid = plan.target.max_request_ms, Grid(headers, rows)
     charts = [] if limit_ms is None else [_latency_chart(plan, plan.choices[1], limit_ms)]
     return ReportSection(heading="What to buy (modelled)", grid=grid, charts=charts, notes=notes)
 
 
-def _money(cost: float) -> str:
-    return f"{cost:,.{2 if cost >= 1 else 4}f}"
+def _cells(choice: Choice) -> dict[str, str]:
+    (first, *slower), modelled = choice.tier_bytes.values(), choice.setting.modelled
+    cost, limit_ms = choice.cost, choice.target.max_request_ms
+    parts = [*modelled.utilisation.items(), ("cores", modelled.core_utilisation)]
+    fullest, share = max(parts, key=lambda part: part[1])
+    return {
+        "": _name(choice),
+        "total\nDRAM": format_size(first),
+        "slower\ntier": " + ".join(map(format_size, slower)) or "-",
+        "cost": "-" if cost is None else f"{cost:,.{2 if cost >= 1 else 4}f}",
+        "cost vs\nDRAM": _cost(choice),
+        "from\nDRAM": percent(next(iter(choice.setting.lookup_share.values()))),
+        "p50\nms": milliseconds(modelled.request_latency_ms.p50),
+        "p99\nms": _p99(choice),
+        "limit\nms": "-" if limit_ms is None else milliseconds(limit_ms),
+        "holds\nsamples/s": compact(modelled.highest_samples_per_second),
+        "fullest\npart": f"{fullest} {share:,.0%}" if share >= 0.01 else f"{fullest} <1%",
+        "reaches\ntarget": "yes" if choice.reached else "no",
+    }
 
 
 def _to_paste(plan: Plan) -> list[ReportSection]:
@@ -227,54 +226,6 @@ def _to_paste(plan: Plan) -> list[ReportSection]:
             heading="The store, for several processes", code=plan.share_command, notes=[shared]
         ),
     ]
-
-
-def _evidence(plan: Plan, choice: Choice) -> ReportSection:
-    shown, first = choice.setting, next(iter(choice.tier_bytes))
-    labelled = [(_role(plan), shown)]
-    if plan.fifth_less is not None:
-        labelled.append(("a fifth less", plan.fifth_less))
-    labelled += [("rival", trial) for trial in _rivals(choice)]
-    headers = ["", "policy", "page\nrows", "DRAM\nfor rows", "plus\nmetadata", f"from\n{first}"]
-    headers += ["p99\nms", "vs all\nDRAM", "highest\nns", "reaches\ntarget"]
-    rows = [
-        [
-            label,
-            trial.policy,
-            str(trial.page_rows or "default"),
-            format_size(trial.dram_bytes),
-            format_size(trial.metadata_bytes),
-            percent(trial.lookup_share[first]),
-            milliseconds(trial.modelled.request_latency_ms.p99),
-            percent(trial.modelled.relative_to_all_dram),
-            f"{highest_latency_ns(trial):,.0f}",
-            "yes" if trial.reached else "no",
-        ]
-        for label, trial in labelled
-    ]
-    return ReportSection(
-        heading=f"Settings {_name(choice)}, from {counted(len(plan.trials), 'dry replay')}",
-        grid=Grid(headers, rows, text_columns=2),
-        notes=["A size is recommended only if every larger size of it also reached the target."],
-    )
-
-
-def _rivals(choice: Choice) -> list[Trial]:
-    """Return each other policy and page size at the nearest cost, or at its best if all missed."""
-
-    def cost(trial: Trial) -> float:
-        return trial.total_dram_bytes if trial.cost is None else trial.cost
-
-    def distance(trial: Trial) -> float:
-        if not choice.reached:
-            return -choice.target.margin(trial)
-        return abs(cost(trial) - cost(choice.setting))
-
-    families: dict[str, list[Trial]] = {}
-    for trial in choice.trials:
-        families.setdefault(trial_label(trial), []).append(trial)
-    del families[trial_label(choice.setting)]
-    return [min(family, key=distance) for family in families.values()]
 
 
 def _charts(plan: Plan, choice: Choice) -> list[Chart]:
