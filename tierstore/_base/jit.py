@@ -54,7 +54,7 @@ def inline(function: Callable[..., Any]) -> Any:
 
 def subroutine(function: Callable[..., Any]) -> Any:
     """As `inline`, but a rare call stays a call, and so takes no registers from a hot loop."""
-    return _dispatcher(function, no_cpython_wrapper=True, pipeline_class=_Inner)
+    return _dispatcher(function, forceinline=False, no_cpython_wrapper=True, pipeline_class=_Inner)
 
 
 def _dispatcher(function: Callable[..., Any], **options: Any) -> Any:

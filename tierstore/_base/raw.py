@@ -149,6 +149,12 @@ def keep_rolled(builder: Any) -> None:
 
 
 @primitive(_void())
+def keep_apart(builder: Any) -> None:
+    """Keep the calling `subroutine` from being inlined, so that its loops have all registers."""
+    builder.function.attributes.add("noinline")
+
+
+@primitive(_void())
 def fence(builder: Any) -> None:
     """Order all earlier loads and stores before all later ones."""
     builder.fence("seq_cst")

@@ -20,6 +20,7 @@ from tierstore._base.raw import (
     copy_bytes,
     free_bytes,
     in_range,
+    keep_apart,
     keep_rolled,
     load_i64,
     load_item,
@@ -58,7 +59,8 @@ _PADDING, _OUT_OF_RANGE = 0, 1
 _READ, _SKIPPED, _UNREPEATED = 0, 8, 16  # in a TALLY
 _WINDOW_RUNS, _TALLY_BYTES = 256, TALLY.itemsize
 _new_runs = stack_words(_WINDOW_RUNS * RUN.itemsize // 8)
-_new_window, call_probe = stack_words(WINDOW.itemsize // 8), caller(6)
+_new_window, _new_flag = stack_words(WINDOW.itemsize // 8), stack_words(1)
+call_probe = caller(6)
 
 
 @functools.cache
@@ -200,7 +202,8 @@ def _add_run(
     if call.weights:
         copy_bytes(window.weights + 4 * window.count, call.weights + 4 * first, 4 * count)
     unread = skipped = unread_once = 0
-    if _locate(store, feature, rows, count, addresses):
+    table = page_table_at(store.page_tables, feature.table)
+    if _locate(table, feature.padding, rows, count, addresses):
         unread, skipped, unread_once = _drop_missing(call, window, run)
     window.bag_count += run.bags
     window.run_count += 1
@@ -247,41 +250,44 @@ def _widen(ids: int, id_bytes: int, count: int, rows: int) -> None:
             store_item(rows, np.int64, at, load_item(ids, np.int32, at))
 
 
-@inline
-def _locate(store: Any, feature: Any, ids: int, count: int, addresses: int) -> bool:
+@subroutine
+def _locate(table: Any, padding: int, ids: int, count: int, addresses: int) -> bool:
     """Write the address of each id's row, and return whether any has none."""
-    table = page_table_at(store.page_tables, feature.table)
-    origin, rows, padding = origin_of(table), table.rows, feature.padding
+    keep_apart()
+    origin, rows, missing = origin_of(table), table.rows, _new_flag()
     entries, base, page_shift = table.entries, table.base, table.page_shift & 63
     page_bytes, row_bytes, entry_bytes = table.page_bytes, table.row_bytes, table.entry_bytes
+    store_item(missing, np.int64, 0, 0)  # in memory, or each turn of the loops would carry it
 
-    def request_entry(at: int, shift: int, size: int) -> None:
-        prefetch(entries + size * (load_i64(ids + 8 * at) >> shift))
+    def each(first: int, stop: int, address_of: Any) -> None:
+        for at in range(first, stop):
+            keep_rolled()
+            row = load_i64(ids + 8 * at)
+            if rarely(not in_range(row, rows)) or rarely(row == padding):
+                mark = _PADDING if row == padding >= 0 else _OUT_OF_RANGE
+                store_item(addresses, np.int64, at, mark)
+                store_item(missing, np.int64, 0, 1)
+            else:
+                store_item(addresses, np.int64, at, address_of(at, row))
 
-    def by_entry(at: int, row: int, shift: int, size: int) -> int:
-        request_entry(min(at + ENTRIES_AHEAD, count - 1), shift, size)
+    def by_entry(row: int, shift: int, size: int) -> int:
         page = base + load_entry(entries, size, row >> shift) * page_bytes
         return page + (row & (1 << shift) - 1) * row_bytes
 
-    def each(address_of: Any) -> bool:
-        is_missing = False
-        for at in range(count):
-            keep_rolled()
-            row = load_i64(ids + 8 * at)
-            if rarely(not in_range(row, rows)):
-                is_missing, address = True, _OUT_OF_RANGE
-            elif rarely(row == padding):
-                is_missing, address = True, _PADDING
-            else:
-                address = address_of(at, row)
-            store_item(addresses, np.int64, at, address)
-        return is_missing
+    def with_prefetch(at: int, row: int, shift: int) -> int:
+        prefetch(entries + 4 * (load_item(ids, np.int64, at + ENTRIES_AHEAD) >> shift))
+        return by_entry(row, shift, 4)
 
     if origin:
-        return each(lambda at, row: origin + row * row_bytes)
-    for at in range(min(count, ENTRIES_AHEAD)):
+        each(0, count, lambda at, row: origin + row * row_bytes)
+        return load_item(missing, np.int64, 0) != 0
+    most = max(count - ENTRIES_AHEAD, 0) if entry_bytes == 4 else 0
+    for at in range(count - most):
         keep_rolled()
-        request_entry(at, page_shift, entry_bytes)
-    if page_shift == 0 and entry_bytes == 4:  # the commonest case, in fewer instructions
-        return each(lambda at, row: by_entry(at, row, 0, 4))
-    return each(lambda at, row: by_entry(at, row, page_shift, entry_bytes))
+        prefetch(entries + entry_bytes * (load_item(ids, np.int64, at) >> page_shift))
+    if page_shift == 0:  # in fewer instructions
+        each(0, most, lambda at, row: with_prefetch(at, row, 0))
+    else:
+        each(0, most, lambda at, row: with_prefetch(at, row, page_shift))
+    each(most, count, lambda at, row: by_entry(row, page_shift, entry_bytes))
+    return load_item(missing, np.int64, 0) != 0
