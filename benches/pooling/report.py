@@ -66,6 +66,7 @@ def summary_table(records: Sequence[Record]) -> str:
         row("… worst case", PEERS, min),
         *(row(f"… at batch {b}", PEERS, batch=b) for b in BATCHES if b != LARGE_BATCH),
         row("against the limit", ["limit"]),
+        ["the fastest peer against the limit", *map(_peers_share_of_limit, kinds.values())],
     ]
     return format_table(["tierstore's speed", *kinds], (row for row in rows if any(row[1:])))
 
@@ -141,6 +142,12 @@ def write_plot(path: Path, records: Sequence[Record]) -> None:
     figure.suptitle("Measured on large batches. Bars: geometric means. Dots: cases.", size=10)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
+
+
+def _peers_share_of_limit(group: Sequence[Case]) -> float | None:
+    of_limit, of_peer = speeds(group, ["limit"]), speeds(group, PEERS)
+    shares = [of_limit[case] / of_peer[case] for case in of_limit.keys() & of_peer.keys()]
+    return geometric_mean(shares) if shares else None
 
 
 def _speeds(group: Sequence[Case], rivals: Sequence[str], **fields: object) -> list[float]:
