@@ -180,12 +180,17 @@ def test_a_store_of_many_page_sizes_is_as_small_as_the_docs_say():
     script = """
         import mmap
         import numpy as np
+        import tierstore as ts
         from tests.stores import make_store, two_tiers
         def resident():
             with open("/proc/self/statm") as file:
                 return int(file.read().split()[1]) * mmap.PAGESIZE
         def serve(rows):
-            tables = {f"t{d}": np.broadcast_to(np.float32(1), (rows, d)) for d in range(8, 268)}
+            tables = {  # 260 page sizes, from few dimensions, since each has a loop to compile
+                f"t{d}x{n}": ts.Table(np.broadcast_to(np.float32(1), (rows, d)), page_rows=n)
+                for d in range(33, 137, 2)
+                for n in (1, 2, 4, 8, 16)
+            }
             store = make_store(tables, two_tiers("5%"), "frequency")
             for name in tables:
                 store.gather(name, np.arange(rows // 2, rows // 2 + rows // 25))
