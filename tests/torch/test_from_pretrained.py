@@ -70,6 +70,7 @@ def test_a_model_is_saved_even_over_the_folder_that_it_is_served_from(family, pu
     model, stock = from_pretrained(Auto, tmp_path, include=table), Auto.from_pretrained(folder)
     for each, place in ((model, tmp_path), (stock, tmp_path / "stock")):
         each.save_pretrained(place)
+    identical(answers(model), answers(stock))
     load = need("safetensors.torch").load_file
     saved = {k: v for file in tmp_path.glob("*.safetensors") for k, v in load(file).items()}
     identical(saved, load(tmp_path / "stock" / "model.safetensors"))
