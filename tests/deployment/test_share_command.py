@@ -199,9 +199,10 @@ def test_the_life_of_an_owner(save, name):
 
 @pytest.mark.slow
 def test_a_new_worker_waits_for_an_owner_if_a_killed_one_took_its_file_along(save, name):
-    with share(save, name, "--tier", "dram=10%", "--tier", "f=path:/var/tmp") as owner:
+    with share(save, name, "--tier", "dram=10%", "--tier", "f=direct") as owner:
         owner.wait_for("ready")
         with ts.Store.attach(name) as old, ThreadPoolExecutor(1) as pool:
+            save.unlink()
             owner.end(signal.SIGKILL)
             with pytest.raises(ts.TierStoreError, match="cannot be reached"):
                 ts.Store.attach(name)

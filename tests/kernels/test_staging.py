@@ -45,7 +45,7 @@ def tables(modes):
     rng, made = np.random.default_rng(0), {}
     for index, ((dtype, dim), mode) in enumerate(zip(SHAPES, modes, strict=True)):
         # With rows to spare after the last, for the stager to copy too much from.
-        packed = random_table(rng, 2 * ROWS, dim, dtype)[0].packed_rows(0, 2 * ROWS)[:ROWS]
+        packed = random_table(rng, 2 * ROWS, dim, dtype)[0]._read_rows(0, 2 * ROWS)[:ROWS]
         options = {"dim": dim, "dtype": dtype, "mode": mode, "padding_idx": 5}
         made[f"t{index}"] = ts.Table.from_packed(packed, layout="torch", **options)
     return made

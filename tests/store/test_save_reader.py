@@ -11,9 +11,9 @@ from tierstore._store.saving import read_store
 def test_a_part_of_the_heat_can_be_read(tmp_path):
     write(tmp_path / "save", {"t": ts.Table(weights(6, 4), page_rows=1)}, np.arange(6))
     with read_store(tmp_path / "save") as saved:
-        assert saved.read_heat(2, 5).tolist() == [2, 3, 4]
+        assert [part.tolist() for part in saved.heat["t"].read(2, 5)] == [[2, 3, 4]] * 2
         with pytest.raises(ValueError, match="the heat has length 6"):
-            saved.read_heat(2, 7)
+            saved.heat["t"].read(2, 7)
 
 
 def test_fingerprints_differ_when_rows_or_names_do(tmp_path):

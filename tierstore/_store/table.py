@@ -270,7 +270,7 @@ class Table:
             return None
         if isinstance(missing, numbers.Integral):
             row = check_int("missing, as a row's number,", missing, 0, self.shape.rows - 1)
-            return self.packed_rows(row, row + 1).copy()
+            return self._read_rows(row, row + 1).copy()
         values = as_real_array("missing", missing)
         if values.shape != (self.shape.dim,):
             raise InvalidValueError(
@@ -293,7 +293,7 @@ class Table:
             return TableInfo(shape.rows, *stored)
         return TableInfo(keys.max_rows, *stored, keys.max_rows, keys.missing)
 
-    def packed_rows(self, start: int, stop: int) -> Packed:
+    def _read_rows(self, start: int, stop: int) -> Packed:
         """Return rows ``start:stop`` in the stored format, as contiguous bytes."""
         return np.ascontiguousarray(self._source.read(start, stop))
 

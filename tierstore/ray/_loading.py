@@ -100,7 +100,7 @@ def check_share(spec: ShardSpec) -> None:
             rows, step = table.shape.rows, ceil_div(READ_BYTES, table.shape.row_bytes)
             first, stop = (rows * (spec.part + end) // spec.partition.parts for end in (0, 1))
             for span in ranges(first, stop, step):
-                table.packed_rows(*span)
+                table._read_rows(*span)
                 if table._keys is not None:
                     table._keys.read(*span)
 
@@ -126,7 +126,7 @@ class Loader:
             return None
         partition, table = self._spec.partition, list(self._saved.tables.values())[window.table]
         rows, parts = holders(table, window, partition.tables[window.table])
-        packed = table.packed_rows(window.start, rows[-1] + 1 if len(rows) else window.start)
+        packed = table._read_rows(window.start, rows[-1] + 1 if len(rows) else window.start)
         ends = np.cumsum(np.bincount(parts, minlength=partition.parts))
         by_part = np.split(rows[np.argsort(parts, kind="stable")], ends[:-1])
         return [Piece(window.table, own, packed[own - window.start]) for own in by_part]
@@ -178,7 +178,7 @@ class Loader:
             # A row that stands in comes after the table's own, and each shard reads it for itself.
             count = np.searchsorted(rows[lacking], share.saved_table._info.rows)
             lacking = np.r_[self._take(table, rows, lacking[:count], out), lacking[count:]]
-        pick(share.saved_table.packed_rows, rows, lacking, out)
+        pick(share.saved_table._read_rows, rows, lacking, out)
         return out
 
     def _take(self, table: int, rows: Ints, lacking: Ints, out: Packed) -> Ints:

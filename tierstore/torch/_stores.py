@@ -36,7 +36,7 @@ def match_tables(survey: Survey, source: Store | Mapping[str, Table], where: str
     def read(name: str, start: int, stop: int) -> bytes:
         if isinstance(source, Store):
             return internal.packed_rows(source, name, start, stop).tobytes()
-        return source[name].packed_rows(start, stop).tobytes()
+        return source[name]._read_rows(start, stop).tobytes()
 
     for name in survey.tied.keys() & held.keys():
         raise InvalidValueError(
@@ -107,10 +107,10 @@ def _converted(table: Table, dtype: str | None, page_rows: int | None) -> Table:
     if dtype in (None, old.dtype) and page_rows in (None, old.page_rows):
         return table
     shape = table_shape(old.rows, old.dim, dtype or old.dtype, page_rows)
-    read = table.packed_rows if shape.dtype == old.dtype else partial(_recoded, table, shape)
+    read = table._read_rows if shape.dtype == old.dtype else partial(_recoded, table, shape)
     return Table._from_reader(shape, read, mode=table.mode, padding_idx=table.padding_idx)
 
 
 def _recoded(table: Table, shape: TableShape, start: int, stop: int) -> Packed:
-    values = FORMATS[table.shape.dtype].decode(table.packed_rows(start, stop), shape.dim)
+    values = FORMATS[table.shape.dtype].decode(table._read_rows(start, stop), shape.dim)
     return encode_rows(shape, values, lambda index: start + index)

@@ -60,7 +60,7 @@ def load_into_memory(
     def load(index: int, table: Table, start: int, stop: int) -> None:
         check_open()
         page, end = start >> table.shape.page_shift, (stop - 1 >> table.shape.page_shift) + 1
-        memory.load(index, page, placement[index][page:end], table.packed_rows(start, stop))
+        memory.load(index, page, placement[index][page:end], table._read_rows(start, stop))
 
     memory.make_room(engine.resident_pages)
     for_each_chunk("loading", tables, load)
@@ -78,7 +78,7 @@ def load_over_file(
 
     def write(index: int, table: Table, start: int, stop: int) -> None:
         check_open()
-        file_tier.load(index, start, table.packed_rows(start, stop))
+        file_tier.load(index, start, table._read_rows(start, stop))
 
     if file_tier.layout.is_own:
         for_each_chunk("writing", tables, write)

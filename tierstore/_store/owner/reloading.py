@@ -111,7 +111,7 @@ def read_whole(tables: Mapping[str, Table], check_open: Callable[[], None]) -> N
 
     def read(_: int, table: Table, start: int, stop: int) -> None:
         check_open()
-        table.packed_rows(start, stop)
+        table._read_rows(start, stop)
 
     for_each_chunk("checking", tables, read)
 
@@ -142,7 +142,7 @@ def stream(
 
     def write(index: int, table: Table, start: int, stop: int) -> None:
         check_open()
-        name, packed = names[index], table.packed_rows(start, stop)
+        name, packed = names[index], table._read_rows(start, stop)
         if (keys := table._keys) is None:
             return updates.write(name, np.arange(start, stop), packed)
         # Each key keeps the row that it has here, whichever it has in the source.

@@ -140,7 +140,7 @@ def _write_table(
     shape = table.shape
     step = max(1, _CHUNK_BYTES // shape.row_bytes)
     for start in range(0, shape.rows, step):
-        rows = table.packed_rows(start, stop := min(start + step, shape.rows))
+        rows = table._read_rows(start, stop := min(start + step, shape.rows))
         section.add(rows)
         if hot_copy is not None and len(hot):
             pages = np.arange(start, stop) >> shape.page_shift
