@@ -160,10 +160,16 @@ class Shortlist:
         A page's count, less `margin` sampled ids, must be `ratio` times as high for each byte.
         `margin` is one number, or one for each table.
         """
-        positions = positions[(self.tiers[positions] > 0) & (self.scores[positions] > _LEAST_SCORE)]
+        page_bytes, least = self._layout.page_bytes, _LEAST_SCORE
+        if len(positions) and self._free_bytes[:-1].max(initial=0) < page_bytes.min():
+            # Most pages that are read could displace none, and need no sorting.
+            is_above = self.tiers < self._layout.tier_count - 1
+            coldest = self.scores[is_above].min(initial=np.inf)
+            least = max(least, ratio * float(coldest) + np.min(margin / page_bytes))
+        positions = positions[(self.tiers[positions] > 0) & (self.scores[positions] > least)]
         positions = self.hottest_first(positions)
         tables = self.tables[positions]
-        sizes = self._layout.page_bytes[tables]
+        sizes = page_bytes[tables]
         counts = self.scores[positions] * sizes
         noise = _DEVIATIONS * np.sqrt(counts) - _FORGIVEN_COUNTS
         counts -= np.maximum(margin[tables] if np.ndim(margin) else margin, noise)
