@@ -85,10 +85,10 @@ def string_buffers(strings: pa.Array) -> tuple[NDArray[np.uint8], Ints]:
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 
-def holds(strings: pa.Array, characters: str) -> bool:
-    """Tell at memory speed whether any string has one of `characters`, to skip slower checks."""
+def holds(strings: pa.Array, marks: Iterable[str]) -> bool:
+    """Tell at memory speed whether the strings may have one of `marks`, to skip slower checks."""
     content = string_buffers(strings)[0].tobytes()
-    return any(c.encode()[0] in content and c.encode() in content for c in characters)
+    return any(mark[0] in content and mark in content for mark in map(str.encode, marks))
 
 
 def matches(strings: pa.Array, pattern: str) -> NDArray[np.bool_]:
@@ -180,7 +180,8 @@ class Numbering:
         self._readers: dict[Declaration, list[int]] = {table: [] for table in feature_tables}
         for feature, table in enumerate(feature_tables):
             self._readers[table].append(feature)
-        self._features = tuple(map({t: n for n, t in enumerate(self._readers)}.get, feature_tables))
+        index_of = {table: index for index, table in enumerate(self._readers)}
+        self._features = tuple(index_of[table] for table in feature_tables)
         self._seen = {
             t: KeyNumbers() if t.rows is None or t.rows > _MAX_BITMAP_ROWS else UsedRows(t.rows)
             for t in self._readers

@@ -121,8 +121,8 @@ class FileSet:
         self._unopened = self._open(files)
         if not (first := next(self._unopened, None)):
             raise FileFormatError(f"{files[0].path}{more}: the trace is empty")
-        stored, chosen = first.source.declarations, bool(first.file.columns)
-        self.tables, unread = _tables.assign(first.features, first.positions, stored, given, chosen)
+        columns = first.features, first.positions, first.source.declarations
+        self.tables, unread = _tables.assign_tables(*columns, given, bool(first.file.columns))
         if unread:
             first.warnings.append(f"--tables declares {listing(unread, 5)}, which --columns omits.")
         sized = all(table.rows is not None for table in self.tables)

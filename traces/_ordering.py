@@ -69,8 +69,13 @@ class Sorter:
             if slot % 2 and ranks is None:
                 yield from (spread.get(ticket)[:-1] for ticket in tickets)
             else:
-                *block, key_column = join_blocks([spread.get(ticket) for ticket in tickets])
-                yield _sorted(block, key_column.ids, merge=ranks is not None)
+                joined = join_blocks([spread.get(ticket) for ticket in tickets])
+                order = np.argsort(joined[-1].ids, kind="stable")
+                *block, (_, keys) = (bags.take(order) for bags in joined)
+                if ranks is not None:  # the records of a bag become one sample
+                    starts = np.concatenate([[0], np.flatnonzero(np.diff(keys)) + 1, [len(keys)]])
+                    block = [Jagged(offsets[starts], ids) for offsets, ids in block]
+                yield block
 
     def _rank_bags(self, reading: int) -> Ints:
         """Order bags by their earliest record, and then as first seen."""
@@ -80,15 +85,6 @@ class Sorter:
         ranks = np.empty_like(earliest)
         ranks[np.argsort(earliest, kind="stable")] = np.arange(len(ranks))
         return ranks
-
-
-def _sorted(block: Block, keys: Ints, *, merge: bool) -> Block:
-    order = np.argsort(keys, kind="stable")
-    block = [bags.take(order) for bags in block]
-    if not merge:
-        return block
-    starts = np.concatenate([[0], np.flatnonzero(np.diff(keys[order])) + 1, [len(keys)]])
-    return [Jagged(bags.offsets[starts], bags.ids) for bags in block]
 
 
 class Merged:

@@ -25,7 +25,7 @@ from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import MIB, parse_size
 from tierstore.traces._blocks import BLOCK_LOOKUPS, Block, Jagged, RequestTimes, to_offsets
 from tierstore.traces._formats.cells import CellReader
-from tierstore.traces._native import NativeWriter
+from tierstore.traces._formats.parquet import NativeWriter
 
 BUFFER_BYTES = 64 * MIB
 _CALL_BYTES = 512

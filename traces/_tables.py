@@ -134,7 +134,7 @@ def declare(name: object, settings: object, lower_bound: bool = False) -> Declar
     return Declaration(name, columns, rows, dim, dtype, page_rows, modulo, lower_bound)
 
 
-def assign(
+def assign_tables(
     features: Sequence[str],
     positions: Sequence[int],
     stored: Sequence[Declaration],

@@ -124,6 +124,12 @@ def test_marks_that_never_vary_or_stand_among_words_are_no_doubt(write, cells):
     assert open_trace(write("\t1\n".join(["id", *cells, ""])), columns="id").lookups == len(cells)
 
 
+def test_a_doubtful_header_is_named_before_what_would_follow_from_it(write):
+    paths = write("5\n6\n", "part-0"), write("guest\nu1\n", "part-1")
+    assert "part-1, line 1: 'guest' could be a header" in refusal(paths)
+    assert "could be a header" in refusal(paths[1], tables={"item": {"dim": 8}})
+
+
 def test_a_list_separator_is_the_only_one_but_for_brackets(write):
     path = write('n\tid\n1\ta b/c,d\n2\t["a b", "e"]\n')
     trace = open_trace(path, columns="id", list_separator="/")

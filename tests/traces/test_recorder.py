@@ -11,7 +11,8 @@ import pytest
 
 from tests.traces.trace_support import samples_of
 from tierstore._base.shapes import table_shape
-from tierstore.traces import _native, _recorder, open_trace
+from tierstore.traces import _recorder, open_trace
+from tierstore.traces._formats.parquet import NativeWriter
 from tierstore.traces._recorder import Recorder
 
 SHAPES = {"user": table_shape(10, 4, "fp32"), "item": table_shape(1_000_000, 8, "int8", 1)}
@@ -66,9 +67,9 @@ def test_every_lookup_of_every_thread_is_written_or_counted(path, monkeypatch):
 
 
 def test_a_stalled_disk_drops_lookups_and_blocks_none(path, monkeypatch):
-    released, write = threading.Event(), _native.NativeWriter.append
+    released, write = threading.Event(), NativeWriter.append
     monkeypatch.setattr(_recorder, "BUFFER_BYTES", 10_000)
-    monkeypatch.setattr(_native.NativeWriter, "append", lambda *a: released.wait(60) and write(*a))
+    monkeypatch.setattr(NativeWriter, "append", lambda *a: released.wait(60) and write(*a))
     recorder = Recorder(path, SHAPES)
     for _ in range(1000):
         add(recorder, ("user",), [1], [0, 1])
@@ -108,7 +109,7 @@ def test_a_full_disk_is_reported_at_close_only(path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(_recorder, "BUFFER_BYTES", 2000)
-    monkeypatch.setattr(_native.NativeWriter, "append", fail)
+    monkeypatch.setattr(NativeWriter, "append", fail)
     recorder = Recorder(path, SHAPES)
     for _ in range(100):
         add(recorder, ("user",), [1], [0, 1])

@@ -84,10 +84,13 @@ class CellReader:
             bracketed = _bracketed(cells) if holds(cells, "[]{(") else np.zeros(len(cells), bool)
             cells = pc.replace_substring(cells, self.separator, "\x1f")
             return _clean(_split(cells, bracketed, bracketed))
-        if holds(cells, f"{_MARKS}."):
+        # What follows is true of a whole column, so a few cells can rule out UUIDs or URLs.
+        few = cells[:: len(cells) // 64 + 1]
+        if holds(cells, f"{_MARKS}.") and matches(few, f"{_JOINED}|{_LONE}").any():
             self._refuse_joined_numbers(cells)
-        if holds(cells, ":"):
-            self._refuse_weights(cells)
+        weighted = rf"{_WEIGHTED}|^{_PAIR}$" if self.holds_lists else _WEIGHTED
+        if holds(few, ":") and matches(few, weighted).any():
+            _refuse_weights(matches(cells, weighted), cells)
         if self.mark:
             cells = pc.replace_substring(cells, self.mark, "|")
         if holds(cells, "^\x02"):  # FuxiCTR's lists, and Hive's
@@ -118,36 +121,32 @@ class CellReader:
 
     def _refuse_joined_numbers(self, cells: pa.Array) -> None:
         """Numbers joined by a mark are one id, such as a date, only if all have as many parts."""
-        # Most cells must be numbers or joined, so a few of them can rule out a column of UUIDs.
-        possible = matches(cells[:: len(cells) // 64 + 1], f"{_JOINED}|{_LONE}").any()
-        if possible and (joined := matches(cells, _JOINED)).any():
-            example = cells[joined.argmax()].as_py()
-            prefix, mark = re.findall(r"([A-Za-z]*)\d+([\W_]+)", example)[0]
-            joint, part = re.escape(mark), rf"{prefix}\d+"
-            alike = matches(cells, f"^({joint})?{part}({joint}{part})*({joint})?$")
-            if 2 * alike.sum() > np.count_nonzero(~_are_missing(cells)):
-                counts = pc.count_substring(cells.filter(alike), mark)
-                self._mark_counts.update(counts.unique().tolist())
-                if len(self._mark_counts) > 1:
-                    _refuse_as_ambiguous(joined, cells, mark.strip())
+        if not (joined := matches(cells, _JOINED)).any():
+            return
+        prefix, mark = re.findall(r"([A-Za-z]*)\d+([\W_]+)", cells[joined.argmax()].as_py())[0]
+        joint, part = re.escape(mark), rf"{prefix}\d+"
+        alike = matches(cells, f"^({joint})?{part}({joint}{part})*({joint})?$")
+        if 2 * alike.sum() > np.count_nonzero(~_are_missing(cells)):
+            self._mark_counts |= {*pc.count_substring(cells.filter(alike), mark).unique().tolist()}
+            if len(self._mark_counts) > 1:
+                _refuse_as_ambiguous(joined, cells, mark.strip())
 
-    def _refuse_weights(self, cells: pa.Array) -> None:
-        weighted = matches(cells, rf"{_WEIGHTED}|^{_PAIR}$" if self.holds_lists else _WEIGHTED)
-        if weighted.any():
-            mark = re.findall(r"[,;|^]|$", cells[weighted.argmax()].as_py())[0] or " "
-            advice = f"remove the weights, or pass --list-separator '{mark}' if each pair is one id"
-            refuse_any(weighted, cells, f"{{}} may be id:weight; {advice}")
+
+def _refuse_weights(weighted: NDArray[np.bool_], cells: pa.Array) -> None:
+    mark = re.findall(r"[,;|^]|$", cells[weighted.argmax()].as_py())[0] or " "
+    advice = f"remove the weights, or pass --list-separator '{mark}' if each pair is one id"
+    refuse_any(weighted, cells, f"{{}} may be id:weight; {advice}")
 
 
 def _find_mark_between_words(ids: set[str]) -> str | None:
     """Return a mark that parts `ids` as lists, and not as it parts names or paths."""
     for mark in ",;/^:":  # in a list, what follows the mark in one cell comes first in another
-        lists = [[part.strip() for part in id_.split(mark)] for id_ in ids if mark in id_]
-        later = [part for parts in lists for part in parts[1:] if part]
-        varies = len(lists) < len(ids) or len(set(map(len, lists))) > 1
-        starts = ids | {parts[0] for parts in lists}
-        if varies and len(lists) > len(ids) / 10 and mostly(starts.__contains__, later, 0.25):
-            return mark
+        marked = [id_.partition(mark) for id_ in ids if mark in id_]
+        if len(marked) > len(ids) / 10 and len({id_.count(mark) for id_ in ids}) > 1:
+            starts = (ids | {first.strip() for first, _, _ in marked}) - {""}
+            later = mark.join(rest for _, _, rest in marked).split(mark)
+            if mostly(starts.__contains__, list(map(str.strip, later)), 0.25):
+                return mark
     phrases = [id_.split() for id_ in ids if " " in id_]  # names share their words too
     return " " if len(phrases) > len(ids) / 10 and mostly(ids.issuperset, phrases, 0.25) else None
 
@@ -246,6 +245,7 @@ def _clean(bags: Jagged) -> Jagged:
         if len(floats.ids) and all(_may_be_rounded(number.as_py()) for number in floats.ids):
             with by_sample(floats):
                 raise BadValue(f"the id {floats.ids[0]} was a float, {_LOST_DIGITS}")
+    if holds(ids, [".0"]):
         # "17.000" is left alone: beside "17.850" it is seventeen thousand.
         pattern = r"^(-?\d+)\.(?:0{1,2}|0{4,})$|^(-?\d{4,}|0)\.000$"
         ids = pc.replace_substring_regex(ids, pattern, r"\1\2")
@@ -268,4 +268,4 @@ def _spell_out(ids: pa.Array) -> pa.Array:
 
 
 def mostly(test: Callable[[Any], object], values: Sequence[Any], share: float = 0.9) -> bool:
-    return sum(bool(test(value)) for value in values) > share * len(values)
+    return sum(map(bool, map(test, values))) > share * len(values)

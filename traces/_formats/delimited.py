@@ -13,7 +13,7 @@ from tierstore.traces._formats.cells import MISSING, NO_LISTS, has_bare_lists, m
 from tierstore.traces._formats.source import Records, Source, TraceFile, choices
 from tierstore.traces._formats.text import BLANKS, COMMENT, SINGLE, read_rows, split, uncommented
 from tierstore.traces._ids import NOT_UTF8, UNDECODED
-from tierstore.traces._tables import TYPE, fold, is_position, listing
+from tierstore.traces._tables import TYPE, find_columns, fold, is_position, listing
 
 # On a tie the first wins. Those that also part the ids within a cell come last.
 _DELIMITERS = "\t", "\x01", "::", ";", ",", "|", BLANKS
@@ -56,7 +56,10 @@ def read(file: TraceFile) -> Source:
     if (ragged and width > 1 and not chosen) or (uncut and _have_fields(first, file.format)):
         raise lines_in_doubt(file)
     lone = width == 1 and not header and not file.columns  # it takes the only table declared
-    if named and not (header or doubtful or lone):
+    if doubtful:  # but a name that is not there is the likelier mistake
+        find_columns(file.path, [] if lone else list(dict.fromkeys(named)), first[0])
+        raise header_in_doubt(file, first_line, first[0])
+    if named and not (header or lone):
         cure = f"choose among its {width} columns by position, from 0"
         raise UnknownNameError(f"{file.path} has no header with a column {named[0]!r}; {cure}")
     if header and first and all(len(cells) == width + 1 and cells[-1] for cells in first):
@@ -67,8 +70,6 @@ def read(file: TraceFile) -> Source:
     repeated = header if header and not all(map(VALUE.fullmatch, header)) else ()
 
     def records(positions: Sequence[int]) -> Records:
-        if doubtful:
-            raise header_in_doubt(file, first_line, first[0])
         for rows in read_rows(file, delimiter, first_line, rewrite):
             rows = rows.without_header(repeated)
             rows.check_widths(least, width)
@@ -77,7 +78,7 @@ def read(file: TraceFile) -> Source:
                 raise lines_in_doubt(file)
             yield columns, rows.locate
 
-    cells = header or (first[0] if doubtful else [""] * width)
+    cells = header or [""] * width
     numbers = [number if number not in cells else "index" for number in _numbers(width)]
     names = [TYPE.sub("", cell) or numbers[at] for at, cell in enumerate(cells)]
     # A column without a name is pandas' index, R's row names, or a stray delimiter.

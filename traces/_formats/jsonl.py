@@ -1,5 +1,6 @@
 """JSON Lines: an object on each line, whose values are ids or lists of ids."""
 
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -11,12 +12,15 @@ from tierstore._base.errors import FileFormatError
 from tierstore.traces._formats.source import Records, Source, TraceFile
 from tierstore.traces._ids import BadValue, blaming
 
-# Numbers stay text, so that no id passes through a float.
-_AS_TEXT = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+_IDS = {str, type(None)}
 _NOT_A_RECORD = (
     "JSON Lines has one whole object on each line, and this is not one: look for a stray comma, "
     "a wrong quote or a cut line, or convert a JSON array with jq -c '.[]'"
 )
+
+
+class _Fraction(str):
+    """A number that was written as a float. Numbers stay text, so that no id loses digits."""
 
 
 def fits(file: TraceFile) -> bool:
@@ -26,32 +30,29 @@ def fits(file: TraceFile) -> bool:
 
 
 def read(file: TraceFile) -> Source:
-    blocks = (objects for objects, _ in _objects(file, json.JSONDecoder()) if objects)
-    first = next(blocks, [])
-    items = [item for record in first for item in record.items()]
+    blocks = (block for block in _objects(file) if block[0])
+    head = list(itertools.islice(blocks, 2))
+    items = [item for objects, _ in head[:1] for record in objects for item in record.items()]
     names = list(dict.fromkeys(name for name, _ in items))
     lists = {name for name, value in items if type(value) is list}
-    lists -= {name for name, value in items if type(value) is list and not _are_ids(value)}
-    if len(first) == 1 < len(lists) and not (file.wanted or file.format or any(blocks)):
+    # Lists of floats are dense features or weights, unless they are asked for by name.
+    lists -= {name for name, value in items if type(value) is list and {*map(type, value)} - _IDS}
+    if len(lists) > 1 and len(head) == len(head[0][0]) == 1 and not (file.wanted or file.format):
         raise FileFormatError(
             f"{file.path} is one object; pass --format jsonl if it is one sample with a table for "
             "each key; if its keys are samples, write an object on a line for each"
         )
 
     def records(positions: Sequence[int]) -> Records:
-        for objects, locate in _objects(file, _AS_TEXT):
+        for objects, locate in itertools.chain(head, blocks):
             with blaming(locate):
                 yield [_column(objects, names[at]) for at in positions], locate
 
     return Source(records, names, [name for name in names if name in lists])
 
 
-def _are_ids(values: list[Any]) -> bool:
-    """Lists of floats are dense features or weights, unless they are asked for by name."""
-    return all(type(value) in (int, str, type(None)) for value in values)
-
-
-def _objects(file: TraceFile, decoder: json.JSONDecoder) -> Records:
+def _objects(file: TraceFile) -> Records:
+    decoder = json.JSONDecoder(parse_int=str, parse_float=_Fraction, parse_constant=_Fraction)
     for first, text in file.text():
         objects, lines = [], []
         for number, line in enumerate(text.split("\n"), first):
@@ -71,6 +72,6 @@ def _column(objects: list[dict[str, Any]], name: str) -> pa.Array:
     try:
         return pa.array(values, type_)
     except (pa.ArrowException, UnicodeError):
-        sound = [_are_ids(value if type(value) is list else [value]) for value in values]
+        sound = [{*map(type, v if type(v) is list else [v])} <= {*_IDS, _Fraction} for v in values]
         problem = f"{name!r} is not a number, a string of Unicode or a list of them"
         raise BadValue(problem, sound.index(all(sound))) from None

@@ -3,6 +3,8 @@
 import contextlib
 import csv
 import io
+import itertools
+import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tierstore._base.errors import FileFormatError
-from tierstore.traces._blocks import Ints, Jagged
+from tierstore.traces._blocks import Ints, Jagged, to_offsets
 from tierstore.traces._formats.source import MAX_LINE_CHARACTERS, TraceFile
 from tierstore.traces._ids import holds, string_buffers
 
@@ -109,15 +111,16 @@ def read_rows(
     `rewrite` changes each stretch of text first, and must keep its line breaks.
     """
     rest, held = "", None
-    for _, text in file.text(line, size):
-        rows, rest = _split(file.path, text := rest + rewrite(text), delimiter, line)
+    for first, stretch in file.text(line, size):
+        line, text = first - rest.count("\n"), rest + rewrite(stretch)
+        rows, rest = _split(file.path, text, delimiter, line)
         if len(rows):
             yield from [held] if held else []
             held = rows
-        line += text.count("\n") - rest.count("\n")
         if len(rest) > MAX_LINE_CHARACTERS:
             break
     if rest.strip():
+        line += text.count("\n") - rest.count("\n")
         raise file.fault(line, 'a quote is misplaced or never closed; within quotes, write it ""')
     if held:
         last = "\n".join(held.cells.slice(len(held) - 1, len(held)).ids.to_pylist())
@@ -133,7 +136,7 @@ def _split(
     # Between "::", a quote is part of a film's title.
     if '"' in text and len(delimiter) == 1:
         spellings = [text]
-        if '\\"' in text:  # an escaped quote, unless the text also reads as standard CSV
+        if "\\" in text and '\\"' in text:  # an escaped quote, unless it also reads as standard CSV
             spellings.append(re.sub(r'\\[\\"]', lambda pair: pair[0].replace('\\"', '""'), text))
         readings = (_split_quoted(spelling, delimiter, strict) for spelling in spellings)
         cells, starts = max(readings, key=lambda reading: reading[1][-1])
@@ -157,7 +160,7 @@ def _split_quoted(text: str, delimiter: str, strict: bool) -> tuple[Jagged, Ints
     """Return the records before any fault, and the number of lines before each and after all."""
     if delimiter == BLANKS:
         text = "\n".join(map(str.strip, text.replace("\t", " ").split("\n")))
-    elif '" ' in text:
+    elif " " in text and '" ' in text:  # one character is found much faster than two
         text = re.sub(rf'" +(?={re.escape(delimiter)}|\n|$)', '"', text)
     if delimiter == "\t":
         text = _QUOTATION.sub('\ufeff"', text)  # behind padding, the quote opens nothing
@@ -165,14 +168,13 @@ def _split_quoted(text: str, delimiter: str, strict: bool) -> tuple[Jagged, Ints
         io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict
     )
     cells: list[str] = []
-    offsets, starts = [0], [0]
+    ends: list[int] = []
     limit = csv.field_size_limit(MAX_LINE_CHARACTERS)
     try:
-        with contextlib.suppress(csv.Error):
-            for record in reader:
-                cells += record
-                offsets.append(len(cells))
-                starts.append(reader.line_num)
+        with contextlib.suppress(csv.Error):  # each record extends `cells`, with no loop in Python
+            ends += map(len, itertools.accumulate(reader, operator.iadd, initial=cells))
     finally:
         csv.field_size_limit(limit)  # it is the whole process's
-    return Jagged(np.array(offsets), pa.array(cells, pa.string())), np.array(starts)
+    offsets, ids = np.array(ends), pa.array(cells, pa.string())
+    breaks = to_offsets(pc.count_substring(ids, "\n"))[offsets] if holds(ids, "\n") else 0
+    return Jagged(offsets, ids), np.arange(len(ends)) + breaks
