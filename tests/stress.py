@@ -10,7 +10,6 @@ which versions a call may see.
 """
 
 import json
-import logging
 import mmap
 import multiprocessing
 import os
@@ -376,8 +375,6 @@ def load_compiled_code(setting):
 def main(name, last_tier, folder, rows):
     """Print the counts and the faults of one run. An empty name makes the store private."""
     setting = Setting(name or None, last_tier, folder)
-    # Each new owner starts another model, on purpose. Any other message fails the run.
-    logging.getLogger("tierstore").addFilter(lambda record: "dropped unsaved" not in record.msg)
     if last_tier == "large file":
         injected.track_few_pages(pytest.MonkeyPatch())
     load_compiled_code(setting)

@@ -25,13 +25,13 @@ import tierstore.torch  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
-WORKERS, CLIENTS, ROLLOUTS = 3, 4, 20
-GUNICORN = f"gunicorn --no-control-socket --workers {WORKERS} --bind 127.0.0.1:0"
+CLIENTS, ROLLOUTS = 4, 20
+GUNICORN = "gunicorn --no-control-socket --bind 127.0.0.1:0"
 PRELOADING = f"{GUNICORN} --preload examples.server:wsgi"
 SERVERS = {
     "gunicorn": f"{GUNICORN} examples.server:wsgi",
     # A busy machine must not make uvicorn take a worker that is still starting for a hung one.
-    "uvicorn": f"uvicorn --workers {WORKERS} --host 127.0.0.1 --port 0 --no-access-log "
+    "uvicorn": "uvicorn --host 127.0.0.1 --port 0 --no-access-log "
     "--timeout-worker-healthcheck 120 examples.server:asgi",
 }
 TIERS = "--tier", "dram=10%", "--tier", "flash=direct"
@@ -72,7 +72,8 @@ class Versions:
 class Clients:
     """Each sends one request after another, and checks every score."""
 
-    def __init__(self, port, pool, versions):
+    def __init__(self, port, pool, versions, workers):
+        self.pause_seconds, self._workers = 0.01, workers
         self.answers, self.unanswered = [], []
         """The worker and the version of each answer, and the requests that got none."""
         self._port, self._versions, self._stop = port, versions, threading.Event()
@@ -99,7 +100,7 @@ class Clients:
 
         def workers(answers):
             found = {pid for pid, seen in answers if seen == version and pid not in killed}
-            return len(found) >= WORKERS and sorted(found)
+            return len(found) >= self._workers and sorted(found)
 
         return self.wait_for(workers)
 
@@ -112,7 +113,7 @@ class Clients:
             future.result()
 
     def _send(self, rng):
-        while not self._stop.wait(0.005):  # which leaves the machine to those that are starting
+        while not self._stop.wait(self.pause_seconds):
             ids = [rng.choices(range(self._versions.items), k=count) for count in (30, 8)]
             body = json.dumps({"history": ids[0], "candidates": ids[1]})
             try:
@@ -128,7 +129,7 @@ class Clients:
             self.answers.append((answer["worker"], answer["version"]))
 
 
-def roll_out(folder, name, server, rollouts, kill_share):
+def roll_out(folder, name, server, rollouts, kill_share, count=3):
     need(server.split()[0])
     versions, rng, killed = Versions(folder), random.Random(0), []
     version = versions.put_in_place(0)
@@ -140,23 +141,25 @@ def roll_out(folder, name, server, rollouts, kill_share):
             return owner
 
         owner = start_owner()
-        web = stack.enter_context(Service(*server.split(), STORE_NAME=name))
+        web = stack.enter_context(Service(*server.split(), "--workers", count, STORE_NAME=name))
         port = int(web.wait_for(r"http://127\.0\.0\.1:([1-9]\d*)"))
         if server.startswith("uvicorn"):  # which listens only once a worker is up
-            web.wait_for("startup complete", WORKERS)
-        with ThreadPoolExecutor(CLIENTS) as pool, Clients(port, pool, versions) as clients:
+            web.wait_for("startup complete", count)
+        with ThreadPoolExecutor(CLIENTS) as pool, Clients(port, pool, versions, count) as clients:
             workers = clients.wait_for_every_worker(version)
             for turn in range(1, rollouts + 1):
                 version = versions.put_in_place(turn)
                 owner.process.send_signal(signal.SIGHUP)
-                clients.wait_for_answers(rng.randrange(40))
+                clients.wait_for_answers(rng.randrange(40) // 2)
                 if rng.random() < kill_share:
                     os.kill(victim := rng.choice(workers), signal.SIGKILL)
                     killed.append(victim)
                 if rng.random() < kill_share / 2:
                     owner.end(signal.SIGKILL)
                     killed.append("owner")
-                    owner = start_owner()
+                    # Fewer requests leave the machine to the owner that is starting.
+                    with mock.patch.object(clients, "pause_seconds", 0.1):
+                        owner = start_owner()
                 workers = clients.wait_for_every_worker(version, killed)
         # No server could answer the request that a worker holds as it is killed.
         assert len(clients.unanswered) <= len(killed) - killed.count("owner")
@@ -182,7 +185,7 @@ def test_that_test_fails_without_the_version_check(tmp_path, name):
 
 @pytest.mark.parametrize("server", SERVERS.values(), ids=SERVERS)
 def test_no_request_fails_where_each_worker_attaches_by_itself(tmp_path, name, server):
-    roll_out(tmp_path, name, server, rollouts=2, kill_share=0)
+    roll_out(tmp_path, name, server, rollouts=2, kill_share=0, count=2)
 
 
 def test_a_worker_starts_without_an_owner_and_blames_only_bad_requests(tmp_path, name, monkeypatch):

@@ -1,7 +1,6 @@
 """What becomes of a shared store when its owner ends, or its name is removed."""
 
 import contextlib
-import logging
 import os
 import resource
 import signal
@@ -261,18 +260,22 @@ def test_an_owner_never_takes_or_removes_the_name_of_another(name):
                 assert worker.gather("t", [0])[0, 0] == 2
 
 
-def test_a_worker_says_so_when_it_drops_unsaved_updates(name, caplog):
-    code = """
-        store = ts.Store({"t": np.ones((10, 16), "f")}, share=sys.argv[1], discard_changes=True)
-        print(flush=True)
-        time.sleep(300)
-    """
+@pytest.mark.parametrize("cure", ["save", "discard"])
+def test_a_worker_keeps_unsaved_updates_that_a_removed_name_hid(name, cure, tmp_path, caplog):
     with make_store(keyed(), share=name) as owner, ts.Store.attach(name) as worker:
         owner.upsert("k", [42], SEVENS)
         owner.close()
-        with caplog.at_level(logging.WARNING), child(code, name):
-            assert list(worker.tables) == ["t"]
-    assert "dropped unsaved updates" in caplog.text
+        remove_files(name)
+        with make_store(keyed(), share=name) as unaware:
+            assert worker.gather("k", [42])[0, 0] == 7
+            assert "save(path)" in caplog.text and "discard_changes=True" in caplog.text
+            if cure == "save":
+                worker.save(tmp_path / "save")
+                unaware.reload(tmp_path / "save")
+                assert worker.stats().owner_pid and worker.gather("k", [42])[0, 0] == 7
+        if cure == "discard":
+            with make_store(model(1), share=name, discard_changes=True):
+                assert list(worker.tables) == ["t"]
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -278,9 +279,29 @@ def test_a_served_model_sees_updates_outlives_its_owner_and_follows_the_next(ver
             assert torch.equal(served(IDS), second.scores)
 
 
+def test_a_served_model_keeps_unsaved_updates_that_a_removed_name_hid(versions, name):
+    first, second = versions
+    with own(first, name) as owner, attach(Model, name) as served:
+        owner.update("b", [1], np.zeros((1, 16)))
+        updated = served(IDS)
+        owner.close()
+        for path in files_of(name):
+            path.unlink()
+        with own(second, name):
+            wait_until(lambda: served.errors)
+            assert torch.equal(served(IDS), updated)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_callers_grad_mode_does_not_reach_the_build(versions, name, mode):
+    with own(versions[0], name), mode(), attach(Model, name) as served:
+        assert torch.equal(served(IDS), versions[0].scores)
+
+
 def test_a_worker_allocates_no_table_and_shares_the_dense_layers(versions, name):
     def build():
         model = Model().to("cpu").cpu()
+        model.a.weight.data = torch.tensor(ones())  # as facebookresearch/dlrm does
         assert model.a.weight.is_meta and model.b.weight.is_meta
         return model
 
@@ -386,6 +407,8 @@ def test_a_reload_that_brings_other_dense_layers_makes_the_call_raise(versions, 
                 each(IDS)
         with pytest.raises(ts.TierStoreError, match="dense layers"):
             tier(Model().eval(), store=store)
+        with pytest.raises(ts.TierStoreError, match="dense layers"):
+            save(model, tmp_path / "mixed")
         model.top.load_state_dict({k[4:]: v for k, v in second.state.items() if "top." in k})
         assert torch.equal(model(IDS), second.scores)
 
@@ -393,6 +416,82 @@ def test_a_reload_that_brings_other_dense_layers_makes_the_call_raise(versions, 
         retrained.top.load_state_dict(model.top.state_dict())
         store.reload((third := Version(tmp_path / "3", retrained)).path)
         assert torch.equal(model(IDS), third.scores)
+
+
+def test_a_reload_that_brings_other_extra_state_makes_the_call_raise(tmp_path):
+    model, other = Odd(), Odd()
+    model.notes = {"temperature": 1.0, "shape": (1, 2)}
+    other.load_state_dict(model.state_dict() | {"_extra_state": model.notes | {"temperature": 2.0}})
+    first, second = Version(tmp_path / "1", model), Version(tmp_path / "2", other)
+    with tier(model := Odd().eval(), checkpoint=first.path) as store:
+        store.save(tmp_path / "unchanged")
+        store.reload(second.path)
+        with pytest.raises(ts.TierStoreError, match="'_extra_state' differs"):
+            model(IDS)
+
+
+def test_a_store_never_saves_dense_layers_that_its_model_has_left(versions, tmp_path):
+    first, second = versions
+    with tier(model := Model().eval(), checkpoint=first.path) as store:
+        model.load_state_dict(second.state)
+        with pytest.raises(ts.TierStoreError, match=r"tierstore\.torch\.save"):
+            store.save(tmp_path / "save")
+        save(model, tmp_path / "save")
+    with tier(model := Model().eval(), checkpoint=tmp_path / "save"):
+        assert torch.equal(model(IDS), second.scores)
+
+
+def test_an_owners_load_never_gives_workers_rows_without_their_dense_layers(versions, name):
+    first, second = versions
+    model = Model().eval()
+    with tier(model, checkpoint=first.path, share=name), attach(Model, name) as served:
+        with pytest.raises(ts.TierStoreError, match="roll that file out"):
+            model.load_state_dict(second.state)
+        assert torch.equal(served(IDS), first.scores) and torch.equal(model(IDS), first.scores)
+        model.load_state_dict(first.state | {"b.weight": second.state["b.weight"]})
+        assert torch.equal(served(IDS), model(IDS)) and not torch.equal(model(IDS), first.scores)
+
+
+@pytest.mark.slow
+def test_an_exported_program_that_starts_after_a_rollout_raises(tmp_path, name):
+    def build():
+        return nn.Sequential(nn.Embedding(100, 4), nn.Linear(4, 1)).eval().requires_grad_(False)
+
+    first, second = (Version(tmp_path / each, build()) for each in "12")
+    with own(first, name) as owner:
+        tier(model := build(), checkpoint=first.path, store=owner)
+        program = torch.export.export(model, (IDS,)).module()
+        del model
+        gc.collect()  # so the program attaches by name, as it does in another process
+        with mock.patch.dict("tierstore.torch._handle._ATTACHED"):
+            owner.reload(second.path)
+            with pytest.raises(ts.TierStoreError, match="dense layers"):
+                program(IDS)
+            owner.reload(first.path)
+            assert torch.equal(program(IDS), first.scores) and owner.stats().processes == 2
+
+
+def test_a_whole_models_save_goes_only_with_a_store_of_its_version(versions):
+    first, second = versions
+    with ts.Store.open(first.path) as store:
+        tier(model := Model().eval(), checkpoint=first.path, store=store)
+        assert torch.equal(model(IDS), first.scores)
+        with pytest.raises(ts.TierStoreError, match="another version"):
+            tier(Model().eval(), checkpoint=second.path, store=store)
+
+
+@pytest.mark.parametrize(("rows", "changed"), [(20_000, [12_345]), (300_000, slice(0, None, 500))])
+def test_a_version_that_changes_few_rows_is_noticed(rows, changed):
+    ours = {"weight": torch.rand(rows, 16)}
+    (theirs := copy.deepcopy(ours))["weight"][changed] += 1
+    with tier(nn.Embedding(rows, 16, device="meta"), checkpoint=ours) as store:
+        with pytest.raises(ts.TierStoreError, match="another version"):
+            tier(nn.Embedding(rows, 16, device="meta"), checkpoint=theirs, store=store)
+        store.update(*store.tables, np.zeros(rows, int), ones(rows=rows))  # one row, many times
+        tier(nn.Embedding(rows, 16, device="meta"), checkpoint=ours, store=store)
+        with pytest.raises(ts.TierStoreError, match="another version"):
+            others = {"weight": ours["weight"] + 1}
+            tier(nn.Embedding(rows, 16, device="meta"), checkpoint=others, store=store)
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16", "fp8", "int8", "int4"])

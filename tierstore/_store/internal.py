@@ -14,7 +14,7 @@ from tierstore._engine.heat import Heat
 from tierstore._keys.given import read_keys
 from tierstore._memory.memory import TieredMemory
 from tierstore._store.owner import reloading
-from tierstore._store.reader.follower import PinnedReader
+from tierstore._store.reader.follower import Follower, PinnedReader
 from tierstore._store.reader.lookups import Lookups
 from tierstore._store.reader.reader import Reader
 from tierstore._store.reader.threads import ThreadPool
@@ -108,6 +108,12 @@ def updated_rows(store: Store, table: str) -> int:
 def attach_pinned(name: str, timeout_seconds: float, options: Mapping[str, Any]) -> Store:
     """Attach to the tables that have a name now, and follow no reload and no new owner."""
     return Store._attach(PinnedReader, name, timeout_seconds, options)
+
+
+def check_successor(store: Store, later: Store) -> None:
+    """Raise if leaving one attached store for another would lose unsaved updates."""
+    assert isinstance(store._reader, Follower)
+    store._reader.check_successor(later._reader.manifest)
 
 
 def generation_id(store: Store) -> int | None:

@@ -7,7 +7,7 @@ import os
 import sys
 import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import numpy as np
@@ -132,7 +132,7 @@ class Store:
         resolved = resolve_tiers(tiers)
         Options.checked(0, **options)  # like the policy, before a large file is read
         policy = make_policy(policy)
-        with closing(read_store(path, direct=resolved[-1].direct)) as saved:
+        with read_store(path, direct=resolved[-1].direct) as saved:
             store = cls.__new__(cls)
             options |= {"heat": saved.heat, "state": saved.read_state(), "share": share}
             store._build(saved.tables, resolved, policy, **options)
@@ -354,8 +354,10 @@ class Store:
 
         Lookups and updates go on meanwhile. An attached process can save a store whose owner has
         ended, without the heat. A store that was opened from a whole model's save writes that
-        save's dense layers too.
+        save's dense layers too, and refuses if a tiered model's have changed since.
         """
+        for model in list(self._reader.models):
+            model.check_unchanged()
         self._save(path, None)
 
     def close(self) -> None:

@@ -55,6 +55,9 @@ def find_change(table: BoundTable, arrays: Arrays) -> Change:
 
 def apply_changes(changes: Sequence[Change]) -> None:
     """Write the changes. If the store fails part-way, put the old rows back."""
+    for handle in {change.table.handle for change in changes if change.ids}:
+        if handle.is_shared:  # its workers would get the new rows, and keep their dense layers
+            handle.check_unchanged()
     with contextlib.ExitStack() as undo:
         for change in changes:
             table, store = change.table, change.table.handle.store

@@ -46,12 +46,14 @@ class Handle:
         self.store, self.is_shared = store, name is not None
         # Operators take only tensors and constants. As a tensor the key is an input of the graph,
         # so another model reuses the compiled code. Its random part never names another store,
-        # and the rest lets another process attach.
-        key = secrets.token_bytes(_NONCE_BYTES) + (name or "").encode()
+        # and the rest lets another process attach, and says which version its dense layers fit.
+        address = "" if name is None else f"{name} {version or ''}"
+        key = secrets.token_bytes(_NONCE_BYTES) + address.encode()
         with torch.inference_mode(False):
             self.key = torch.tensor(list(key), dtype=torch.uint8, device="cpu")
         with _LOCK:
             _HANDLES[key] = self
+            self.reader.models.add(self)
 
     def check(self) -> None:
         """Raise if a reload has brought tables or dense layers that do not fit the model."""
@@ -69,15 +71,20 @@ class Handle:
             self._version = saved.version
         self.checked = manifest
 
+    def check_unchanged(self) -> None:
+        """Raise if the model's dense layers have changed from those that the store keeps."""
+        from tierstore.torch._versions import check_dense_layers
+
+        (_, saved), model = internal.contents(self.store), self._model and self._model()
+        if saved and saved.version == self._version and model is not None:
+            cure = "Write a changed model with tierstore.torch.save, and roll that file out"
+            check_dense_layers(model, saved, cure)
+
     def serves_other_models(self) -> bool:
         """Whether another model in this process reads the same store."""
-        if self._count_models() > 1:
+        if len(self.reader.models) > 1:
             gc.collect()  # a dropped model may be waiting in a reference cycle
-        return self._count_models() > 1
-
-    def _count_models(self) -> int:
-        with _LOCK:
-            return sum(handle.store is self.store for handle in _HANDLES.values())
+        return len(self.reader.models) > 1
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Handle":
         model = self._model and self._model()
@@ -101,10 +108,10 @@ def find_handle(key: torch.Tensor) -> Handle:
     content = key.numpy().tobytes()
     if handle := _HANDLES.get(content):
         return handle
-    if not (name := content[_NONCE_BYTES:].decode()):
+    if not (address := content[_NONCE_BYTES:].decode()):
         raise StoreClosedError("the model that this graph was made from no longer exists")
     with _LOCK:
-        if name not in _ATTACHED:
-            manifest, _ = internal.contents(store := Store.attach(name))
-            _ATTACHED[name] = Handle(store, manifest.tables, manifest.version)
-        return _ATTACHED[name]
+        if address not in _ATTACHED:
+            name, _, version = address.partition(" ")
+            _ATTACHED[address] = Handle(store := Store.attach(name), store.tables, version or None)
+        return _ATTACHED[address]

@@ -28,6 +28,7 @@ logger = logging.getLogger("tierstore")
 _WATCH_SECONDS, _RETRY_SECONDS = 0.05, 5
 _LARGE_ELEMENTS = 1 << 24
 _FACTORIES = frozenset({torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn})
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _LOADING = threading.RLock()
 """A fork waits for it, so that no child begins with half a model, or with torch's locks held."""
 _open_models: "weakref.WeakSet[ServedModel]" = weakref.WeakSet()
@@ -124,7 +125,7 @@ class ServedModel:
         with _LOADING:
             self._is_closed = True
             self._switch(None)
-            self._free(self._retired)
+            self._free_retired(even_if_in_use=True)
         _open_models.discard(self)
 
     def __enter__(self) -> Self:
@@ -143,8 +144,10 @@ class ServedModel:
     def _load(self, timeout_seconds: float = 0) -> None:
         store = internal.attach_pinned(self._name.name, timeout_seconds, self._options)
         try:
+            if self._current is not None:
+                internal.check_successor(self._current.store, store)
             self._tried = internal.generation_id(store)
-            with _TablesOnMeta(store):
+            with torch.inference_mode(False), torch.no_grad(), _TablesOnMeta(store):
                 model = self._build()
             if not isinstance(model, nn.Module):
                 raise InvalidTypeError(f"build must return a torch.nn.Module, not {model!r}")
@@ -161,8 +164,8 @@ class ServedModel:
         if earlier is not None:
             self._retired.append((weakref.ref(earlier), replace(earlier)))
 
-    def _free(self, retired: list[tuple[weakref.ref[_Version], _Version]]) -> None:
-        for entry in list(retired):
+    def _free_retired(self, *, even_if_in_use: bool = False) -> None:
+        for entry in [each for each in self._retired if even_if_in_use or each[0]() is None]:
             self._retired.remove(entry)
             entry[1].store.close()
 
@@ -190,6 +193,7 @@ class ServedModel:
 
     def _watch(self) -> float:
         with _LOADING:
+            self._free_retired()
             if self._is_closed or time.monotonic() < self._retry_at:
                 return _WATCH_SECONDS
             tried = self._tried
@@ -207,7 +211,6 @@ class ServedModel:
                 logger.error(message, self._name.name, str(error), exc_info=is_bug)
                 if self._tried == tried:  # it could not attach, which may pass
                     self._retry_at = time.monotonic() + _RETRY_SECONDS
-            self._free([entry for entry in self._retired if entry[0]() is None])
         return _WATCH_SECONDS
 
     def _after_fork(self) -> None:
@@ -233,6 +236,8 @@ class _TablesOnMeta(TorchFunctionMode):
         if func in (torch.Tensor.to, torch.Tensor.cpu) and args[0].is_meta:  # as by model.to("cpu")
             like = func(torch.empty(0, dtype=args[0].dtype, device="cpu"), *args[1:], **kwargs)
             return args[0].to(like.dtype)
+        if func == _SET_DATA and args[0].is_meta:  # as by weight.data = first_values
+            return None
         if func in _FACTORIES and (func is torch.empty or kwargs.get("device") is None):
             size = kwargs.get("size", args)
             size = tuple(size[0] if len(size) == 1 and isinstance(size[0], tuple | list) else size)

@@ -91,14 +91,19 @@ def tier(
     if not isinstance(model, nn.Module):
         raise InvalidTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     saved = checkpoint if is_save(checkpoint) else None
+    whole, saved_names = read_model(saved) if saved else (None, [])
     if store is not None:
         check_store(store, {"dtype": dtype, "page_rows": page_rows, **store_options})
-        if saved is not None:
+        if saved is not None and whole is None:
             raise InvalidValueError(
                 "store and checkpoint would both give the tables: pass only one"
             )
+        if whole and whole.version != store.stats().version:
+            raise InvalidValueError(
+                f"the store holds another version than {saved}, which is {whole.version}: "
+                "open the store from that file, or pass only one of the two"
+            )
     choose, is_given = partial(Survey, include=include, exclude=exclude), store is not None
-    whole, saved_names = read_model(saved) if saved else (None, [])
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(_state.snapshot(model))
         if whole is not None:
@@ -153,8 +158,10 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> str:
     """
     store, model = store_of(model), getattr(model, "_orig_mod", model)
     modules = model.named_modules(remove_duplicate=False)
-    tables = [join(path, name) for path, module in modules for name in tiered_weights(module)]
-    return write_model(store, path, OtherState(tables, _state.other_state(model)))
+    weights = {join(at, name): w for at, m in modules for name, w in tiered_weights(m).items()}
+    for handle in {weight.table.handle for weight in weights.values()}:
+        handle.check()  # a reload may have brought another version's rows
+    return write_model(store, path, OtherState(list(weights), _state.other_state(model)))
 
 
 def load_from(store: Store, model: nn.Module) -> str | None:

@@ -1,16 +1,15 @@
 """Notices a store that holds another version than a model, or than the model's checkpoint."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from tierstore._base.errors import InvalidValueError
 from tierstore._base.formats import FORMATS
+from tierstore._base.sizes import KIB, ceil_div
 from tierstore._store import internal
 from tierstore._store.saving import ModelState
 from tierstore._store.store import Store
@@ -19,7 +18,8 @@ from tierstore.torch._saves import as_bytes, decode_state
 from tierstore.torch._state import other_state
 from tierstore.torch._tensors import numpy_dtype
 
-_RUNS, _RUN_ROWS = 128, 4
+# A table of up to 16 MiB is compared whole, and a larger one in evenly spaced runs of rows.
+_RUNS, _RUN_BYTES = 256, 64 * KIB
 # One step of each format, as a share of a row's largest value.
 _STEPS = {
     "fp32": 2**-20,
@@ -31,44 +31,49 @@ _STEPS = {
 }
 _SMALLEST_STEP = 2**-20  # below this, fp16 values and scales have lost most of their bits
 _FORMAT_OF = {numpy_dtype(element): name for element, name in FLOAT_DTYPES.items()}
-# A store that was updated, saved and opened again has no count of those updates.
-_UNCOUNTED_SHARE = 0.05
+# Updates may gather where the runs lie. Their count includes repeats, and so can pass any bound.
+_SAMPLING_MARGIN, _MOST_UPDATED_SHARE = 0.05, 0.9
 
 
 def check_rows(store: Store, table: str, form: Form, arrays: Arrays) -> None:
-    """Raise if a sample of a checkpoint's rows differs more than rounding and updates explain."""
+    """Raise if a checkpoint's rows differ from a store's more than rounding and updates explain."""
     info = store.tables[table]
     if info.max_rows is not None:
         return
-    # Evenly spaced, and the whole of a small table.
-    starts = np.linspace(0, form.rows, _RUNS, endpoint=False).astype(int)
-    stops = np.minimum(starts + _RUN_ROWS, [*starts[1:], form.rows])
-    runs = [
-        (int(start), int(stop)) for start, stop in zip(starts, stops, strict=True) if start < stop
-    ]
-    given = np.concatenate([form.pack(table, arrays, *run, info.dtype) for run in runs])
-    held = np.concatenate([internal.packed_rows(store, table, *run) for run in runs])
-    differs = (given != held).any(axis=1)
-    if info.dtype != BYTES:
-        saved_as = _FORMAT_OF.get(arrays[form.keys[0]].dtype, "fp32")
-        ours, theirs = (FORMATS[info.dtype].decode(rows, info.dim) for rows in (given, held))
-        differs &= ~_are_close(ours, theirs, _STEPS[info.dtype] + _STEPS[saved_as])
-    if differs.mean() > internal.updated_rows(store, table) / form.rows + _UNCOUNTED_SHARE:
+    saved_as = _FORMAT_OF.get(arrays[form.keys[0]].dtype, "fp32")
+    run_rows, compared, differing = ceil_div(_RUN_BYTES, 4 * form.dim), 0, 0
+    for start in range(0, form.rows, max(run_rows, ceil_div(form.rows, _RUNS))):
+        stop = min(start + run_rows, form.rows)
+        given = form.pack(table, arrays, start, stop, info.dtype)
+        held = internal.packed_rows(store, table, start, stop)
+        differs = (given != held).any(axis=1)
+        if differs.any() and info.dtype != BYTES:
+            ours, theirs = (FORMATS[info.dtype].decode(rows, info.dim) for rows in (given, held))
+            differs &= ~_are_close(ours, theirs, _STEPS[info.dtype] + _STEPS[saved_as])
+        compared, differing = compared + stop - start, differing + int(differs.sum())
+    updated = internal.updated_rows(store, table)
+    share = min(updated / form.rows + _SAMPLING_MARGIN, _MOST_UPDATED_SHARE)
+    if differing > min(updated, share * compared):
         raise InvalidValueError(
             f"the store holds another version of table {table!r} than the checkpoint: "
-            f"{differs.mean():.0%} of a sample of its rows differ. Use the checkpoint that the "
+            f"{differing:,} of {compared:,} compared rows differ. Use the checkpoint that the "
             "store was made from or, if this is meant, one without the tables"
         )
 
 
-def check_dense_layers(model: nn.Module | None, saved: ModelState) -> None:
-    """Raise unless a model has the tensors of the whole model that a store holds."""
+def check_dense_layers(
+    model: nn.Module | None,
+    saved: ModelState,
+    cure: str = "To follow whole versions, use tierstore.torch.attach",
+) -> None:
+    """Raise unless a model has the other state of the whole model that a store holds."""
     own = {} if model is None else other_state(model)
-    if key := _first_difference(own, decode_state(saved.data).state):
-        raise InvalidValueError(
-            f"the store holds version {saved.version}, whose dense layers are not this model's "
-            f"({key!r} differs). To follow whole versions, use tierstore.torch.attach"
-        )
+    for key, value in decode_state(saved.data).state.items():
+        if not _has_loaded(own.get(key), value):
+            raise InvalidValueError(
+                f"the store holds version {saved.version}, whose dense layers are not this "
+                f"model's ({key!r} differs). {cure}"
+            )
 
 
 def _are_close(ours: NDArray[Any], theirs: NDArray[Any], step: float) -> NDArray[np.bool_]:
@@ -77,18 +82,13 @@ def _are_close(ours: NDArray[Any], theirs: NDArray[Any], step: float) -> NDArray
         return np.abs(ours - theirs).max(axis=1) <= allowed
 
 
-def _first_difference(own: Mapping[str, Any], saved: Mapping[str, Any]) -> str | None:
-    for key, value in saved.items():
-        ours, theirs = (
-            [leaf for leaf in tree_leaves(each) if isinstance(leaf, Tensor)]
-            for each in (own.get(key), value)
-        )
-        if len(ours) != len(theirs) or not all(map(_has_loaded, ours, theirs)):
-            return key
-    return None
-
-
-def _has_loaded(own: Tensor, saved: Tensor) -> bool:
+def _has_loaded(own: Any, saved: Any) -> bool:
+    if isinstance(own, dict) and isinstance(saved, dict):
+        return own.keys() == saved.keys() and all(_has_loaded(own[k], saved[k]) for k in saved)
+    if isinstance(own, list | tuple) and isinstance(saved, list | tuple):
+        return len(own) == len(saved) and all(map(_has_loaded, own, saved))
+    if not (isinstance(own, Tensor) and isinstance(saved, Tensor)):
+        return str(own) == str(saved)  # which holds for NaN too
     if own.is_quantized or saved.is_quantized:
         own, saved = own.dequantize(), saved.dequantize()
     return own.shape == saved.shape and torch.equal(as_bytes(own), as_bytes(saved.to(own.dtype)))

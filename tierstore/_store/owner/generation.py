@@ -113,6 +113,7 @@ class Generation:
                 version=state.version if state else None,
                 state_bytes=len(state.data) if state else 0,
                 is_shared=is_shared,
+                discards_changes=options.discard_changes,
                 tables={name: table._info for name, table in tables.items()},
                 tiers=self.tiers,
                 arena_offsets=tuple(arena.start for arena in arenas),

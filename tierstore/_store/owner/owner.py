@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore import policies
-from tierstore._base.errors import InvalidValueError, UnsupportedError
+from tierstore._base.errors import CapacityError, InvalidValueError, UnsupportedError
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import format_size
 from tierstore._engine.engine import LatencySource
@@ -171,8 +171,11 @@ class Owner:
         earlier = self.generation
         heat = reloading.carried_heat(earlier, self.epochs.heat(or_tiers=True), tables, saved_heat)
         # The policy goes on with the old tables during the load, and is left alone if that fails.
-        with reloading.advising_to_stream():
+        try:
             later = Generation(self._setting, tables, earlier.tiers, Static(), heat, state, earlier)
+        except CapacityError as error:
+            cure = "" if state else "; atomic=False does not"
+            raise CapacityError(f"{error}. An atomic reload holds both models{cure}") from error
         replaced = reloading.Replaced(earlier)
 
         def switch() -> NDArray[np.int64]:

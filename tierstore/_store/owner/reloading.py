@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tierstore._base.errors import CapacityError, InvalidTypeError, InvalidValueError
+from tierstore._base.errors import InvalidTypeError, InvalidValueError
 from tierstore._engine.heat import Heat, TableHeat
 from tierstore._engine.layouts import common_tables
 from tierstore._store.keyed import Keys
@@ -35,17 +35,6 @@ def opened(
         raise InvalidTypeError(
             f"source must be a save's path or map names to tables, and is a {type(source).__name__}"
         )
-
-
-@contextlib.contextmanager
-def advising_to_stream() -> Iterator[None]:
-    """Add the cure to an error for lack of memory."""
-    try:
-        yield
-    except CapacityError as error:
-        raise CapacityError(
-            f"{error}. An atomic reload holds both models for a while; atomic=False does not"
-        ) from error
 
 
 def carried_heat(

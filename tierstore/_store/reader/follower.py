@@ -95,6 +95,21 @@ class Follower(Reader):
                 self._is_watching = True
                 self._watcher.repeat(self._watch, _WATCH_SECONDS)
 
+    def check_successor(self, later: Manifest) -> None:
+        """Raise if moving on would lose updates, of which a removed name has hidden the record."""
+        if self.lookups is NO_LOOKUPS or later.discards_changes:
+            return
+        own, segment = self.manifest, self.lookups.segment
+        is_reload = later.owner_pid == own.owner_pid and later.generation == own.generation + 1
+        if is_reload or segment.readers.state in (State.REPLACED, State.FREED):
+            return
+        if segment.regions.file and has_unsaved_changes(segment.regions.file):
+            raise TierUnavailableError(
+                "this process holds updates that the last owner did not save, and goes on serving "
+                "them. Call save(path) on its store and reload that save, or start the owner with "
+                "discard_changes=True (tierstore share --discard-changes)"
+            )
+
     def join(self) -> None:
         super().join()
         self._watcher.join(10 * _WATCH_SECONDS)  # a signal handler may hold its lock
@@ -174,6 +189,7 @@ class Follower(Reader):
         """Switch to a segment, unless its owner has freed it."""
         try:
             manifest, start = Manifest.read(file, self.name.name)
+            self.check_successor(manifest)
         except BaseException:
             file.close()
             raise
@@ -186,10 +202,6 @@ class Follower(Reader):
         earlier = self.lookups
         self.switch(lookups)
         if earlier is not NO_LOOKUPS:
-            was = earlier.segment
-            is_new_owner = was.manifest.owner_pid != manifest.owner_pid
-            if is_new_owner and was.regions.file and has_unsaved_changes(was.regions.file):
-                logger.warning("a new owner of %r has dropped unsaved updates", self.name.name)
             earlier.close()
 
     def _look(self, *_: object) -> None:

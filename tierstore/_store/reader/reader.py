@@ -3,9 +3,10 @@
 import logging
 import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 from tierstore._base.errors import StoreClosedError, TierStoreError, UnsupportedError
 from tierstore._store.options import Options
@@ -50,6 +51,8 @@ class Reader:
         """Why the store can no longer be used at all."""
         self.inherited: Lookups | None = None
         """In a forked child of a private store, the parent's."""
+        self.models: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The handle of each tiered model in this process that reads the store."""
         self.workers = Workers(options.threads, options.pin)
         self.thread_pool: ThreadPool = self.workers
         self.recordings, self.prefetcher = Recordings(), Prefetcher()

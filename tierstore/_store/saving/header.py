@@ -4,7 +4,7 @@ import hashlib
 import json
 import struct
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -233,7 +233,8 @@ def read_header(read: Callable[[int], bytes], path: str) -> tuple[Header, FileMa
 def _parse(fields: Any) -> Header:
     heat_dtype = fields["heat_dtype"]
     tables = tuple(map(_parse_table, fields["tables"]))
-    _check_names(table.name for table in tables)
+    if len({table.name for table in tables if isinstance(table.name, str)}) < len(tables):
+        raise InvalidValueError("a table name is repeated or is not text")
     return Header(
         tables,
         None if heat_dtype is None else check_choice("heat_dtype", heat_dtype, HEAT_DTYPES),
@@ -258,11 +259,3 @@ def _parse_table(fields: Any) -> TableEntry:
     if (heat_pages := fields.get("heat_pages")) is not None:
         check_int("heat_pages", heat_pages, 0, shape.pages)
     return TableEntry(fields["name"], shape, mode, padding_idx, hot_pages, missing, heat_pages)
-
-
-def _check_names(names: Iterable[object]) -> None:
-    seen = set()
-    for name in names:
-        if not isinstance(name, str) or name in seen:
-            raise InvalidValueError(f"the table name {name!r} is repeated or is not text")
-        seen.add(name)

@@ -25,6 +25,8 @@ class Manifest:
     generation: int
     owner_pid: int
     is_shared: bool
+    discards_changes: bool
+    """Whether processes may leave an earlier owner's unsaved updates for this."""
     version: str | None
     """That of a whole model, whose other state takes `state_bytes`."""
     state_bytes: int
