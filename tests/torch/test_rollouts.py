@@ -7,7 +7,6 @@ import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -457,18 +456,21 @@ def test_an_exported_program_that_starts_after_a_rollout_raises(tmp_path, name):
     def build():
         return nn.Sequential(nn.Embedding(100, 4), nn.Linear(4, 1)).eval().requires_grad_(False)
 
+    code = """
+        import sys, pytest, torch, tierstore.torch
+        with pytest.raises(tierstore.TierStoreError, match="dense layers"):
+            torch.export.load(sys.argv[1]).module()(torch.ones(2, 3, dtype=int))
+        print(torch.export.load(sys.argv[2]).module()(torch.tensor([[1, 2, 3], [50, 99, 7]])).sum())
+    """
     first, second = (Version(tmp_path / each, build()) for each in "12")
     with own(first, name) as owner:
-        tier(model := build(), checkpoint=first.path, store=owner)
-        program = torch.export.export(model, (IDS,)).module()
-        del model
-        gc.collect()  # so the program attaches by name, as it does in another process
-        with mock.patch.dict("tierstore.torch._handle._ATTACHED"):
-            owner.reload(second.path)
-            with pytest.raises(ts.TierStoreError, match="dense layers"):
-                program(IDS)
-            owner.reload(first.path)
-            assert torch.equal(program(IDS), first.scores) and owner.stats().processes == 2
+        for version in (first, second):
+            owner.reload(version.path)
+            tier(model := build(), checkpoint=version.path, store=owner)
+            torch.export.save(torch.export.export(model, (IDS,)), f"{version.path}.pt2")
+        assert run_python(code, f"{first.path}.pt2", f"{second.path}.pt2") == str(
+            second.scores.sum()
+        )
 
 
 def test_a_whole_models_save_goes_only_with_a_store_of_its_version(versions):
