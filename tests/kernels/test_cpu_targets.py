@@ -52,7 +52,8 @@ if _X86:
         [("icelake-server", 128, EVERY_DTYPE), ("skylake-avx512", 100, ("fp32",))],
     )
     def test_an_avx512_cpu_gets_512_bit_arithmetic(cpu, dim, dtypes, tmp_path):
-        reports = json.loads(run_python(_ASSEMBLY, dim, *dtypes, **for_cpu(cpu, tmp_path)))
+        target = for_cpu(cpu, tmp_path, "+avx512f,+avx512bw,+f16c")
+        reports = json.loads(run_python(_ASSEMBLY, dim, *dtypes, **target))
         for dtype in dtypes:
             assert lines_with(reports[dtype]["assembly"], ("vaddps", "vfmadd"), "%zmm"), dtype
             assert lines_with(reports[dtype]["assembly"], "prefetch", ""), dtype
