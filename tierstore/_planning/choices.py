@@ -10,11 +10,11 @@ from tierstore._base.checks import check_float
 from tierstore._base.errors import InvalidValueError, UnknownNameError
 from tierstore._planning.contenders import Contender
 from tierstore._planning.plain import PYTHON_ONLY
-from tierstore._planning.results import Half
+from tierstore._planning.results import Outcome
 from tierstore._planning.scenario import Scenario, drive_of
 from tierstore._planning.search import Candidate, DramSearch, Family
 from tierstore._planning.settings import as_mapping, check_positive, check_share
-from tierstore._planning.trials import Runner, Scenarios, Trial, fits, highest_latency_ns
+from tierstore._planning.trials import Runner, Scenarios, Trial, fits
 from tierstore.hardware import Flash, Profile, load_profile
 
 DEFAULT_RELATIVE = 0.95
@@ -92,14 +92,14 @@ class Target:
         limit_ms += DEFAULT_FLASH_WAIT_MS * has_flash
         return dataclasses.replace(target, max_request_ms=float(f"{limit_ms:.3g}"))
 
-    def margin(self, outcome: Trial | Half) -> float:
+    def margin(self, outcome: Outcome) -> float:
         """Return how well the tightest part is met, as a logarithm: below 0 if it is missed."""
         modelled = outcome.modelled
         pairs = [
             (modelled.relative_to_all_dram, self.relative_to_all_dram),
             (modelled.highest_samples_per_second, self.samples_per_second),
             (self.max_request_ms, modelled.request_latency_ms.p99),
-            (self.max_latency_ns, highest_latency_ns(outcome)),
+            (self.max_latency_ns, outcome.highest_latency_ns),
         ]
         ratios = (more / less for more, less in pairs if more and less)
         return math.log(min(ratios, default=1)) + _ROUNDING

@@ -98,11 +98,16 @@ class Modelled:
 
 
 @dataclass(frozen=True)
-class Half:
-    """One half of what follows the warm-up."""
+class Outcome:
+    """How some of a trace was served: each tier's share of the lookups, and the model's figures."""
 
     lookup_share: Mapping[str, float]
     modelled: Modelled
+
+    @property
+    def highest_latency_ns(self) -> float:
+        """The modelled latency of the slowest tier that served lookups."""
+        return max(self.modelled.latency_ns[t] for t, share in self.lookup_share.items() if share)
 
 
 @dataclass(frozen=True)
@@ -153,7 +158,7 @@ class PageTiers:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyResult:
+class PolicyResult(Outcome):
     """How one policy did after the warm-up.
 
     Attributes
@@ -168,14 +173,12 @@ class PolicyResult:
 
     policy: str
     lookups: int
-    lookup_share: Mapping[str, float]
     rows_moved: int
     rows_promoted: int
     bytes_moved: int
-    modelled: Modelled
     measured: Measured | None
     timeline: Timeline = field(repr=False, metadata=PYTHON_ONLY)
-    _halves: tuple[Half, ...] = field(repr=False, metadata=PYTHON_ONLY)
+    _halves: tuple[Outcome, ...] = field(repr=False, metadata=PYTHON_ONLY)
     _placement: PageTiers = field(repr=False, compare=False, metadata=PYTHON_ONLY)
 
     def placement(self, table: str) -> NDArray[np.uint8]:

@@ -9,9 +9,9 @@ from tierstore._engine.engine import Engine, EpochReport
 from tierstore._planning.cost_model import EpochCost
 from tierstore._planning.queueing import Demand, Floats, Server, Work
 from tierstore._planning.results import (
-    Half,
     Measured,
     Modelled,
+    Outcome,
     PageTiers,
     Percentiles,
     PolicyResult,
@@ -89,7 +89,7 @@ class Totals:
             modelled=self._modelled(total),
             measured=Measured(measured_seconds * 1e9 / lookups) if measured_seconds else None,
             timeline=self._timeline(),
-            _halves=tuple(Half(self._shares(half), self._modelled(half)) for half in halves),
+            _halves=tuple(Outcome(self._shares(half), self._modelled(half)) for half in halves),
             _placement=PageTiers(self._scenario, pages, tiers),
         )
 

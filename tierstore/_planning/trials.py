@@ -12,7 +12,7 @@ from tierstore._base.sizes import GIB, format_size
 from tierstore._planning.contenders import Contender
 from tierstore._planning.passes import run_pass
 from tierstore._planning.plain import PYTHON_ONLY
-from tierstore._planning.results import Half, Modelled, Timeline
+from tierstore._planning.results import Outcome, Timeline
 from tierstore._planning.scenario import Scenario
 from tierstore._planning.search import Candidate, Family, survey
 from tierstore._planning.settings import Progress
@@ -33,7 +33,7 @@ Scenarios = Mapping[int | None, Scenario]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class Trial(Outcome):
     """One setting, and how a dry replay of it did after the warm-up.
 
     Attributes
@@ -55,19 +55,11 @@ class Trial:
     dram_bytes: int
     metadata_bytes: int
     total_dram_bytes: int
-    lookup_share: Mapping[str, float]
     bytes_moved: int
-    modelled: Modelled
     reached: bool = False
     cost: float | None = None
     timeline: Timeline = field(repr=False, metadata=PYTHON_ONLY)
-    _halves: tuple[Half, ...] = field(repr=False, metadata=PYTHON_ONLY)
-
-
-def highest_latency_ns(outcome: Trial | Half) -> float:
-    """Return the modelled latency of the slowest tier that served lookups."""
-    used = (tier for tier, share in outcome.lookup_share.items() if share > 0)
-    return max(outcome.modelled.latency_ns[tier] for tier in used)
+    _halves: tuple[Outcome, ...] = field(repr=False, metadata=PYTHON_ONLY)
 
 
 class Runner:

@@ -52,6 +52,12 @@ class Grid:
     rows: Sequence[Sequence[str]]
     text_columns: int = 1
 
+    @classmethod
+    def of(cls, rows: Sequence[Mapping[str, str | None]]) -> "Grid":
+        """Take each row's cells by header. A column that is None throughout is left out."""
+        headers = [header for header in rows[0] if any(row[header] is not None for row in rows)]
+        return cls(headers, [[row[header] or "-" for header in headers] for row in rows])
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReportSection:

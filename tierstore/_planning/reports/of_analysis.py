@@ -49,10 +49,7 @@ def _whole_model(analysis: Analysis) -> ReportSection:
     names = [f"{curve.page_rows}-row pages" for curve in curves]
     return ReportSection(
         heading="Lookups served from DRAM, all tables together",
-        grid=Grid(
-            ["page\nrows", *_share_headers()],
-            [[str(curve.page_rows), *_share_cells(curve)] for curve in curves],
-        ),
+        grid=Grid.of([_cells(curve) for curve in curves]),
         charts=[
             _chart(
                 "Best fixed placement, in hindsight",
@@ -71,22 +68,20 @@ def _whole_model(analysis: Analysis) -> ReportSection:
 
 
 def _tables(tables: Sequence[TableAnalysis]) -> ReportSection:
-    headers = ["table", "rows", "size", "lookups", "rows\nread", "bag\nmean", "bag\np99"]
-    headers += ["top\n1%", "top\n10%", "Zipf", "drift"]
     rows = [
-        [
-            table.name,
-            f"{table.rows:,}{'' if table.rows_declared else '+'}",
-            format_size(table.size_bytes),
-            f"{table.lookups:,}",
-            f"{table.distinct_rows:,}",
-            f"{table.bag_sizes.mean:.1f}",
-            f"{table.bag_sizes.p99:,}",
-            percent(table.skew.top_1_percent_share),
-            percent(table.skew.top_10_percent_share),
-            "-" if table.skew.zipf_exponent is None else f"{table.skew.zipf_exponent:.2f}",
-            "-" if table.drift is None else f"{table.drift:.0%}",
-        ]
+        {
+            "table": table.name,
+            "rows": f"{table.rows:,}{'' if table.rows_declared else '+'}",
+            "size": format_size(table.size_bytes),
+            "lookups": f"{table.lookups:,}",
+            "rows\nread": f"{table.distinct_rows:,}",
+            "bag\nmean": f"{table.bag_sizes.mean:.1f}",
+            "bag\np99": f"{table.bag_sizes.p99:,}",
+            "top\n1%": percent(table.skew.top_1_percent_share),
+            "top\n10%": percent(table.skew.top_10_percent_share),
+            "Zipf": "-" if table.skew.zipf_exponent is None else f"{table.skew.zipf_exponent:.2f}",
+            "drift": "-" if table.drift is None else f"{table.drift:.0%}",
+        }
         for table in tables
     ]
     notes = [
@@ -96,7 +91,7 @@ def _tables(tables: Sequence[TableAnalysis]) -> ReportSection:
     ]
     if not all(table.rows_declared for table in tables):
         notes.append("A plus marks a lower bound: the table's true size was not declared.")
-    return ReportSection(heading="Tables", grid=Grid(headers, rows), notes=notes)
+    return ReportSection(heading="Tables", grid=Grid.of(rows), notes=notes)
 
 
 def _each_table(tables: Sequence[TableAnalysis]) -> ReportSection:
@@ -104,14 +99,7 @@ def _each_table(tables: Sequence[TableAnalysis]) -> ReportSection:
     curves = {table.name: table.hit_curves[0] for table in busiest}
     return ReportSection(
         heading="Lookups served from DRAM, each table alone",
-        grid=Grid(
-            ["table", "page\nrows", *_share_headers()],
-            [
-                [table.name, str(curve.page_rows), *_share_cells(curve)]
-                for table in tables
-                for curve in table.hit_curves
-            ],
-        ),
+        grid=Grid.of([{"table": t.name, **_cells(c)} for t in tables for c in t.hit_curves]),
         charts=[
             _chart(
                 f"The busiest {counted(len(busiest), 'table')} in hindsight, "
@@ -123,13 +111,13 @@ def _each_table(tables: Sequence[TableAnalysis]) -> ReportSection:
     )
 
 
-def _share_headers() -> list[str]:
-    return [f"{share:.0%}\nin DRAM" for share in _SHOWN_SHARES]
-
-
-def _share_cells(curve: HitCurve) -> list[str]:
-    points = (curve.dram_share.index(share) for share in _SHOWN_SHARES)
-    return [f"{percent(curve.hindsight[i])} / {percent(curve.learnt[i]):>5}" for i in points]
+def _cells(curve: HitCurve) -> dict[str, str]:
+    points = zip(curve.dram_share, curve.hindsight, curve.learnt, strict=True)
+    return {"page\nrows": str(curve.page_rows)} | {
+        f"{share:.0%}\nin DRAM": f"{percent(hindsight)} / {percent(learnt):>5}"
+        for share, hindsight, learnt in points
+        if share in _SHOWN_SHARES
+    }
 
 
 def _chart(title: str, series: Sequence[Series], whole: str = "model") -> Chart:

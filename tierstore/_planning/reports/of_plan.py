@@ -21,7 +21,7 @@ from tierstore._planning.reports.document import (
     trace_line,
     trial_label,
 )
-from tierstore._planning.trials import Trial, highest_latency_ns
+from tierstore._planning.trials import Trial
 
 _SPOKEN = {"dram": "DRAM", "cxl": "CXL memory"}
 # Another machine is pointed out if it would save this much of the recommended one's cost.
@@ -85,7 +85,7 @@ def _outcome(choice: Choice) -> str:
     if load or target.max_request_ms:
         parts.append(f"99% of requests take at most {_p99(choice)} ms")
     if target.max_latency_ns:
-        parts.append(f"its slowest tier in use takes {highest_latency_ns(choice.setting):,.0f} ns")
+        parts.append(f"its slowest tier in use takes {choice.setting.highest_latency_ns:,.0f} ns")
     return f"As modelled, {_listed(parts)}."
 
 
@@ -150,10 +150,7 @@ def _target_line(plan: Plan) -> str:
 
 
 def _side_by_side(plan: Plan) -> ReportSection:
-    rows = [_cells(choice) for choice in plan.choices]
-    # A column that is known for no machine is left out.
-    headers = [header for header in rows[0] if any(row[header] != "-" for row in rows)]
-    grid = Grid(headers, [[row[header] for header in headers] for row in rows])
+    grid = Grid.of([_cells(choice) for choice in plan.choices])
     limit_ms = plan.target.max_request_ms
     notes = [
         "Total DRAM is rows, their metadata and a drive's buffers, for one store that workers "
@@ -171,7 +168,7 @@ def _side_by_side(plan: Plan) -> ReportSection:
     return ReportSection(heading="What to buy (modelled)", grid=grid, charts=charts, notes=notes)
 
 
-def _cells(choice: Choice) -> dict[str, str]:
+def _cells(choice: Choice) -> dict[str, str | None]:
     (first, *slower), modelled = choice.tier_bytes.values(), choice.setting.modelled
     cost, limit_ms = choice.cost, choice.target.max_request_ms
     parts = [*modelled.utilisation.items(), ("cores", modelled.core_utilisation)]
@@ -179,13 +176,13 @@ def _cells(choice: Choice) -> dict[str, str]:
     return {
         "": _name(choice),
         "total\nDRAM": format_size(first),
-        "slower\ntier": " + ".join(map(format_size, slower)) or "-",
-        "cost": "-" if cost is None else f"{cost:,.{2 if cost >= 1 else 4}f}",
+        "slower\ntier": " + ".join(map(format_size, slower)),
+        "cost": None if cost is None else f"{cost:,.{2 if cost >= 1 else 4}f}",
         "cost vs\nDRAM": _cost(choice),
         "from\nDRAM": percent(next(iter(choice.setting.lookup_share.values()))),
         "p50\nms": milliseconds(modelled.request_latency_ms.p50),
         "p99\nms": _p99(choice),
-        "limit\nms": "-" if limit_ms is None else milliseconds(limit_ms),
+        "limit\nms": None if limit_ms is None else milliseconds(limit_ms),
         "holds\nsamples/s": compact(modelled.highest_samples_per_second),
         "fullest\npart": f"{fullest} {share:,.0%}" if share >= 0.01 else f"{fullest} <1%",
         "reaches\ntarget": "yes" if choice.reached else "no",

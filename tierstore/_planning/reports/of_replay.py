@@ -78,34 +78,26 @@ def _standing(best: PolicyResult, results: Sequence[PolicyResult]) -> str:
 
 
 def _comparison(replay: Replay) -> ReportSection:
-    tiers = [tier.name for tier in replay.tiers]
-    headers = ["policy", *(f"from\n{tier}" for tier in tiers), "rows\nmoved"]
-    headers += ["modelled\nlookups/s", "vs all\nDRAM", f"modelled ns\n{'/'.join(tiers)}"]
-    notes = []
-    if not replay.settings["dry"]:
-        headers.append("measured\nns/lookup")
-        notes.append(
-            "Measured: the kernel on one thread of this machine, every tier in ordinary memory "
-            "and every id sampled."
-        )
+    rows = [
+        {
+            "policy": each.policy,
+            **{f"from\n{tier}": percent(share) for tier, share in each.lookup_share.items()},
+            "rows\nmoved": f"{each.rows_moved:,}",
+            "modelled\nlookups/s": compact(each.modelled.lookups_per_second),
+            "vs all\nDRAM": f"{_times(each.modelled.relative_to_all_dram)}x",
+            f"modelled ns\n{'/'.join(each.lookup_share)}": "/".join(
+                f"{latency:.0f}" for latency in each.modelled.latency_ns.values()
+            ),
+            "measured\nns/lookup": f"{each.measured.ns_per_lookup:.1f}" if each.measured else None,
+        }
+        for each in replay.results
+    ]
+    note = "Measured: on one thread, with every tier in ordinary memory and every id sampled."
     return ReportSection(
         heading=f"After the warm-up: {counted(replay.results[0].lookups, 'lookup')}",
-        grid=Grid(headers, [_row(result) for result in replay.results]),
-        notes=notes,
+        grid=Grid.of(rows),
+        notes=[] if replay.settings["dry"] else [note],
     )
-
-
-def _row(result: PolicyResult) -> list[str]:
-    modelled = result.modelled
-    return [
-        result.policy,
-        *map(percent, result.lookup_share.values()),
-        f"{result.rows_moved:,}",
-        compact(modelled.lookups_per_second),
-        f"{_times(modelled.relative_to_all_dram)}x",
-        "/".join(f"{latency:.0f}" for latency in modelled.latency_ns.values()),
-        *([] if result.measured is None else [f"{result.measured.ns_per_lookup:.1f}"]),
-    ]
 
 
 def _times(ratio: float) -> str:
@@ -113,20 +105,17 @@ def _times(ratio: float) -> str:
 
 
 def _requests(replay: Replay) -> ReportSection:
-    tiers = [tier.name for tier in replay.tiers]
-    headers = ["policy", "p50\nms", "p99\nms", "holds\nsamples/s"]
-    headers += [*(f"{part}\nbusy" for part in (*tiers, "cores"))]
     rows = [
-        [
-            result.policy,
-            milliseconds(result.modelled.request_latency_ms.p50),
-            milliseconds(result.modelled.request_latency_ms.p99),
-            compact(result.modelled.highest_samples_per_second),
-            *map(percent, result.modelled.utilisation.values()),
-            percent(result.modelled.core_utilisation),
-        ]
-        for result in replay.results
+        {
+            "policy": each.policy,
+            "p50\nms": milliseconds(each.modelled.request_latency_ms.p50),
+            "p99\nms": milliseconds(each.modelled.request_latency_ms.p99),
+            "holds\nsamples/s": compact(each.modelled.highest_samples_per_second),
+            **{f"{tier}\nbusy": percent(busy) for tier, busy in each.modelled.utilisation.items()},
+            "cores\nbusy": percent(each.modelled.core_utilisation),
+        }
+        for each in replay.results
     ]
     idle = replay.settings["samples_per_second"] is None
     notes = ["Busy: at the highest load that the machine holds."] if idle else []
-    return ReportSection(heading="Requests, modelled", grid=Grid(headers, rows), notes=notes)
+    return ReportSection(heading="Requests, modelled", grid=Grid.of(rows), notes=notes)
