@@ -3,7 +3,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benches.partitioning import measure_loads
 from tierstore._base.errors import CapacityError
 from tierstore._partitions.bags import FeatureSpec, merge_repeats
 from tierstore._partitions.partition import TablePartition
@@ -15,6 +14,7 @@ from tierstore._partitions.partitioners import (
     by_traffic,
     count_traffic,
 )
+from tierstore._partitions.splitting import split
 
 PLENTY = 1 << 60
 
@@ -122,8 +122,21 @@ def test_traffic_counts_a_row_once_in_each_bag_over_all_features_of_its_table():
     assert seen.reads.tolist() == expected.tolist()
 
 
-def test_mlperf_on_16_parts_is_within_a_tenth_of_even_on_ids_that_the_profile_never_saw():
-    found = measure_loads(parts=16, exponent=1.05, profile_samples=4096, samples=2048)
-    assert found["balanced"]["busiest_to_mean"] <= 1.1
-    assert found["balanced"]["busiest_to_mean"] < found["modulo"]["busiest_to_mean"]
-    assert found["balanced"]["reads"] == found["modulo"]["reads"] == found["table"]["reads"]
+def test_16_parts_are_within_a_tenth_of_even_on_ids_that_the_profile_never_saw():
+    rng = np.random.default_rng(0)
+    rows, bag_ids = [40_000_000, 3, 7122, 63, 590_152], [40, 1, 6, 1, 10]  # some of MLPerf's tables
+    features = [FeatureSpec(table, str(table), count, 1) for table, count in enumerate(rows)]
+
+    def draw(samples):
+        ids = [rng.zipf(1.05, samples * n) % count for count, n in zip(rows, bag_ids, strict=True)]
+        offsets = np.r_[0, np.cumsum(np.repeat(bag_ids, samples))]
+        return merge_repeats(features, np.concatenate(ids), offsets)
+
+    traffic, fresh = count_traffic(len(rows), [draw(4096)]), draw(2048)
+    tight = sizes(rows, [1] * len(rows), [int(1.01 * sum(rows) / 16)] * 16)
+    roomy = sizes(rows, [1] * len(rows), [PLENTY] * 16)
+    partitions = by_traffic(tight, traffic), by_modulo(tight), by_table(roomy, traffic)
+    balanced, modulo, whole = (split(partition, fresh).loads for partition in partitions)
+    assert balanced.max() <= 1.1 * balanced.mean()
+    assert balanced.max() < modulo.max()
+    assert balanced.sum() == modulo.sum() == whole.sum()
