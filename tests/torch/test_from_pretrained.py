@@ -153,7 +153,7 @@ def test_a_model_with_its_own_code_is_served(published, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "options", "cause"),
     [
-        (Auto, {}, r"64 MiB or more.*include.*embed_tokens_per_layer"),
+        (Auto, {}, r"64 MiB or more.*include: \['model.embed_tokens_per_layer'\].*is tied"),
         (Auto, {"include": "model.embed_tokens"}, "tied to 'lm_head.weight'"),
         (Auto, {"include": "ngrams"}, "matches no table"),
         (Auto, {"dram": "lots"}, "lots"),
@@ -193,6 +193,30 @@ def test_lora_trains_over_a_table_and_is_saved_without_reading_it(tier_first, pu
     model.save_pretrained(tmp_path, save_embedding_layers=False)
     base = Auto.from_pretrained(folder, dtype=torch.float32)
     identical(answers(peft.PeftModel.from_pretrained(base, tmp_path)), answers(stock))
+
+
+@pytest.mark.parametrize("with_table", [False, True])
+def test_an_adapters_folder_is_served_unless_it_has_its_own_table(with_table, published, tmp_path):
+    folder, table = published("llama")
+    config = peft.LoraConfig(r=2, target_modules=["embed_tokens"], init_lora_weights=False)
+    adapted = peft.get_peft_model(Auto.from_pretrained(folder), config)
+    adapted.save_pretrained(tmp_path, save_embedding_layers=with_table)
+    load = functools.partial(from_pretrained, Auto, tmp_path, include=table)
+    if with_table:
+        with pytest.raises(ts.TierStoreError, match=r"cannot be replaced.*exclude"):
+            load(ignore_mismatched_sizes=True)
+    else:
+        identical(answers(load()), answers(Auto.from_pretrained(tmp_path)))
+
+
+def test_a_state_dict_from_before_an_update_is_not_saved_with_later_rows(published, tmp_path):
+    folder, table = published("llama")
+    store = tier(model := Auto.from_pretrained(folder))
+    state = model.state_dict()
+    store.update(table, [3], torch.ones(1, 16))
+    with pytest.raises(ts.TierStoreError, match="has changed since"):
+        model.save_pretrained(tmp_path, state_dict=state)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("mean_resizing", [True, False])

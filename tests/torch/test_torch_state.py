@@ -74,6 +74,7 @@ def test_a_state_dict_reads_a_table_only_when_it_is_used(tmp_path):
         torch.save(model.state_dict(), tmp_path / "model.pt")
         need("safetensors.torch").save_file(model.state_dict(), tmp_path / "model.safetensors")
         other.load_state_dict(model.state_dict(), assign=True)
+        edited["rows.weight"] = edited["rows.weight"].clone()
         edited["rows.weight"][3] = 1
         model.load_state_dict(edited)
         assert model.rows(torch.tensor(3)).eq(2).all()
@@ -83,6 +84,52 @@ def test_a_state_dict_reads_a_table_only_when_it_is_used(tmp_path):
     assert (unused["bag.weight"].shape, unused["bag.weight"].dtype) == ((50, 8), torch.float32)
     with pytest.raises(ts.TierStoreError, match="closed"):
         unused["bag.weight"].sum()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda rows: rows[3].zero_(),
+        lambda rows: rows.copy_(torch.ones(40, 8)),
+        lambda rows: rows.detach().mul_(2),
+        lambda rows: rows.__setitem__(3, 1.0),
+        lambda rows: rows.numpy().fill(0),
+    ],
+)
+def test_a_write_to_a_state_dict_that_torch_would_make_to_the_model_raises(write, mode):
+    tier(model := Model())
+    with mode(), pytest.raises(ValueError, match=r"'rows'.*clone|read-only"):
+        write(model.state_dict()["rows.weight"])
+
+
+def test_a_model_that_is_assigned_a_tiered_state_dict_trains_its_own_tables():
+    tier(model := Model())
+    scores, other = model(IDS), Model("meta")
+    other.load_state_dict(model.state_dict(), assign=True)
+    other(IDS).sum().backward()
+    torch.optim.SGD([other.bag.weight], lr=1).step()
+    assert not other(IDS).equal(scores)
+    same(model(IDS), scores)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, store: store.update("rows", [3], zeros(1)),
+        lambda model, store: store.reload({"bag": zeros(50), "rows": zeros(40)}),
+        lambda model, store: model.load_state_dict(Model().state_dict()),
+    ],
+)
+def test_a_state_dict_never_gives_rows_from_after_it_was_taken(change):
+    rows = (model := Model()).rows.weight.detach().clone()
+    store = tier(model)
+    unread, read = model.state_dict(), model.state_dict()
+    same(read["rows.weight"], model.state_dict()["rows.weight"])
+    change(model, store)
+    same(read["rows.weight"], rows)
+    with pytest.raises(ts.TierStoreError, match=r"'rows' has changed since state_dict.*clone"):
+        unread["rows.weight"].sum()
 
 
 def test_a_copy_blocks_loading_until_it_is_dropped():
@@ -143,13 +190,13 @@ def test_a_bound_model_pools_with_its_own_padding_and_not_the_stores():
 
 
 @pytest.mark.parametrize(
-    ("shape", "cause"), [((39, 8), r"\[39, 8\]"), ((40, 16), r"\[40, 16\]"), (None, "no such")]
+    ("shape", "cause"), [((39, 8), r"\[39, 8\]"), ((40, 16), "16"), (None, "no such")]
 )
 def test_a_state_dict_names_a_table_that_a_reload_has_reshaped(shape, cause):
     model, state = Model(), Model().state_dict()
     store = tier(model)
     store.reload({"bag": zeros(50)} | ({"rows": zeros(*shape)} if shape else {}))
-    cause = rf"'rows' is \[40, 8\] in the model.*reload.*{cause}"
+    cause = rf"'rows' is .*8.* in the model.*reload.*{cause}"
     with pytest.raises(ts.TierStoreError, match=cause):
         model.state_dict()
     with pytest.raises(RuntimeError, match=cause):

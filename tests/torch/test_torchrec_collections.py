@@ -156,6 +156,8 @@ def test_a_model_quantised_for_inference_round_trips_its_state_dict(build, tmp_p
         assert_same_output(contender(features), expected)
     with pytest.raises(RuntimeError, match="quantised again"):
         module.load_state_dict(for_inference().state_dict())
+    with pytest.raises(ts.TierStoreError, match="writes to rows"):
+        next(v for k, v in module.state_dict().items() if k.endswith(".weight")).zero_()
 
 
 @pytest.mark.parametrize("why", ["excluded", "hooked"])

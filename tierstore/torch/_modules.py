@@ -25,7 +25,7 @@ def irreplaceable(weight: TieredWeight) -> UnsupportedError:
     """Return the error for putting another tensor in a tiered table's place."""
     return UnsupportedError(
         f"table {weight.table.name!r} is tiered, and its weight cannot be replaced; "
-        "use load_state_dict or store.update"
+        f"use load_state_dict or store.update, or pass exclude=[{weight.table.name!r}]"
     )
 
 

@@ -13,9 +13,10 @@ from tierstore._base.sizes import MIB
 from tierstore._store.store import Store
 from tierstore._store.tier import Tier, resolve_tiers
 from tierstore.torch._checkpoints import Checkpoint
-from tierstore.torch._state import slots
+from tierstore.torch._state import override, slots
 from tierstore.torch._survey import Survey
 from tierstore.torch._tier import check_store, new_store, rows_of, serve
+from tierstore.torch._weight import tiered_weights
 
 _SMALLEST_BYTES = 64 * MIB
 _DRAM = "2%"
@@ -95,27 +96,36 @@ def from_pretrained(
         )
         taken.append((checkpoint, survey, rows_of(survey, versions, is_whole=store is None)))
         _transformers.place_anew(model, config, kwargs)
+        override(model, "load_adapter", load_adapter)
         return stock(model, checkpoint.state, files, config, *rest)
 
-    with _transformers.ONE_LOAD:
-        intercepted = _intercepted(model_class, load, name_or_folder, kwargs)
-        loaded = intercepted.from_pretrained(name_or_folder, **kwargs)
-    if not taken:
-        raise UnsupportedError(
-            f"{model_class.__name__} has loaded {name_or_folder} in a way of its own, with its "
-            "tables whole; for a model with its own code, pass trust_remote_code=True"
-        )
-    checkpoint, survey, rows = taken.pop()  # the class that holds `taken` is freed only later
-    with contextlib.ExitStack() as on_failure:
-        expected = None if store is None else rows
-        if store is None:
-            store = on_failure.enter_context(new_store(survey, rows, {}, {}, options))
+    def load_adapter(model: Any, *arguments: Any, **named: Any) -> Any:
+        serve_tables()  # the last step for an adapter's folder, which must not meet a blank table
+        return model.load_adapter(*arguments, **named)
+
+    def serve_tables() -> None:
+        checkpoint, survey, rows = taken.pop()  # the class that holds `taken` is freed only later
+        del survey.model.load_adapter
+        served = store or on_failure.enter_context(new_store(survey, rows, {}, {}, options))
         checkpoint.check_unchanged()
         for module, name in ((m.module, m.attribute) for m in survey.members):
             # accelerate would load it again for each call, if it stayed a parameter.
             if getattr(getattr(module, "_hf_hook", None), "offload", False):
                 vars(module)[name] = slots(module, name).pop(name)
-        serve(survey, store, expected)
+        serve(survey, served, None if store is None else rows)
+
+    with contextlib.ExitStack() as on_failure:
+        with _transformers.ONE_LOAD:
+            intercepted = _intercepted(model_class, load, name_or_folder, kwargs)
+            loaded = intercepted.from_pretrained(name_or_folder, **kwargs)
+        if taken:
+            serve_tables()
+        model = loaded[0] if kwargs.get("output_loading_info") else loaded
+        if not any(map(tiered_weights, model.modules())):
+            raise UnsupportedError(
+                f"{model_class.__name__} has loaded {name_or_folder} in a way of its own, with its "
+                "tables whole; for a model with its own code, pass trust_remote_code=True"
+            )
         on_failure.pop_all()
     return loaded
 

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import re
 import tempfile
 from collections.abc import Mapping
@@ -13,10 +14,9 @@ import torch
 from torch import Tensor
 
 from tierstore._base.errors import UnsupportedError
-from tierstore.torch._deferred import DeferredTensor
 from tierstore.torch._state import without_tables
 from tierstore.torch._tensors import SAFETENSORS_DTYPES
-from tierstore.torch._weight import TieredWeight
+from tierstore.torch._weight import DeferredTable
 
 _DTYPE_NAMES = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
 
@@ -29,11 +29,7 @@ def save_pretrained(model: Any, *arguments: Any, **options: Any) -> None:
     call = inspect.signature(stock).bind(model, *arguments, **options)
     named = call.arguments
     state = model.state_dict() if named.get("state_dict") is None else named["state_dict"]
-    tables = {
-        key: value.source
-        for key, value in state.items()
-        if isinstance(value, DeferredTensor) and isinstance(value.source, TieredWeight)
-    }
+    tables = {key: value for key, value in state.items() if isinstance(value, DeferredTable)}
     folder = Path(named["save_directory"])
     is_adapter = getattr(model, "_hf_peft_config_loaded", False)
     if is_adapter or not tables or folder.is_file() or not named.get("is_main_process", True):
@@ -45,7 +41,7 @@ def save_pretrained(model: Any, *arguments: Any, **options: Any) -> None:
     named["state_dict"] = {key: value for key, value in state.items() if key not in tables}
     # Of the keys that share a table, the one that transformers would load the others from.
     tied = model.all_tied_weights_keys
-    kept = {key: weight for key, weight in tables.items() if tied.get(key) not in tables}
+    kept = {key: table for key, table in tables.items() if tied.get(key) not in tables}
     variant = f".{named['variant']}" if named.get("variant") else ""
     whole, index = f"model{variant}.safetensors", f"model.safetensors.index{variant}.json"
     folder.mkdir(parents=True, exist_ok=True)
@@ -56,33 +52,24 @@ def save_pretrained(model: Any, *arguments: Any, **options: Any) -> None:
             stock(*call.args, **call.kwargs)
         if (new / whole).exists():  # it would be loaded in place of the index
             (new / whole).rename(new / f"model{variant}-00001-of-00001.safetensors")
-        for number, (key, weight) in enumerate(kept.items(), 1):
-            parts = {key: torch.empty(weight.shape, dtype=weight.dtype, device="meta")}
+        for number, (key, table) in enumerate(kept.items(), 1):
+            parts = {key: torch.empty(table.shape, dtype=table.dtype, device="meta")}
             if named.get("save_original_format", True):
                 parts = revert_weight_conversion(model, parts)
-            _write(
-                new / f"model{variant}-table-{number:05}-of-{len(kept):05}.safetensors",
-                weight,
-                parts,
-            )
+            shard = f"model{variant}-table-{number:05}-of-{len(kept):05}.safetensors"
+            _write(new / shard, table, parts)
         _write_index(new / index, sorted(new.glob("model*.safetensors")), model.num_parameters())
-        stale = re.compile(
-            rf"model{re.escape(variant)}((-table)?-\d{{5}}-of-\d{{5}})?\.safetensors"
-        )
-        old = [
-            file
-            for file in folder.iterdir()
-            if stale.fullmatch(file.name) and not (new / file.name).exists()
-        ]
+        shards = rf"model{re.escape(variant)}((-table)?-\d{{5}}-of-\d{{5}})?\.safetensors"
+        old = set(os.listdir(folder)) - set(os.listdir(new))
         for file in sorted(new.iterdir(), key=lambda file: file.name == index):
             file.replace(folder / file.name)
-        for file in old:
-            file.unlink()
+        for name in filter(re.compile(shards).fullmatch, old):
+            (folder / name).unlink()
 
 
-def _write(path: Path, weight: TieredWeight, parts: Mapping[str, Tensor]) -> None:
+def _write(path: Path, table: DeferredTable, parts: Mapping[str, Tensor]) -> None:
     """Write a safetensors file of a table, whose `parts` are views of a matrix of its shape."""
-    dim, size, header = weight.shape[1], weight.dtype.itemsize, dict[str, Any]()
+    dim, size, header = table.shape[1], table.dtype.itemsize, dict[str, Any]()
     for key, part in parts.items():
         if part.shape[1:] != (dim,) or not part.is_contiguous():
             raise UnsupportedError(
@@ -90,7 +77,7 @@ def _write(path: Path, weight: TieredWeight, parts: Mapping[str, Tensor]) -> Non
             )
         start = part.storage_offset() * size
         header[key] = {
-            "dtype": _DTYPE_NAMES[weight.dtype],
+            "dtype": _DTYPE_NAMES[table.dtype],
             "shape": list(part.shape),
             "data_offsets": [start, start + part.nbytes],
         }
@@ -98,8 +85,8 @@ def _write(path: Path, weight: TieredWeight, parts: Mapping[str, Tensor]) -> Non
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for start, stop in weight.table.form.chunks():
-            file.write(weight.read_rows(start, stop).view(torch.uint8).numpy())
+        for start, stop in table.source.table.form.chunks():
+            file.write(table.read(start, stop).view(torch.uint8).numpy())
 
 
 def _write_index(path: Path, shards: list[Path], parameters: int) -> None:

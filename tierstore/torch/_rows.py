@@ -17,7 +17,7 @@ from tierstore.torch._deferred import DeferredTensor
 from tierstore.torch._forms import BYTES, FLOAT_DTYPES, Arrays, Form, MatrixForm, exact_format
 from tierstore.torch._members import Member
 from tierstore.torch._tensors import as_array, torch_dtype
-from tierstore.torch._weight import TieredWeight
+from tierstore.torch._weight import DeferredTable
 
 
 class SplitMatrix:
@@ -48,7 +48,7 @@ class SplitMatrix:
 
 def source_of(key: str, tensor: Any) -> Any:
     """Return a tensor as an array, which lies in its file if the tensor has not been read."""
-    is_in_file = isinstance(tensor, DeferredTensor) and not isinstance(tensor.source, TieredWeight)
+    is_in_file = isinstance(tensor, DeferredTensor) and not isinstance(tensor, DeferredTable)
     return tensor.source if is_in_file else as_array(repr(key), tensor)
 
 

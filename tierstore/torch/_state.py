@@ -15,11 +15,11 @@ from torch._subclasses import FakeTensor
 from tierstore._base.errors import TierStoreError, UnsupportedError
 from tierstore._store import internal
 from tierstore.torch._changes import Change, apply_changes, find_change
-from tierstore.torch._deferred import DeferredTensor
+from tierstore.torch._deferred import ReadOnlyRows
 from tierstore.torch._forms import MatrixForm
 from tierstore.torch._modules import TieredTable, irreplaceable
 from tierstore.torch._tensors import as_array
-from tierstore.torch._weight import TieredWeight, tiered_weights, trains
+from tierstore.torch._weight import DeferredTable, TieredWeight, tiered_weights, trains
 
 _PENDING: contextvars.ContextVar[dict[Any, Change] | None] = contextvars.ContextVar(
     "pending", default=None
@@ -184,15 +184,15 @@ def _save_to_state_dict(
         if _WITHOUT_TABLES.get():
             destination.pop(prefix + name, None)
             continue
-        table, form = weight.table, weight.table.form
-        if isinstance(form, MatrixForm):
-            table.stored_dtype()
-            read = partial(weight.read_rows, 0, form.rows)
-            destination[prefix + name] = DeferredTensor(weight.shape, weight.dtype, read, weight)
-        else:
-            packed = partial(internal.packed_rows, table.handle.store, table.name)
-            for key, value in form.export(packed, table.stored_dtype()).items():
-                destination[prefix + state_key(name, key)] = value
+        table, stored, revision = weight.table, weight.table.stored_dtype(), weight.table.revision()
+        if isinstance(table.form, MatrixForm):
+            destination[prefix + name] = DeferredTable.of_weight(weight, revision)
+            continue
+        packed = partial(internal.packed_rows, table.handle.store, table.name)
+        for key, value in table.form.export(packed, stored).items():
+            if type(value) is Tensor and not value.is_quantized:  # torch.ao gives a copy too
+                value = ReadOnlyRows.of(value, table.name)
+            destination[prefix + state_key(name, key)] = value
 
 
 def _take_rows(

@@ -101,11 +101,10 @@ class Survey:
             for key, (module, name) in self.others.items()
             if (module, name) not in self._members
         }
-        left = []
+        left, small = [], []
         for name, group in found.items():
             weight = own_tensors(group[0].module).get(group[0].attribute)
-            is_small = weight is not None and weight.nbytes < self._smallest_bytes
-            if is_small or not self._is_chosen(_keys(group)):
+            if not self._is_chosen(_keys(group)):
                 continue
             if weight is not None and (tied := dense.get(address(weight))):
                 reason = f"{name!r} is tied to {tied!r}, whose layer multiplies the whole table"
@@ -113,15 +112,15 @@ class Survey:
                     raise UnsupportedError(f"include names a table that cannot be tiered: {reason}")
                 left.append(reason)
                 self.tied[name] = tied
+            elif weight is not None and weight.nbytes < self._smallest_bytes:
+                small.append(name)
             else:
                 self._take(name, group)
         if not self.tables:
             none = f"{type(self.model).__name__} has no embedding module to tier"
-            if self._smallest_bytes:
-                none += (
-                    f", of those that are untied and take {self._smallest_bytes // MIB} MiB or "
-                    f"more; to tier a smaller one, name it in include. It has {list(found)}"
-                )
+            if small:
+                limit = f"{self._smallest_bytes // MIB} MiB"
+                none += f" of {limit} or more; to tier a smaller one, name it in include: {small}"
             raise UnsupportedError("; ".join([none, *left]))
         self._keep_whole_collections()
         for reason in left:

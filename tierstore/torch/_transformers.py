@@ -79,20 +79,17 @@ def take_tables(
             for saved, part in sources.get(key, {key: blank}).items():
                 state[saved] = torch.empty(blank.shape, dtype=part.dtype, device="cpu")
             slots(member.module, member.attribute)[member.attribute] = blank
-    for value in state.values():
-        if isinstance(value, DeferredTensor):
-            value.__class__ = _ReadOnce
+    for key, value in state.items():
+        if isinstance(value, Tensor):  # transformers would keep the caller's own tensors
+            read = value.read if isinstance(value, DeferredTensor) else value.detach().clone
+            state[key] = _ReadOnce(value.shape, value.dtype, read, None)
     return survey, versions
 
 
 def place_anew(model: Any, config: Any, options: Mapping[str, Any]) -> None:
     """Replace a device map that transformers chose while the model still had its tables."""
-    if (wanted := options.get("device_map")) in (
-        "auto",
-        "balanced",
-        "balanced_low_0",
-        "sequential",
-    ):
+    wanted = options.get("device_map")
+    if wanted in ("auto", "balanced", "balanced_low_0", "sequential"):
         config.device_map.clear()
         devices = _get_device_map(model, wanted, options.get("max_memory"), config.hf_quantizer)
         config.device_map.update(devices)
@@ -114,9 +111,6 @@ def load(
     survey, versions = take_tables(model, state, config, choose, stored)
     if not stored and all(isinstance(v, Tensor) and v.shape[:1] == (0,) for v in state.values()):
         return survey, versions, True
-    for key, value in state.items():  # transformers would keep the caller's own tensors
-        if isinstance(value, Tensor) and not isinstance(value, DeferredTensor):
-            state[key] = _ReadOnce(value.shape, value.dtype, value.detach().clone, None)
     for module in model.modules():
         vars(module).pop("_is_hf_initialized", None)
     with ONE_LOAD, refused_as_unfit(model), torch.inference_mode(False):

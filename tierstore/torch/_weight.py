@@ -3,18 +3,19 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves
 
-from tierstore._base.errors import InvalidValueError, UnsupportedError
+from tierstore._base.errors import InvalidValueError, StoreClosedError, UnsupportedError
 from tierstore._base.formats import FORMATS
 from tierstore._store import internal
 from tierstore.torch import _operators
+from tierstore.torch._deferred import DeferredTensor, ReadOnlyRows
 from tierstore.torch._forms import BYTES, FLOAT_DTYPES, Form, MatrixForm
 from tierstore.torch._handle import Handle
 
@@ -43,6 +44,16 @@ class BoundTable:
             )
         return info.dtype
 
+    def revision(self) -> object:
+        """Return a value that changes with each update or reload. A reload must fit the model."""
+        try:
+            updated = internal.updated_rows(self.handle.store, self.name)
+        except StoreClosedError:  # the model's other state can still be saved
+            return None
+        if self.handle.reader.manifest is not self.handle.checked:
+            self.handle.check()
+        return updated, self.handle.checked
+
 
 def _conversion(target: object) -> Callable[[Any], Any]:
     return lambda weight: weight.to(target)
@@ -68,12 +79,8 @@ class TieredWeight(Tensor):
             weight = Tensor._make_wrapper_subclass(
                 cls, shape, dtype=dtype, device=device, requires_grad=bool(trainable)
             )
-        weight.table, weight.shape, weight._is_param = (
-            table,
-            torch.Size(shape),
-            trainable is not None,
-        )
-        weight.dtype, weight.device = dtype, torch.device(device)
+        weight.table, weight._is_param = table, trainable is not None
+        weight.shape, weight.dtype, weight.device = torch.Size(shape), dtype, torch.device(device)
         return weight
 
     def prefetch(self, ids: Tensor) -> None:
@@ -82,19 +89,6 @@ class TieredWeight(Tensor):
             flat = torch.as_tensor(ids).reshape(-1).cpu().numpy()
             self.table.handle.store.prefetch(flat, [0, len(flat)], tables=[self.table.name])
 
-    def read_rows(self, start: int, stop: int) -> Tensor:
-        """Return a range of a matrix's rows on the CPU. These do not count as lookups."""
-        table, stored = self.table, self.table.stored_dtype()
-        rows = torch.empty(stop - start, table.form.dim, dtype=self.dtype, device="cpu")
-        for low, high in table.form.chunks(start, stop):
-            packed = internal.packed_rows(table.handle.store, table.name, low, high)
-            if stored == table.form.dtype:
-                rows[low - start : high - start] = torch.from_numpy(packed).view(table.element)
-            else:
-                values = FORMATS[stored].decode(packed, table.form.dim)
-                rows[low - start : high - start] = torch.from_numpy(values).to(table.element)
-        return rows
-
     def __getitem__(self, index: Any) -> Tensor:
         rows = _index(self, index)
         if rows is None:
@@ -102,7 +96,7 @@ class TieredWeight(Tensor):
         steps = index if isinstance(index, tuple) else (index,)
         if torch.compiler.is_compiling() or any(map(_copies, steps)):
             return rows
-        return _ReadOnlyRows.of(rows, self.table.name)
+        return ReadOnlyRows.of(rows, self.table.name)
 
     # These are methods, and not cases of __torch_function__, so that torch.compile can follow them.
     @property
@@ -177,44 +171,38 @@ class TieredWeight(Tensor):
         _refuse(str(func), (args, kwargs))
 
 
-class _ReadOnlyRows(Tensor):
-    """A copy of rows where torch would give a view. A write would be lost, so it raises."""
-
-    table: str
+class DeferredTable(DeferredTensor, ReadOnlyRows):
+    """A tiered matrix in a state dict. Its `read` also takes a range of rows."""
 
     @classmethod
-    def of(cls, rows: Tensor, table: str) -> Tensor:
-        with torch.inference_mode(False):  # other tensors do not count their writes
-            guarded = (rows.clone() if rows.is_inference() else rows).as_subclass(cls)
-        guarded.table = table
-        return guarded
+    def of_weight(cls, weight: TieredWeight, revision: object) -> "DeferredTable":
+        """Return a table that can be read for as long as it has this revision."""
+        return cls(weight.shape, weight.dtype, partial(_read_rows, weight, revision), weight)
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        table = next(leaf.table for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
-        versions: dict[Tensor, int] = {}
+    def _loaded(self) -> Tensor:
+        return self.of(self.read(), self.source.table.name)
 
-        def unguard(guarded: Tensor) -> Tensor:
-            with torch._C.DisableTorchFunctionSubclass():
-                versions[rows := guarded.as_subclass(Tensor)] = guarded._version
-            return rows
 
-        def guard(value: Any) -> Any:
-            if isinstance(value, np.ndarray):
-                value.flags.writeable = False
-            is_view = type(value) is Tensor and any(
-                torch._C._is_alias_of(value, v) for v in versions
+def _read_rows(
+    weight: TieredWeight, revision: object, start: int = 0, stop: int | None = None
+) -> Tensor:
+    """Return a range of a matrix's rows on the CPU. These do not count as lookups."""
+    table, stored = weight.table, weight.table.stored_dtype()
+    stop = table.form.rows if stop is None else stop
+    rows = torch.empty(stop - start, table.form.dim, dtype=weight.dtype, device="cpu")
+    for low, high in table.form.chunks(start, stop):
+        packed = internal.packed_rows(table.handle.store, table.name, low, high)
+        if table.revision() != revision:
+            raise InvalidValueError(
+                f"table {table.name!r} has changed since state_dict(), which had not read it yet; "
+                "clone() the entry before a change or, during updates, use tierstore.torch.save"
             )
-            return cls.of(value, table) if is_view else value
-
-        args, kwargs = tree_map_only(cls, unguard, (args, kwargs or {}))
-        result = func(*args, **kwargs)
-        if any(rows._version != version for rows, version in versions.items()):
-            raise UnsupportedError(
-                f"{func.__name__} writes to rows of table {table!r}, which is tiered and gives "
-                "copies; use store.update, or clone() the rows first"
-            )
-        return tree_map(guard, result)
+        if stored == table.form.dtype:
+            rows[low - start : high - start] = torch.from_numpy(packed).view(table.element)
+        else:
+            values = FORMATS[stored].decode(packed, table.form.dim)
+            rows[low - start : high - start] = torch.from_numpy(values).to(table.element)
+    return rows
 
 
 def _copies(index: Any) -> bool:
