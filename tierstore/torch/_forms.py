@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tierstore._base.errors import InvalidValueError
 from tierstore._base.formats import FORMATS, FP8, FloatFormat, Packed
 from tierstore._base.sizes import MIB
-from tierstore.torch._tensors import QUANTISED_DTYPES, as_quantised, as_tensor, numpy_dtype
+from tierstore.torch._tensors import QUANTISED_DTYPES, as_quantised, numpy_dtype
 
 Arrays = Mapping[str, Any]
 """Some or all rows of one table, under the keys that its module's state dict has for it."""
@@ -225,7 +225,8 @@ class FbgemmForm(Form):
                 if not self.split:
                     packed = np.hstack([parameters[start:stop].view(np.uint8), packed])
             weight[start:stop, : packed.shape[1]] = packed
-        entries = {"weight": self.wrap(as_tensor(weight)) if self.wrap else as_tensor(weight)}
+        tensor = torch.from_numpy(weight)
+        entries = {"weight": self.wrap(tensor) if self.wrap else tensor}
         for column, key in enumerate(self.keys[1:]):
-            entries[key] = as_tensor(parameters[:, column : column + 1].copy())
+            entries[key] = torch.from_numpy(parameters[:, column : column + 1].copy())
         return entries

@@ -1,6 +1,7 @@
 """Take a model's tables out of a checkpoint, and have torch load the rest, with its own checks."""
 
 import contextlib
+import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,10 +15,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from tierstore._base.errors import InvalidValueError, TierStoreError, UnsupportedError
-from tierstore.torch._buffers import recomputed
+from tierstore.torch._checkpoints import NESTS, StateDict
 from tierstore.torch._forms import FLOAT_DTYPES, Arrays, MatrixForm
 from tierstore.torch._members import Member, join, own_tensors
-from tierstore.torch._pickles import NESTS, State
 from tierstore.torch._rows import SplitMatrix, are_equal, differing, source_of
 from tierstore.torch._state import is_pretrained, slots, state_key
 from tierstore.torch._survey import Survey
@@ -26,7 +26,7 @@ Versions = dict[str, dict[str, Arrays]]
 """For each table that a checkpoint holds, its rows under each key that has them."""
 
 
-def renamed(state: State, model: nn.Module) -> State:
+def renamed(state: StateDict, model: nn.Module) -> StateDict:
     """Return a checkpoint without the names of what the model was wrapped in when it was saved.
 
     A table that goes by its name gets its key.
@@ -54,8 +54,8 @@ def renamed(state: State, model: nn.Module) -> State:
     return _mapped(state, lambda key: key.removeprefix(prefix))
 
 
-def _mapped(state: State, rename: Callable[[str], str]) -> State:
-    new = State((rename(key), value) for key, value in state.items())
+def _mapped(state: StateDict, rename: Callable[[str], str]) -> StateDict:
+    new = StateDict((rename(key), value) for key, value in state.items())
     if len(new) < len(state):  # two keys would be one, so the load is left to name the odd one
         return state
     new._metadata = state._metadata and {
@@ -64,7 +64,7 @@ def _mapped(state: State, rename: Callable[[str], str]) -> State:
     return new
 
 
-def load(survey: Survey, state: State, *, may_be_alone: bool) -> tuple[Versions, bool]:
+def load(survey: Survey, state: StateDict, *, may_be_alone: bool) -> tuple[Versions, bool]:
     """Load all but the tables, and return those. Also say whether they were all that there was."""
     versions: Versions = {name: {} for name in survey.tables}
     found: Versions = {name: {} for name in survey.tables}
@@ -129,7 +129,7 @@ def _scales(key: str, scales: Any, rows: int) -> Any:
     return np.broadcast_to(source_of(key, scales)[...].reshape(-1, 1), (rows, 1))
 
 
-def _load_strictly(model: nn.Module, state: State) -> None:
+def _load_strictly(model: nn.Module, state: StateDict) -> None:
     keys: dict[Tensor, list[tuple[str, nn.Module, str]]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         for name, tensor in own_tensors(module).items():
@@ -191,7 +191,7 @@ def leave_nothing_on_meta(survey: Survey) -> None:
                 f"{key!r} is on the meta device, and was given no value, only tables; use a "
                 "checkpoint that holds it, with store= if the tables are in a store"
             )
-        if (value := recomputed(model, key)) is None:
+        if (value := _recomputed(model, key)) is None:
             raise UnsupportedError(
                 f"{key!r} is a non-persistent buffer on the meta device, so it has no value; "
                 "create it with device='cpu', or set it in its module's reset_parameters()"
@@ -213,3 +213,50 @@ def leave_nothing_on_meta(survey: Survey) -> None:
                         f"{join(path, name)!r} is on the meta device, and no checkpoint holds it, "
                         "since it is no parameter or buffer; create it with device='cpu'"
                     )
+
+
+def _recomputed(model: nn.Module, key: str) -> Tensor | None:
+    """Return the value that the model's own initialiser gives a buffer, if it gives one.
+
+    That is ``_init_weights(module)`` of the nearest module around it that has one, as in
+    ``transformers``, or else the ``reset_parameters()`` of its own module, as FSDP expects.
+    """
+    *steps, name = key.split(".")
+    chain = [model.get_submodule(".".join(steps[:depth])) for depth in range(len(steps) + 1)]
+    module = chain[-1]
+    initialisers = [m._init_weights for m in reversed(chain) if hasattr(m, "_init_weights")][:1]
+    if hasattr(module, "reset_parameters"):
+        initialisers.append(type(module).reset_parameters)
+    for initialise in initialisers:
+        # It has set every element, and not at random, if it ends alike from two different starts.
+        shells = [_shell(module, fill) for fill in (0, 1)]
+        with torch.no_grad(), torch.device("cpu"):
+            for shell in shells:
+                initialise(shell)
+        first, second = (shell._buffers[name] for shell in shells)
+        if first.is_cpu and torch.equal(first, second):
+            return first.to(module._buffers[name].dtype)
+    return None
+
+
+def _shell(module: nn.Module, fill: int) -> nn.Module:
+    """Return a copy that an initialiser may write to. Only its non-persistent buffers are real."""
+    shell = copy.copy(module)
+    parameters = {
+        name: None if p is None else nn.Parameter(p.detach().to("meta"), p.requires_grad)
+        for name, p in module._parameters.items()
+    }
+    for name, parameter in parameters.items():
+        if parameter is not None:  # transformers notes there that it is not to be initialised
+            vars(parameter).update(vars(module._parameters[name]))
+    buffers = {n: None if b is None else b.detach().to("meta") for n, b in module._buffers.items()}
+    for name in module._non_persistent_buffers_set:
+        if (buffer := buffers.get(name)) is not None:
+            buffers[name] = torch.full(buffer.shape, fill, dtype=buffer.dtype, device="cpu")
+    vars(shell).update(
+        _parameters=parameters,
+        _buffers=buffers,
+        _non_persistent_buffers_set=set(module._non_persistent_buffers_set),
+        _modules={n: None if m is None else _shell(m, fill) for n, m in module._modules.items()},
+    )
+    return shell

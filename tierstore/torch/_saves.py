@@ -15,7 +15,7 @@ from tierstore._base.errors import FileFormatError, InvalidValueError, Unsupport
 from tierstore._base.sizes import round_up
 from tierstore._store import internal
 from tierstore._store.store import Store
-from tierstore.torch._pickles import State
+from tierstore.torch._checkpoints import StateDict
 
 # As torch aligns its own tensors. Matrix products can round differently at other alignments.
 _ALIGNMENT_BYTES = 64
@@ -28,7 +28,7 @@ class OtherState(NamedTuple):
 
     tables: Sequence[str]
     """The state-dict keys that those tables had."""
-    state: State
+    state: StateDict
 
 
 def write_model(store: Store, path: str | os.PathLike[str], other: OtherState) -> str:
@@ -54,7 +54,9 @@ def decode_state(data: NDArray[np.uint8]) -> OtherState:
     start = _SIZE_BYTES + int.from_bytes(data[:_SIZE_BYTES].tobytes(), "little")
     try:
         fields = json.loads(data[_SIZE_BYTES:start].tobytes())
-        state = State((key, _decode(value, data[start:])) for key, value in fields["state"].items())
+        state = StateDict(
+            (key, _decode(value, data[start:])) for key, value in fields["state"].items()
+        )
         state._metadata = fields["metadata"]
         return OtherState(fields["tables"], state)
     except (ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:

@@ -4,24 +4,27 @@ import contextlib
 import contextvars
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
 from tierstore._base.errors import TierStoreError, UnsupportedError
+from tierstore._base.formats import FORMATS, Packed
 from tierstore._store import internal
-from tierstore.torch._changes import Change, apply_changes, find_change
 from tierstore.torch._deferred import ReadOnlyRows
-from tierstore.torch._forms import MatrixForm
+from tierstore.torch._forms import Arrays, MatrixForm
 from tierstore.torch._modules import TieredTable, irreplaceable
 from tierstore.torch._tensors import as_array
-from tierstore.torch._weight import DeferredTable, TieredWeight, tiered_weights, trains
+from tierstore.torch._weight import BoundTable, DeferredTable, TieredWeight, tiered_weights, trains
 
-_PENDING: contextvars.ContextVar[dict[Any, Change] | None] = contextvars.ContextVar(
+_PENDING: contextvars.ContextVar[dict[Any, "Change"] | None] = contextvars.ContextVar(
     "pending", default=None
 )
 """During a whole model's load: each table's change, which waits until all else has loaded."""
@@ -218,9 +221,9 @@ def _take_rows(
         if len(given) < len(keys):
             continue
         try:
-            change = find_change(table, {k: as_array(repr(keys[k]), v) for k, v in given.items()})
+            change = _find_change(table, {k: as_array(repr(keys[k]), v) for k, v in given.items()})
             if (pending := _PENDING.get()) is None:
-                apply_changes([change])
+                _apply_changes([change])
             else:
                 pending[table.handle, table.name] = change
         except TierStoreError as error:
@@ -233,10 +236,70 @@ def load_state_dict(model: nn.Module, state_dict: Any, *rest: Any, **named: Any)
     restore, token = snapshot(model, [*model.parameters(), *model.buffers()]), _PENDING.set(pending)
     try:
         result = type(model).load_state_dict(model, state_dict, *rest, **named)
-        apply_changes(list(pending.values()))
+        _apply_changes(list(pending.values()))
         return result
     except BaseException:
         restore()
         raise
     finally:
         _PENDING.reset(token)
+
+
+@dataclass(frozen=True)
+class Change:
+    """New values for a table, all of which its format can hold."""
+
+    table: BoundTable
+    arrays: Arrays
+    ids: list[NDArray[np.int64]]
+    """The rows that differ from the store's, in chunks."""
+
+
+def _find_change(table: BoundTable, arrays: Arrays) -> Change:
+    """Compare a table's entries in a state dict with the store, and refuse what cannot load."""
+    name, form, store = table.name, table.form, table.handle.store
+    form.check(name, arrays)
+    stored, ids = table.stored_dtype(), []
+    for start, stop in form.chunks():
+        new = form.pack(name, arrays, start, stop, stored)
+        old = internal.packed_rows(store, name, start, stop)
+        if np.array_equal(new, old):
+            continue
+        if form.quantised:
+            # torch.ao keeps a zero point in place of the bias, which may cost its last bit.
+            given, held = (FORMATS[stored].decode(rows, form.dim) for rows in (new, old))
+            if not (np.abs(given - held) <= 1e-6 * np.abs(held).max(axis=1, keepdims=True)).all():
+                raise UnsupportedError(
+                    f"table {name!r} is quantised, and new rows would be quantised again; "
+                    "load them before tier(), or pass them as its checkpoint"
+                )
+        else:
+            ids.append(start + np.flatnonzero((new != old).any(axis=1)))
+    if ids and table.handle.serves_other_models():
+        raise UnsupportedError(
+            f"table {name!r} is shared with a copy of the model, which would change too; "
+            "drop the copy or, if that is meant, use store.update"
+        )
+    return Change(table, arrays, ids)
+
+
+def _apply_changes(changes: Sequence[Change]) -> None:
+    """Write the changes. If the store fails part-way, put the old rows back."""
+    for handle in {change.table.handle for change in changes if change.ids}:
+        if handle.is_shared:  # its workers would get the new rows, and keep their dense layers
+            handle.check_unchanged()
+    with contextlib.ExitStack() as undo:
+        for change in changes:
+            table, store = change.table, change.table.handle.store
+            for ids in change.ids:
+                old = internal.packed_rows(store, table.name, ids[0], ids[-1] + 1)[ids - ids[0]]
+                arrays = {key: array[ids] for key, array in change.arrays.items()}
+                rows = table.form.unpack(arrays, table.stored_dtype())
+                store.update(table.name, ids, rows)
+                undo.callback(_put_back, table, ids, old)
+        undo.pop_all()
+
+
+def _put_back(table: BoundTable, ids: NDArray[Any], rows: Packed) -> None:
+    values = FORMATS[table.stored_dtype()].decode(rows, table.form.dim)
+    table.handle.store.update(table.name, ids, values)

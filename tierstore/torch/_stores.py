@@ -45,10 +45,8 @@ def match_tables(survey: Survey, source: Store | Mapping[str, Table], where: str
         )
     names = {}
     for name, members in survey.tables.items():
-        found, form = (
-            [alias for m in members for alias in m.names if alias in held],
-            members[0].form,
-        )
+        form = members[0].form
+        found = [alias for member in members for alias in member.names if alias in held]
         if not found:
             raise UnknownNameError(
                 f"{where} has no table {name!r}, only {list(held)}; "

@@ -60,12 +60,6 @@ def as_array(name: str, tensor: torch.Tensor) -> NDArray[Any]:
         raise UnsupportedError(f"{name} is not a plain dense tensor: {error}") from error
 
 
-def as_tensor(array: NDArray[Any]) -> torch.Tensor:
-    """Return a tensor that shares the memory of a writable array."""
-    integers = array.view(f"i{array.itemsize}") if array.itemsize in _INTEGERS else array
-    return torch.from_numpy(integers).view(torch_dtype("", array.dtype))
-
-
 def as_quantised(packed: Packed, dim: int, dtype: torch.dtype) -> torch.Tensor:
     """Return stored rows as the tensor that ``torch.ao``'s embedding modules save."""
     form = _quantised_format(dtype)

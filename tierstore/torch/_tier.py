@@ -16,18 +16,16 @@ from tierstore._store import internal
 from tierstore._store.store import Store
 from tierstore._store.tier import resolve_tiers
 from tierstore.torch import _loading, _state
-from tierstore.torch._checkpoints import Checkpoint
+from tierstore.torch._checkpoints import Checkpoint, StateDict
 from tierstore.torch._forms import Arrays, MatrixForm
 from tierstore.torch._handle import Handle
 from tierstore.torch._members import Member, join, own_tensors
 from tierstore.torch._modules import refuse_training
-from tierstore.torch._patterns import by_table
-from tierstore.torch._pickles import State
 from tierstore.torch._publishing import save_pretrained
 from tierstore.torch._rows import make_table, one_version, own_rows
 from tierstore.torch._saves import OtherState, decode_state, share_tensors, write_model
 from tierstore.torch._stores import is_save, match_tables, open_save, read_model
-from tierstore.torch._survey import Survey
+from tierstore.torch._survey import Survey, by_table
 from tierstore.torch._versions import check_dense_layers, check_rows
 from tierstore.torch._weight import BoundTable, TieredWeight, tiered_weights, trains
 
@@ -167,7 +165,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> str:
 def load_from(store: Store, model: nn.Module) -> str | None:
     """Give a new model all that a store holds, and return its version. A failure spoils it."""
     model, (_, saved) = getattr(model, "_orig_mod", model), internal.contents(store)
-    tables, state = decode_state(saved.data) if saved else (None, State())
+    tables, state = decode_state(saved.data) if saved else (None, StateDict())
     choose = partial(Survey, include=tables, exclude=None)
     survey, _ = _load(model, state, state, choose, store.tables, contextlib.ExitStack())
     _loading.leave_nothing_on_meta(survey)
@@ -190,7 +188,7 @@ def check_store(store: object, options: Mapping[str, Any]) -> None:
 def _load(
     model: nn.Module,
     checkpoint: object,
-    state: State,
+    state: StateDict,
     choose: Callable[[nn.Module], Survey],
     stored: Collection[str],
     on_failure: contextlib.ExitStack,
@@ -199,7 +197,7 @@ def _load(
     if isinstance(checkpoint, str | os.PathLike) and Path(checkpoint).suffix == ".npy":
         tables = list(choose(model).tables.values())
         if len(tables) == len(state) == 1:  # a lone array is the only table, whatever its name
-            state = State(zip(tables[0][0].keys("weight"), state.values(), strict=False))
+            state = StateDict(zip(tables[0][0].keys("weight"), state.values(), strict=False))
     state = _loading.renamed(state, model)
     if _state.is_pretrained(model):
         from tierstore.torch import _transformers

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from tierstore._base.errors import InvalidValueError, MissingExtraError
+from tierstore.torch._checkpoints import StateDict
 from tierstore.torch._deferred import DeferredTensor
 from tierstore.torch._loading import Versions, refused_as_unfit
 from tierstore.torch._members import refusal
-from tierstore.torch._pickles import State
 from tierstore.torch._rows import SplitMatrix, are_equal
 from tierstore.torch._state import slots
 from tierstore.torch._survey import Survey
@@ -44,7 +44,7 @@ class _ReadOnce(DeferredTensor):
 
 
 def take_tables(
-    model: Any, state: State, config: Any, choose: Choose, stored: Container[str]
+    model: Any, state: StateDict, config: Any, choose: Choose, stored: Container[str]
 ) -> tuple[Survey, Versions]:
     """Choose the tables, and leave matrices of no rows for them in the model and in `state`."""
     sources, converted = _sources(model, state, config)
@@ -96,7 +96,7 @@ def place_anew(model: Any, config: Any, options: Mapping[str, Any]) -> None:
 
 
 def load(
-    model: Any, state: State, choose: Choose, stored: Container[str]
+    model: Any, state: StateDict, choose: Choose, stored: Container[str]
 ) -> tuple[Survey, Versions, bool]:
     """Do as `_loading.load` does, for a model of transformers that is built already."""
     config = LoadStateDictConfig(
@@ -137,7 +137,9 @@ def _blank(like: Tensor, rows: int) -> Tensor:
     return blank if (trainable := trains(like)) is None else nn.Parameter(blank, trainable)
 
 
-def _sources(model: Any, state: State, config: Any) -> tuple[dict[str, dict[str, Any]], set[str]]:
+def _sources(
+    model: Any, state: StateDict, config: Any
+) -> tuple[dict[str, dict[str, Any]], set[str]]:
     """Return the saved tensors of each of the model's keys, and the keys whose rows change."""
     own, rules, base = model.state_dict(), config.weight_mapping or [], model.base_model_prefix
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
