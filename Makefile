@@ -13,13 +13,16 @@ test: $(VENV)/installed
 test-quick: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile -m "not slow"
 
-# After `make peers`. TorchRec and zentorch are built for one torch, so they are left out.
+# After `make peers`. The newest torch goes in front of this environment's own. These tests cover what
+# tierstore takes from torch's private parts. TorchRec and zentorch are built for one torch.
+TORCH_TESTS := tests/torch/test_torch_*.py tests/torch/test_strict_loading.py
+
 test-newest-torch: $(VENV)/newest-torch
 	PYTHONPATH=$(abspath $<) TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(BIN)/python -m pytest -q -n auto \
-		--maxprocesses 8 --dist loadfile tests/torch --ignore-glob '*torchrec*' --ignore-glob '*bench*'
+		--maxprocesses 8 --dist loadfile $(TORCH_TESTS)
 
 $(VENV)/newest-torch: $(VENV)/installed
-	$(BIN)/pip install -q --upgrade --target $@ torch
+	$(BIN)/pip install -q --no-compile --upgrade --target $@ torch
 
 lint: $(VENV)/installed
 	$(BIN)/pip install -q -e ".[lint]"
