@@ -122,6 +122,7 @@ def weights():
     "use",
     [
         lambda w: torch.tensor([*w.shape, w.size(1), w.ndim, w.numel(), len(w), w.element_size()]),
+        lambda w: torch.tensor(w[2:5].shape.numel()),
         lambda w: torch.zeros(1, dtype=w.dtype, device=w.device),
         lambda w: torch.ones(2).to(w) + torch.ones(2).type_as(w) + w.new_zeros(2),
         lambda w: F.embedding(IDS, w.detach().float()),

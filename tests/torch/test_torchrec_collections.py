@@ -129,10 +129,14 @@ def test_quantised_collections_match_and_save_the_bytes_they_had(build, split, d
     after = module.state_dict()
     assert list(after) == list(before)
     for key, tensor in before.items():
-        assert (type(after[key]), after[key].shape) == (type(tensor), tensor.shape)
+        assert isinstance(after[key], type(tensor))
+        assert after[key].shape == tensor.shape
         table = store.tables[key.rpartition(".")[0]]
         unpadded = table.dim * {"int8": 8, "int4": 4, "fp16": 16}[name] // 8 + 4 * (name != "fp16")
         assert torch.equal(*(t.view(torch.uint8)[:, :unpadded] for t in (after[key], tensor)))
+        if type(tensor) is torch.Tensor:  # and not TorchRec's wrapper of 4-bit rows
+            with pytest.raises(ts.TierStoreError, match="writes to rows"):
+                after[key].copy_(tensor)
     module.load_state_dict(before)
 
 
@@ -156,8 +160,6 @@ def test_a_model_quantised_for_inference_round_trips_its_state_dict(build, tmp_p
         assert_same_output(contender(features), expected)
     with pytest.raises(RuntimeError, match="quantised again"):
         module.load_state_dict(for_inference().state_dict())
-    with pytest.raises(ts.TierStoreError, match="writes to rows"):
-        next(v for k, v in module.state_dict().items() if k.endswith(".weight")).zero_()
 
 
 @pytest.mark.parametrize("why", ["excluded", "hooked"])

@@ -104,4 +104,4 @@ class ReadOnlyRows(Tensor):
                 f"{func.__name__} writes to rows of table {first.table!r}, which is tiered and "
                 "gives copies; use store.update or load_state_dict, or clone() the rows first"
             )
-        return tree_map(guard, result)
+        return result if isinstance(result, torch.Size) else tree_map(guard, result)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from tierstore._base.errors import InvalidValueError
 from tierstore._base.formats import FORMATS, FP8, FloatFormat, Packed
 from tierstore._base.sizes import MIB
+from tierstore.torch._deferred import ReadOnlyRows
 from tierstore.torch._tensors import QUANTISED_DTYPES, as_quantised, numpy_dtype
 
 Arrays = Mapping[str, Any]
@@ -71,7 +73,7 @@ class Form(ABC):
     def unpack(self, arrays: Arrays, stored: str) -> NDArray[Any]:
         """Return rows as floats or, if they are quantised or bytes, as they are stored."""
 
-    def export(self, read: Callable[[int, int], Packed], stored: str) -> dict[str, Any]:
+    def export(self, table: str, read: Callable[[int, int], Packed], stored: str) -> dict[str, Any]:
         """Return the state dict's entries for packed rows, which `read` gives as `stored`."""
         raise NotImplementedError  # a plain matrix is read through its weight, when it is used
 
@@ -170,7 +172,7 @@ class QuantisedTensorForm(Form):
     def unpack(self, arrays: Arrays, stored: str) -> NDArray[Any]:
         return arrays[self.KEY]
 
-    def export(self, read: Callable[[int, int], Packed], stored: str) -> dict[str, Any]:
+    def export(self, table: str, read: Callable[[int, int], Packed], stored: str) -> dict[str, Any]:
         weight = as_quantised(read(0, self.rows), self.dim, self.element)
         return {self.OTHER_KEYS[0]: self.element, self.KEY: weight}
 
@@ -211,7 +213,7 @@ class FbgemmForm(Form):
             parameters, weight = weight[:, :4].copy().view(np.float16), weight[:, 4:]
         return form.assemble(weight[:, : form.value_bytes(self.dim)], parameters)
 
-    def export(self, read: Callable[[int, int], Packed], stored: str) -> dict[str, Any]:
+    def export(self, table: str, read: Callable[[int, int], Packed], stored: str) -> dict[str, Any]:
         form = FORMATS[self.dtype]
         weight = np.zeros((self.rows, self.weight_bytes), np.uint8)
         parameters = np.zeros((self.rows, 2), np.float16)
@@ -225,8 +227,8 @@ class FbgemmForm(Form):
                 if not self.split:
                     packed = np.hstack([parameters[start:stop].view(np.uint8), packed])
             weight[start:stop, : packed.shape[1]] = packed
-        tensor = torch.from_numpy(weight)
-        entries = {"weight": self.wrap(tensor) if self.wrap else tensor}
+        wrap = self.wrap or partial(ReadOnlyRows.of, table=table)
+        entries = {"weight": wrap(torch.from_numpy(weight))}
         for column, key in enumerate(self.keys[1:]):
-            entries[key] = torch.from_numpy(parameters[:, column : column + 1].copy())
+            entries[key] = ReadOnlyRows.of(torch.from_numpy(parameters[:, [column]].copy()), table)
         return entries

@@ -18,7 +18,6 @@ from torch._subclasses import FakeTensor
 from tierstore._base.errors import TierStoreError, UnsupportedError
 from tierstore._base.formats import FORMATS, Packed
 from tierstore._store import internal
-from tierstore.torch._deferred import ReadOnlyRows
 from tierstore.torch._forms import Arrays, MatrixForm
 from tierstore.torch._modules import TieredTable, irreplaceable
 from tierstore.torch._tensors import as_array
@@ -192,9 +191,7 @@ def _save_to_state_dict(
             destination[prefix + name] = DeferredTable.of_weight(weight, revision)
             continue
         packed = partial(internal.packed_rows, table.handle.store, table.name)
-        for key, value in table.form.export(packed, stored).items():
-            if type(value) is Tensor and not value.is_quantized:  # torch.ao gives a copy too
-                value = ReadOnlyRows.of(value, table.name)
+        for key, value in table.form.export(table.name, packed, stored).items():
             destination[prefix + state_key(name, key)] = value
 
 
