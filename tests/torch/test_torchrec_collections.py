@@ -3,6 +3,7 @@
 import copy
 import gc
 import itertools
+import pickle
 
 import pytest
 
@@ -134,9 +135,15 @@ def test_quantised_collections_match_and_save_the_bytes_they_had(build, split, d
         table = store.tables[key.rpartition(".")[0]]
         unpadded = table.dim * {"int8": 8, "int4": 4, "fp16": 16}[name] // 8 + 4 * (name != "fp16")
         assert torch.equal(*(t.view(torch.uint8)[:, :unpadded] for t in (after[key], tensor)))
-        if type(tensor) is torch.Tensor:  # and not TorchRec's wrapper of 4-bit rows
+        for rows, source in (
+            (after[key], tensor),
+            (after[key][1:], tensor[1:]),
+            (after[key].view(torch.uint8), tensor.view(torch.uint8)),
+        ):
             with pytest.raises(ts.TierStoreError, match="writes to rows"):
-                after[key].copy_(tensor)
+                rows.copy_(source)
+        after[key].clone().copy_(tensor)
+        assert b"tierstore" not in pickle.dumps(after[key])
     module.load_state_dict(before)
 
 

@@ -59,6 +59,14 @@ class DeferredTensor(Tensor):
         return func(*args, **kwargs)
 
 
+def lost_write(operation: str, table: str) -> UnsupportedError:
+    """Return the error for a write to a copy of a table's rows."""
+    return UnsupportedError(
+        f"{operation} writes to rows of table {table!r}, which is tiered and gives copies; "
+        "use store.update or load_state_dict, or clone() the rows first"
+    )
+
+
 class ReadOnlyRows(Tensor):
     """A copy of rows where torch would give a view. A write would be lost, so it raises."""
 
@@ -100,8 +108,5 @@ class ReadOnlyRows(Tensor):
         args, kwargs = tree_map_only(cls, unguard, (args, kwargs or {}))
         result = func(*args, **kwargs)
         if any(rows._version != version for rows, version in versions.items()):
-            raise UnsupportedError(
-                f"{func.__name__} writes to rows of table {first.table!r}, which is tiered and "
-                "gives copies; use store.update or load_state_dict, or clone() the rows first"
-            )
+            raise lost_write(func.__name__, first.table)
         return result if isinstance(result, torch.Size) else tree_map(guard, result)

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -188,7 +187,7 @@ class FbgemmForm(Form):
     format_name: str
     weight_bytes: int
     split: bool
-    wrap: Callable[[torch.Tensor], torch.Tensor] | None
+    guard: Callable[[torch.Tensor, str], torch.Tensor]
 
     @property
     def dtype(self) -> str:
@@ -227,8 +226,7 @@ class FbgemmForm(Form):
                 if not self.split:
                     packed = np.hstack([parameters[start:stop].view(np.uint8), packed])
             weight[start:stop, : packed.shape[1]] = packed
-        wrap = self.wrap or partial(ReadOnlyRows.of, table=table)
-        entries = {"weight": wrap(torch.from_numpy(weight))}
+        entries = {"weight": self.guard(torch.from_numpy(weight), table)}
         for column, key in enumerate(self.keys[1:]):
             entries[key] = ReadOnlyRows.of(torch.from_numpy(parameters[:, [column]].copy()), table)
         return entries

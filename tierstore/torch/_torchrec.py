@@ -19,6 +19,7 @@ from torchrec.tensor_types import UInt4Tensor
 
 from tierstore._base.errors import InvalidValueError, UnknownNameError
 from tierstore.torch import _operators
+from tierstore.torch._deferred import ReadOnlyRows, lost_write
 from tierstore.torch._forms import FLOAT_DTYPES, FbgemmForm
 from tierstore.torch._members import UNKNOWN, Collection, Member, additions, describe
 from tierstore.torch._modules import (
@@ -275,6 +276,36 @@ def _obstacle(module: Any, configs: list[Any]) -> str | None:
     return None if output in FLOAT_DTYPES else f"its output is {output}"
 
 
+class ReadOnlyUInt4(UInt4Tensor):
+    """What `ReadOnlyRows` is, for TorchRec's wrapper of 4-bit rows, which would bypass that."""
+
+    table: str
+
+    @classmethod
+    def of(cls, rows: Tensor, table: str) -> Tensor:
+        """Return `rows`, wrapped and guarded."""
+        guarded = cls(rows)
+        guarded.table = table
+        return guarded
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        first = args[0]
+        if func is torch.ops.aten.copy_.default and isinstance(first, cls):
+            raise lost_write("copy_", first.table)
+        result = UInt4Tensor.__torch_dispatch__(func, types, args, kwargs)
+        is_view = isinstance(result, UInt4Tensor) and func.is_view
+        return cls.of(result.elem, first.table) if is_view else result
+
+    def view(self, *args: Any, **kwargs: Any) -> Any:
+        """Return a view, which is guarded even if it is of bytes."""
+        rows = super().view(*args, **kwargs)
+        return rows if isinstance(rows, UInt4Tensor) else ReadOnlyRows.of(rows, self.table)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return UInt4Tensor(self.elem).__reduce_ex__(protocol)
+
+
 def _quantised_member(config: Any, held: Any, pools: bool) -> Member:
     tensors = {key: tensor for key, tensor in held._buffers.items() if tensor is not None}
     weight = tensors["weight"]
@@ -288,7 +319,7 @@ def _quantised_member(config: Any, held: Any, pools: bool) -> Member:
         _FORMATS[config.data_type.name],
         weight_bytes,
         split="weight_qscale" in tensors,
-        wrap=UInt4Tensor if wrapped else None,
+        guard=ReadOnlyUInt4.of if wrapped else ReadOnlyRows.of,
     )
     mode = pooling_type_to_str(config.pooling) if pools else "sum"
     kind = TieredEmbeddingBag if pools else TieredEmbedding
