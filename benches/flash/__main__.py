@@ -11,7 +11,7 @@ import os
 from pathlib import Path
 
 from benches.common import format_table, hardware_line
-from benches.flash import cold, footprint, limited, model, warm
+from benches.flash import cold, footprint, limited, model, plot, warm
 from tierstore._base.sizes import MIB, parse_size
 
 SECTIONS = {
@@ -33,6 +33,7 @@ def main() -> None:
     parser.add_argument("--ids", nargs="+", default=["skewed", "web07"], help="or a real trace")
     parser.add_argument("--baseline", type=Path, help="a checkout to compare cold reads with")
     parser.add_argument("--seconds", type=float, default=3, help="about, for each figure")
+    parser.add_argument("--plot", type=Path, help="a PNG file for the section limited")
     parser.add_argument("--only", nargs="*", choices=list(SECTIONS), default=list(SECTIONS))
     options = parser.parse_args()
     options.size_bytes = parse_size("--size", options.size)
@@ -44,6 +45,8 @@ def main() -> None:
     for name in options.only:
         lines = list(SECTIONS[name](options))
         print(f"\n{name}\n{format_table(list(lines[0]), [line.values() for line in lines])}\n")
+        if name == "limited" and options.plot:
+            plot.write_plot(options.plot, lines, options.size)
 
 
 if __name__ == "__main__":

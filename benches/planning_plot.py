@@ -1,6 +1,6 @@
-"""Draws the README's plot: the one that ``tierstore replay --report`` shows for the built-in trace.
+"""Draws the plot that ``tierstore replay --report`` shows for the built-in trace.
 
-python -m benches.readme_plot [FILE.png]
+python -m benches.planning_plot [FILE.png]
 """
 
 import io
