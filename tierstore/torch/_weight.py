@@ -246,13 +246,14 @@ def _embedding(
     weight: TieredWeight,
     padding_idx: int | None = None,
     max_norm: float | None = None,
-    *for_training: Any,
-    **named_for_training: Any,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
 ) -> Tensor:
     _check_norm(weight, max_norm)
-    table = weight.table
-    rows = _operators.embedding(table.handle, table.name, table.form.dim, input, table.element)
-    return rows if weight.dtype is table.element else rows.to(weight.dtype)
+    table, element = weight.table, weight.table.element
+    rows = _operators.embedding(table.handle, table.name, table.form.dim, input, element)
+    return rows if weight.dtype is element else rows.to(weight.dtype)
 
 
 def _embedding_bag(
