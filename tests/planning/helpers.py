@@ -9,6 +9,7 @@ from tierstore.traces import generate, open_trace
 from tierstore.traces._recorder import Recorder
 
 MOVIES = "movietweetings/ratings.dat"
+POLICIES = "static", "frequency", "learned", "cxl-aware", "interleave", "lru", "oracle"
 
 
 def small_trace(**options):

@@ -6,10 +6,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from tests.planning.helpers import small_trace, trace_of
+from tests.planning.helpers import POLICIES, small_trace, trace_of
 from tierstore import TierStoreError, replay
 from tierstore.hardware import load_profile, solve
-from tierstore.policies import Frequency, Moves, policy_names
+from tierstore.policies import Frequency, Moves
 from tierstore.traces import generate
 
 
@@ -103,10 +103,9 @@ def test_all_dram_is_the_same_yardstick_at_every_page_size():
 def test_one_pass_feeds_all_policies_and_each_does_as_it_would_alone():
     source, passes = small_trace(), []
     trace = dataclasses.replace(source, _blocks=lambda: passes.append(1) or source._blocks())
-    names = policy_names()[:6]
-    together = dry(trace, policies=names).results
+    together = dry(trace, policies=POLICIES).results
     assert len(passes) == 1
-    assert together == tuple(dry(trace, policies=name).results[0] for name in names)
+    assert together == tuple(dry(trace, policies=name).results[0] for name in POLICIES)
 
 
 @pytest.mark.slow
@@ -168,7 +167,7 @@ def test_the_warm_up_is_whole_epochs_and_leaves_one(tmp_path, samples, batch, wa
 
 def test_epochs_without_lookups_are_passed_over(tmp_path):
     trace = trace_of(tmp_path, {"t": 40}, t=[[], [], [1], [], [1, 2], [], []])
-    for result in dry(trace, policies=policy_names()[:6], batch=1, page_rows=2, dram="50%").results:
+    for result in dry(trace, policies=POLICIES, batch=1, page_rows=2, dram="50%").results:
         assert (result.lookups, result.timeline.samples) == (3, (3, 5))
     with pytest.raises(ValueError, match="no lookups after its warm-up"):
         dry(trace, batch=1, warmup=0.8)

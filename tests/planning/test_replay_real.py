@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from tests.planning.helpers import MOVIES, small_trace, trace_of
+from tests.planning.helpers import MOVIES, POLICIES, small_trace, trace_of
 from tests.support import data
-from tierstore.policies import policy_names
 from tierstore.traces import open_trace
 
 pytestmark = pytest.mark.slow
@@ -34,7 +33,7 @@ def assert_alike(trace, **options):
     ],
 )
 def test_a_real_and_a_dry_replay_agree_on_everything(options):
-    assert_alike(small_trace(), policies=policy_names()[:6], batch=256, **options)
+    assert_alike(small_trace(), policies=POLICIES, batch=256, **options)
 
 
 def test_they_agree_on_mixed_shared_and_empty_tables(tmp_path):
