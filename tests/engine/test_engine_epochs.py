@@ -107,7 +107,7 @@ def test_answers_are_judged_on_their_end_state(targets):
 
 
 @pytest.mark.parametrize("failure", [MemoryError, KeyboardInterrupt])
-def test_moves_that_the_mover_did_not_make_stay_out_of_the_books(failure):
+def test_moves_that_the_mover_did_not_make_are_not_counted(failure):
     engine = make_engine(mover=RecordingMover(failure))
     with pytest.raises(failure):
         run(engine, Moves([0], [1]))
