@@ -348,9 +348,7 @@ def _segment(store):
 
 
 def _memory(store):
-    from tierstore._store import internal
-
-    return internal.memory_of(store)
+    return store._owner_for("inspect").generation.memory
 
 
 def _engine(store):

@@ -22,11 +22,11 @@ def live(monkeypatch, tmp_path):
     "slower", [Tier("b", emulated=True), Tier("b", in_place=True), Tier("b", node=0)]
 )
 def test_tiers_that_differ_by_noise_alone_are_never_probed(live, slower):
-    assert live([DRAM, slower], {}).latency_ns(None).tolist() == [0, 0]
+    assert live([DRAM, slower], {}).latency_ns().tolist() == [0, 0]
     mixed = live([DRAM, CXL, slower], {0: [100], 1: [250]})
-    assert mixed.latency_ns(None).tolist() == [100, 250, 0]
+    assert mixed.latency_ns().tolist() == [100, 250, 0]
 
 
 def test_latency_ignores_a_freak_probe_and_outlasts_an_empty_tier(live):
     source = live([DRAM, CXL], {0: [100, 100, 9000, 100], 1: [0, 250, 250, 0]})
-    assert [source.latency_ns(None).tolist() for _ in range(4)] == [[0, 0], *[[100, 250]] * 3]
+    assert [source.latency_ns().tolist() for _ in range(4)] == [[0, 0], *[[100, 250]] * 3]

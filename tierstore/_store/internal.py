@@ -12,7 +12,6 @@ from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import Engine, EpochReport
 from tierstore._engine.heat import Heat
 from tierstore._keys.given import read_keys
-from tierstore._memory.memory import TieredMemory
 from tierstore._store.owner import reloading
 from tierstore._store.reader.follower import Follower, PinnedReader
 from tierstore._store.reader.lookups import Lookups
@@ -34,11 +33,6 @@ def assemble(tables: object, tiers: object, policy: Any, **options: Any) -> Stor
 def engine_of(store: Store) -> Engine:
     """Return the engine, to read between epochs."""
     return store._owner_for("inspect").generation.engine
-
-
-def memory_of(store: Store) -> TieredMemory:
-    """Return the memory, to read between changes."""
-    return store._owner_for("inspect").generation.memory
 
 
 def run_epoch(store: Store, upcoming: PageCounts | None = None) -> EpochReport:
@@ -72,9 +66,7 @@ def find_rows(store: Store, table: str, keys: NDArray[np.int64]) -> NDArray[np.i
 
 def carried_heat(store: Store, tables: Mapping[str, Table], saved_heat: Heat | None) -> Heat:
     """Return the heat that `tables` would begin with, if the store reloaded them."""
-    owner = store._owner_for("reload")
-    heat = owner.epochs.heat(or_tiers=True)
-    return reloading.carried_heat(owner.generation, heat, tables, saved_heat)
+    return reloading.carried_heat(store._owner_for("reload").epochs, tables, saved_heat)
 
 
 def row_address(store: Store, table: str, row: int) -> int:

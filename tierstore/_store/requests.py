@@ -68,6 +68,10 @@ class Request(NamedTuple):
             return np.arange(count) * self.bag_size
         return np.append(self.offsets.astype(np.int64), len(self.ids))[:count]
 
+    def feature_offsets(self, features: int) -> NDArray[np.int64]:
+        """Return where each feature's ids start, and where the last one's end."""
+        return self.all_offsets(features)[np.arange(features + 1) * self.bags]
+
 
 def check_table_name(name: object, tables: Mapping[str, object]) -> str:
     """Return `name` if it is one of `tables`."""

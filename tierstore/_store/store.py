@@ -24,7 +24,6 @@ from tierstore._memory import locks
 from tierstore._memory.slots import OWNER_SLOT
 from tierstore._store.options import Options
 from tierstore._store.owner.owner import Owner
-from tierstore._store.owner.provisioning import check_tables
 from tierstore._store.owner.snapshots import save_segment
 from tierstore._store.reader.follower import Follower
 from tierstore._store.reader.lookups import Lookups
@@ -34,6 +33,7 @@ from tierstore._store.saving import ModelState, read_store
 from tierstore._store.segment.manifest import note_unsaved_changes
 from tierstore._store.segment.names import SharedName
 from tierstore._store.stats import Stats, collect_stats
+from tierstore._store.table import check_tables
 from tierstore._store.tier import Tier, resolve_tiers
 from tierstore.policies import make_policy
 

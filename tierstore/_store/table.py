@@ -3,7 +3,7 @@
 import copy
 import numbers
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tierstore._base.arrays import as_array, as_real_array
 from tierstore._base.checks import check_choice, check_int
-from tierstore._base.errors import InvalidTypeError, InvalidValueError
+from tierstore._base.errors import InvalidTypeError, InvalidValueError, TierStoreError
 from tierstore._base.formats import FORMATS, FP8, FloatFormat, Packed, QuantisedFormat, row_format
 from tierstore._base.shapes import TableShape, table_shape
 from tierstore._base.sizes import round_up
@@ -304,6 +304,23 @@ class Table:
             f"padding_idx={self.padding_idx}, page_rows={shape.page_rows}"
             f"{'' if self._keys is None else f', max_rows={self._keys.max_rows}'})"
         )
+
+
+def check_tables(tables: object) -> dict[str, Table]:
+    """Return the ``tables`` argument with bare weights made into `Table` objects."""
+    if not isinstance(tables, Mapping):
+        raise InvalidTypeError(f"tables must map names to tables, and is a {type(tables).__name__}")
+    if not tables:
+        raise InvalidValueError("tables is empty: a store needs at least one")
+    checked = {}
+    for name, table in tables.items():
+        if not isinstance(name, str):
+            raise InvalidTypeError(f"a table is named by a string, not {name!r}")
+        try:
+            checked[name] = table if isinstance(table, Table) else Table(table)
+        except TierStoreError as error:
+            raise type(error)(f"table {name!r}: {error}") from None
+    return checked
 
 
 def check_padding(padding_idx: object, rows: int, max_rows: int | None = None) -> int | None:

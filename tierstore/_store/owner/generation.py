@@ -1,6 +1,7 @@
 """Builds one generation of a store: a segment, with the tables loaded into its tiers."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from tierstore._base.errors import FileFormatError, StoreClosedError
 from tierstore._base.files import FileAccessError
+from tierstore._base.shapes import table_shape
 from tierstore._base.sizes import HUGE_PAGE_BYTES
 from tierstore._engine.answers import CheckedMoves
 from tierstore._engine.counts import PageCounts
@@ -20,15 +22,18 @@ from tierstore._engine.heat import Heat
 from tierstore._engine.layouts import build_layout, check_page_count
 from tierstore._engine.protocol import Layout, Policy
 from tierstore._engine.tracking import Tracker, most_sets
+from tierstore._flash.checksums import block_checksums
+from tierstore._keys.buckets import index_bytes
+from tierstore._keys.index import KeyIndex
 from tierstore._memory import linux
 from tierstore._memory.backing import Backing
+from tierstore._memory.copying import write_free_rows
 from tierstore._memory.geometry import FILE_SPARE_BYTES, USUAL_SLAB_BYTES, WAVE_BYTES, Geometry
 from tierstore._memory.memory import TieredMemory
 from tierstore._memory.page_table import IndexedPageTables
 from tierstore._memory.regions import Regions, too_little_shared_memory
 from tierstore._store.commands import CommandThread
 from tierstore._store.owner import provisioning
-from tierstore._store.owner.compiling import compile_changes
 from tierstore._store.owner.latencies import LiveLatencies
 from tierstore._store.owner.loading import load_into_memory, load_over_file, open_file_tier
 from tierstore._store.reader.reader import Reader
@@ -39,9 +44,11 @@ from tierstore._store.segment.sampler import with_exact_counts
 from tierstore._store.segment.segment import Segment
 from tierstore._store.table import Table
 from tierstore._store.tier import Tier, is_file_tier, open_backing
+from tierstore.policies import Learned, Static
 
 # One for each CPU, and at least the two that a thread may fill. Many processes need fewer each.
 _MOST_BUFFERS, _MOST_SHARED_BUFFERS = 32, 4
+_NOTHING = np.zeros(0, np.int64)
 
 
 @dataclass
@@ -165,7 +172,7 @@ class Generation:
             )
             self._load(tables)
             self.lookups.sampler.drain()  # compiles
-            compile_changes(policy, self.segment.page_tables.address, has_keys=bool(self.indexes))
+            _compile_changes(policy, self.segment.page_tables.address, has_keys=bool(self.indexes))
             self.segment.counters.copy_from(self.engine)
             self._resources = stack.pop_all()
 
@@ -193,7 +200,7 @@ class Generation:
         """Probe the tiers of memory, while no slab can be given back. A disk's reads are timed."""
         latencies, file_tier = np.zeros(len(self.tiers)), self.segment.file_tier
         if self._probes.has_probes:
-            latencies = self.change(lambda _: self._probes.latency_ns(traffic))
+            latencies = self.change(lambda _: self._probes.latency_ns())
         if file_tier is not None:
             latencies[-1] = file_tier.latency_ns()
         return latencies
@@ -219,11 +226,11 @@ class Generation:
                 return work(self.memory)
             finally:
                 self.change_seconds += time.thread_time() - started
-                self.note_memory()
+                self._note_memory()
 
         return self._setting.changes.call(command)
 
-    def note_memory(self) -> None:
+    def _note_memory(self) -> None:
         """Publish how much memory the store has."""
         counters = self.segment.counters
         counters["committed_bytes"] = self.memory.committed_bytes()
@@ -243,7 +250,7 @@ class Generation:
             load_into_memory(memory, tables, engine, check_open)
         else:
             load_over_file(memory, tables, engine, file_tier, check_open)
-        self.note_memory()
+        self._note_memory()
 
     def _move(
         self,
@@ -281,3 +288,28 @@ class Generation:
             raise too_little_shared_memory(sum(s.total_bytes for s in self.shapes)) from error
         file.write(header)
         return Regions(file, len(header))
+
+
+def _compile_changes(policy: Policy, page_tables: int, *, has_keys: bool) -> None:
+    """Run on next to nothing the compiled loops that a store needs only after it is built.
+
+    Compiling holds the GIL for seconds, which would stall the lookups beside a first save, resize,
+    reload, upsert or delete. `page_tables` is their address.
+    """
+    block_checksums(_NOTHING, 1)
+    _start_from_heat(Static)  # for a reload's first placement and a save's hot pages
+    if isinstance(policy, Learned):
+        _start_from_heat(Learned)
+    if has_keys:
+        index = KeyIndex("", np.zeros(index_bytes(1), np.uint8), 1, seed=0, wait_for_readers=bool)
+        index.publish(index.reserve([0]))
+        index.items()
+        index.delete([0])
+        write_free_rows(page_tables, 0, _NOTHING, _NOTHING, 0)
+
+
+@functools.cache
+def _start_from_heat(kind: type[Static | Learned]) -> None:
+    shape, policy = table_shape(2, 1, "fp32", 1), kind()
+    policy.start(build_layout({"": shape}, [shape.page_bytes, None], heat=np.ones(2)))
+    policy.forget(_NOTHING)

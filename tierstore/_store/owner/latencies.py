@@ -7,7 +7,6 @@ from statistics import median
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._engine.engine import Traffic
 from tierstore._memory import linux, topology
 from tierstore._memory.probes import CHAIN_LOADS, compile_probes, probe_latency_ns
 from tierstore._store.tier import Tier, is_file_tier, memory_kind, tier_nodes
@@ -50,7 +49,7 @@ class LiveLatencies:
         """Whether any tier is probed."""
         return bool(self._history)
 
-    def latency_ns(self, traffic: Traffic) -> NDArray[np.float64]:
+    def latency_ns(self) -> NDArray[np.float64]:
         """Probe now, while the callers' lookups load the memory."""
         latencies = np.zeros(self._tier_count)
         for index, history in self._history.items():

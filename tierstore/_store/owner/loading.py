@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 import numpy as np
 
 from tierstore._base.errors import InvalidValueError
+from tierstore._base.formats import Packed
 from tierstore._base.sizes import MIB, format_size
 from tierstore._engine.engine import Engine
 from tierstore._flash.tier import FileTier, Ints
@@ -56,14 +57,15 @@ def load_into_memory(
 ) -> None:
     """Copy every page into its first tier."""
     placement = np.split(engine.placement, engine.layout.page_offsets[1:-1])
+    shapes = [table.shape for table in tables.values()]
 
-    def load(index: int, table: Table, start: int, stop: int) -> None:
-        check_open()
-        page, end = start >> table.shape.page_shift, (stop - 1 >> table.shape.page_shift) + 1
-        memory.load(index, page, placement[index][page:end], table._read_rows(start, stop))
+    def load(table: int, start: int, packed: Packed) -> None:
+        shift = shapes[table].page_shift
+        page, end = start >> shift, (start + len(packed) - 1 >> shift) + 1
+        memory.load(table, page, placement[table][page:end], packed)
 
     memory.make_room(engine.resident_pages)
-    for_each_chunk("loading", tables, load)
+    for_each_chunk("loading", tables, check_open, load)
     _trim_heap()
 
 
@@ -75,18 +77,13 @@ def load_over_file(
     check_open: Callable[[], None],
 ) -> None:
     """Write the tier's own file, if it has one, and read the pages that begin in memory."""
-
-    def write(index: int, table: Table, start: int, stop: int) -> None:
-        check_open()
-        file_tier.load(index, start, table._read_rows(start, stop))
-
     if file_tier.layout.is_own:
-        for_each_chunk("writing", tables, write)
+        for_each_chunk("writing", tables, check_open, file_tier.load)
     total_bytes = int((engine.layout.page_bytes @ engine.resident_pages)[:-1].sum())
     _trim_heap()
     with (
         _progress("loading", total_bytes) as advance,
-        contextlib.closing(fill(memory, engine, file_tier)) as batches,
+        contextlib.closing(_fill(memory, engine, file_tier)) as batches,
     ):
         for size_bytes in batches:
             check_open()
@@ -101,17 +98,21 @@ def _trim_heap() -> None:
 
 
 def for_each_chunk(
-    verb: str, tables: Mapping[str, Table], work: Callable[[int, Table, int, int], object]
+    verb: str,
+    tables: Mapping[str, Table],
+    check_open: Callable[[], None],
+    work: Callable[[int, int, Packed], object] = lambda *_: None,
 ) -> None:
-    """Call ``work(table's number, table, first row, end row)`` on runs of whole pages."""
+    """Read runs of whole pages, and call ``work(table's number, first row, rows)`` on each."""
     with _progress(verb, sum(table.shape.total_bytes for table in tables.values())) as advance:
         for index, (name, table) in enumerate(tables.items()):
             shape = table.shape
             step = max(_CHUNK_BYTES // (4 * shape.dim * shape.page_rows), 1) * shape.page_rows
             for start in range(0, shape.rows, step):
                 stop = min(start + step, shape.rows)
+                check_open()
                 try:
-                    work(index, table, start, stop)
+                    work(index, start, table._read_rows(start, stop))
                 except RefusedRowError as error:
                     raise InvalidValueError(f"table {name!r}: {error}") from None
                 advance((stop - start) * shape.row_bytes)
@@ -138,7 +139,7 @@ def _progress(verb: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
             print(f"\r{' ' * len(line)}\r", end="", file=sys.stderr, flush=True)
 
 
-def fill(memory: TieredMemory, engine: Engine, file_tier: FileTier) -> Generator[int, None, None]:
+def _fill(memory: TieredMemory, engine: Engine, file_tier: FileTier) -> Generator[int, None, None]:
     """Bring in the pages that the policy begins with in memory. Yields the bytes of each batch."""
     layout, tables = engine.layout, memory.page_tables
     memory.retrack(np.zeros(0, np.int64), lambda: None)

@@ -29,6 +29,7 @@ from tierstore._store.commands import CommandThread
 from tierstore._store.owner import provisioning, reloading
 from tierstore._store.owner.epochs import Epochs
 from tierstore._store.owner.generation import Generation, Setting
+from tierstore._store.owner.loading import for_each_chunk
 from tierstore._store.owner.snapshots import Snapshot, save_segment
 from tierstore._store.owner.updates import Updates
 from tierstore._store.reader.reader import Reader
@@ -143,13 +144,13 @@ class Owner:
                     return reloading.stream(self.generation, tables, self.updates, check_open)
                 # Or a lookup would be the first to meet a bad block. Arrays have no checksums.
                 if tiers[-1].in_place and not isinstance(source, Mapping):
-                    reloading.read_whole(tables, check_open)
+                    for_each_chunk("checking", tables, check_open)
                 self._replace(tables, saved_heat, state)
 
         self.epochs.check_caller("reload")
         self._files.call(command)
 
-    def close(self, *, wait: bool = True) -> None:
+    def close(self, *, wait: bool) -> None:
         """Let a running save end, and then give everything back. Safe to repeat."""
         _open_owners.discard(self)
         self._setting.is_closing = True
@@ -169,7 +170,7 @@ class Owner:
         self, tables: Mapping[str, Table], saved_heat: Heat | None, state: ModelState | None
     ) -> None:
         earlier = self.generation
-        heat = reloading.carried_heat(earlier, self.epochs.heat(or_tiers=True), tables, saved_heat)
+        heat = reloading.carried_heat(self.epochs, tables, saved_heat)
         # The policy goes on with the old tables during the load, and is left alone if that fails.
         try:
             later = Generation(self._setting, tables, earlier.tiers, Static(), heat, state, earlier)

@@ -2,19 +2,13 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.errors import (
-    CapacityError,
-    InvalidTypeError,
-    InvalidValueError,
-    TierStoreError,
-    UnknownNameError,
-)
+from tierstore._base.errors import CapacityError, InvalidTypeError, UnknownNameError
 from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import format_size, parse_size, round_up
 from tierstore._engine.layouts import build_layout
@@ -25,7 +19,6 @@ from tierstore._memory.geometry import Geometry
 from tierstore._memory.memory import BORROWED_BYTES
 from tierstore._memory.page_index import ENTRY_MASK
 from tierstore._memory.regions import Regions
-from tierstore._store.table import Table
 from tierstore._store.tier import Tier, is_file_tier, memory_kind
 
 # A tier has addresses to grow to this many times the machine's memory, which may be added to.
@@ -36,23 +29,6 @@ _METADATA_BYTES_A_PAGE = 14
 _FILE_BYTES_A_PAGE = 64
 # What a tier of no set capacity leaves to the rest of the process.
 _HEADROOM = 0.03
-
-
-def check_tables(tables: object) -> dict[str, Table]:
-    """Return the ``tables`` argument with bare weights made into `Table` objects."""
-    if not isinstance(tables, Mapping):
-        raise InvalidTypeError(f"tables must map names to tables, and is a {type(tables).__name__}")
-    if not tables:
-        raise InvalidValueError("tables is empty: a store needs at least one")
-    checked = {}
-    for name, table in tables.items():
-        if not isinstance(name, str):
-            raise InvalidTypeError(f"a table is named by a string, not {name!r}")
-        try:
-            checked[name] = table if isinstance(table, Table) else Table(table)
-        except TierStoreError as error:
-            raise type(error)(f"table {name!r}: {error}") from None
-    return checked
 
 
 def tier_capacities(
@@ -129,9 +105,7 @@ def check_total(backings: Sequence[Backing], needed_bytes: Sequence[int], region
 
 
 def plan_arenas(
-    backings: Sequence[Backing],
-    geometry: Geometry,
-    capacity_bytes: Sequence[int],
+    backings: Sequence[Backing], geometry: Geometry, capacity_bytes: Sequence[int]
 ) -> list[range]:
     """Return each arena's range of addresses, with room to grow, and an empty one at the end.
 
@@ -140,9 +114,8 @@ def plan_arenas(
     alignment = max([geometry.slab_bytes, *(backing.alignment_bytes for backing in backings)])
     machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     growth_bytes = 0 if linux.addresses_are_limited() else _MOST_GROWTH * machine_bytes
-    growth_bytes = min(
-        growth_bytes, ENTRY_MASK // (2 * len(capacity_bytes))
-    )  # which an entry can count
+    # No more than an entry can count.
+    growth_bytes = min(growth_bytes, ENTRY_MASK // (2 * len(capacity_bytes)))
     arenas, start = [], alignment
     for backing, capacity in zip(backings, capacity_bytes, strict=False):
         size_bytes = geometry.arena_slabs(max(capacity, growth_bytes))

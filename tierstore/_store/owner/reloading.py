@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
+from tierstore._base.formats import Packed
 from tierstore._engine.heat import Heat, TableHeat
 from tierstore._engine.layouts import common_tables
 from tierstore._store.keyed import Keys
+from tierstore._store.owner.epochs import Epochs
 from tierstore._store.owner.generation import Generation
 from tierstore._store.owner.loading import for_each_chunk
-from tierstore._store.owner.provisioning import check_tables
 from tierstore._store.owner.updates import Updates, check_writable
 from tierstore._store.saving import ModelState, read_store
 from tierstore._store.segment.segment import Segment
-from tierstore._store.table import Table
+from tierstore._store.table import Table, check_tables
 from tierstore._store.tier import Tier
 
 
@@ -37,10 +38,9 @@ def opened(
         )
 
 
-def carried_heat(
-    earlier: Generation, heat: Heat | None, tables: Mapping[str, Table], saved_heat: Heat | None
-) -> Heat:
+def carried_heat(epochs: Epochs, tables: Mapping[str, Table], saved_heat: Heat | None) -> Heat:
     """Return the new tables' heat: that of the same rows if their table was read, or as saved."""
+    heat, earlier = epochs.heat(or_tiers=True), epochs.generation
     assert heat is not None
     carried, segment = dict(saved_heat or {}), earlier.segment
     lookups = segment.buffers.totals()[0] + segment.counters["earlier_lookups"]
@@ -56,13 +56,11 @@ def carry_counts(earlier: Segment, later: Segment) -> None:
     """Have a generation's counters go on from another's, by table name."""
     ours, theirs = common_tables(list(later.shapes), list(earlier.shapes))
     later.counters["policy_hangs"] = earlier.counters["policy_hangs"]
-    for name in ("rows_updated", "reported_lookups"):
+    for name in ("rows_updated", "reported_lookups", "earlier_lookups", "earlier_skipped"):
         later.counters[name][ours] = earlier.counters[name][theirs]
     if later.file_tier is not None and earlier.file_tier is not None:
         later.file_tier.inherit(earlier.file_tier)
     later.counters["earlier_updated"] = later.counters["rows_updated"]
-    for name in ("earlier_lookups", "earlier_skipped"):
-        later.counters[name][ours] = earlier.counters[name][theirs]
 
 
 class Replaced:
@@ -95,23 +93,13 @@ class Replaced:
         return is_free
 
 
-def read_whole(tables: Mapping[str, Table], check_open: Callable[[], None]) -> None:
-    """Find the damage in a source while the old model can still go on serving."""
-
-    def read(_: int, table: Table, start: int, stop: int) -> None:
-        check_open()
-        table._read_rows(start, stop)
-
-    for_each_chunk("checking", tables, read)
-
-
 def stream(
     generation: Generation,
     tables: Mapping[str, Table],
     updates: Updates,
     check_open: Callable[[], None],
 ) -> None:
-    """Write tables over those being served, having first read all of them once."""
+    """Write tables over those being served, having first read all of them to find any damage."""
     check_writable(generation, "reloaded with atomic=False")
     serving = generation.segment.tables
     if set(tables) != set(serving):
@@ -129,10 +117,9 @@ def stream(
                 )
     names = list(tables)
 
-    def write(index: int, table: Table, start: int, stop: int) -> None:
-        check_open()
-        name, packed = names[index], table._read_rows(start, stop)
-        if (keys := table._keys) is None:
+    def write(index: int, start: int, packed: Packed) -> None:
+        name, stop = names[index], start + len(packed)
+        if (keys := tables[name]._keys) is None:
             return updates.write(name, np.arange(start, stop), packed)
         # Each key keeps the row that it has here, whichever it has in the source.
         own_keys, rows = keys.read(start, stop)
@@ -141,14 +128,14 @@ def stream(
             updates.write(name, np.array([keys.max_rows]), packed[-1:])
 
     keys = {name: table._keys.read_all()[0] for name, table in tables.items() if table._keys}
-    read_whole(tables, check_open)
+    for_each_chunk("checking", tables, check_open)
     counters = generation.segment.counters
     counters["partly_reloaded"] = True
     try:
         with updates.settling():
             while keys:
                 updates.keep_keys(*keys.popitem())
-            for_each_chunk("reloading", tables, write)
+            for_each_chunk("reloading", tables, check_open, write)
     except Exception as error:
         note = "the reload stopped part-way, so rows are of two models until another succeeds"
         if isinstance(error, OSError) and error.strerror:

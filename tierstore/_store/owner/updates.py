@@ -151,7 +151,7 @@ class Updates:
         reservation = index.reserve(keys)
         segment, rows, is_new = generation.segment, reservation.rows, reservation.is_new
         if segment.file_tier is None and len(places := np.flatnonzero(is_new)):
-            table = generation.segment.index_of(name)
+            table = segment.index_of(name)
             if self._snapshot is not None:  # the save may still have these under deleted keys
                 self._snapshot.keep(name, reservation.new_rows)
             write_free_rows(segment.page_tables.address, table, rows, places, address_of(packed))
@@ -200,7 +200,7 @@ def check_writable(generation: Generation, verb: str) -> None:
 
 
 def encode_update(
-    name: str, shape: TableShape, ids: NDArray[np.integer], rows: object, given: object = None
+    name: str, shape: TableShape, ids: NDArray[np.integer], rows: object, given: object
 ) -> Packed:
     """Return a copy of the new rows of `ids`, in the table's format."""
     values = as_real_array("rows", rows)
@@ -212,7 +212,7 @@ def encode_update(
             f"not {ids.shape} and {values.shape}"
         )
     try:
-        shown = functools.partial(given_key, ids if given is None else given)
+        shown = functools.partial(given_key, given)
         packed = encode_rows(shape, values.reshape(-1, shape.dim), shown)
     except RefusedRowError as refusal:
         raise InvalidValueError(f"table {name!r}: {refusal}") from None

@@ -41,10 +41,8 @@ class Features:
         infos = [tables[name] for name in names]
         columns = np.cumsum([0, *(info.dim for info in infos)])
         self.records = np.zeros(len(names), FEATURE)
-        self.records["table"], self.records["column"] = (
-            [indices[name] for name in names],
-            columns[:-1],
-        )
+        self.records["table"] = [indices[name] for name in names]
+        self.records["column"] = columns[:-1]
         self.records["mode"] = [MODES[mode] for mode in modes]
         self.records["padding"] = [NO_PADDING if row is None else row for row in paddings]
         self.has_keys = any(info.max_rows is not None for info in infos)

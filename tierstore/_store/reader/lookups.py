@@ -18,8 +18,7 @@ from tierstore._store.keyed import unknown_key
 from tierstore._store.options import Options
 from tierstore._store.reader.features import FeatureCache, Features
 from tierstore._store.reader.results import LEAST_REUSED_BYTES, Results
-from tierstore._store.reader.splitting import Splitter
-from tierstore._store.reader.threads import Job, ThreadPool
+from tierstore._store.reader.threads import Job, Splitter, ThreadPool
 from tierstore._store.requests import (
     Request,
     bag_request,
@@ -56,7 +55,6 @@ class Lookups:
         self.after: Sequence[Hook] = ()
         """Called when a lookup has succeeded, with rows in place of keys."""
         self._stage_error: Callable[[int], Exception] | None = None
-        self._tables = tables
         self._skips = options.out_of_range == "skip"
         self._always_splits = options.pin and options.threading == "table"
         self._splitter = Splitter(options.threading, len(tables))
@@ -205,9 +203,7 @@ class Lookups:
         call = 0, self._address, features.address, features.count
         arrays = id(ids), len(ids), ids.itemsize, id(offsets), len(offsets), offsets.itemsize
         no_result, one_part = (0, 0, 0, False, 0), (1, 0, 0, 0 if rows is None else id(rows))
-        if self._stage_error and (
-            status := self._driver.start(*call, *arrays, bags, bag_size, *no_result, *one_part)
-        ):
+        if status := self._driver.start(*call, *arrays, bags, bag_size, *no_result, *one_part):
             raise self._error(status, features, request)
 
     def close(self) -> None:
@@ -232,15 +228,16 @@ class Lookups:
             return MemoryError("there is no memory for the addresses of a lookup's rows")
         if status == STORE_CLOSED:
             return StoreClosedError("the store is closed")
-        fault: Exception | None
-        fault = find_fault(request, features.names, self._tables, check_ids=not self._skips)
-        fault = fault or self._find_unknown_key(features, request)
-        return fault or InvalidValueError("the indices, offsets or keys changed during the lookup")
+        return (
+            find_fault(request, features.names, self.segment.tables, check_ids=not self._skips)
+            or self._find_unknown_key(features, request)
+            or InvalidValueError("the indices, offsets or keys changed during the lookup")
+        )
 
     def _find_unknown_key(self, features: Features, request: Request) -> Exception | None:
-        bounds = request.all_offsets(features.count)[np.arange(features.count + 1) * request.bags]
+        bounds = request.feature_offsets(features.count)
         for name, first, stop in zip(features.names, bounds, bounds[1:], strict=False):
-            if self._tables[name].missing == "raise":
+            if self.segment.tables[name].missing == "raise":
                 rows = self.segment.keys.find(name, request.ids[first:stop])
                 if len(unknown := np.flatnonzero(rows < 0)):
                     return unknown_key(name, request.given, int(first + unknown[0]))

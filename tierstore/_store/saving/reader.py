@@ -44,12 +44,16 @@ class SavedStore:
 
     def __init__(self, path: str, file: BinaryIO, direct: bool) -> None:
         self._path, self._file, self._is_direct = path, file, direct
-        self._status = os.fstat(file.fileno())
+        file_bytes = os.fstat(file.fileno()).st_size
         if direct:
             advise(file.fileno(), 0, 0, "RANDOM")
         self._header, self._map = read_header(file.read, path)
         self._forget(0, file.tell() + mmap.PAGESIZE)
-        self._check_size()
+        if file_bytes != (expected := self._map.file_bytes):
+            raise FileFormatError(
+                f"{path} is {'truncated' if file_bytes < expected else 'corrupted'}: "
+                f"it has {file_bytes:,} bytes, and its header describes {expected:,}"
+            )
         checksums = self._read(self._map.checksums_offset, self._map.blocks * CHECKSUM.itemsize)
         self._checksums = checksums.view(CHECKSUM)
         self._source = SourceFile(
@@ -100,14 +104,6 @@ class SavedStore:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _check_size(self) -> None:
-        found, expected = self._status.st_size, self._map.file_bytes
-        if found != expected:
-            raise FileFormatError(
-                f"{self._path} is {'truncated' if found < expected else 'corrupted'}: "
-                f"it has {found:,} bytes, and its header describes {expected:,}"
-            )
 
     def _extent(self, section: Section) -> Extent:
         return Extent(self._source, section.offset, section.data_bytes, section.first_block)

@@ -14,6 +14,7 @@ from tierstore._flash.checksums import block_checksums
 from tierstore._flash.files import advise
 from tierstore._store.keyed import Keys
 from tierstore._store.saving.header import (
+    BLOCK_BYTES,
     CHECKSUM,
     HEAT,
     HEAT_LIST,
@@ -62,7 +63,7 @@ def write_store(
     start = encode_header(header)
     file_map = header.file_map(len(start))
     with explained(f"cannot save to {path}, which is left as it was"), replacing(path) as file:
-        output = _Output(file, header.block_bytes, file_map.blocks, direct)
+        output = _Output(file, file_map.blocks, direct)
         output.write_at(0, start)
         sections = {s.label: _SectionWriter(output, s) for s in file_map.sections}
         for section, table, pages, first in zip(
@@ -92,8 +93,8 @@ def _entry(name: str, table: Table, hot_pages: int, heat_count: int | None) -> T
 class _Output:
     """The file, and the checksums that will end it."""
 
-    def __init__(self, file: BinaryIO, block_bytes: int, blocks: int, direct: bool) -> None:
-        self.block_bytes, self.checksums = block_bytes, np.zeros(blocks, CHECKSUM)
+    def __init__(self, file: BinaryIO, blocks: int, direct: bool) -> None:
+        self.checksums = np.zeros(blocks, CHECKSUM)
         self._file, self._is_direct, self._cached_bytes = file, direct, 0
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
@@ -122,14 +123,12 @@ class _SectionWriter:
         data = np.ascontiguousarray(chunk).reshape(-1).view(np.uint8)
         if len(self._rest):
             data = np.concatenate([self._rest, data])
-        size = len(data) - len(data) % output.block_bytes
+        size = len(data) - len(data) % BLOCK_BYTES
         if at + len(data) == section.data_bytes:
             data = np.pad(data, (0, section.padded_bytes - section.data_bytes))
             size = len(data)
-        checksums = block_checksums(data[:size], output.block_bytes)
-        output.checksums[section.first_block + at // output.block_bytes :][: len(checksums)] = (
-            checksums
-        )
+        checksums = block_checksums(data[:size], BLOCK_BYTES)
+        output.checksums[section.first_block + at // BLOCK_BYTES :][: len(checksums)] = checksums
         output.write_at(section.offset + at, data[:size].data)
         self._written_bytes, self._rest = at + size, data[size:].copy()
 

@@ -7,9 +7,8 @@ from dataclasses import asdict, dataclass
 from typing import Any, BinaryIO, Self
 
 from tierstore._base.errors import UnsupportedError
-from tierstore._base.shapes import TableShape
 from tierstore._flash.layout import FileLayout
-from tierstore._store.requests import TableInfo, shape_of
+from tierstore._store.requests import TableInfo
 from tierstore._store.tier import Tier
 
 MAGIC = b"TIERSHM\0"
@@ -44,11 +43,6 @@ class Manifest:
     sample_rate: float | None
     buffer_count: int
     """Sample buffers in each slot."""
-
-    @property
-    def shapes(self) -> dict[str, TableShape]:
-        """Each table's shape."""
-        return {n: shape_of(info) for n, info in self.tables.items()}
 
     @property
     def emulated(self) -> list[bool]:

@@ -94,7 +94,7 @@ class Buffers:
         return self._slots.payload(slot)[: self._dtype.itemsize].view(self._dtype)[0]
 
 
-def has_pages(manifest: Manifest) -> bool:
+def _has_pages(manifest: Manifest) -> bool:
     """Return whether sampled pages go to the buffers. A private store at a fixed rate keeps all."""
     return manifest.sample_rate is None or (manifest.is_shared and manifest.sample_rate > 0)
 
@@ -105,7 +105,7 @@ def _payload_dtype(manifest: Manifest) -> np.dtype[Any]:
         [
             ("records", BUFFER, (count,)),
             ("totals", TALLY, (count, len(manifest.tables) + _GAP_TALLIES)),
-            ("pages", np.int64, (count, BUFFER_PAGES * has_pages(manifest))),
+            ("pages", np.int64, (count, BUFFER_PAGES * _has_pages(manifest))),
         ]
     )
 
@@ -122,7 +122,7 @@ class Sampler:
         # One seed for all, so that a run does not depend on which buffer its thread hashes to.
         self.buffers["random"] = self._rng.integers(1, 1 << 63)
         self._rate = 1.0 if manifest.sample_rate is None else manifest.sample_rate
-        self._adapts = has_pages(manifest)
+        self._adapts = _has_pages(manifest)
         self.keeps = self._rate > 0 and not self._adapts
         """Whether calls must use `keep`."""
         self._kept: collections.deque[NDArray[np.int64]] = collections.deque()

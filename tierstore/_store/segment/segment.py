@@ -3,7 +3,9 @@
 import contextlib
 import mmap
 import os
+import threading
 import time
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -13,17 +15,22 @@ from numpy.typing import NDArray
 from tierstore._base.errors import StoreClosedError
 from tierstore._base.formats import Packed
 from tierstore._base.raw import address_of
-from tierstore._base.sizes import HUGE_PAGE_BYTES, MIB
+from tierstore._base.sizes import CACHE_LINE_BYTES, HUGE_PAGE_BYTES, MIB, round_up
+from tierstore._engine.engine import Engine
 from tierstore._flash.tier import FileTier, flash_address
+from tierstore._kernels.records import KEYED
+from tierstore._keys.buckets import NO_ROW, index_bytes, list_keys
+from tierstore._keys.index import KeyIndex, key_count
+from tierstore._keys.probe import find_rows
 from tierstore._memory import linux
 from tierstore._memory.copying import read_rows
+from tierstore._memory.memory import TieredMemory
 from tierstore._memory.page_table import IndexedPageTables, PageTables, WholePageTables
 from tierstore._memory.regions import Regions
 from tierstore._memory.slots import Slots
-from tierstore._store.requests import check_table_name
+from tierstore._store.keyed import Keys
+from tierstore._store.requests import TableInfo, check_table_name, shape_of
 from tierstore._store.saving import ModelState
-from tierstore._store.segment.counters import OwnerCounters
-from tierstore._store.segment.keys import KeyRegion
 from tierstore._store.segment.manifest import Manifest
 from tierstore._store.segment.sampler import Buffers
 from tierstore._store.tier import memory_kind
@@ -31,6 +38,18 @@ from tierstore._store.tier import memory_kind
 # Asking the kernel about huge pages takes milliseconds, and the answer seldom changes.
 _HUGE_PAGES_SECONDS = 10
 _CHUNK_PAGES = 1 << 16
+_OF_THE_ENGINE = (
+    "epochs",
+    "policy_errors",
+    "policy_bytes",
+    "latency_ns",
+    "bytes_moved_in",
+    "bytes_moved_out",
+    "resident_pages",
+    "pages_moved_in",
+    "pages_moved_out",
+    "sampled_lookups",
+)
 
 
 class Segment:
@@ -42,7 +61,8 @@ class Segment:
     def __init__(
         self, manifest: Manifest, regions: Regions, file_tier: FileTier | None = None
     ) -> None:
-        self.manifest, self.regions, self.shapes = manifest, regions, manifest.shapes
+        self.manifest, self.regions = manifest, regions
+        self.shapes = {name: shape_of(info) for name, info in manifest.tables.items()}
         self.tables = MappingProxyType(manifest.tables)
         self._indices = {name: index for index, name in enumerate(self.tables)}
         self._huge_pages: tuple[Any, list[float | None]] = None, []
@@ -178,3 +198,102 @@ class Segment:
             region.allocate()
         assert isinstance(self.page_tables, IndexedPageTables)
         file_tier.start(region.memory.array(np.uint8), self.page_tables.index, self.rows.address)
+
+
+class OwnerCounters:
+    """What the owner counts, for every process to read. Each field has one thread to write it."""
+
+    def __init__(self, regions: Regions, tables: int, tiers: int) -> None:
+        fields = {
+            "epochs policy_errors policy_hangs policy_bytes metadata_bytes": (),
+            "partly_reloaded outdated_processes": (),
+            "capacity_bytes committed_bytes bytes_moved_in bytes_moved_out latency_ns": (tiers,),
+            # The last three are from before the last reload.
+            "rows_updated earlier_updated earlier_lookups earlier_skipped": (tables,),
+            "resident_pages pages_moved_in pages_moved_out": (tables, tiers),
+            "sampled_lookups reported_lookups": (tables, tiers),
+        }
+        floats = "latency_ns", "sampled_lookups"
+        dtype = np.dtype(
+            [
+                (name, np.float64 if name in floats else np.int64, shape)
+                for names, shape in fields.items()
+                for name in names.split()
+            ]
+        )
+        self.lock = threading.RLock()
+        """Whoever takes the stats writes ``reported_lookups``, under this and the slots' turn."""
+        region = regions.region(dtype.itemsize, readers_write=True)
+        if regions.is_owner:
+            region.allocate()
+        self._record = region.memory.array(np.uint8)[: dtype.itemsize].view(dtype).reshape(())
+
+    def __getitem__(self, name: str) -> Any:
+        return self._record[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._record[name] = value
+
+    def copy_from(self, engine: Engine) -> None:
+        """Publish what the engine has counted."""
+        for name in _OF_THE_ENGINE:
+            self[name] = getattr(engine, name)
+        self["capacity_bytes"] = engine.layout.capacity_bytes
+
+
+class KeyRegion:
+    """The indexes of a segment's keyed tables, and this process's ``KEYED`` records."""
+
+    def __init__(self, regions: Regions, tables: Mapping[str, TableInfo]) -> None:
+        self._tables = tables
+        self._spans: dict[str, slice] = {}
+        self.size_bytes = 0
+        for name, info in tables.items():
+            if info.max_rows is not None:
+                end = self.size_bytes + round_up(index_bytes(info.max_rows), CACHE_LINE_BYTES)
+                self._spans[name], self.size_bytes = slice(self.size_bytes, end), end
+        is_large = self.size_bytes >= HUGE_PAGE_BYTES // 8  # a probe mostly waits for the TLB
+        self.region = regions.region(self.size_bytes, huge_pages=is_large)
+        if regions.is_owner and self.size_bytes:
+            self.region.allocate(huge_pages=is_large)
+        self.records = np.zeros(len(tables), KEYED)
+        for record, (name, info) in zip(self.records, tables.items(), strict=True):
+            if name in self._spans:
+                record["index"] = self.region.address + self._spans[name].start
+                record["stand_in"] = info.rows if info.missing == "row" else NO_ROW
+                record["raises"] = info.missing == "raise"
+
+    def count(self, name: str) -> int | None:
+        """Return how many keys a table has, or None if it is not keyed."""
+        return key_count(self._memory(name)) if name in self._spans else None
+
+    def find(self, name: str, keys: NDArray[Any]) -> NDArray[np.int64]:
+        """Return the rows that keys have now, or `NO_ROW`."""
+        memory = self._memory(name)  # which keeps the addresses valid
+        return find_rows(address_of(memory), keys)
+
+    def listed(self) -> dict[str, Keys]:
+        """Return the keys of each keyed table, which nothing may be changing."""
+        return {
+            name: Keys.listed(*list_keys(self._memory(name)), info.rows, str(info.missing))
+            for name, info in self._tables.items()
+            if name in self._spans
+        }
+
+    def new_index(self, name: str, keys: Keys, memory: TieredMemory) -> KeyIndex:
+        """Fill a table's index, and return the writer's side of it."""
+        # Not the store's seed, which is public: who knows it could choose keys that collide.
+        seed = int.from_bytes(os.urandom(8))
+        index = KeyIndex(
+            name,
+            self._memory(name),
+            keys.max_rows,
+            seed=seed,
+            wait_for_readers=memory.wait_for_readers,
+            readers_have_left=memory.readers_have_left,
+        )
+        index.build(*keys.read_all())
+        return index
+
+    def _memory(self, name: str) -> NDArray[np.uint8]:
+        return self.region.memory.array(np.uint8)[self._spans[name]]
