@@ -28,7 +28,7 @@ def test_the_printed_tiers_build_a_store(capsys):
     report = json.loads(capsys.readouterr().out)
     assert report["machine"]["cpus"] == linux.allowed_cpus()
     assert report["kernel"]["dtype"] == "int8" and report["kernel"]["instructions"]
-    assert report["flash_engine"] == queues.engine_in_use()
+    assert report["flash_engine"] == queues.process_queues().engine
     tiers = [tier for tier in eval(report["tiers"], {"ts": ts}) if tier.device is None]
     with ts.Store({"table": ts.Table([[1.0, 2.0]])}, tiers) as store:
         assert store.gather("table", [0]).tolist() == [[1, 2]]

@@ -203,7 +203,7 @@ def _mbind_error(nodes: tuple[int, ...]) -> str | None:
 
 def _flash_engine() -> tuple[str | None, list[Problem]]:
     try:
-        engine = queues.engine_in_use()
+        engine = queues.process_queues().engine
     except TierStoreError as error:
         cure = f"Correct or unset {queues.ENGINE_VARIABLE}."
         return None, [Problem(f"No direct flash tier can be read: {error}.", cure)]

@@ -3,10 +3,8 @@
 The Python bindings of io_uring take the GIL for every request, and cannot be called from a kernel.
 """
 
-import ctypes
 import errno
 import os
-import platform
 import time
 from typing import Any
 
@@ -16,35 +14,10 @@ from numba.extending import intrinsic
 
 from tierstore._base.jit import inline
 from tierstore._base.raw import I8, I32, I64, call_named, pointer, primitive, stack_words
-from tierstore._memory.linux import IS_LINUX
-
-# io_setup, io_destroy, io_submit, io_getevents, statx
-_GENERIC = 0, 1, 2, 4, 291
-_NUMBERS = {
-    "x86_64": (206, 207, 209, 208, 332),
-    "aarch64": _GENERIC,
-    "riscv64": _GENERIC,
-    "ppc64le": (227, 228, 230, 229, 383),
-}.get(platform.machine() if IS_LINUX else "")
-
-HAS_CALLS = _NUMBERS is not None
-"""Whether the numbers are known here. If not, every `syscall` gives ``-ENOSYS``."""
-IO_SETUP, IO_DESTROY, IO_SUBMIT, IO_GETEVENTS, STATX = _NUMBERS or _GENERIC
-IO_URING_SETUP, IO_URING_ENTER = 425, 426
+from tierstore._memory.linux import HAS_CALLS, IS_LINUX
 
 _int, _MONOTONIC = types.int64, time.CLOCK_MONOTONIC
 _timespec = stack_words(2)
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.syscall.restype = ctypes.c_long
-
-
-def checked_call(*arguments: int) -> int:
-    """Make a system call from Python, or raise ``OSError``."""
-    if not HAS_CALLS:
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-    if (result := _libc.syscall(*map(ctypes.c_long, arguments))) == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return int(result)
 
 
 def _or_errno(builder: Any, result: Any) -> Any:
@@ -79,13 +52,6 @@ def _by_position(name: str) -> Any:
 
 
 pread, pwrite = _by_position("pread"), _by_position("pwrite")
-
-
-@primitive(types.boolean(_int, _int, _int))
-def are_equal(builder: Any, first: Any, second: Any, size: Any) -> Any:
-    """Compare two ranges of bytes."""
-    arguments = [pointer(builder, first, I8), pointer(builder, second, I8), size]
-    return builder.icmp_signed("==", call_named(builder, "memcmp", I32, arguments), I32(0))
 
 
 @primitive(_int(_int))

@@ -17,6 +17,7 @@ from tierstore._base.raw import (
     prefetch_to_l2,
     record_reader,
     release_i64,
+    same_bytes,
     sleep_us,
     stack_words,
     store_word,
@@ -24,7 +25,7 @@ from tierstore._base.raw import (
 )
 from tierstore._base.sizes import KIB
 from tierstore._flash import records
-from tierstore._flash.calls import are_equal, load_word, now_ns, pread, pwrite
+from tierstore._flash.calls import load_word, now_ns, pread, pwrite
 from tierstore._flash.checksums import RESIDUE, crc32
 from tierstore._flash.queues import DEPTH, NOT_TRIED, NOTHING, QUEUE, pop, push, queue_at, turn
 from tierstore._flash.records import (
@@ -241,7 +242,7 @@ def _modify(tier: Any, run: Any, copies: int) -> bool:
         while start < stop:
             old, new = origin + start, copy.address + start - copy.place
             size = min(stop - start, alignment - old % alignment)
-            if not are_equal(old, new, size):
+            if not same_bytes(old, new, size):
                 copy_bytes(old, new, size)
                 first, end = first or old & -alignment, (old & -alignment) + alignment
             start += size

@@ -14,13 +14,13 @@ from typing import Self
 from tierstore._base.errors import TierUnavailableError
 from tierstore._base.files import explained, new_draft
 from tierstore._base.sizes import KIB
-from tierstore._flash import calls
+from tierstore._memory.linux import AT_EMPTY_PATH, HAS_CALLS, STATX, checked_call
 
 PAGE_BYTES = 4 * KIB
 _BUFFERED_ALIGNMENT = 512
 # tmpfs, ramfs and hugetlbfs. The first has accepted O_DIRECT since Linux 6.6, and is memory still.
 _MEMORY_FILE_SYSTEMS = 0x01021994, 0x858458F6, 0x958458F6
-_EMPTY_PATH, _DIRECT_ALIGNMENTS, _ALIGNMENTS_OFFSET = 0x1000, 0x2000, 152  # of statx
+_DIRECT_ALIGNMENTS, _ALIGNMENTS_OFFSET = 0x2000, 152  # of statx
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ class TierFile:
         """Open an open file once more, for direct I/O if that is asked for and can be had."""
         descriptor, alignment = None, _BUFFERED_ALIGNMENT
         with explained(f"cannot open {name}"):
-            if direct and calls.HAS_CALLS and not is_in_memory(given):
+            if direct and HAS_CALLS and not is_in_memory(given):
                 try:
                     if alignment := _alignment(given):
                         flags = os.O_DIRECT | (os.O_RDWR if writable else os.O_RDONLY)
@@ -136,9 +136,9 @@ def _remove(path: str, process: int) -> None:
 def _alignment(descriptor: int) -> int:
     """Return 0 for a file with no direct I/O. Before Linux 6.1, assume what any disk accepts."""
     status, name = ctypes.create_string_buffer(256), ctypes.create_string_buffer(1)
-    arguments = ctypes.addressof(name), _EMPTY_PATH, _DIRECT_ALIGNMENTS, ctypes.addressof(status)
+    arguments = ctypes.addressof(name), AT_EMPTY_PATH, _DIRECT_ALIGNMENTS, ctypes.addressof(status)
     try:
-        calls.checked_call(calls.STATX, descriptor, *arguments)
+        checked_call(STATX, descriptor, *arguments)
     except OSError:
         return PAGE_BYTES
     if not struct.unpack_from("I", status)[0] & _DIRECT_ALIGNMENTS:

@@ -8,8 +8,6 @@ was published. The piece then fails its checksum, and the read starts again.
 
 from typing import Any
 
-import numpy as np
-
 from tierstore._base.jit import inline, subroutine
 from tierstore._base.raw import (
     acquire_i64,
@@ -89,7 +87,7 @@ def _obtain_once(tier: Any, pieces: int, count: int, mode: int, scratch: int) ->
     positions, status, deadline, reused = coming + count * COPY_BYTES, 0, 0, 0
     # The first round sets aside the pieces that others are reading, and the second waits for them.
     while count and not status:
-        absent_count, coming_count = np.int64(0), 0  # a literal would compile `fetch` twice
+        absent_count = coming_count = 0
         for index in range(count):
             piece, state = copy_at(pieces, index), ABSENT
             if _take_patch(tier, piece):

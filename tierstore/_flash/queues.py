@@ -31,9 +31,9 @@ from tierstore._base.raw import (
     release_u32,
     store_word,
 )
-from tierstore._flash import calls
-from tierstore._flash.calls import IO_GETEVENTS, IO_SUBMIT, IO_URING_ENTER, checked_call, syscall
+from tierstore._flash.calls import start_reading, syscall
 from tierstore._memory import linux
+from tierstore._memory.linux import IO_GETEVENTS, IO_SUBMIT, IO_URING_ENTER, checked_call
 
 ENGINES = ("io_uring", "aio", "pread")
 """Best first. Docker's default profile forbids io_uring, and ``fs.aio-max-nr`` can run out."""
@@ -117,19 +117,14 @@ def _best_queues(asked: str) -> Queues:
     return Queues(ENGINES[-1])
 
 
-def engine_in_use() -> str:
-    """Return the engine that a flash tier would get now."""
-    return process_queues().engine
-
-
 def _open_ring(record: Any, stack: contextlib.ExitStack) -> None:
     parameters = np.zeros(30, np.uint32)  # struct io_uring_params
     try:
         parameters[2] = _COOP_TASKRUN
-        ring = checked_call(calls.IO_URING_SETUP, DEPTH, address_of(parameters))
+        ring = checked_call(linux.IO_URING_SETUP, DEPTH, address_of(parameters))
     except OSError:
         parameters[2] = 0
-        ring = checked_call(calls.IO_URING_SETUP, DEPTH, address_of(parameters))
+        ring = checked_call(linux.IO_URING_SETUP, DEPTH, address_of(parameters))
     stack.callback(os.close, ring)
     if parameters[5] & _NEEDED_FEATURES != _NEEDED_FEATURES:
         raise OSError(errno.ENOSYS, "it needs Linux 5.6")
@@ -153,14 +148,14 @@ def _open_list(record: Any, lists: Any, stack: contextlib.ExitStack) -> None:
     lists[2, :DEPTH] = record["requests"] + _REQUEST_BYTES * np.arange(DEPTH)
     if record["engine"] == _AIO:
         context = np.zeros(1, np.int64)
-        checked_call(calls.IO_SETUP, int(record["depth"]) // 2, address_of(context))
+        checked_call(linux.IO_SETUP, int(record["depth"]) // 2, address_of(context))
         record["handle"] = context[0]
         stack.callback(_destroy_context, int(context[0]), os.getpid())
 
 
 def _destroy_context(context: int, process: int) -> None:
     if os.getpid() == process:  # a forked child does not inherit it
-        checked_call(calls.IO_DESTROY, context)
+        checked_call(linux.IO_DESTROY, context)
 
 
 @inline
@@ -179,7 +174,7 @@ def push(queue: Any, tag: int, run: Any) -> None:
         release_u32(queue.request_tail, tail + 1)
     else:
         if not (run.is_direct or writes):  # these would otherwise wait for the disk one by one
-            calls.start_reading(descriptor, offset, size)
+            start_reading(descriptor, offset, size)
         request = queue.requests + queue.unsent * _REQUEST_BYTES  # struct iocb
         store_word(request, tag)
         store_word(request + 16, (1 if writes else 0) | descriptor << 32)

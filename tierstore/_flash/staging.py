@@ -7,8 +7,6 @@ and points each slot at its row. All of it runs inside the kernel's announced re
 
 from typing import Any
 
-import numpy as np
-
 from tierstore._base.jit import inline
 from tierstore._base.raw import (
     acquire_i64,
@@ -92,7 +90,7 @@ def stage(address: int, held: int, slots: int, count: int) -> int:
             pair += _PAIR_BYTES
     pairs = _sort_pairs(pairs, spare, misses)
     piece_count = _list_pieces(tier, pairs, misses, pieces, staged)
-    status = obtain(tier, pieces, piece_count, np.int64(LOOKUP))  # a literal would compile it again
+    status = obtain(tier, pieces, piece_count, LOOKUP)
     if tier.misses and not status:
         _note_misses(tier, pairs, misses)
     return status or covered

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from tierstore._base.jit import inline
 from tierstore._base.raw import acquire_i64, load_u32, sleep_us, stack_words, store_i64, store_word
-from tierstore._flash.calls import STATX, load_word, now_ns, syscall
+from tierstore._flash.calls import load_word, now_ns, syscall
 from tierstore._flash.records import (
     CHANGED,
     FORKED,
@@ -32,8 +32,9 @@ from tierstore._flash.records import (
     find_extent,
     table_of,
 )
+from tierstore._memory.linux import AT_EMPTY_PATH, STATX
 
-_EMPTY_PATH, _BASIC_FIELDS = 0x1000, 0x7FF
+_BASIC_FIELDS = 0x7FF
 _LINKS, _SIZE, _CHANGED_TIME, _MODIFIED_TIME = 16, 40, 96, 112  # in struct statx
 _MODIFIED_NS, _CHANGED_NS, _IS_OVERWRITTEN, _IS_UNJUDGED = 8, 16, 24, 32  # in a STAMP
 _statx, _name = stack_words(32), stack_words(1)
@@ -74,7 +75,7 @@ def _change_to(file: Any) -> int:
     found, name, stamp, deadline = _statx(), _name(), file.stamp, 0
     store_word(name, 0)
     while True:
-        error = syscall(STATX, file.descriptor, name, _EMPTY_PATH, _BASIC_FIELDS, found, 0)
+        error = syscall(STATX, file.descriptor, name, AT_EMPTY_PATH, _BASIC_FIELDS, found, 0)
         if error:
             return error
         size, changed_ns = load_word(found + _SIZE), _time_ns(found + _CHANGED_TIME)

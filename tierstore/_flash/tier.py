@@ -115,11 +115,8 @@ class FileTier:
                 checksums[number] = source.checksums
         self._versions, self._settled_versions = changes["versions"], changes["versions"].copy()
         self._reader = reader = FileReader(layout, self._descriptors, checksums, region, changes)
-        reader.records[["index", "cells", "frames"]] = (
-            index.address,
-            address_of(index.cells),
-            frames,
-        )
+        reader.records["index"], reader.records["cells"] = index.address, address_of(index.cells)
+        reader.records["frames"] = frames
         if self._sources and reader.stamped:
             self._resources.callback(Watcher(reader.stamped, changes["stamps"]).close)
         self._resources.callback(reader.close)

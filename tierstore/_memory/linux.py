@@ -37,13 +37,19 @@ _MPOL_MF_STRICT, _MPOL_MF_MOVE = 1, 2
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000 if IS_LINUX and not platform.machine().startswith("ppc") else 0x40
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-# The C library wraps neither call, and libnuma is often not installed.
-_SYSCALLS = {
-    "x86_64": {"mbind": 237, "move_pages": 279},
-    "aarch64": {"mbind": 235, "move_pages": 239},
-    "riscv64": {"mbind": 235, "move_pages": 239},
-    "ppc64le": {"mbind": 259, "move_pages": 301},
-}.get(platform.machine() if IS_LINUX else "", {})
+# The C library wraps few of these calls, and libnuma and libaio are often not installed.
+_GENERIC = 235, 239, 0, 1, 2, 4, 291
+_NUMBERS = {
+    "x86_64": (237, 279, 206, 207, 209, 208, 332),
+    "aarch64": _GENERIC,
+    "riscv64": _GENERIC,
+    "ppc64le": (259, 301, 227, 228, 230, 229, 383),
+}.get(platform.machine() if IS_LINUX else "")
+_MBIND, _MOVE_PAGES, IO_SETUP, IO_DESTROY, IO_SUBMIT, IO_GETEVENTS, STATX = _NUMBERS or _GENERIC
+IO_URING_SETUP, IO_URING_ENTER = 425, 426
+HAS_CALLS = _NUMBERS is not None
+"""Whether the numbers are known here. If not, every system call fails with ``ENOSYS``."""
+AT_EMPTY_PATH = 0x1000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -127,12 +133,12 @@ def reserve(
     return reservation
 
 
-def advise(address: int, size_bytes: int, advice: Advice | int) -> bool:
+def advise(address: int, size_bytes: int, advice: Advice) -> bool:
     """Advise on every page that the range touches, and return whether the kernel agreed.
 
-    `advice` is a name or an ``mmap.MADV_*`` constant. "dontneed" erases private memory.
+    The advice "dontneed" erases private memory.
     """
-    code = _ADVICE.get(advice) if isinstance(advice, str) else advice
+    code = _ADVICE.get(advice)
     start = address - address % PAGE_BYTES
     return code is not None and _libc.madvise(start, address + size_bytes - start, code) == 0
 
@@ -180,9 +186,8 @@ def set_node_policy(
         mask[node // 64] |= 1 << node % 64
     flags = _MPOL_MF_STRICT * verify | _MPOL_MF_MOVE * move
     bits = words * 64 + 1  # the kernel subtracts one
-    _syscall(
-        "mbind", address, size_bytes, _NODE_POLICIES[policy], ctypes.addressof(mask), bits, flags
-    )
+    mode = _NODE_POLICIES[policy]
+    checked_call(_MBIND, address, size_bytes, mode, ctypes.addressof(mask), bits, flags)
 
 
 def nodes_of(addresses: ArrayLike) -> NDArray[np.int32]:
@@ -193,7 +198,7 @@ def nodes_of(addresses: ArrayLike) -> NDArray[np.int32]:
     pages = np.array(addresses, np.int64, ndmin=1, order="C") & -PAGE_BYTES
     nodes = np.empty(pages.shape, np.int32)
     try:
-        _syscall("move_pages", 0, pages.size, pages.ctypes.data, 0, nodes.ctypes.data, 0)
+        checked_call(_MOVE_PAGES, 0, pages.size, pages.ctypes.data, 0, nodes.ctypes.data, 0)
     except OSError as error:
         nodes[:] = -(error.errno or errno.ENOSYS)
     return nodes
@@ -251,6 +256,13 @@ def pin_current_thread(cpu: int) -> None:
             os.sched_setaffinity(0, {cpu})
 
 
+def checked_call(number: int, *arguments: int) -> int:
+    """Make a system call, or raise ``OSError``."""
+    if not HAS_CALLS:
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    return _check(_libc.syscall(*map(ctypes.c_long, (number, *arguments))))
+
+
 def _map_fixed(
     address: int,
     size_bytes: int,
@@ -263,13 +275,8 @@ def _map_fixed(
     _check(_libc.mmap(address, size_bytes, protection, flags | _MAP_FIXED, descriptor, offset))
 
 
-def _syscall(name: str, *arguments: int) -> None:
-    if name not in _SYSCALLS:
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-    _check(_libc.syscall(*map(ctypes.c_long, (_SYSCALLS[name], *arguments))))
-
-
-def _check(result: int) -> None:
+def _check(result: int) -> int:
     if result == -1:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
+    return result
