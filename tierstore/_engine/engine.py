@@ -197,7 +197,7 @@ class Engine:
         Until then `placement` is as it was before them, so a policy never sees them half made.
         """
         if (moves := self._unfinished) is not None and self._mover.move(moves):
-            self._record(moves)
+            self.end_moves(moves)
         return self._unfinished is None
 
     def part_of(self, moves: CheckedMoves, is_kept: NDArray[np.bool_]) -> CheckedMoves:
@@ -208,9 +208,15 @@ class Engine:
         resident -= count_by_table_and_tier(self.layout, tables, sources)
         return CheckedMoves(pages, tables, sources, targets, resident)
 
-    def drop_moves(self, made: CheckedMoves) -> None:
-        """Forget the moves that were begun, of which the mover has `made` only a part."""
-        self._record(made)
+    def end_moves(self, moves: CheckedMoves) -> None:
+        """Count `moves` as made, and drop any others that were begun with them."""
+        # What may run out of memory comes first, so that the counts change all at once.
+        arrivals = count_by_table_and_tier(self.layout, moves.tables, moves.targets)
+        departures = count_by_table_and_tier(self.layout, moves.tables, moves.sources)
+        applied = Moves(_read_only(moves.pages), _read_only(moves.targets))
+        self._placement[moves.pages] = moves.targets
+        self._resident, self._applied, self._unfinished = moves.resident_pages, applied, None
+        self._count_moves(arrivals, departures)
 
     def restart(self, layout: Layout, policy: Policy, heat: Heat | None) -> None:
         """Start a policy anew on the same model, and begin to move pages to where it puts them."""
@@ -362,15 +368,6 @@ class Engine:
             except CapacityError:
                 self._unfinished = None
                 raise
-
-    def _record(self, moves: CheckedMoves) -> None:
-        # What may run out of memory comes first, so that the counts change all at once.
-        arrivals = count_by_table_and_tier(self.layout, moves.tables, moves.targets)
-        departures = count_by_table_and_tier(self.layout, moves.tables, moves.sources)
-        applied = Moves(_read_only(moves.pages), _read_only(moves.targets))
-        self._placement[moves.pages] = moves.targets
-        self._resident, self._applied, self._unfinished = moves.resident_pages, applied, None
-        self._count_moves(arrivals, departures)
 
     def _count_moves(self, arrivals: NDArray[np.int64], departures: NDArray[np.int64]) -> None:
         bytes_in, bytes_out = self.layout.page_bytes @ arrivals, self.layout.page_bytes @ departures

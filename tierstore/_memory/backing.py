@@ -41,7 +41,7 @@ class Backing:
 
     def __init__(self, tier_name: str, place: Any = None, beside: Any = None) -> None:
         self._tier_name, self._credit_bytes = tier_name, 0
-        self._supply: Supply = PRIVATE
+        self._supply = PRIVATE
 
     @classmethod
     def map_for_reader(

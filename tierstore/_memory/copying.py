@@ -144,10 +144,8 @@ def restore_entries(
     retired: Retired,
 ) -> None:
     """Put entries into their pages' new cells, and retire the frames of pages that have none."""
-    table, size_class = (
-        page_table_at(frames.page_tables, table_index),
-        frames.table_class[table_index],
-    )
+    table = page_table_at(frames.page_tables, table_index)
+    size_class = frames.table_class[table_index]
     for index, cell in enumerate(cells):
         if cell == NO_CELL:
             _retire(retired, size_class, entries[index])
@@ -170,11 +168,7 @@ def free_retired(frames: Frames, retired: Retired, count: int) -> None:
 
 @jit
 def load_pages(
-    frames: Frames,
-    table_index: int,
-    first_page: int,
-    tiers: NDArray[np.uint8],
-    rows: int,
+    frames: Frames, table_index: int, first_page: int, tiers: NDArray[np.uint8], rows: int
 ) -> bool:
     """Copy consecutive pages from the address `rows` into `tiers`. Returns whether all fitted.
 
@@ -186,10 +180,8 @@ def load_pages(
         entry = allocate(frames, np.int64(tiers[index]), table_index, table.first_page + page)
         if entry == NONE:
             return False
-        frame, left_bytes = (
-            _frame(table, entry),
-            table.rows * table.row_bytes - page * table.page_bytes,
-        )
+        frame = _frame(table, entry)
+        left_bytes = table.rows * table.row_bytes - page * table.page_bytes
         copy_bytes(frame, rows + index * table.page_bytes, min(table.page_bytes, left_bytes))
         publish_entry(table, page, entry)
         if page == 0 or entry != load_entry(table.entries, table.entry_bytes, IN_ORDER) + page:

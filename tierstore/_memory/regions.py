@@ -5,7 +5,7 @@ import errno
 import mmap
 import os
 from dataclasses import dataclass
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,39 +15,28 @@ from tierstore._base.sizes import HUGE_PAGE_BYTES, format_size, round_up
 from tierstore._memory import linux
 
 
-class Supply(Protocol):
-    """Gives memory to a region's addresses, and takes it back."""
+class Supply:
+    """Gives anonymous memory to a region's addresses, and takes it back."""
 
-    @property
-    def faults_safely(self) -> bool:
-        """Whether a range may be written without `allocate`."""
+    faults_safely = True
+    """Whether a range may be written without `allocate`."""
 
     def allocate(self, address: int, size_bytes: int, *, huge_pages: bool = True) -> None:
         """Give memory to a range that holds nothing yet, or raise ``CapacityError``."""
-
-    def release(self, address: int, size_bytes: int) -> None:
-        """Take the memory of a range back."""
-
-
-class PrivateSupply:
-    """Anonymous memory."""
-
-    faults_safely = True
-
-    def allocate(self, address: int, size_bytes: int, *, huge_pages: bool = True) -> None:
         if huge_pages:
             linux.advise(address, size_bytes, "populate")
             linux.collapse(address, size_bytes)
 
     def release(self, address: int, size_bytes: int) -> None:
+        """Take the memory of a range back."""
         linux.advise(address, size_bytes, "dontneed")
 
 
-PRIVATE = PrivateSupply()
+PRIVATE = Supply()
 
 
 @dataclass(frozen=True)
-class SharedSupply:
+class SharedSupply(Supply):
     """A file in shared memory. Touching a hole in a full one would be a ``SIGBUS``."""
 
     file: BinaryIO

@@ -183,7 +183,7 @@ class Generation:
         except (FileFormatError, FileAccessError):
             # Or one bad block would hold up every later epoch, resize and reload.
             if (made := self.change(lambda _: self._take_back(moves))) is not None:
-                self.engine.drop_moves(made)
+                self.engine.end_moves(made)
             raise
 
     def retrack(self, pages: NDArray[np.int64], lay_out: Callable[[], Any]) -> Any:
