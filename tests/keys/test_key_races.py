@@ -9,7 +9,7 @@ import types
 
 import pytest
 
-from tierstore._keys import buckets, changes, probe
+from tierstore._keys import buckets, index, probe
 
 BUCKETS, KEYS, LIST_AT, KEYS_AT, ROWS_AT = 4, range(24), 1000, 2000, 3000
 
@@ -35,7 +35,7 @@ class Memory(dict):
     def functions(self):
         """Return the functions of the index, made to run on this memory."""
         names = {}
-        for module in (buckets, changes, probe):
+        for module in (buckets, index, probe):
             for name, value in vars(module).items():
                 code = getattr(getattr(value, "py_func", value), "__code__", None)
                 names[name] = types.FunctionType(code, names) if code else value
@@ -49,8 +49,8 @@ class Memory(dict):
             empty_slots=lambda bucket: self.slots(bucket + buckets.ROWS_AT, 4, 0),
             lowest_bit=lambda bits: (bits & -bits).bit_length() - 1,
             rarely=bool,
-            _peek_i64=lambda address, at: self[address + 8 * at],
-            _put=lambda address, at, value: self.store(address + 8 * at, value),
+            load_item=lambda address, _, at: self[address + 8 * at],
+            store_item=lambda address, _, at, value: self.store(address + 8 * at, value),
             _new_list=lambda: LIST_AT,
         )
         return types.SimpleNamespace(**names)

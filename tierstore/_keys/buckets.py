@@ -8,7 +8,7 @@ A key's hash names its *home* bucket. If that is full, the key lies in the first
 that has room, and the home's *reach* says how many buckets on the farthest such key is. When a key
 is removed, others move back to fill its slot, so nothing is left behind to slow later probes.
 
-Readers rely on three rules, which `changes.py` keeps after each single store.
+Readers rely on three rules, which `index.py` keeps after each single store.
 
 1. A key moves only toward its home. It is written to the new slot before it leaves the old one,
    and the reach falls after that. So a reader that loads the reach, and then looks from the

@@ -1,4 +1,7 @@
-"""The writer's side of a key index: it decides which key has which row."""
+"""The writer's side of a key index: it decides which key has which row.
+
+The order of the stores in its compiled loops keeps the rules in `buckets.py`.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,12 +11,31 @@ from numpy.typing import NDArray
 
 from tierstore._base.checks import check_int
 from tierstore._base.errors import CapacityError, InvalidValueError
-from tierstore._base.raw import address_of
-from tierstore._keys.buckets import HEADER, MOST_ROWS, NO_ROW, bucket_count, index_bytes
-from tierstore._keys.changes import insert_keys, remove_keys, scatter_keys
+from tierstore._base.jit import inline, jit
+from tierstore._base.raw import address_of, load_i64, load_u32, prefetch, release_i64, release_u32
+from tierstore._keys.buckets import (
+    BUCKET_BYTES,
+    HEADER,
+    MOST_ROWS,
+    NO_ROW,
+    REACH_AT,
+    ROWS_AT,
+    SLOTS,
+    bucket_at,
+    bucket_count,
+    empty_slots,
+    header_at,
+    home_of,
+    index_bytes,
+    lowest_bit,
+    row_of,
+    slots_like,
+)
 from tierstore._keys.given import given_key, key_vector, read_keys
 from tierstore._keys.probe import find_rows
 from tierstore._keys.used_rows import UsedRows
+
+_KEYS_AHEAD = 16
 
 
 class ReservedRows(NamedTuple):
@@ -88,7 +110,7 @@ class KeyIndex:
             raise InvalidValueError(
                 f"table {self._name!r}: each key must have a row of its own, below {self.max_rows}"
             )
-        if (at := insert_keys(self.address, bits, rows)) >= 0:
+        if (at := _insert_keys(self.address, bits, rows)) >= 0:
             raise InvalidValueError(
                 f"table {self._name!r}: the key {given_key(keys, at)} is repeated, at positions "
                 f"{np.argmax(bits == bits[at])} and {at}"
@@ -118,7 +140,7 @@ class KeyIndex:
     def publish(self, reservation: ReservedRows) -> None:
         """Let readers find the new keys, whose rows must have been written."""
         self._used.mark(reservation.new_rows, used=True)
-        insert_keys(self.address, reservation.new_keys, reservation.new_rows)
+        _insert_keys(self.address, reservation.new_keys, reservation.new_rows)
 
     def delete(self, keys: object) -> NDArray[np.int64]:
         """Remove those of the keys that are present, and return their rows.
@@ -127,7 +149,7 @@ class KeyIndex:
         """
         bits = key_vector("keys", keys)
         rows = np.empty(len(bits), np.int64)
-        rows = rows[: remove_keys(self.address, bits, rows)]
+        rows = rows[: _remove_keys(self.address, bits, rows)]
         if len(rows):
             self._may_be_read.append(rows.copy())
         self._used.mark(rows, used=False)
@@ -141,7 +163,7 @@ class KeyIndex:
         """Return every key and its row, in the order of the rows, as `build` takes them."""
         rows = self._used.listed()
         keys = np.empty(rows[-1] + 1 if len(rows) else 0, np.int64)
-        scatter_keys(self.address, keys)
+        _scatter_keys(self.address, keys)
         return keys if len(keys) == len(rows) else keys[rows], rows
 
     def _unread_rows(self, count: int) -> NDArray[np.int64]:
@@ -183,4 +205,148 @@ def _first_positions(keys: NDArray[np.int64], seed: int) -> NDArray[np.int64]:
     """Return for each key the position where it first appears."""
     memory, positions = np.zeros(index_bytes(len(keys)), np.uint8), np.arange(len(keys))
     index = _start_index(memory, len(keys), seed)
-    return positions if insert_keys(index, keys, positions) < 0 else find_rows(index, keys)
+    return positions if _insert_keys(index, keys, positions) < 0 else find_rows(index, keys)
+
+
+@inline
+def _request(index: int, key: int) -> None:
+    header = header_at(index, 0)
+    home = bucket_at(index, home_of(key, header.seed, header.buckets), header.buckets)
+    prefetch(home)
+    prefetch(home + BUCKET_BYTES)
+
+
+@inline
+def _fill(bucket: int, slot: int, key: int, row: int) -> None:
+    release_i64(bucket + 8 * slot, key)
+    release_u32(bucket + ROWS_AT + 4 * slot, row + 1)
+
+
+@inline
+def _empty(bucket: int, slot: int) -> int:
+    """Empty a slot, and return the row that it had."""
+    row = load_u32(bucket + ROWS_AT + 4 * slot) - 1
+    release_u32(bucket + ROWS_AT + 4 * slot, 0)
+    release_i64(bucket + 8 * slot, 0)
+    return row
+
+
+@inline
+def _distance(index: int, number: int, slot: int) -> int:
+    """Return how many buckets past its home a slot's key is, or -1 if the slot is empty."""
+    header = header_at(index, 0)
+    buckets = header.buckets
+    bucket = bucket_at(index, number, buckets)
+    if not load_u32(bucket + ROWS_AT + 4 * slot):
+        return -1
+    distance = number - home_of(load_i64(bucket + 8 * slot), header.seed, buckets)
+    return distance + buckets * (distance < 0) - buckets * (distance >= buckets)
+
+
+@inline
+def _shorten_reach(index: int, home: int) -> None:
+    """Lower a bucket's reach to that of its farthest key."""
+    address = bucket_at(index, home, header_at(index, 0).buckets) + REACH_AT
+    for reach in range(load_u32(address), 0, -1):
+        for slot in range(SLOTS):
+            if _distance(index, home + reach, slot) == reach:
+                return
+        release_u32(address, reach - 1)
+
+
+@inline
+def _close_gap(index: int, gap: int) -> None:
+    """Refill a bucket that was full, so that only full buckets lie between a key and its home."""
+    buckets, step = header_at(index, 0).buckets, 1
+    while step < buckets:
+        bucket = bucket_at(index, gap + step, buckets)
+        is_last = empty_slots(bucket) != 0  # no key has gone past a bucket with room
+        for slot in range(SLOTS):
+            distance = _distance(index, gap + step, slot)
+            if distance >= step:
+                target = bucket_at(index, gap, buckets)
+                key, row = load_i64(bucket + 8 * slot), load_u32(bucket + ROWS_AT + 4 * slot) - 1
+                _fill(target, lowest_bit(empty_slots(target)), key, row)
+                _empty(bucket, slot)
+                gap, step = (gap + step) % buckets, 0
+                _shorten_reach(index, (gap - distance) % buckets)
+                break
+        if is_last:
+            return
+        step += 1
+
+
+@inline
+def _insert(index: int, key: int, row: int) -> None:
+    header = header_at(index, 0)
+    buckets = header.buckets
+    home, distance = home_of(key, header.seed, buckets), 0
+    while not empty_slots(bucket_at(index, home + distance, buckets)):
+        distance += 1
+    reach_at = bucket_at(index, home, buckets) + REACH_AT
+    if distance > load_u32(reach_at):
+        release_u32(reach_at, distance)
+    bucket = bucket_at(index, home + distance, buckets)
+    _fill(bucket, lowest_bit(empty_slots(bucket)), key, row)
+
+
+@inline
+def _remove(index: int, key: int) -> int:
+    header = header_at(index, 0)
+    buckets = header.buckets
+    home = home_of(key, header.seed, buckets)
+    for number in range(home, home + load_u32(bucket_at(index, home, buckets) + REACH_AT) + 1):
+        bucket = bucket_at(index, number, buckets)
+        empty = empty_slots(bucket)
+        slots = slots_like(bucket, key) & ~empty
+        if slots:
+            row = _empty(bucket, lowest_bit(slots))
+            if number != home:
+                _shorten_reach(index, home)
+            if not empty:
+                _close_gap(index, number % buckets)
+            return row
+    return NO_ROW
+
+
+@jit
+def _insert_keys(index: int, keys: NDArray[np.int64], rows: NDArray[np.int64]) -> int:
+    """Add the keys that are absent, for which there must be room.
+
+    Returns the position of the first that was present, or -1.
+    """
+    first_present, added = -1, 0
+    for at in range(len(keys)):
+        _request(index, keys[min(at + _KEYS_AHEAD, len(keys) - 1)])
+        key = keys[at]
+        if row_of(index, key) == NO_ROW:
+            _insert(index, key, rows[at])
+            added += 1
+        elif first_present < 0:
+            first_present = at
+    release_i64(index, header_at(index, 0).count + added)
+    return first_present
+
+
+@jit
+def _remove_keys(index: int, keys: NDArray[np.int64], rows: NDArray[np.int64]) -> int:
+    """Remove the keys that are present, list their rows in `rows`, and return how many."""
+    removed = 0
+    for at in range(len(keys)):
+        _request(index, keys[min(at + _KEYS_AHEAD, len(keys) - 1)])
+        rows[removed] = _remove(index, keys[at])
+        removed += rows[removed] != NO_ROW
+    release_i64(index, header_at(index, 0).count - removed)
+    return removed
+
+
+@jit
+def _scatter_keys(index: int, keys_by_row: NDArray[np.int64]) -> None:
+    """Write each key at its row."""
+    buckets = header_at(index, 0).buckets
+    for number in range(buckets):
+        bucket = bucket_at(index, number, buckets)
+        for slot in range(SLOTS):
+            stored = load_u32(bucket + ROWS_AT + 4 * slot)
+            if stored:
+                keys_by_row[stored - 1] = load_i64(bucket + 8 * slot)

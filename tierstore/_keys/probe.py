@@ -8,22 +8,19 @@ import functools
 from typing import Any
 
 import numpy as np
-from numba.core import types
 from numpy.typing import NDArray
 
 from tierstore._base.jit import c_function, inline
 from tierstore._base.raw import (
-    I32,
-    I64,
     acquire_u32,
     address_of,
     load_i32,
     load_i64,
-    pointer,
+    load_item,
     prefetch,
-    primitive,
     rarely,
     stack_words,
+    store_item,
 )
 from tierstore._keys.buckets import (
     BUCKET_BYTES,
@@ -58,22 +55,6 @@ def find_rows(index: int, keys: NDArray[Any], unknown: int = NO_ROW) -> NDArray[
     return rows
 
 
-# By position, since LLVM makes no vector code of a loop over addresses that are integers.
-@primitive(types.int64(types.int64, types.int64))
-def _peek_i64(builder: Any, address: Any, position: Any) -> Any:
-    return builder.load(builder.gep(pointer(builder, address, I64), [position]))
-
-
-@primitive(types.int64(types.int64, types.int64))
-def _peek_i32(builder: Any, address: Any, position: Any) -> Any:
-    return builder.sext(builder.load(builder.gep(pointer(builder, address, I32), [position])), I64)
-
-
-@primitive(types.void(types.int64, types.int64, types.int64))
-def _put(builder: Any, address: Any, position: Any, value: Any) -> None:
-    builder.store(value, builder.gep(pointer(builder, address, I64), [position]))
-
-
 @inline
 def _row_in_bucket(bucket: int, key: int) -> int:
     """Return the row of `key` if its first likely slot has it. `NO_ROW` proves nothing."""
@@ -96,8 +77,8 @@ def _probe(index: int, keys: int, key_bytes: int, count: int, rows: int, unknown
     # Each home is noted where its row will go. These loads are not atomic, so that the loop becomes
     # vector code: a key that the caller changes meanwhile is at worst not found.
     for at in range(count):
-        key = _peek_i64(keys, at) if key_bytes == 8 else _peek_i32(keys, at)
-        _put(rows, at, first_bucket + BUCKET_BYTES * home_of(key, seed, buckets))
+        key = load_item(keys, np.int64, at) if key_bytes == 8 else load_item(keys, np.int32, at)
+        store_item(rows, np.int64, at, first_bucket + BUCKET_BYTES * home_of(key, seed, buckets))
     for at in range(min(count, _KEYS_AHEAD)):
         prefetch(load_i64(rows + 8 * at))
     for start in range(0, count, _BLOCK_KEYS):
@@ -113,11 +94,11 @@ def _probe(index: int, keys: int, key_bytes: int, count: int, rows: int, unknown
                     prefetch(home + BUCKET_BYTES * min(step, reach))
                 # With no reach, a second look at the home settles it: see rule 1 in buckets.py.
                 is_open = (reach | slots_like(home, key_at(at))) != 0
-                _put(put_off, waiting, at)
+                store_item(put_off, np.int64, waiting, at)
                 waiting += is_open
                 unknown_count += not is_open
                 row = home if is_open else unknown
-            _put(rows, at, row)
+            store_item(rows, np.int64, at, row)
         for entry in range(waiting):
             at = load_i64(put_off + 8 * entry)
             key, next_bucket = key_at(at), load_i64(rows + 8 * at) + BUCKET_BYTES
@@ -125,7 +106,7 @@ def _probe(index: int, keys: int, key_bytes: int, count: int, rows: int, unknown
             if row == NO_ROW:
                 row = row_of(index, key)
             unknown_count += row == NO_ROW
-            _put(rows, at, unknown if row == NO_ROW else row)
+            store_item(rows, np.int64, at, unknown if row == NO_ROW else row)
     return unknown_count
 
 
