@@ -168,11 +168,7 @@ def check_out(
 
 
 def find_fault(
-    request: Request,
-    features: Sequence[str],
-    tables: Mapping[str, TableInfo],
-    *,
-    check_ids: bool = True,
+    request: Request, features: Sequence[str], tables: Mapping[str, TableInfo], *, check_ids: bool
 ) -> TierStoreError | None:
     """Return the error for the first bad offset or id, if there is one."""
     offsets, count = request.all_offsets(len(features)), len(request.ids)

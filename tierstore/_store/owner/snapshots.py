@@ -79,7 +79,7 @@ def save_segment(
     heat: Heat | None,
     keys: Mapping[str, Keys],
     read: Callable[[str, int, int], Packed],
-    state: NDArray[np.uint8] | None = None,
+    state: NDArray[np.uint8] | None,
 ) -> str:
     """Save a segment's tables, whose rows come from ``read(table, start, stop)``.
 

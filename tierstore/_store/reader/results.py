@@ -21,7 +21,7 @@ _KEPT_BLOCKS = 3
 class Results:
     """Hands out uninitialised matrices, each its holder's alone."""
 
-    def __init__(self, model_bytes: int | None = None) -> None:
+    def __init__(self, model_bytes: int | None) -> None:
         """With `model_bytes`, keep only blocks that are small beside the model."""
         self._most_bytes = min(_MOST_BYTES, model_bytes // 512) if model_bytes else _MOST_BYTES
         # The last blocks, each with a weak reference to its result. A callback would be simpler,

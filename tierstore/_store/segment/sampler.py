@@ -40,7 +40,7 @@ class Buffers:
 
     def __init__(self, slots: Slots, manifest: Manifest) -> None:
         self._slots, self._tables = slots, len(manifest.tables)
-        self._dtype = _payload_dtype(manifest)
+        self._dtype = payload_dtype(manifest)
         own = self._payload(slots.own)
         self.own: NDArray[Any] = own["records"]
         """This process's ``BUFFER`` records."""
@@ -52,11 +52,6 @@ class Buffers:
             pages = own["pages"][index]
             record["pages"] = address_of(pages) - address if len(pages) else 0
             record["totals"] = address_of(own["totals"][index]) - address
-
-    @staticmethod
-    def payload_bytes(manifest: Manifest) -> int:
-        """Return the room that one slot needs."""
-        return _payload_dtype(manifest).itemsize
 
     @property
     def size_bytes(self) -> int:
@@ -99,7 +94,8 @@ def _has_pages(manifest: Manifest) -> bool:
     return manifest.sample_rate is None or (manifest.is_shared and manifest.sample_rate > 0)
 
 
-def _payload_dtype(manifest: Manifest) -> np.dtype[Any]:
+def payload_dtype(manifest: Manifest) -> np.dtype[Any]:
+    """Return the layout of one slot's buffers."""
     count = manifest.buffer_count
     return np.dtype(
         [

@@ -32,7 +32,7 @@ from tierstore._store.keyed import Keys
 from tierstore._store.requests import TableInfo, check_table_name, shape_of
 from tierstore._store.saving import ModelState
 from tierstore._store.segment.manifest import Manifest
-from tierstore._store.segment.sampler import Buffers
+from tierstore._store.segment.sampler import Buffers, payload_dtype
 from tierstore._store.tier import memory_kind
 
 # Asking the kernel about huge pages takes milliseconds, and the answer seldom changes.
@@ -70,7 +70,7 @@ class Segment:
         self.inode = None if regions.file is None else os.fstat(regions.file.fileno()).st_ino
         with contextlib.ExitStack() as stack:
             stack.callback(regions.close)
-            self.readers = Slots(regions, Buffers.payload_bytes(manifest))
+            self.readers = Slots(regions, payload_dtype(manifest).itemsize)
             stack.callback(self.readers.close)
             self.buffers = Buffers(self.readers, manifest)
             self.counters = OwnerCounters(regions, len(shapes), len(manifest.tiers))
