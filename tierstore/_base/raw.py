@@ -4,6 +4,7 @@ Integers always come back as int64, since Numba turns mixed signed and unsigned 
 """
 
 import inspect
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -174,6 +175,15 @@ prefetch = primitive(_void(_int))(emit_prefetch)
 def prefetch_to_l2(builder: Any, address: Any) -> None:
     """Ask for a cache line as far as L2, which on some CPUs can await more lines than L1 can."""
     emit_prefetch(builder, address, 2)
+
+
+@primitive(_int())
+def now_ns(builder: Any) -> Any:
+    """Read the monotonic clock."""
+    timespec = cgutils.alloca_once(builder, ir.LiteralStructType([I64, I64]))
+    call_named(builder, "clock_gettime", I32, [I32(time.CLOCK_MONOTONIC), timespec])
+    seconds, nanoseconds = cgutils.unpack_tuple(builder, builder.load(timespec), 2)
+    return builder.add(builder.mul(seconds, I64(10**9)), nanoseconds)
 
 
 @primitive(_int(_int))

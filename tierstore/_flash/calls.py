@@ -5,19 +5,16 @@ The Python bindings of io_uring take the GIL for every request, and cannot be ca
 
 import errno
 import os
-import time
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from tierstore._base.jit import inline
-from tierstore._base.raw import I8, I32, I64, call_named, pointer, primitive, stack_words
+from tierstore._base.raw import I8, I32, I64, call_named, pointer, primitive
 from tierstore._memory.linux import HAS_CALLS, IS_LINUX
 
-_int, _MONOTONIC = types.int64, time.CLOCK_MONOTONIC
-_timespec = stack_words(2)
+_int = types.int64
 
 
 def _or_errno(builder: Any, result: Any) -> Any:
@@ -72,16 +69,3 @@ def start_reading(builder: Any, descriptor: Any, offset: Any, size: Any) -> None
     if IS_LINUX:
         arguments = [builder.trunc(descriptor, I32), offset, size, I32(os.POSIX_FADV_WILLNEED)]
         call_named(builder, "posix_fadvise", I32, arguments)
-
-
-@primitive(types.void(_int, _int))
-def _clock_gettime(builder: Any, clock: Any, address: Any) -> None:
-    call_named(builder, "clock_gettime", I32, [builder.trunc(clock, I32), address])
-
-
-@inline
-def now_ns() -> int:
-    """Read the monotonic clock."""
-    moment = _timespec()
-    _clock_gettime(_MONOTONIC, moment)
-    return load_word(moment) * 1_000_000_000 + load_word(moment + 8)

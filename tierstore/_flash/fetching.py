@@ -14,6 +14,7 @@ from tierstore._base.raw import (
     copy_bytes,
     int_record,
     load_u32,
+    now_ns,
     prefetch_to_l2,
     record_reader,
     release_i64,
@@ -25,7 +26,7 @@ from tierstore._base.raw import (
 )
 from tierstore._base.sizes import KIB
 from tierstore._flash import records
-from tierstore._flash.calls import load_word, now_ns, pread, pwrite
+from tierstore._flash.calls import load_word, pread, pwrite
 from tierstore._flash.checksums import RESIDUE, crc32
 from tierstore._flash.queues import DEPTH, NOT_TRIED, NOTHING, QUEUE, pop, push, queue_at, turn
 from tierstore._flash.records import (

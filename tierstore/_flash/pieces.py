@@ -17,13 +17,14 @@ from tierstore._base.raw import (
     fence,
     free_bytes,
     load_i64,
+    now_ns,
     sleep_us,
     stack_words,
     store_word,
 )
 from tierstore._base.sizes import MIB
 from tierstore._flash import recent, records
-from tierstore._flash.calls import load_word, now_ns
+from tierstore._flash.calls import load_word
 from tierstore._flash.fetching import fetch
 from tierstore._flash.recent import ABSENT, COMING, FOUND
 from tierstore._flash.records import (

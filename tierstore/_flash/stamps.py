@@ -17,8 +17,16 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tierstore._base.jit import inline
-from tierstore._base.raw import acquire_i64, load_u32, sleep_us, stack_words, store_i64, store_word
-from tierstore._flash.calls import load_word, now_ns, syscall
+from tierstore._base.raw import (
+    acquire_i64,
+    load_u32,
+    now_ns,
+    sleep_us,
+    stack_words,
+    store_i64,
+    store_word,
+)
+from tierstore._flash.calls import load_word, syscall
 from tierstore._flash.records import (
     CHANGED,
     FORKED,

@@ -1,17 +1,15 @@
 """Measures how long memory takes to answer, with no counters and no privileges."""
 
 import platform
-import time
 from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
 from numba import types
-from numba.core import cgutils
 from numpy.typing import NDArray
 
 from tierstore._base.jit import jit
-from tierstore._base.raw import I32, I64, acquire_i64, call_named, primitive
+from tierstore._base.raw import acquire_i64, now_ns, primitive
 from tierstore._base.sizes import CACHE_LINE_BYTES
 
 # Long enough to make reading the clock a hundredth of a chain, and short enough (3 to 20 µs) that
@@ -38,30 +36,28 @@ def probe_latency_ns(addresses: NDArray[np.int64]) -> float:
     np.random.default_rng(0).shuffle(lines)  # in any order that a prefetcher cannot follow
     chains = lines[: len(lines) - len(lines) % CHAIN_LOADS].reshape(-1, CHAIN_LOADS)
     elapsed_ns = np.empty(len(chains), np.int64)
-    _time_chains(chains, elapsed_ns, time.CLOCK_MONOTONIC, 0)
+    _time_chains(chains, elapsed_ns, 0)
     return float(np.median(elapsed_ns)) / CHAIN_LOADS
 
 
 def compile_probes() -> None:
     """Compile the probe now, so that no epoch has to."""
-    _time_chains(np.empty((0, CHAIN_LOADS), np.int64), np.empty(0, np.int64), 0, 0)
+    _time_chains(np.empty((0, CHAIN_LOADS), np.int64), np.empty(0, np.int64), 0)
 
 
 @jit
-def _time_chains(
-    chains: NDArray[np.int64], elapsed_ns: NDArray[np.int64], clock: int, zero: int
-) -> None:
+def _time_chains(chains: NDArray[np.int64], elapsed_ns: NDArray[np.int64], zero: int) -> None:
     # The compiler cannot know that `zero` is 0, so each address really depends on the last load.
     link = 0
     for chain in range(chains.shape[0]):
         for step in range(chains.shape[1]):
             _evict(chains[chain, step])  # also fills the TLB, which keeps page walks out
         _drain()
-        start_ns = _now_ns(clock)
+        start_ns = now_ns()
         for step in range(chains.shape[1]):
             link = acquire_i64(chains[chain, step] + link) & zero
         _drain()
-        elapsed_ns[chain] = _now_ns(clock) - start_ns
+        elapsed_ns[chain] = now_ns() - start_ns
 
 
 @primitive(types.void(types.int64))
@@ -72,14 +68,6 @@ def _evict(builder: Any, address: Any) -> None:
 @primitive(types.void())
 def _drain(builder: Any) -> None:
     _emit_assembly(builder, _DRAIN)
-
-
-@primitive(types.int64(types.int64))
-def _now_ns(builder: Any, clock: Any) -> Any:
-    timespec = cgutils.alloca_once(builder, ir.LiteralStructType([I64, I64]))
-    call_named(builder, "clock_gettime", I32, [builder.trunc(clock, I32), timespec])
-    seconds, nanoseconds = cgutils.unpack_tuple(builder, builder.load(timespec), 2)
-    return builder.add(builder.mul(seconds, I64(10**9)), nanoseconds)
 
 
 def _emit_assembly(builder: Any, text: str, *operands: Any) -> None:
