@@ -25,6 +25,7 @@ BLOCK_CHARACTERS = MIB
 MAX_LINE_CHARACTERS = 16 * MIB
 _MAX_BLANK_CHARACTERS = 2 * MIB
 _UNPACKED_BYTES, _UNPACKED_RATIO = 256 * MIB, 1000
+_BINARY_SIGNATURES = b"PAR1\x15", b"\x93NUMPY", b"PK\x03\x04"  # Parquet, .npy and zip
 
 Records = Iterator[tuple[list[Any], Callable[[int], str]]]
 """Runs of records. Each has its columns, as Arrow arrays of cells or as `Jagged` ids, and a
@@ -78,6 +79,8 @@ class TraceFile:
 
     @functools.cached_property
     def is_text(self) -> bool:
+        if self.start.startswith(_BINARY_SIGNATURES):  # what follows may look like text
+            return False
         encoding = json.detect_encoding(self.start)
         text = self.start.decode(encoding, "replace")
         # Random bytes are 8% control characters. A stray one in text gets its line number later.
