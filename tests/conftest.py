@@ -1,7 +1,10 @@
 import os
 import signal
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.stores import unused_name
 
 # Compilation makes a first example slow, so there are no deadlines.
 _PATIENT = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
@@ -16,3 +19,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_collection_modifyitems(items):
     # These hold few tests, and long ones. Begun last, they would leave the other workers idle.
     items.sort(key=lambda item: item.path.parent.name not in ("qemu", "ray"))
+
+
+@pytest.fixture
+def name():
+    """A name for a shared store, whose files are removed afterwards."""
+    with unused_name() as name:
+        yield name

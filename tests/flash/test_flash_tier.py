@@ -359,7 +359,7 @@ def test_closing_lets_go_of_the_tiers_own_file(folder):
 
 @pytest.mark.parametrize("version", ["1", "2-hot"])
 def test_a_committed_save_of_each_version_opens_on_flash(version):
-    path = ROOT / "tests" / "serving" / "fixtures" / f"version-{version}.tierstore"
+    path = ROOT / "tests" / "store" / "saving" / "files" / f"version-{version}.tierstore"
     with (
         ts.Store.open(path, [ts.Tier("dram")]) as plain,
         ts.Store.open(path, direct("50%")) as store,

@@ -177,7 +177,7 @@ def test_deleted_keys_are_forgotten_by_their_tracked_numbers(tmp_path, monkeypat
 
 @pytest.mark.parametrize("last", [{"in_place": True}, {"emulated": True}])
 def test_the_committed_version_3_file_opens_with_its_sparse_heat_and_hot_copy(last):
-    path = ROOT / "tests" / "serving" / "fixtures" / "version-3-sparse.tierstore"
+    path = ROOT / "tests" / "store" / "saving" / "files" / "version-3-sparse.tierstore"
     large, whole = json.loads(path.read_bytes()[20:4096])["tables"]
     assert large["heat_pages"] == large["hot_pages"] == 5 and "heat_pages" not in whole
     with ts.Store.open(path, [ts.Tier("dram", 4 * 4 * DIM), ts.Tier("last", **last)]) as store:

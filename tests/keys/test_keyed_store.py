@@ -224,7 +224,7 @@ def test_a_save_keeps_the_keys_and_the_settings(tmp_path, in_place, missing):
 
 
 def test_a_stored_save_of_version_2_opens_whole():
-    path = ROOT / "tests" / "serving" / "fixtures" / "version-2.tierstore"
+    path = ROOT / "tests" / "store" / "saving" / "files" / "version-2.tierstore"
     assert path.read_bytes()[8] == 2
     with ts.Store.open(path, **QUIET) as store:
         found = store.gather("keyed", [2**64 - 1, 0, 7, 2**63])

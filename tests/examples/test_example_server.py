@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 
 import tierstore as ts
-from tests.deployment.services import request, share
+from tests.services import request, share
 from tests.processes import Service, wait_until
 from tests.stores import files_of
 from tests.support import ROOT, need

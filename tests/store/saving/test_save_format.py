@@ -17,7 +17,7 @@ from tests.reference import EVERY_DTYPE
 from tests.stores import Scripted, assert_same_bits, make_store
 from tierstore import Table
 
-VERSION_1 = Path(__file__).parent / "fixtures" / "version-1.tierstore"
+VERSION_1 = Path(__file__).parent / "files" / "version-1.tierstore"
 IN_MEMORY, IN_PLACE = [ts.Tier("dram")], [ts.Tier("flash", in_place=True, direct=True)]
 
 

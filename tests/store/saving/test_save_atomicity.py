@@ -36,7 +36,7 @@ def value_in(path):
 # Only a system call can change what is on the disk, so these kills meet every state of it.
 KILL_AT_EVERY_CALL = """
     import io, itertools, os, signal, sys, threading
-    from tests.serving.test_save_atomicity import save, store_of, value_in
+    from tests.store.saving.test_save_atomicity import save, store_of, value_in
 
     def save_and_die_at(number, path):
         calls = None
@@ -80,7 +80,7 @@ def test_a_kill_at_any_system_call_of_a_save_leaves_a_whole_file(tmp_path):
 FILL_THE_DISK = """
     import errno, os, sys
     from tests.processes import run
-    from tests.serving.test_save_atomicity import save, value_in
+    from tests.store.saving.test_save_atomicity import save, value_in
     from tierstore import TierStoreError
 
     folder, path = sys.argv[1], sys.argv[1] + "/save"

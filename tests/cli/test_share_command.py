@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from tests.deployment.services import request, share
+from tests.services import request, share
 from tests.processes import run_here, wait_until
 from tests.stores import files_of, make_store
 from tests.support import need

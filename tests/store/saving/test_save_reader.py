@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from tests.serving.test_save_format import weights, write
+from tests.store.saving.test_save_format import weights, write
 from tierstore._store.saving import read_store
 
 
