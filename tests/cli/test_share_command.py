@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import tierstore as ts
-from tests.services import request, share
 from tests.processes import run_here, wait_until
+from tests.services import request, share
 from tests.stores import files_of, make_store
 from tests.support import need
 

@@ -15,8 +15,8 @@ from unittest import mock
 import pytest
 
 import tierstore as ts
-from tests.services import request, share
 from tests.processes import Service, wait_until
+from tests.services import request, share
 from tests.stores import files_of
 from tests.support import ROOT, need
 

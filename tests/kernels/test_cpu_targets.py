@@ -7,7 +7,7 @@ import pytest
 
 from tests.reference import EVERY_DTYPE
 from tests.stores import run_python
-from tierstore._kernels.decoders import has_feature
+from tierstore._base.vectors import has_feature
 
 pytestmark = pytest.mark.slow
 _X86 = platform.machine() in ("x86_64", "AMD64")

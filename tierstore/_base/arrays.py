@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidTypeError
-from tierstore._base.formats import BF16, FP8
+from tierstore._base.formats import FORMAT_OF
 
-_OTHER_FLOATS: dict[str, Any] = {BF16.element_name: BF16, FP8.element_name: FP8}
+_OTHER_FLOATS = {name: stored for name, stored in FORMAT_OF.items() if not hasattr(np, name)}
 """NumPy has these through ml_dtypes, and torch cannot hand them over by itself."""
 _OF_TORCH = {f"torch.{name}": stored for name, stored in _OTHER_FLOATS.items()}
 

@@ -31,6 +31,10 @@ class UnknownNameError(TierStoreError, KeyError, ValueError):
         return Exception.__str__(self)
 
 
+class RefusedRowError(InvalidValueError):
+    """A row cannot be stored. The store adds the table's name."""
+
+
 class CapacityError(TierStoreError, MemoryError, ValueError):
     """The tiers, or the memory behind them, cannot hold what was asked."""
 

@@ -22,7 +22,7 @@ from tierstore._base.formats import FORMATS
 from tierstore._base.jit import c_function
 from tierstore._base.raw import F32, I8, I32, I64, call_named, emit_prefetch, pointer, primitive
 from tierstore._base.sizes import CACHE_LINE_BYTES, ceil_div
-from tierstore._kernels.decoders import DECODERS, has_feature, load_vector, multiply_add, splat
+from tierstore._base.vectors import has_feature, load_vector, multiply_add, splat
 from tierstore._kernels.records import MAX, MEAN, ROWS_AHEAD, STORED, TASK, WIDENED
 
 _HAS_AVX512 = has_feature("avx512f")
@@ -80,10 +80,10 @@ class _Loop:
     """Emits the code that carries out a ``TASK``."""
 
     def __init__(self, builder: Any, task: Any, dtype: str, dim: int) -> None:
-        self._builder, self._dtype, self._dim = builder, dtype, dim
+        self._builder, self._format, self._dim = builder, FORMATS[dtype], dim
         self._task = {name: self._word(task, I64(at)) for at, name in enumerate(TASK.names or ())}
-        self._row_bytes, self._trailer_bytes = map(FORMATS[dtype].row_bytes, (dim, 0))
-        self._bits = FORMATS[dtype].row_bytes(8) - self._trailer_bytes
+        self._row_bytes, self._trailer_bytes = map(self._format.row_bytes, (dim, 0))
+        self._bits = self._format.bits
         block_bytes = min(self._row_bytes, _BLOCK_VECTORS * _LANES * self._bits // 8)
         self._ahead = min(_LINES_AHEAD // ceil_div(block_bytes, CACHE_LINE_BYTES), ROWS_AHEAD)
 
@@ -197,10 +197,8 @@ class _Loop:
     def _reader(self, block: _Block, at: Any) -> Callable[[int], Any]:
         """Return what emits the floats of a vector of the row at `at`."""
         row = self._fetch(block, at)
-        decode, values = (
-            DECODERS[self._dtype](self._builder, row, self._dim),
-            self._offset(row, block, block.bits),
-        )
+        decode = self._format.decoder(self._builder, row, self._dim)
+        values = self._offset(row, block, block.bits)
         return lambda column: decode(values, column, block.lanes)
 
     def _fetch(self, block: _Block, at: Any) -> Any:

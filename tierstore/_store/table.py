@@ -11,8 +11,13 @@ from numpy.typing import NDArray
 
 from tierstore._base.arrays import as_array, as_real_array
 from tierstore._base.checks import check_choice, check_int
-from tierstore._base.errors import InvalidTypeError, InvalidValueError, TierStoreError
-from tierstore._base.formats import FORMATS, FP8, FloatFormat, Packed, QuantisedFormat, row_format
+from tierstore._base.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    RefusedRowError,
+    TierStoreError,
+)
+from tierstore._base.formats import FORMAT_OF, Packed, row_format
 from tierstore._base.shapes import TableShape, table_shape
 from tierstore._base.sizes import round_up
 from tierstore._flash.layout import Extent, HotCopy
@@ -21,13 +26,7 @@ from tierstore._store.keyed import Keys, check_keys
 from tierstore._store.requests import TableInfo
 from tierstore._store.sources import RowSource, map_npy, unmapped
 
-_FLOAT_NAMES = {f.element_name: name for name, f in FORMATS.items() if isinstance(f, FloatFormat)}
 _FBGEMM_ALIGNMENT_BYTES = 16
-_LARGEST_FP8_SCALE = np.finfo(np.float32).max / 256  # the kernel multiplies it by so much
-
-
-class RefusedRowError(InvalidValueError):
-    """A row cannot be stored. The store adds the table's name."""
 
 
 class _Parts(list[NDArray[Any]]):
@@ -81,7 +80,7 @@ class Table:
         parts = weights if isinstance(weights, _Parts) else [_values("weights", weights)]
         given, ends = parts[0].dtype, np.cumsum([len(part) for part in parts])
         if dtype is None:
-            dtype = (_FLOAT_NAMES | {FP8.element_name: FP8.name}).get(given.name, "fp32")
+            dtype = FORMAT_OF[given.name].name if given.name in FORMAT_OF else "fp32"
         shape = table_shape(int(ends[-1]), parts[0].shape[1], dtype, page_rows)
 
         def encode(number: int, start: int, stop: int) -> Packed:
@@ -97,9 +96,9 @@ class Table:
             return chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
 
         stored, source = row_format(dtype), RowSource(read)
-        is_stored = not isinstance(stored, QuantisedFormat) and given == stored.element
+        is_stored = bool(stored.element_name) and given == stored.element
         if is_stored and all(part.flags.c_contiguous for part in parts):
-            scales = np.ones(1) if stored is FP8 else None
+            scales = np.ones(1) if stored.parameter_count else None
             source = RowSource(read, [part.view(np.uint8) for part in parts], scales)
         self._describe(shape, source, mode, padding_idx)
         self._add_keys(keys, missing, max_rows, page_rows)
@@ -164,14 +163,8 @@ class Table:
         shape = table_shape(len(packed), dim, dtype, page_rows)
         is_fbgemm = check_choice("layout", layout, ("torch", "fbgemm")) == "fbgemm"
         stored = row_format(dtype)
-        if is_fbgemm and stored is FP8:
-            raise InvalidValueError(
-                "FBGEMM's fp8 rows have another encoding and no scale: decode them to floats"
-            )
-        widths = [shape.row_bytes]
+        widths = [stored.fbgemm_bytes(dim) if is_fbgemm else shape.row_bytes]
         if is_fbgemm:
-            if isinstance(stored, QuantisedFormat):
-                widths = [4 + stored.value_bytes(dim)]
             widths = sorted({widths[0], round_up(widths[0], _FBGEMM_ALIGNMENT_BYTES)})
         if packed.shape[1] not in widths:
             raise InvalidValueError(
@@ -181,25 +174,12 @@ class Table:
 
         def read(start: int, stop: int) -> Packed:
             chunk = packed[start:stop, : widths[0]]
-            if isinstance(stored, QuantisedFormat):
-                if is_fbgemm:
-                    chunk = stored.assemble(chunk[:, 4:], chunk[:, :4].copy().view(np.float16))
-                if len(wrong := np.flatnonzero(~np.isfinite(stored.parameters(chunk, dim)))):
-                    raise RefusedRowError(
-                        f"row {start + wrong[0] // 2} has a scale or bias that is not finite; "
-                        f"are the rows in the {layout} layout?"
-                    )
-            elif stored is FP8:
-                scales = FP8.parameters(chunk, dim)[:, 0]
-                if len(wrong := np.flatnonzero(~(np.abs(scales) <= _LARGEST_FP8_SCALE))):
-                    raise RefusedRowError(
-                        f"row {start + wrong[0]} has the scale {scales[wrong[0]]:g}, which fp8 "
-                        "cannot hold; is it a float32, after the row's values?"
-                    )
+            chunk = stored.from_fbgemm(chunk) if is_fbgemm else chunk
+            stored.check(chunk, dim, start, layout)
             return unmapped(chunk, packed, start, stop)
 
         is_stored = packed.flags.c_contiguous and packed.shape[1] == shape.row_bytes
-        is_stored &= not (is_fbgemm and isinstance(stored, QuantisedFormat))
+        is_stored &= not (is_fbgemm and stored.parameter_count)
         source = [packed] if is_stored else None
         table = cls._from_reader(shape, read, mode=mode, padding_idx=padding_idx, source=source)
         table._add_keys(keys, missing, max_rows, page_rows)
@@ -336,7 +316,7 @@ def check_padding(padding_idx: object, rows: int, max_rows: int | None = None) -
 
 def encode_rows(shape: TableShape, values: NDArray[Any], id_at: Callable[[int], object]) -> Packed:
     """Return rows in the table's format, or refuse the first that it cannot hold, by its id."""
-    packed, refused = FORMATS[shape.dtype].encode(values)
+    packed, refused = row_format(shape.dtype).encode(values)
     if refused.any():
         index = int(refused.argmax())
         row = values[index].astype(np.float64)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidValueError
-from tierstore._base.formats import FORMATS, FP8, FloatFormat, Packed
+from tierstore._base.formats import FORMAT_OF, FORMATS, FP8, FloatFormat, Packed
 from tierstore._base.sizes import MIB
 from tierstore.torch._deferred import ReadOnlyRows
 from tierstore.torch._tensors import QUANTISED_DTYPES, as_quantised, numpy_dtype
@@ -18,12 +18,8 @@ from tierstore.torch._tensors import QUANTISED_DTYPES, as_quantised, numpy_dtype
 Arrays = Mapping[str, Any]
 """Some or all rows of one table, under the keys that its module's state dict has for it."""
 
-FLOAT_DTYPES = {
-    torch.float64: "fp32",
-    torch.float32: "fp32",
-    torch.float16: "fp16",
-    torch.bfloat16: "bf16",
-    torch.float8_e4m3fn: "fp8",
+FLOAT_DTYPES = {torch.float64: "fp32"} | {
+    getattr(torch, name): stored.name for name, stored in FORMAT_OF.items() if "float" in name
 }
 """The row format in which each type is pooled."""
 BYTES = "bytes"
@@ -32,8 +28,8 @@ _CHUNK_BYTES = 4 * MIB
 
 def exact_format(element: torch.dtype) -> str:
     """Return the row format that holds a matrix of this type bit for bit."""
-    is_native = element in (torch.float32, torch.float16, torch.bfloat16)
-    return FLOAT_DTYPES[element] if is_native else BYTES
+    stored = FORMAT_OF.get(str(element).removeprefix("torch."))
+    return stored.name if isinstance(stored, FloatFormat) else BYTES
 
 
 @dataclass(frozen=True)

@@ -20,15 +20,6 @@ from tierstore.torch._tensors import numpy_dtype
 
 # A table of up to 16 MiB is compared whole, and a larger one in evenly spaced runs of rows.
 _RUNS, _RUN_BYTES = 256, 64 * KIB
-# One step of each format, as a share of a row's largest value.
-_STEPS = {
-    "fp32": 2**-20,
-    "fp16": 2**-10,
-    "bf16": 2**-7,
-    "fp8": 2**-3,
-    "int8": 2 / 255,
-    "int4": 2 / 15,
-}
 _SMALLEST_STEP = 2**-20  # below this, fp16 values and scales have lost most of their bits
 _FORMAT_OF = {numpy_dtype(element): name for element, name in FLOAT_DTYPES.items()}
 # Updates may gather where the runs lie. Their count includes repeats, and so can pass any bound.
@@ -49,7 +40,7 @@ def check_rows(store: Store, table: str, form: Form, arrays: Arrays) -> None:
         differs = (given != held).any(axis=1)
         if differs.any() and info.dtype != BYTES:
             ours, theirs = (FORMATS[info.dtype].decode(rows, info.dim) for rows in (given, held))
-            differs &= ~_are_close(ours, theirs, _STEPS[info.dtype] + _STEPS[saved_as])
+            differs &= ~_are_close(ours, theirs, FORMATS[info.dtype].step + FORMATS[saved_as].step)
         compared, differing = compared + stop - start, differing + int(differs.sum())
     updated = internal.updated_rows(store, table)
     share = min(updated / form.rows + _SAMPLING_MARGIN, _MOST_UPDATED_SHARE)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 
 import numpy as np
 
-from tierstore._base.errors import InvalidValueError
+from tierstore._base.errors import InvalidValueError, RefusedRowError
 from tierstore._base.formats import Packed
 from tierstore._base.sizes import MIB, format_size
 from tierstore._engine.engine import Engine
@@ -18,7 +18,7 @@ from tierstore._flash.tier import FileTier, Ints
 from tierstore._memory.memory import TieredMemory
 from tierstore._store.commands import CommandThread
 from tierstore._store.sources import find_homes
-from tierstore._store.table import RefusedRowError, Table
+from tierstore._store.table import Table
 from tierstore._store.tier import Tier, is_file_tier
 
 # Of float32 values: small enough for the steps of quantising to stay in the CPU's cache.

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.arrays import as_real_array
-from tierstore._base.errors import InvalidValueError, UnsupportedError
+from tierstore._base.errors import InvalidValueError, RefusedRowError, UnsupportedError
 from tierstore._base.formats import Packed
 from tierstore._base.raw import address_of
 from tierstore._base.shapes import TableShape
@@ -21,7 +21,7 @@ from tierstore._store.owner.generation import Generation
 from tierstore._store.owner.snapshots import Snapshot
 from tierstore._store.requests import find_bad_id
 from tierstore._store.segment.manifest import note_unsaved_changes
-from tierstore._store.table import RefusedRowError, encode_rows
+from tierstore._store.table import encode_rows
 
 
 class Updates:

@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 
 from tierstore._base.checks import check_choice, check_int
 from tierstore._base.errors import FileFormatError, InvalidValueError, TierStoreError
+from tierstore._base.formats import FORMATS
 from tierstore._base.shapes import TableShape, table_shape
 from tierstore._base.sizes import KIB, MIB, ceil_div, format_size, round_up
 
 MAGIC = b"TIERSAVE"
-VERSION = 3
+VERSION = max(3, *(stored.save_version for stored in FORMATS.values()))
 """The newest. A save is written in the oldest version that can hold it."""
 CHECKSUM = np.dtype("<u4")
 KEY = LISTED_PAGE = np.dtype("<i8")
@@ -132,12 +133,12 @@ class Header:
     @property
     def version(self) -> int:
         """The oldest version that can hold it."""
+        versions = [FORMATS[table.shape.dtype].save_version for table in self.tables]
+        if self.hot_pages or any(table.missing for table in self.tables):
+            versions.append(2)
         if self.state_bytes or any(table.heat_pages is not None for table in self.tables):
-            return 3
-        is_new = any(
-            table.missing or table.shape.dtype in ("fp8", "bytes") for table in self.tables
-        )
-        return 2 if is_new or self.hot_pages else 1
+            versions.append(3)
+        return max(versions, default=1)
 
     def file_map(self, header_bytes: int) -> FileMap:
         """Return the places of the sections that follow a header of this size."""
