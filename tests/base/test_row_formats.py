@@ -25,7 +25,7 @@ def test_quantising_errs_by_half_a_step(dtype, steps, rng, dim, exponent, shift)
     values = ((rng.standard_normal((6, dim)) + shift) * 10.0**exponent).astype(np.float32)
     packed, refused = FORMATS[dtype].encode(values)
     assert not refused.any()
-    parameter = np.finfo(FORMATS[dtype].parameter)
+    parameter = np.finfo(FORMATS[dtype].parameter_name)
     rounding = 2 * parameter.eps * np.abs(values).max(axis=1) + parameter.smallest_subnormal
     error = np.abs(FORMATS[dtype].decode(packed, dim) - values).max(axis=1)
     assert (error <= np.ptp(values, axis=1) / steps / 2 + rounding).all()
