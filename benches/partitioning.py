@@ -9,9 +9,8 @@ import argparse
 import numpy as np
 
 from benches.common import format_table, skewed_ids, write_json
-from tierstore._partitions.bags import FeatureSpec, merge_repeats
-from tierstore._partitions.partitioners import Sizes, by_modulo, by_table, by_traffic, count_traffic
-from tierstore._partitions.splitting import split
+from tierstore._partitions.partition import Sizes, by_modulo, by_table, by_traffic
+from tierstore._partitions.splitting import FeatureSpec, count_traffic, merge_repeats, split
 
 DIM = 128
 ROWS = (

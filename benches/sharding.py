@@ -17,9 +17,8 @@ import tierstore as ts
 from benches.common import format_table, hardware_line, take_turns, write_json
 from benches.partitioning import DIM, ROWS, make_batch
 from tests.loopback import can_isolate, is_isolated, run_isolated, two_nodes
-from tierstore._partitions.bags import FeatureSpec, merge_repeats
-from tierstore._partitions.partitioners import Sizes, by_traffic, count_traffic
-from tierstore._partitions.splitting import merge, split
+from tierstore._partitions.partition import Sizes, by_traffic
+from tierstore._partitions.splitting import FeatureSpec, count_traffic, merge, merge_repeats, split
 from tierstore.ray import ShardedStore
 
 EXPONENT = 1.05

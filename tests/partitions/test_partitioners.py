@@ -4,17 +4,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tierstore._base.errors import CapacityError
-from tierstore._partitions.bags import FeatureSpec, merge_repeats
-from tierstore._partitions.partition import TablePartition
-from tierstore._partitions.partitioners import (
+from tierstore._partitions.partition import (
     RowReads,
     Sizes,
+    TablePartition,
     by_modulo,
     by_table,
     by_traffic,
-    count_traffic,
 )
-from tierstore._partitions.splitting import split
+from tierstore._partitions.splitting import FeatureSpec, count_traffic, merge_repeats, split
 
 PLENTY = 1 << 60
 

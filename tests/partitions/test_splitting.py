@@ -5,10 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tierstore._base.errors import IdOutOfRangeError
-from tierstore._partitions.bags import FeatureSpec, merge_repeats
-from tierstore._partitions.partitioners import Sizes, by_modulo
-from tierstore._partitions.splitting import merge, split
+from tierstore._partitions.partition import Sizes, by_modulo
+from tierstore._partitions.splitting import FeatureSpec, merge, merge_repeats, split
 
 
 def modulo(rows, parts):
@@ -25,11 +23,11 @@ def test_every_id_reaches_its_part_once_with_its_count(bags, parts):
     cut = split(partition, merge_repeats([FeatureSpec(0, "t", 12, 2)], *flat(bags)))
     received = {}
     for part, request in cut.requests.items():
-        (run,) = request.runs()
-        assert np.diff(run.offsets).min() > 0
-        numbers = np.repeat(cut.answered_bags[part], np.diff(run.offsets))
-        weights = np.ones(len(run.rows)) if run.weights is None else run.weights
-        received |= zip(zip(numbers, run.rows * parts + part, strict=True), weights, strict=True)
+        assert np.diff(request.offsets).min() > 0
+        numbers = np.repeat(cut.answered_bags[part], np.diff(request.offsets))
+        weights = np.ones(len(request.rows)) if request.weights is None else request.weights
+        entries = zip(numbers, request.rows * parts + part, strict=True)
+        received |= zip(entries, weights, strict=True)
     expected = Counter((number, row) for number, bag in enumerate(bags) for row in bag)
     assert received == expected
     assert cut.loads.tolist() == [sum(r % parts == p for _, r in expected) for p in range(parts)]
@@ -55,12 +53,10 @@ def test_rows_travel_in_32_bits_only_where_they_fit():
 
 
 @pytest.mark.parametrize("bad", [-1, 5, 1 << 62])
-def test_an_id_out_of_range_is_named_or_skipped_with_its_weight(bad):
+def test_an_id_out_of_range_is_skipped_with_its_weight(bad):
     features = [FeatureSpec(0, "big", 9, 1), FeatureSpec(1, "small", 5, 1, padding_idx=0)]
     ids, offsets = flat([[8], [], [], [0, bad, 2, 2]])
-    with pytest.raises(IdOutOfRangeError, match=f"'small' has 5 rows.* position 2 is {bad}"):
-        merge_repeats(features, ids, offsets)
-    bags = merge_repeats(features, ids, offsets, np.array([1, 2, 4, 8, 16]), skip=True)
+    bags = merge_repeats(features, ids, offsets, np.array([1, 2, 4, 8, 16]))
     assert (bags.rows.tolist(), bags.weights.tolist()) == ([8, 2], [1, 24])
     assert (bags.sizes.tolist(), bags.skipped.tolist()) == ([1, 0, 0, 2], [0, 1])
 

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 import tierstore as ts
 from tests.reference import MODES, assert_close
 from tierstore._base.errors import FileFormatError
-from tierstore._partitions.bags import FeatureSpec, merge_repeats
-from tierstore._partitions.partitioners import Sizes, by_modulo, by_traffic, count_traffic
-from tierstore._partitions.splitting import split
+from tierstore._partitions.partition import Sizes, by_modulo, by_traffic
+from tierstore._partitions.splitting import FeatureSpec, count_traffic, merge_repeats, split
 from tierstore._pim.banks import Banks, Columns
 from tierstore._pim.cached_sums import (
     MAX_GROUP_ROWS,

@@ -95,6 +95,15 @@ def test_lookups_changes_and_errors_are_a_single_stores_though_shards_die(model,
         step()
 
 
+@pytest.mark.parametrize("second", ["skip", "raise"])
+def test_unknown_keys_are_found_in_each_feature_of_a_table(model, second):
+    keys = [KEYS[5], 77, 77, KEYS[6], KEYS[7], KEYS[8], 78, 77]
+    with both(model) as stores:
+        tables = ["skip", second, second]
+        assert_same(*stores, "lookup_batch", keys, [0, 4, 5, 8], tables=tables)
+        assert stores[0].stats().skipped_ids == (4 if second == "skip" else 0)
+
+
 def test_a_maximum_over_nans_passes_over_unknown_keys(model):
     with both(model) as stores:
         for store in stores:

@@ -161,6 +161,21 @@ def test_bad_input_gets_the_error_that_a_single_store_gives(single, sharded, arg
     assert outcome(sharded("modulo", 3).lookup, *arguments, **options) == expected
 
 
+@pytest.mark.parametrize("bad", [-1, 41, 1 << 62])
+def test_an_id_out_of_range_is_named_with_its_table_and_place(sharded, bad):
+    with pytest.raises(IndexError, match=f"'mean' has 41 rows.* position 2 is {bad}"):
+        sharded("modulo", 3).lookup_batch([59, 3, bad, 2], [0, 1, 4], tables=["sum", "mean"])
+
+
+def test_rows_are_gathered_into_their_own_float_type(tmp_path):
+    rows, out = np.arange(32, dtype=np.float16).reshape(4, 8), np.zeros((1, 2, 8), np.float16)
+    with ts.Store({"t": ts.Table(rows, dtype="fp16")}, **QUIET) as one:
+        one.save(tmp_path / "model")
+    with open_sharded(tmp_path / "model", shards=2, **QUIET) as store:
+        assert store.gather("t", [[3, 0]], out=out) is out
+    assert np.array_equal(out, rows[[[3, 0]]])
+
+
 def test_out_is_written_only_by_a_call_that_succeeds(single, sharded):
     out = np.full((1, 8), 7, np.float32)
     with pytest.raises(IndexError):

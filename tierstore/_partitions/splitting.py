@@ -1,6 +1,6 @@
-"""Splits a batch into a request for each part that has rows of it, and merges the answers."""
+"""A batch on its way through the parts: repeats merged, split into requests, answers combined."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,29 +8,128 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.jit import jit
-from tierstore._partitions.bags import Floats, Ints, MergedBags
-from tierstore._partitions.partition import Partition
+from tierstore._base.sizes import next_power_of_two
+from tierstore._partitions.partition import GOLDEN, NO_READS, Ints, Partition, RowReads
+
+Floats = NDArray[np.float32]
 
 
-class Run(NamedTuple):
-    """The bags of one feature within a request."""
+class FeatureSpec(NamedTuple):
+    """One feature of a batch, and what pooling must know of its table."""
 
     table: int
-    mode: str
-    """``"sum"`` or ``"max"``. A mean is a sum until the merge."""
-    rows: NDArray[Any]
-    offsets: NDArray[Any]
-    """One for each bag, and the end."""
-    weights: Floats | None
-    first: int
-    """Where `rows` start in the request."""
+    name: str
+    rows: int
+    dim: int
+    mode: str = "sum"
+    padding_idx: int | None = None
+    keyed: bool = False
+    """Whether its ids are keys. Only the part that would hold a key can tell if it is known."""
+
+
+@dataclass(frozen=True)
+class MergedBags:
+    """Feature-major bags in which no row occurs twice. Each entry costs one *read*."""
+
+    features: Sequence[FeatureSpec]
+    samples: int
+    rows: Ints
+    """For each entry, its row or its key."""
+    weights: Floats
+    """For each entry, the sum of the weights of the ids merged into it. An id weighs 1."""
+    offsets: Ints
+    """Where each bag starts among the entries, and where the last ends."""
+    sizes: Ints
+    """For each bag, the ids that count: the divisor of its mean."""
+    skipped: Ints
+    """For each feature, the ids that were out of range or unknown."""
+
+    def feature_offsets(self, feature: int) -> Ints:
+        """Return the ``samples + 1`` offsets of one feature's bags."""
+        return self.offsets[feature * self.samples : (feature + 1) * self.samples + 1]
+
+
+def merge_repeats(
+    features: Sequence[FeatureSpec],
+    indices: NDArray[Any],
+    offsets: NDArray[Any],
+    weights: NDArray[Any] | None = None,
+    is_unknown: NDArray[np.bool_] | None = None,
+) -> MergedBags:
+    """Return the bags of a batch in ``lookup_batch``'s layout, without their padding.
+
+    The caller has checked `offsets`, and nobody else can change them. Ids that are out of range,
+    or that `is_unknown` marks, are left out and counted.
+    """
+    # The arrays are always writable, so that one compiled variant serves every caller.
+    ids, offsets = (np.require(array, np.int64, ["C", "W"]) for array in (indices, offsets))
+    scales = np.array(() if weights is None else weights, np.float32)
+    marks = np.zeros(0, np.bool_) if is_unknown is None else is_unknown
+    rules = [(f.keyed, f.rows, -1 if f.padding_idx is None else f.padding_idx) for f in features]
+    slots = next_power_of_two(4 * int(np.diff(offsets).max(initial=1)))
+    merged = _merge(ids, offsets, scales, marks, np.array(rules, np.int64), slots)
+    return MergedBags(features, (len(offsets) - 1) // len(features), *merged)
+
+
+@jit
+def _merge(
+    ids: Ints, offsets: Ints, weights: Floats, is_unknown: Any, rules: Ints, slots: int
+) -> tuple[Ints, Floats, Ints, Ints, Ints]:
+    """Return the arrays of `MergedBags`. `weights` and `is_unknown` may be empty."""
+    rows, merged = np.empty(len(ids), np.int64), np.empty(len(ids), np.float64)
+    starts, sizes = np.zeros(len(offsets), np.int64), np.zeros(len(offsets) - 1, np.int64)
+    skipped, samples, count = np.zeros(len(rules), np.int64), len(sizes) // len(rules), 0
+    # A hash table of entries. Those of earlier bags count as free, so it is never cleared.
+    seen, mask = np.full(slots, -1), slots - 1
+    for bag in range(len(sizes)):
+        feature, first = bag // samples, count
+        keyed, limit, padding = rules[feature, 0], rules[feature, 1], rules[feature, 2]
+        for position in range(offsets[bag], offsets[bag + 1]):
+            row = ids[position]
+            if not (keyed or 0 <= row < limit) or (len(is_unknown) and is_unknown[position]):
+                skipped[feature] += 1
+            elif keyed or row != padding:
+                slot = (((row ^ row >> 32) * GOLDEN) >> 32) & mask
+                while seen[slot] >= first and rows[seen[slot]] != row:
+                    slot = (slot + 1) & mask
+                if seen[slot] < first:
+                    seen[slot], rows[count], merged[count] = count, row, 0.0
+                    count += 1
+                merged[seen[slot]] += weights[position] if len(weights) else 1.0
+                sizes[bag] += 1
+        starts[bag + 1] = count
+    return rows[:count], merged[:count].astype(np.float32), starts, sizes, skipped
+
+
+def count_traffic(tables: int, batches: Iterable[MergedBags]) -> list[RowReads]:
+    """Return the traffic of each table. Memory grows with the distinct rows, not the batches."""
+    totals = [NO_READS] * tables
+    waiting: list[list[Ints]] = [[] for _ in range(tables)]
+    backlog = [0] * tables
+    for bags in batches:
+        for index, feature in enumerate(bags.features):
+            offsets, table = bags.feature_offsets(index), feature.table
+            waiting[table].append(bags.rows[offsets[0] : offsets[-1]].copy())
+            backlog[table] += len(waiting[table][-1])
+            # Waiting for as many reads as there are rows keeps the sorting linear-logarithmic.
+            if backlog[table] > max(len(totals[table].rows), 1 << 16):
+                totals[table] = _add(totals[table], waiting[table])
+                waiting[table], backlog[table] = [], 0
+    return [_add(total, rest) for total, rest in zip(totals, waiting, strict=True)]
+
+
+def _add(total: RowReads, reads: list[Ints]) -> RowReads:
+    rows, index = np.unique(np.concatenate([total.rows, *reads]), return_inverse=True)
+    counts = np.bincount(index[len(total.rows) :], minlength=len(rows))
+    counts[index[: len(total.rows)]] += total.reads
+    return RowReads(rows, counts)
 
 
 class PartRequest(NamedTuple):
     """All that travels to one part. Bags with no row there are left out, in both directions."""
 
     features: NDArray[np.int32]
-    """``[features, 3]``: the table, whether the mode is max, and the number of bags."""
+    """``[features, 3]``: the table, whether to take maximums or sums, and the number of bags."""
     offsets: NDArray[Any]
     rows: NDArray[Any]
     """Numbered within the part, or keys."""
@@ -41,31 +140,6 @@ class PartRequest(NamedTuple):
     def nbytes(self) -> int:
         """The size of the arrays."""
         return sum(array.nbytes for array in self if array is not None)
-
-    def runs(self) -> Iterator[Run]:
-        """Yield each feature that has a bag here."""
-        first = 0
-        for table, is_max, bags in self.features.tolist():
-            offsets = self.offsets[first : first + bags + 1]
-            entries = slice(offsets[0], offsets[-1])
-            weights = None if is_max or self.weights is None else self.weights[entries]
-            mode = "max" if is_max else "sum"
-            yield Run(table, mode, self.rows[entries], offsets - offsets[0], weights, entries.start)
-            first += bags
-
-
-class PartAnswer(NamedTuple):
-    """All that comes back from one part."""
-
-    values: Floats
-    """The pooled row of each bag, in order, flat."""
-    unknown: Ints
-    """The positions in the request of the keys that the part does not have."""
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the arrays."""
-        return self.values.nbytes + self.unknown.nbytes
 
 
 @dataclass(frozen=True)
@@ -79,8 +153,6 @@ class SplitBatch:
     """By part, the bags of the batch that its answer holds."""
     loads: Ints
     """For each part, the rows that it reads."""
-    parts: Ints
-    """For each entry of `bags`. A request holds its part's entries in their order."""
 
 
 def split(partition: Partition, bags: MergedBags) -> SplitBatch:
@@ -113,7 +185,7 @@ def split(partition: Partition, bags: MergedBags) -> SplitBatch:
             rows[entries].astype(wire_type),
             None if (weights[entries] == 1).all() else weights[entries],
         )
-    return SplitBatch(bags, requests, answered, loads, parts)
+    return SplitBatch(bags, requests, answered, loads)
 
 
 def merge(split: SplitBatch, answers: Mapping[int, Floats]) -> Floats:
@@ -141,7 +213,7 @@ def merge(split: SplitBatch, answers: Mapping[int, Floats]) -> Floats:
         if feature.mode == "mean":
             results /= np.maximum(bags.sizes[own, None], 1).astype(np.float32)
         elif feature.mode == "max" and feature.keyed:
-            results[np.diff(bags.offsets)[own] == 0] = 0  # the parts knew none of the bag's keys
+            results[bags.sizes[own] == 0] = 0  # the parts knew none of the bag's keys
     return out
 
 

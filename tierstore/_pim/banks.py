@@ -10,9 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tierstore._base.jit import jit
-from tierstore._partitions.bags import Floats, Ints
-from tierstore._partitions.partition import Partition, TablePartition
-from tierstore._partitions.splitting import PartRequest, SplitBatch, merge
+from tierstore._partitions.partition import Ints, Partition, TablePartition
+from tierstore._partitions.splitting import Floats, PartRequest, SplitBatch, merge
 
 VALUE_BYTES = 4
 READ_UNIT_BYTES = 8

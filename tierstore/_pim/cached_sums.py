@@ -15,7 +15,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tierstore._base.jit import jit
-from tierstore._partitions.bags import Floats, Ints, MergedBags
+from tierstore._partitions.partition import Ints
+from tierstore._partitions.splitting import Floats, MergedBags
 
 MAX_GROUP_ROWS = 6
 

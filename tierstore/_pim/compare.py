@@ -12,8 +12,7 @@ from tierstore._base.checks import check_float, check_int
 from tierstore._base.errors import InvalidValueError
 from tierstore._base.sizes import GIB, format_size
 from tierstore._engine.protocol import Layout
-from tierstore._partitions.bags import MergedBags
-from tierstore._partitions.splitting import SplitBatch
+from tierstore._partitions.splitting import MergedBags, SplitBatch
 from tierstore._pim.banks import VALUE_BYTES
 from tierstore._pim.partitionings import Partitioning, Workload, learn_partitionings
 from tierstore._pim.timing import Cost, PimProfile

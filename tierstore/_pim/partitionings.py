@@ -10,10 +10,16 @@ import numpy as np
 
 from tierstore._base.errors import CapacityError, InvalidValueError
 from tierstore._base.sizes import ceil_div, format_size, round_up
-from tierstore._partitions.bags import FeatureSpec, Floats, Ints, MergedBags, merge_repeats
-from tierstore._partitions.partition import Partition
-from tierstore._partitions.partitioners import Sizes, by_modulo, by_traffic, count_traffic
-from tierstore._partitions.splitting import SplitBatch, split
+from tierstore._partitions.partition import Ints, Partition, Sizes, by_modulo, by_traffic
+from tierstore._partitions.splitting import (
+    FeatureSpec,
+    Floats,
+    MergedBags,
+    SplitBatch,
+    count_traffic,
+    merge_repeats,
+    split,
+)
 from tierstore._pim.banks import READ_UNIT_BYTES, VALUE_BYTES, Banks, Columns
 from tierstore._pim.cached_sums import CachedSums, learn_cached_sums, use_cached_sums
 from tierstore._pim.timing import BANKS_IN_A_MODULE, MAX_BANKS, Cost, PimProfile

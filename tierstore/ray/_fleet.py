@@ -20,8 +20,7 @@ from tierstore._base.errors import StoreClosedError
 from tierstore._base.files import explained
 from tierstore._base.sizes import MIB
 from tierstore.ray._cluster import Actors, Arguments, NoAnswer, ShardUnavailableError
-from tierstore.ray._loading import LoadState, ShardSpec
-from tierstore.ray._shard import Behind, KeyChange, Refusal
+from tierstore.ray._shard import Behind, KeyChange, LoadState, Refusal, ShardSpec
 from tierstore.ray._shares import Window
 
 # A request that crashes its shard would otherwise go on crashing every replacement.
@@ -137,18 +136,10 @@ class Fleet:
         self._tell("state", self._parts, _Deadline(self._timeout_seconds))
         seconds, windows = self._timeout_seconds if self._generation else None, iter(self._windows)
         self._insist("load", {spec.part: (spec, True) for spec in self._specs}, _Deadline(seconds))
-        readers, at_once = (
-            itertools.cycle(self._parts),
-            min(len(self._parts), _MOST_WINDOWS_AT_ONCE),
-        )
+        readers = itertools.cycle(self._parts)
+        at_once = min(len(self._parts), _MOST_WINDOWS_AT_ONCE)
         while turn := {next(readers): window for window in itertools.islice(windows, at_once)}:
-            while LoadState.BUSY in (
-                states := self._tell("state", self._parts, _Deadline(seconds))
-            ):
-                time.sleep(_POLL_SECONDS)
-            if LoadState.ABSENT in states or not self._actors.scatter(
-                self._generation, turn, seconds
-            ):
+            if not self._scatter(turn, seconds):
                 break  # each shard then reads for itself what it still lacks
         self._tell("end_scatter", self._parts, deadline := _Deadline(seconds))
         while self._restore(self._parts, deadline):
@@ -196,6 +187,13 @@ class Fleet:
         """Free every other generation. A shard that is silent now does so after the next load."""
         with contextlib.suppress(ShardUnavailableError, StoreClosedError):
             self._tell("keep_only", self._parts, _Deadline(self._timeout_seconds))
+
+    def _scatter(self, turn: Mapping[int, Window], seconds: float | None) -> bool:
+        """Scatter windows once the shards have used up the last. Return whether all got them."""
+        while LoadState.BUSY in (states := self._tell("state", self._parts, _Deadline(seconds))):
+            time.sleep(_POLL_SECONDS)
+        is_awaited = LoadState.ABSENT not in states
+        return is_awaited and self._actors.scatter(self._generation, turn, seconds)
 
     def _catch_up(self, parts: Sequence[int], deadline: _Deadline) -> None:
         while parts and (parts := self._restore(parts, deadline)):

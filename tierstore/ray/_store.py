@@ -24,10 +24,9 @@ from tierstore._store.tier import Tier, resolve_tiers
 from tierstore.policies import make_policy
 from tierstore.ray._cluster import Actors, ShardUnavailableError
 from tierstore.ray._fleet import Fleet
-from tierstore.ray._loading import ShardSpec, windows_to_scatter
-from tierstore.ray._partitioning import Partitioner
-from tierstore.ray._stats import ShardedStats, TrafficCounts
-from tierstore.ray._tables import ShardedTables
+from tierstore.ray._shard import ShardSpec
+from tierstore.ray._shares import Partitioner, windows_to_scatter
+from tierstore.ray._tables import ShardedStats, ShardedTables, Traffic
 from tierstore.traces import Trace
 
 MAX_SHARDS = 4096
@@ -98,7 +97,7 @@ class ShardedStore:
         self._partitioner = Partitioner(shards, partitioning, profile, capacity, checked.seed)
         self._settings = [(*self._setting(tiers, policy, n), options) for n in range(shards)]
         self._actors = Actors(address, [_for_shard(actor_options, n) for n in range(shards)])
-        self._counts, self._generations, self._reloads = TrafficCounts(shards), itertools.count(), 0
+        self._traffic, self._generations, self._reloads = Traffic(shards), itertools.count(), 0
         self._pid, self._is_closed, self._is_serving = os.getpid(), False, True
         self._writing, self._changed = threading.Lock(), threading.Condition()
         self._running_calls = Counter[ShardedTables]()
@@ -157,18 +156,15 @@ class ShardedStore:
     def gather(self, table: str, ids: Any, *, out: Any = None) -> NDArray[Any]:
         """Return rows unpooled, as `Store.gather` does."""
         with self._serving() as served:
-            element = (
-                np.dtype(np.float32) if out is None else (out := requests.out_array(out)).dtype
-            )
-            features = served.features.for_rows_in(table, element)
-            keys, width = read_keys("ids", ids), features.width
-            request = requests.gather_request(keys, ids)
             if out is None:
-                return served.pool(features, request).reshape(*keys.shape, width)
-            matrix = requests.gather_out(out, keys, width)
-            requests.check_out(matrix, request, width, element)[...] = served.pool(
-                features, request
-            )
+                features = served.features.for_rows(table)
+            else:
+                out = requests.out_array(out)
+                features = served.features.for_rows_in(table, out.dtype)
+            request = requests.gather_request(keys := read_keys("ids", ids), ids)
+            if out is None:
+                return served.pool(features, request).reshape(*keys.shape, features.width)
+            served.pool(features, request, requests.gather_out(out, keys, features.width))
             return out
 
     def upsert(self, table: str, keys: Any, rows: Any) -> None:
@@ -226,8 +222,7 @@ class ShardedStore:
     def stats(self) -> ShardedStats:
         """Return the fields of `Store.stats` for the whole, and in ``shards`` each one's load."""
         with self._serving() as served:
-            reports = served.fleet.ask_all("report")
-        return self._counts.combine(reports, self._actors.restarts, self._reloads)
+            return served.stats(self._actors.restarts, self._reloads)
 
     def close(self) -> None:
         """End the shards; a call that is waiting for one raises. Safe to repeat."""
@@ -265,9 +260,9 @@ class ShardedStore:
             partition = self._partitioner.choose(tables)
             common = next(self._generations), os.path.abspath(check_path(path)), saved.fingerprint
             specs = [ShardSpec(*common, partition, n, *own) for n, own in enumerate(self._settings)]
-            windows = list(windows_to_scatter(saved, partition))
+            windows = list(windows_to_scatter(saved.tables, partition))
         fleet = Fleet(self._actors, specs, windows, self._timeout_seconds)
-        return ShardedTables(tables, partition, fleet, self._counts, skips=self._skips)
+        return ShardedTables(tables, partition, fleet, self._traffic, self._skips)
 
     @contextlib.contextmanager
     def _serving(self) -> Iterator[ShardedTables]:
