@@ -17,7 +17,7 @@ from benches.real_traces import chosen_traces
 from tierstore._base.shapes import TableShape, table_shape
 from tierstore._engine.counts import count_pages
 from tierstore._engine.engine import DryMover, Engine, Traffic
-from tierstore._engine.layouts import build_layout
+from tierstore._engine.protocol import build_layout
 from tierstore._engine.tracking import TRACKED_BYTES, Tracker
 from tierstore.policies import Learned
 from tierstore.traces import Trace

@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.errors import CapacityError, InvalidValueError
-from tierstore._engine.answers import count_resident
-from tierstore._engine.protocol import Layout
+from tierstore._engine.protocol import Layout, count_resident
 from tierstore.policies._parts.shortlist import borrowing, read_only
 
 _CHUNK_PAGES = 1 << 16  # so that a chunk's temporaries stay in the CPU's cache

@@ -8,8 +8,7 @@ from tierstore._base.errors import CapacityError, PolicyError
 from tierstore._base.shapes import table_shape
 from tierstore._engine.counts import count_pages, merge_counts
 from tierstore._engine.engine import DryMover, Engine
-from tierstore._engine.layouts import build_layout
-from tierstore._engine.protocol import Moves
+from tierstore._engine.protocol import Moves, build_layout
 
 # Pages 0 to 3 take 100 bytes, and pages 4 to 6 take 200. The first tier starts full, with 0 to 2.
 SHAPES = {"small": table_shape(4, 25, "fp32", 1), "large": table_shape(6, 25, "fp32", 2)}

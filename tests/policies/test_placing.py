@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.policies.rig import layout_of
 from tierstore._base.errors import CapacityError, TierStoreError
-from tierstore._engine.answers import check_start
+from tierstore._engine.protocol import check_start
 from tierstore.policies import Interleave, Layout, Static, make_policy, policy_names
 from tierstore.testing import layouts
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tierstore._base.errors import TierStoreError
-from tierstore._engine.answers import check_moves, check_start
+from tierstore._engine.protocol import check_moves, check_start
 from tierstore.policies import Frequency, Moves, Static, policy_names
 from tierstore.testing import check_policy, epochs, layouts
 

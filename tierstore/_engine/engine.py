@@ -1,7 +1,7 @@
 """The engine that serving and replay share. Only its mover and its sources differ."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
@@ -9,18 +9,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.errors import CapacityError, PolicyError
-from tierstore._engine.answers import (
+from tierstore._engine.counts import PageCounts
+from tierstore._engine.heat import CHUNK_PAGES, Heat, heat_by_page, heat_by_table
+from tierstore._engine.protocol import (
     CheckedMoves,
+    Epoch,
+    Layout,
+    Moves,
+    Policy,
     check_moves,
+    check_page_count,
     check_start,
     count_by_table_and_tier,
+    count_moves,
     count_resident,
     tables_of_sorted,
 )
-from tierstore._engine.counts import PageCounts
-from tierstore._engine.heat import CHUNK_PAGES, Heat, heat_by_page, heat_by_table
-from tierstore._engine.layouts import check_page_count, common_tables
-from tierstore._engine.protocol import Epoch, Layout, Moves, Policy
 from tierstore._engine.tracking import UNTRACKED, Tracker
 
 _Result = TypeVar("_Result")
@@ -48,7 +52,6 @@ class EpochReport:
     """What one epoch saw and did."""
 
     traffic: Traffic
-    latency_ns: NDArray[np.float64]
     moves: CheckedMoves
 
 
@@ -110,7 +113,6 @@ class Engine:
             check_page_count(layout)
             layout = layout if heat is None else replace(layout, heat=heat_by_page(layout, heat))
         else:
-            heat = heat if layout.heat is None else heat_by_table(layout, layout.heat)
             layout = tracker.lay_out(self.layout, heat)
         self._placement, self._resident = check_start(layout, policy.start(layout))
         self._started_on = self.policy_layout
@@ -142,7 +144,7 @@ class Engine:
     def resident_pages(self) -> NDArray[np.int64]:
         """``[tables, tiers]``, of all the model's pages."""
         resident = self._resident.copy()
-        resident[:, -1] += np.diff(self.layout.page_offsets) - resident.sum(axis=1)
+        resident[:, -1] += self.layout.table_pages - resident.sum(axis=1)
         return resident
 
     @property
@@ -168,7 +170,7 @@ class Engine:
         `finish_moves` must have returned True since any moves were left unfinished.
         """
         assert self._unfinished is None
-        traffic, tracker = self.traffic(counts), self.tracker
+        traffic, tracker = self._traffic(counts), self.tracker
         self.sampled_lookups += traffic.lookups
         self.latency_ns = self._latencies.latency_ns(traffic)
         if tracker is not None:
@@ -179,7 +181,7 @@ class Engine:
         try:
             if tracker is not None:
                 self._forget(renamed)
-            answer = Moves() if self._is_outdated else self.ask(self.policy.step, epoch)
+            answer = Moves() if self._is_outdated else self._ask(self.policy.step, epoch)
             moves = check_moves(
                 self.policy_layout, self._placement, self._resident, self.budget_bytes, answer
             )
@@ -189,7 +191,7 @@ class Engine:
         self._begin_moves(moves)
         if tracker and not self._unfinished and tracker.is_due(self._resident, self._is_outdated):
             self.restart(self.layout, self.policy, self.table_heat(or_tiers=True, in_memory=True))
-        return EpochReport(traffic, self.latency_ns, moves)
+        return EpochReport(traffic, moves)
 
     def finish_moves(self) -> bool:
         """Go on with moves that were begun, and return whether none is left.
@@ -202,21 +204,15 @@ class Engine:
 
     def part_of(self, moves: CheckedMoves, is_kept: NDArray[np.bool_]) -> CheckedMoves:
         """Return some of the moves that were begun."""
-        pages, tables = moves.pages[is_kept], moves.tables[is_kept]
-        sources, targets = moves.sources[is_kept], moves.targets[is_kept]
-        resident = self._resident + count_by_table_and_tier(self.layout, tables, targets)
-        resident -= count_by_table_and_tier(self.layout, tables, sources)
-        return CheckedMoves(pages, tables, sources, targets, resident)
+        kept = moves.pages[is_kept], moves.sources[is_kept], moves.targets[is_kept]
+        return count_moves(self.policy_layout, self._resident, *kept)
 
     def end_moves(self, moves: CheckedMoves) -> None:
         """Count `moves` as made, and drop any others that were begun with them."""
-        # What may run out of memory comes first, so that the counts change all at once.
-        arrivals = count_by_table_and_tier(self.layout, moves.tables, moves.targets)
-        departures = count_by_table_and_tier(self.layout, moves.tables, moves.sources)
         applied = Moves(_read_only(moves.pages), _read_only(moves.targets))
         self._placement[moves.pages] = moves.targets
         self._resident, self._applied, self._unfinished = moves.resident_pages, applied, None
-        self._count_moves(arrivals, departures)
+        self._add_moves(moves.arrivals, moves.departures)
 
     def restart(self, layout: Layout, policy: Policy, heat: Heat | None) -> None:
         """Start a policy anew on the same model, and begin to move pages to where it puts them."""
@@ -225,11 +221,11 @@ class Engine:
             shown = self._retrack(self.tracker, layout, heat)
         else:
             shown = layout if heat is None else replace(layout, heat=heat_by_page(layout, heat))
-        placement, resident_pages = check_start(shown, self.ask(policy.start, shown))
+        placement, _ = check_start(shown, self._ask(policy.start, shown))
         self._started_on, self._steps = self.policy_layout, 0
         pages = np.flatnonzero(placement != self._placement)
-        tables, sources = tables_of_sorted(shown, pages), self._placement[pages]
-        self._begin_moves(CheckedMoves(pages, tables, sources, placement[pages], resident_pages))
+        sources, targets = self._placement[pages], placement[pages]
+        self._begin_moves(count_moves(shown, self._resident, pages, sources, targets))
         self.layout, self.policy = layout, policy
 
     def inherit(self, earlier: "Engine") -> None:
@@ -245,7 +241,7 @@ class Engine:
     def heat(self) -> NDArray[Any] | None:
         """Return the policy's heat for each of its pages, if it keeps any."""
         method, count = getattr(self.policy, "heat", None), len(self._placement)
-        if self._is_outdated or not callable(method) or (answer := self.ask(method)) is None:
+        if self._is_outdated or not callable(method) or (answer := self._ask(method)) is None:
             return None
         heat = np.asarray(answer)
         if heat.shape != (count,) or heat.dtype.kind not in "fiu":
@@ -294,7 +290,7 @@ class Engine:
             own[:], own[numbers == UNTRACKED] = self._placement[numbers], self.layout.tier_count - 1
         return tiers
 
-    def traffic(self, counts: PageCounts) -> Traffic:
+    def _traffic(self, counts: PageCounts) -> Traffic:
         """Return what the tiers carry if these pages are read where they are now."""
         tables, tiers = tables_of_sorted(self.layout, counts.pages), self.tiers_of(counts.pages)
         sampled = count_by_table_and_tier(self.layout, tables, tiers, counts.counts)
@@ -302,7 +298,7 @@ class Engine:
         read_bytes = self.layout.row_bytes @ lookups
         return Traffic(counts, tables, tiers, lookups, read_bytes, self._migration_bytes)
 
-    def ask(self, method: Callable[..., Any], *arguments: object) -> Any:
+    def _ask(self, method: Callable[..., Any], *arguments: object) -> Any:
         """Call a method of the policy, in such a way that another thread can tell if it hangs."""
         self.step_began_at = began_at = time.monotonic()
         try:
@@ -320,7 +316,7 @@ class Engine:
         if self._is_outdated or not callable(forget := getattr(self.policy, "forget", None)):
             return False
         if len(numbers):
-            self.ask(forget, numbers)
+            self._ask(forget, numbers)
         return True
 
     def _by_table(self, values: NDArray[Any], in_memory: bool = False) -> Heat:
@@ -340,7 +336,7 @@ class Engine:
             self._placement[numbers[numbers != UNTRACKED]] = tiers[numbers != UNTRACKED]
             self._resident = count_resident(tracker.layout, self._placement)
             change = self.resident_pages - before
-            self._count_moves(np.maximum(change, 0), np.maximum(-change, 0))
+            self._add_moves(np.maximum(change, 0), np.maximum(-change, 0))
 
     def _epoch(self, counts: PageCounts, traffic: Traffic, upcoming: PageCounts | None) -> Epoch:
         layout = self.policy_layout
@@ -369,13 +365,20 @@ class Engine:
                 self._unfinished = None
                 raise
 
-    def _count_moves(self, arrivals: NDArray[np.int64], departures: NDArray[np.int64]) -> None:
+    def _add_moves(self, arrivals: NDArray[np.int64], departures: NDArray[np.int64]) -> None:
         bytes_in, bytes_out = self.layout.page_bytes @ arrivals, self.layout.page_bytes @ departures
         self.pages_moved_in += arrivals
         self.pages_moved_out += departures
         self.bytes_moved_in += bytes_in
         self.bytes_moved_out += bytes_out
         self._migration_bytes = self._migration_bytes + bytes_in + bytes_out
+
+
+def common_tables(ours: Sequence[str], theirs: Sequence[str]) -> tuple[list[int], list[int]]:
+    """Return the indices, in each list, of the names that are in both."""
+    their_index = {name: index for index, name in enumerate(theirs)}
+    common = [index for index, name in enumerate(ours) if name in their_index]
+    return common, [their_index[ours[index]] for index in common]
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:

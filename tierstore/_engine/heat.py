@@ -69,7 +69,7 @@ def heat_by_table(layout: Layout, values: NDArray[Any]) -> Heat:
 
 def heat_chunks(layout: Layout, heat: Heat) -> Iterator[tuple[int, Ints, NDArray[Any]]]:
     """Yield a table's number, some of its pages in a layout, and their heat."""
-    page_rows, pages = layout.page_rows, np.diff(layout.page_offsets)
+    page_rows, pages = layout.page_rows, layout.table_pages
     for table, name in enumerate(layout.table_names):
         if name in heat:
             for chunk in heat[name].chunks(int(page_rows[table]), int(pages[table])):

@@ -1,10 +1,19 @@
-"""What a policy is told, and what it answers."""
+"""What a policy is told, what it answers, and how its answers are checked before use."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tierstore._base.errors import CapacityError, InvalidValueError, PolicyError
+from tierstore._base.shapes import MAX_PAGES, TableShape
+from tierstore._base.sizes import format_size
+
+_MAX_TIERS = 255
+# A large table is counted in pieces, so that no second array for all its pages is needed.
+_COUNT_CHUNK_PAGES = 1 << 20
 
 
 def _no_pages() -> NDArray[np.int64]:
@@ -66,6 +75,16 @@ class Layout:
     def page_rows(self) -> NDArray[np.int64]:
         """For each table, the rows of a page."""
         return self.page_bytes // self.row_bytes
+
+    @property
+    def table_pages(self) -> NDArray[np.int64]:
+        """For each table, the number of its pages."""
+        return np.diff(self.page_offsets)
+
+    @property
+    def total_bytes(self) -> int:
+        """What all pages take."""
+        return int(self.table_pages @ self.page_bytes)
 
     def table_of(self, pages: NDArray[np.integer[Any]]) -> NDArray[np.intp]:
         """Return the index of each page's table."""
@@ -142,3 +161,164 @@ class Policy(Protocol):
 
     def step(self, epoch: Epoch) -> Moves:
         """Return the moves to make. They are checked as a whole, on their end state."""
+
+
+@dataclass(frozen=True, eq=False)
+class CheckedMoves:
+    """Moves that fit. Each changes its page's tier, and they are in ascending page order."""
+
+    pages: NDArray[np.int64]
+    tables: NDArray[np.intp]
+    sources: NDArray[np.uint8]
+    targets: NDArray[np.uint8]
+    arrivals: NDArray[np.int64]
+    """``[tables, tiers]``, as the next two are."""
+    departures: NDArray[np.int64]
+    resident_pages: NDArray[np.int64]
+    """Once the moves are made."""
+
+
+def build_layout(
+    shapes: Mapping[str, TableShape], capacities_bytes: Sequence[int | None], *, seed: int = 0
+) -> Layout:
+    """Return the layout of some tables in some tiers. A capacity of None is as much as is needed.
+
+    Tiers are charged for whole pages. One with room for every row is given room for every page,
+    so that a partly empty last page does not keep ``"100%"`` from holding the model.
+    """
+    if not 1 <= (tiers := len(capacities_bytes)) <= _MAX_TIERS:
+        raise InvalidValueError(f"there must be 1 to {_MAX_TIERS} tiers, not {tiers}")
+    row_total = sum(shape.total_bytes for shape in shapes.values())
+    page_total = sum(shape.pages * shape.page_bytes for shape in shapes.values())
+    capacities = [page_total if c is None or c >= row_total else c for c in capacities_bytes]
+    if sum(capacities) < page_total:
+        raise CapacityError(
+            f"the tiers hold {format_size(sum(capacities))} ({sum(capacities):,} bytes) and the "
+            f"tables need {format_size(page_total)} ({page_total:,} bytes) in whole pages: "
+            "raise a capacity, or leave the last tier's unset"
+        )
+    return Layout(
+        table_names=tuple(shapes),
+        page_offsets=np.cumsum([0, *(shape.pages for shape in shapes.values())]),
+        page_bytes=np.array([shape.page_bytes for shape in shapes.values()]),
+        row_bytes=np.array([shape.row_bytes for shape in shapes.values()]),
+        capacity_bytes=np.array(capacities),
+        seed=seed,
+    )
+
+
+def check_page_count(layout: Layout) -> None:
+    """Refuse more pages than a policy, or a page table, can number."""
+    if layout.page_count > MAX_PAGES:
+        raise InvalidValueError(
+            f"the tables have {layout.page_count:,} pages and the limit is {MAX_PAGES:,}: "
+            "raise page_rows, or make the last tier a file"
+        )
+
+
+def check_start(layout: Layout, answer: object) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """Return a copy of the first placement, and its ``[tables, tiers]`` page counts."""
+    placement = _integers("the placement from start()", answer, layout.tier_count, "tier")
+    if len(placement) != layout.page_count:
+        raise PolicyError(f"start() placed {len(placement)} pages of {layout.page_count}")
+    placement = placement.astype(np.uint8)
+    resident = count_resident(layout, placement)
+    _check_capacity("the placement from start()", layout, resident)
+    return placement, resident
+
+
+def check_moves(
+    layout: Layout,
+    placement: NDArray[np.uint8],
+    resident_pages: NDArray[np.int64],
+    budget_bytes: int,
+    answer: object,
+) -> CheckedMoves:
+    """Check an answer on its end state. A page sent to the tier that holds it costs nothing."""
+    if not isinstance(answer, Moves):
+        raise PolicyError(f"step() must return Moves, not {type(answer).__name__}")
+    pages = _integers("Moves.pages", answer.pages, layout.page_count, "page").astype(np.int64)
+    targets = _integers("Moves.tiers", answer.tiers, layout.tier_count, "tier").astype(np.uint8)
+    if len(pages) != len(targets):
+        raise PolicyError(f"Moves has {len(pages)} pages and {len(targets)} tiers")
+    # One sort of page and tier together is several times as fast as an argsort.
+    keys = np.sort(pages << 8 | targets)
+    pages, targets = keys >> 8, keys.astype(np.uint8)
+    if len(repeated := pages[1:][pages[1:] == pages[:-1]]):
+        raise PolicyError(f"Moves names page {repeated[0]} more than once")
+    sources = placement.take(pages)
+    if not (real := sources != targets).all():
+        pages, sources, targets = pages[real], sources[real], targets[real]
+    moves = count_moves(layout, resident_pages, pages, sources, targets)
+    if (moved_bytes := int((layout.page_bytes @ moves.arrivals).sum())) > budget_bytes:
+        raise PolicyError(f"the moves copy {moved_bytes} bytes, past the budget of {budget_bytes}")
+    _check_capacity("the moves", layout, moves.resident_pages)
+    return moves
+
+
+def count_moves(
+    layout: Layout,
+    resident_pages: NDArray[np.int64],
+    pages: NDArray[np.int64],
+    sources: NDArray[np.uint8],
+    targets: NDArray[np.uint8],
+) -> CheckedMoves:
+    """Return the moves of ascending `pages`, with what they make of `resident_pages`."""
+    tables = tables_of_sorted(layout, pages)
+    arrivals = count_by_table_and_tier(layout, tables, targets)
+    departures = count_by_table_and_tier(layout, tables, sources)
+    resident_pages = resident_pages + arrivals - departures
+    return CheckedMoves(pages, tables, sources, targets, arrivals, departures, resident_pages)
+
+
+def count_resident(layout: Layout, placement: NDArray[np.uint8]) -> NDArray[np.int64]:
+    """Return the ``[tables, tiers]`` page counts of a placement."""
+    resident = np.zeros((len(layout.table_names), layout.tier_count), np.int64)
+    for table, counts in enumerate(resident):
+        tiers = placement[layout.page_offsets[table] : layout.page_offsets[table + 1]]
+        for first in range(0, len(tiers), _COUNT_CHUNK_PAGES):
+            chunk = tiers[first : first + _COUNT_CHUNK_PAGES]
+            # A comparison is twenty times as fast as bincount.
+            counts += [np.count_nonzero(chunk == tier) for tier in range(len(counts))]
+    return resident
+
+
+def tables_of_sorted(layout: Layout, pages: NDArray[np.int64]) -> NDArray[np.intp]:
+    """Return `Layout.table_of` for ascending pages, with one search a table and not one a page."""
+    bounds = np.searchsorted(pages, layout.page_offsets)
+    return np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
+
+
+def count_by_table_and_tier(
+    layout: Layout,
+    tables: NDArray[np.intp],
+    tiers: NDArray[np.uint8],
+    weights: NDArray[np.int64] | None = None,
+) -> NDArray[np.int64]:
+    """Return ``[tables, tiers]``: how often each pair occurs, or the sum of its weights."""
+    shape = len(layout.table_names), layout.tier_count
+    cells = np.bincount(tables * shape[1] + tiers, weights, minlength=shape[0] * shape[1])
+    return cells.astype(np.int64).reshape(shape)
+
+
+def _integers(what: str, value: object, limit: int, noun: str) -> NDArray[Any]:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise PolicyError(f"{what} is not an array: {error}") from error
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise PolicyError(f"{what} must be a 1-D integer array, not {array.ndim}-D {array.dtype}")
+    if array.size and (array.min() < 0 or array.max() >= limit):
+        wrong = array[(array < 0) | (array >= limit)][0]
+        raise PolicyError(f"{what} names {noun} {wrong}, and {noun}s run from 0 to {limit - 1}")
+    return array
+
+
+def _check_capacity(what: str, layout: Layout, resident_pages: NDArray[np.int64]) -> None:
+    used_bytes = layout.page_bytes @ resident_pages
+    if len(overfull := np.flatnonzero(used_bytes > layout.capacity_bytes)):
+        tier = overfull[0]
+        raise PolicyError(
+            f"{what} would put {used_bytes[tier]} bytes in tier {tier}, "
+            f"past its capacity of {layout.capacity_bytes[tier]}"
+        )

@@ -61,7 +61,7 @@ _HEAT_CLASSES = 1 << 11
 
 def tracked_pages(layout: Layout, held: Ints | None = None, least: int = LEAST_TRACKED) -> Ints:
     """Return how many pages of each table are tracked, if so many of them are `held` in memory."""
-    pages = np.diff(layout.page_offsets)
+    pages = layout.table_pages
     held = _filled(layout, np.zeros_like(pages)) if held is None else held
     tracked = np.minimum(pages, np.ceil(_LEAST * held).astype(np.int64))
     tracked += _share_evenly(max(_USUAL * held.sum(), least) - tracked.sum(), pages - tracked)
@@ -70,7 +70,7 @@ def tracked_pages(layout: Layout, held: Ints | None = None, least: int = LEAST_T
 
 def most_sets(layout: Layout, memory_bytes: int) -> int:
     """Return a bound on the sets that `tracked_pages` asks for, with up to so much memory."""
-    pages = np.diff(layout.page_offsets)
+    pages = layout.table_pages
     held = np.minimum(pages, memory_bytes // layout.page_bytes).sum()
     cells = min(pages.sum(), _USUAL * held + LEAST_TRACKED + 16 * pages.sum() // MOST_PAGES_A_SET)
     return int(ceil_div(cells, WAYS)) + 3 * len(pages)
@@ -123,7 +123,7 @@ class Tracker:
     @property
     def untracked(self) -> Ints:
         """How many pages of each table are not tracked."""
-        return np.diff(self._model.page_offsets - self.layout.page_offsets)
+        return self._model.table_pages - self.layout.table_pages
 
     def is_due(self, resident_pages: Ints, is_needed: bool) -> bool:
         """After an epoch, return whether to `lay_out` anew.
@@ -131,7 +131,7 @@ class Tracker:
         That is needed too if a table has so many pages in memory that too few others are tracked.
         Lookups miss while it runs, so the wait doubles for as long as it does not help.
         """
-        held, tracked = resident_pages[:, :-1].sum(axis=1), np.diff(self.layout.page_offsets)
+        held, tracked = resident_pages[:, :-1].sum(axis=1), self.layout.table_pages
         is_crowded = self.untracked[_CROWDED * held > tracked].any()
         self._waited += 1
         if not (is_needed or is_crowded) or self._waited < self._wait:
@@ -142,7 +142,7 @@ class Tracker:
 
     def lay_out(self, model: Layout, heat: Heat | None) -> Layout:
         """Track the hottest pages from now on. Returns the policy's layout, with their heat."""
-        pages, capacities = np.diff(model.page_offsets), model.capacity_bytes.copy()
+        pages, capacities = model.table_pages, model.capacity_bytes.copy()
         held = _filled(model, _hottest(model, heat if heat and pages.sum() > self._least else {}))
         tracked = tracked_pages(model, held, self._least)
         if tracked.sum() > MAX_PAGES:
@@ -261,12 +261,12 @@ def _hottest(model: Layout, heat: Heat) -> Ints:
     sizes = (classes[:, ::-1].T * model.page_bytes).ravel()
     taken = np.clip(model.capacity_bytes[:-1].sum() - (sizes.cumsum() - sizes), 0, sizes)
     held = taken.reshape(_HEAT_CLASSES, -1).sum(axis=0) // model.page_bytes
-    return np.minimum(held, np.diff(model.page_offsets))
+    return np.minimum(held, model.table_pages)
 
 
 def _filled(model: Layout, held: Ints) -> Ints:
     """Return each table's pages in a full memory: in proportion to `held`, and then evenly."""
-    pages, sizes = np.diff(model.page_offsets), model.page_bytes
+    pages, sizes = model.table_pages, model.page_bytes
     room_bytes = int(model.capacity_bytes[:-1].sum())
     held = np.minimum(pages, held * (room_bytes / max(int(held @ sizes), 1))).astype(np.int64)
     return held + _share_evenly(room_bytes - int(held @ sizes), (pages - held) * sizes) // sizes

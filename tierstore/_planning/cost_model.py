@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from tierstore._base.errors import InvalidValueError
 from tierstore._base.jit import jit
 from tierstore._base.sizes import CACHE_LINE_BYTES
-from tierstore._engine.answers import CheckedMoves
 from tierstore._engine.engine import Traffic
-from tierstore._engine.protocol import Layout
+from tierstore._engine.protocol import CheckedMoves, Layout
 from tierstore._flash.layout import piece_bytes
 from tierstore._planning.queueing import Floats, Work
 from tierstore._planning.scenario import Scenario

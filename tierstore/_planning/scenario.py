@@ -10,8 +10,7 @@ from typing import Any, Self
 from tierstore._base.errors import InvalidValueError, UnknownNameError
 from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import MIB, format_size, parse_size, round_up
-from tierstore._engine.layouts import build_layout
-from tierstore._engine.protocol import Layout
+from tierstore._engine.protocol import Layout, build_layout
 from tierstore._engine.tracking import TRACKED_BYTES, tracked_pages
 from tierstore._flash.layout import FileLayout
 from tierstore._memory.geometry import FILE_SPARE_BYTES, USUAL_SLAB_BYTES, WAVE_BYTES, Geometry

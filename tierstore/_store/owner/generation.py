@@ -5,7 +5,7 @@ import functools
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,10 @@ from tierstore._base.errors import FileFormatError, StoreClosedError
 from tierstore._base.files import FileAccessError
 from tierstore._base.shapes import table_shape
 from tierstore._base.sizes import HUGE_PAGE_BYTES
-from tierstore._engine.answers import CheckedMoves
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import Engine, LatencySource, Traffic
 from tierstore._engine.heat import Heat
-from tierstore._engine.layouts import build_layout, check_page_count
-from tierstore._engine.protocol import Layout, Policy
+from tierstore._engine.protocol import CheckedMoves, Layout, Policy, build_layout, check_page_count
 from tierstore._engine.tracking import Tracker, most_sets
 from tierstore._flash.checksums import block_checksums
 from tierstore._keys.buckets import index_bytes
@@ -311,5 +309,5 @@ def _compile_changes(policy: Policy, page_tables: int, *, has_keys: bool) -> Non
 @functools.cache
 def _start_from_heat(kind: type[Static | Learned]) -> None:
     shape, policy = table_shape(2, 1, "fp32", 1), kind()
-    policy.start(build_layout({"": shape}, [shape.page_bytes, None], heat=np.ones(2)))
+    policy.start(replace(build_layout({"": shape}, [shape.page_bytes, None]), heat=np.ones(2)))
     policy.forget(_NOTHING)

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from tierstore._base.errors import CapacityError, InvalidTypeError, UnknownNameError
 from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import format_size, parse_size, round_up
-from tierstore._engine.layouts import build_layout
-from tierstore._engine.protocol import Layout
+from tierstore._engine.protocol import Layout, build_layout
 from tierstore._memory import linux
 from tierstore._memory.backing import Backing
 from tierstore._memory.geometry import Geometry

@@ -9,8 +9,8 @@ import numpy as np
 
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
 from tierstore._base.formats import Packed
+from tierstore._engine.engine import common_tables
 from tierstore._engine.heat import Heat, TableHeat
-from tierstore._engine.layouts import common_tables
 from tierstore._store.keyed import Keys
 from tierstore._store.owner.epochs import Epochs
 from tierstore._store.owner.generation import Generation
