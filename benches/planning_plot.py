@@ -9,10 +9,10 @@ import sys
 from PIL import Image  # installed with Matplotlib
 
 import tierstore
-from tierstore._planning.contenders import name_contenders
 from tierstore._planning.reports.of_replay import describe
 from tierstore._planning.reports.page import Painter
-from tierstore._planning.trials import sweep
+from tierstore._planning.search import sweep
+from tierstore._planning.settings import name_contenders
 
 POLICIES = ["static", "frequency", "cxl-aware", "interleave"]
 
@@ -22,7 +22,7 @@ def main(path="docs/img/throughput-vs-dram.png"):
     result = tierstore.replay(trace, policies=POLICIES, dry=True)
     trials = sweep(trace, result._scenario, name_contenders(POLICIES, None), lambda *_: None)
     charts = [chart for section in describe(result, trials).sections for chart in section.charts]
-    (chart,) = (chart for chart in charts if chart.y_unit == "rate")
+    (chart,) = (chart for chart in charts if chart.title.startswith("Throughput"))
     image = Image.open(io.BytesIO(Painter().draw(chart, "png")))
     image.convert("RGB").quantize(128).save(path, optimize=True)
 

@@ -144,6 +144,16 @@ def test_every_command_has_help_and_each_that_prints_a_result_has_json(capsys, n
     assert ("--json" in capsys.readouterr().out) == (name != "share")
 
 
+def test_ctrl_c_ends_a_command_with_status_130_and_no_traceback(capsys, trace, tmp_path):
+    (tmp_path / "stopped.py").write_text(
+        "class Stopped:\n"
+        "    def start(self, layout): raise KeyboardInterrupt\n"
+        "    def step(self, epoch): pass\n"
+    )
+    assert run(["replay", trace, "--dry", "--policy", f"{tmp_path}/stopped.py:Stopped"]) == 130
+    assert capsys.readouterr() == ("", "")
+
+
 def test_a_narrow_terminal_cuts_no_figure(capsys, trace, monkeypatch):
     monkeypatch.setattr("tierstore._cli.output.out._width", 30)
     assert run(["analyze", trace]) == 0

@@ -3,10 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.policies.rig import machine, zipf
+from tests.policies.rig import machine
 from tierstore._base.errors import TierStoreError
 from tierstore.hardware import Curve, Profile, best_split, load_profile, solve
-from tierstore.hardware._cache import CpuCache
 
 POINTS = st.lists(st.tuples(st.floats(1, 500), st.floats(50, 2000)), min_size=1, max_size=6)
 
@@ -68,15 +67,3 @@ def test_the_default_preset_gains_about_three_fifths_from_cxl():
 def test_bad_shares_are_refused(shares):
     with pytest.raises(TierStoreError):
         solve(machine(), shares)
-
-
-@pytest.mark.parametrize("ids", [100, 5000])
-def test_the_cache_serves_nearly_what_the_hottest_rows_would(ids):
-    shares, random, cache = zipf(5000, 1.0), np.random.default_rng(0), CpuCache(200 * 64)
-    missed = []
-    for _ in range(50_000 // ids):
-        pages, reads = np.unique(random.choice(5000, ids, p=shares), return_counts=True)
-        ones = np.ones(len(pages), np.int64)
-        missed.append(cache.misses(pages, reads.astype(float), 64 * ones, ones).sum() / ids)
-    ideal = np.sort(shares)[-200:].sum()
-    assert ideal - 0.04 < 1 - np.mean(missed[len(missed) // 2 :]) < ideal + 0.02

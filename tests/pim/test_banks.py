@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tierstore as ts
-from tests.reference import MODES, assert_close
+from tests.reference import assert_close
 from tierstore._base.errors import FileFormatError
 from tierstore._partitions.partition import Sizes, by_modulo, by_traffic
 from tierstore._partitions.splitting import FeatureSpec, count_traffic, merge_repeats, split
-from tierstore._pim.banks import Banks, Columns
+from tierstore._pim.banks import Banks, Columns, Cost, PimProfile, read_profile
 from tierstore._pim.cached_sums import (
     MAX_GROUP_ROWS,
     CachedSums,
@@ -18,8 +18,7 @@ from tierstore._pim.cached_sums import (
     learn_groups,
     use_cached_sums,
 )
-from tierstore._pim.partitionings import Partitioning
-from tierstore._pim.timing import Cost, PimProfile, read_profile
+from tierstore._pim.compare import Partitioning
 
 
 def bags_of(bags, rows=20, dim=4):
@@ -131,7 +130,7 @@ def store_and_tables():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", [*MODES, "weighted"])
+@pytest.mark.parametrize("mode", ["sum", "mean", "weighted"])
 @pytest.mark.parametrize("partitioning", ["uniform", "balanced", "cache-aware"])
 @given(data=st.data(), parts=st.integers(1, 5), slices=st.integers(1, 6))
 def test_banks_equal_a_single_store(store_and_tables, partitioning, mode, data, parts, slices):

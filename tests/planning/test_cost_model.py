@@ -1,9 +1,8 @@
-import dataclasses
-
+import numpy as np
 import pytest
 
-from tests.policies.rig import ROW_BYTES, Rig, layout_of, machine
-from tierstore import TierStoreError
+from tests.policies.rig import ROW_BYTES, Rig, layout_of, machine, zipf
+from tierstore._planning.steps import CpuCache
 from tierstore.hardware import solve
 
 
@@ -42,7 +41,12 @@ def test_an_idle_epoch_costs_nothing_and_reports_idle_latencies():
     assert (rig.model.last.seconds, rig.engine.latency_ns.tolist()) == (0, [103, 254])
 
 
-def test_a_profile_must_have_a_curve_for_each_tier():
-    one_tier = dataclasses.replace(machine(), tiers=machine().tiers[:1])
-    with pytest.raises(TierStoreError, match="has curves for 1"):
-        Rig("static", layout_of(4, [1, 4]), profile=one_tier)
+@pytest.mark.parametrize("ids", [100, 5000])
+def test_the_cache_serves_nearly_what_the_hottest_rows_would(ids):
+    shares, random, cache = zipf(5000, 1.0), np.random.default_rng(0), CpuCache(200 * 64)
+    missed = []
+    for _ in range(50_000 // ids):
+        rows, reads = np.unique(random.choice(5000, ids, p=shares), return_counts=True)
+        missed.append(cache.misses(rows, reads.astype(float), np.full(len(rows), 64)).sum() / ids)
+    ideal = np.sort(shares)[-200:].sum()
+    assert ideal - 0.04 < 1 - np.mean(missed[len(missed) // 2 :]) < ideal + 0.02

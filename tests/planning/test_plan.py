@@ -111,6 +111,13 @@ def test_dram_takes_what_a_small_slower_tier_cannot():
     assert 0.4 <= plan.recommendation.dram_bytes / plan.settings["size_bytes"] <= 0.42
 
 
+def test_dram_takes_what_a_small_drive_cannot():
+    plan = ts.plan(
+        small_trace(), tiers={"flash": "50%"}, target=0.001, **QUICK | {"page_rows": [1, 8]}
+    )
+    assert 0.5 <= plan.recommendation.dram_bytes / plan.settings["size_bytes"] <= 0.52
+
+
 def test_the_printed_call_builds_the_recommended_store(tmp_path):
     name = 'it\'s "é"\x1b'
     ids = np.random.default_rng(0).zipf(1.2, (1000, 8)) % 900
@@ -153,7 +160,7 @@ def test_other_processes_give_the_same_plan():
 
 def test_a_trace_too_large_to_keep_is_read_again_and_not_sent(monkeypatch):
     kept = quick_plan()
-    monkeypatch.setattr("tierstore._planning.trials.MAX_KEPT_BYTES", 1000)
+    monkeypatch.setattr("tierstore._planning.search.MAX_KEPT_BYTES", 1000)
     assert ts.plan(small_trace(), **QUICK) == kept
     with ThreadPoolExecutor(1) as executor, pytest.raises(MemoryError, match="sent to workers"):
         ts.plan(small_trace(), executor=executor)

@@ -8,8 +8,6 @@ import pytest
 
 from tests.planning.helpers import write_bags
 from tierstore._cli.app import run
-from tierstore._planning.reports.document import Document
-from tierstore._planning.reports.page import write_page
 
 pytestmark = pytest.mark.slow
 
@@ -105,13 +103,13 @@ def test_the_conclusion_comes_first_and_the_three_plots_follow(
     assert sorted(title.split()[0] for title in page.plots) == ["Migrations", "Share", "Throughput"]
 
 
-def test_a_failed_write_leaves_the_earlier_page(tmp_path, monkeypatch):
+def test_a_failed_write_leaves_the_earlier_page(tmp_path, trace, monkeypatch, capsys):
     def full_disk(*_):
         raise OSError("no space")
 
     path = tmp_path / "page.html"
     path.write_text("earlier")
     monkeypatch.setattr("os.replace", full_disk)
-    with pytest.raises(OSError, match="no space"):
-        write_page(Document(title="t", conclusion="c", context=[], warnings=[], sections=[]), path)
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+    assert run(["analyze", str(trace), "--report", str(path)]) == 2
+    assert "no space" in capsys.readouterr().err
+    assert [file.read_text() for file in tmp_path.iterdir() if file != trace] == ["earlier"]

@@ -7,8 +7,8 @@ import numpy as np
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import DryMover, Engine
 from tierstore._planning.cost_model import CostModel, by_table_and_tier
+from tierstore._planning.steps import CpuCache
 from tierstore.hardware import load_profile
-from tierstore.hardware._cache import CpuCache
 from tierstore.policies import Layout, make_policy
 
 ROW_BYTES = 512
@@ -58,7 +58,7 @@ class Rig:
 
     def _modelled_ns(self, traffic):
         counts, sizes = traffic.counts, self.engine.layout.page_bytes[traffic.tables]
-        misses = self._cache.misses(counts.pages, counts.counts / counts.sample_rate, sizes, 1)
+        misses = self._cache.misses(counts.pages, counts.counts / counts.sample_rate, sizes)
         fetches = by_table_and_tier(traffic, misses)
         return self.model.price(traffic.lookups, fetches, traffic.migration_bytes).latency_ns
 

@@ -12,17 +12,18 @@ from tierstore._base.errors import TierStoreError
 from tierstore._cli.output import print_error
 
 COMMANDS = {
-    "replay": "Compare placement policies on a trace, or on a built-in generated one.",
-    "analyze": "Show each table's skew, drift, and hit share against DRAM size.",
-    "plan": "Find the least DRAM, and the settings, that reach a target.",
-    "convert": "Write any trace in the native format.",
-    "generate": "Write a seeded, generated trace in the native format.",
-    "share": "Own a saved store, for other processes to attach to.",
-    "doctor": "Show this machine's memory tiers and what the kernel uses.",
-    "calibrate": "Measure this machine's tiers into a hardware profile.",
-    "pim": "Model pooling on processing-in-memory modules.",
+    "replay": ("planning", "Compare placement policies on a trace, or a built-in generated one."),
+    "analyze": ("planning", "Show each table's skew, drift, and hit share against DRAM size."),
+    "plan": ("planning", "Find the least DRAM, and the settings, that reach a target."),
+    "convert": ("traces", "Write any trace in the native format."),
+    "generate": ("traces", "Write a seeded, generated trace in the native format."),
+    "share": ("share", "Own a saved store, for other processes to attach to."),
+    "doctor": ("doctor", "Show this machine's memory tiers and what the kernel uses."),
+    "calibrate": ("calibrate", "Measure this machine's tiers into a hardware profile."),
+    "pim": ("pim", "Model pooling on processing-in-memory modules."),
 }
-"""Each is ``command`` in the module of that name: a function, or a dataclass of flags to call."""
+"""Each command's module and summary. The module has ``PlanCommand`` for ``plan``, and so on: a
+dataclass of flags to call. A module of one command may have a function ``command`` instead."""
 
 EXIT_MISTAKE = 2
 
@@ -37,7 +38,6 @@ def run(arguments: Sequence[str]) -> int:
     arguments = list(arguments) or ["--help"]
     try:
         status = _build(arguments[0])(arguments, prog_name="tierstore", standalone_mode=False)
-        status = status() if callable(status) else status
     except Exception as error:
         if (sentence := _describe(error)) is None:
             raise
@@ -48,16 +48,19 @@ def run(arguments: Sequence[str]) -> int:
 
 def _build(invoked: str) -> typer.Typer:
     app = typer.Typer(
+        # Called from within Typer, which ends quietly on Ctrl-C or a closed pipe.
+        result_callback=lambda command, version: command and command(),
         add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_root)
-    for name, summary in COMMANDS.items():
+    for name, (module, summary) in COMMANDS.items():
         # Importing every command would load Numba, Arrow and Matplotlib just to print the help.
         if name == invoked:
-            app.command(name)(importlib.import_module(f"tierstore._cli.{name}").command)
+            names = vars(importlib.import_module(f"tierstore._cli.{module}"))
+            app.command(name)(names.get(f"{name.title()}Command") or names["command"])
         else:
             app.command(name, short_help=summary)(_misplaced)
     return app

@@ -8,7 +8,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich import box
@@ -17,7 +17,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from tierstore._planning.plain import printable, to_plain
+from tierstore._planning.results import printable, to_plain
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
@@ -25,6 +25,12 @@ out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 _UNLIMITED_COLUMNS = 10_000
+
+
+def option(usage: str, help: str, default: object = None, **keywords: Any) -> Any:
+    """Return the default of a command's field, given its flag as in ``"--batch SAMPLES"``."""
+    flag, _, metavar = usage.partition(" ")
+    return typer.Option(default, flag, metavar=metavar or None, help=help, **keywords)
 
 
 def plain(text: object) -> str:

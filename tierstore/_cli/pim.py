@@ -2,21 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
+from tierstore._base.checks import check_float, check_int
 from tierstore._base.sizes import format_size
-from tierstore._cli.output import (
-    print_json,
-    print_table,
-    print_text,
-    print_warnings,
-    progress,
-)
-from tierstore._cli.planning import ModelFlags, option
-from tierstore._pim.compare import PimOptions, compare
-from tierstore._pim.timing import ASSUMED, PimProfile, read_profile
+from tierstore._cli import output
+from tierstore._cli.output import option, print_table, print_text
+from tierstore._cli.planning import ModelFlags
+from tierstore._pim.banks import ASSUMED, PimProfile, read_profile
+from tierstore._pim.compare import compare
 from tierstore._planning.settings import Settings
 
 _STAGES = {
@@ -30,47 +24,40 @@ _STAGES = {
 class PimCommand(ModelFlags):
     """Compare three ways to fill processing-in-memory banks with the CPU. Times are modelled."""
 
-    cached_sums: Annotated[
-        float,
-        option("--cached-sums", "RATIO", "The most cached sums for each row of a table."),
-    ] = 1.0
-    banks: Annotated[
-        int | None,
-        option("--banks", "N", "Default: 256, or as many modules of 128 as the tables need."),
-    ] = None
-    column_slices: Annotated[
-        int | None,
-        option(
-            "--column-slices", "N", "Banks that share a row. Default: the fastest on the warm-up."
-        ),
-    ] = None
-    link: Annotated[
-        float | None,
-        option("--link", "GB/S", "The link between the host and all banks. Assumed: 10."),
-    ] = None
-    profile: Annotated[
-        Path | None, option("--profile", "FILE.toml", "The banks' sizes and times.")
-    ] = None
-    dry: Annotated[bool, typer.Option("--dry", help="Count reads, and pool no rows.")] = False
+    cached_sums: float = option(
+        "--cached-sums RATIO", "The most cached sums for each row of a table.", 1.0
+    )
+    banks: int | None = option(
+        "--banks N", "Default: 256, or as many modules of 128 as the tables need."
+    )
+    column_slices: int | None = option(
+        "--column-slices N", "Banks that share a row. Default: the fastest on the warm-up."
+    )
+    link: float | None = option(
+        "--link GB/S", "The link between the host and all banks. Assumed: 10."
+    )
+    profile: Path | None = option("--profile FILE.toml", "The banks' sizes and times.")
+    dry: bool = option("--dry", "Count reads, and pool no rows.", False)
 
     def __call__(self) -> None:
         figures: dict[str, Any] = {} if self.profile is None else read_profile(self.profile)
         changes = {"banks": self.banks, "link_gb_per_second": self.link}
         figures |= {name: value for name, value in changes.items() if value is not None}
         settings, memory = Settings(**self.settings()), PimProfile(**figures)
-        options = PimOptions(self.cached_sums, self.column_slices, self.dry)
+        check_float("--cached-sums", self.cached_sums, 0, 64)
+        if self.column_slices is not None:
+            check_int("--column-slices", self.column_slices, 1)
         trace = self.trace()
-        with progress("Pooling") as update:
-            report = compare(trace, settings, memory, options, update)
+        with output.progress("Pooling") as update:
+            report = compare(
+                trace, settings, memory, self.cached_sums, self.column_slices, self.dry, update
+            )
         report["assumed"] = [name for name in ASSUMED if name not in figures]
-        print_warnings(report["warnings"])
+        output.print_warnings(report["warnings"])
         if self.as_json:
-            print_json(report)
+            output.print_json(report)
         else:
             _print_report(report)
-
-
-command = PimCommand
 
 
 def _print_report(report: dict[str, Any]) -> None:

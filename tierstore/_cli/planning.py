@@ -1,134 +1,92 @@
-"""What the commands that answer from a trace share: their flags, and how a result is shown.
-
-Such a command is a dataclass, so that it can inherit flags. Typer builds it, and `app` calls it.
-"""
+"""``tierstore replay``, ``analyze`` and ``plan``: dataclasses, so that they can inherit flags."""
 
 import ast
+import contextlib
 import dataclasses
 import os
 import textwrap
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any
 
 import typer
 
 from tierstore._base.errors import InvalidValueError, MissingFileError
 from tierstore._cli import output
-from tierstore._cli import trace_options as reading
+from tierstore._cli.output import option
 from tierstore._cli.tiers import parse_tiers
-from tierstore._planning.plain import to_plain
+from tierstore._cli.traces import ReadingFlags, TraceFlags
+from tierstore._planning import plan, replay
+from tierstore._planning.analysis import analyze
+from tierstore._planning.choices import Target
+from tierstore._planning.reports import of_analysis, of_plan, of_replay
 from tierstore._planning.reports.document import Document
-from tierstore._planning.results import Printable
-from tierstore._planning.settings import Settings
-from tierstore.traces import Trace, generate, open_trace
+from tierstore._planning.results import to_plain
+from tierstore._planning.scenario import SCALED_CACHE
+from tierstore._planning.search import sweep
+from tierstore._planning.settings import Settings, name_contenders
 
-Result = TypeVar("Result", bound=Printable)
+EXIT_UNREACHED = 1
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
-def option(flag: str, metavar: str, help: str) -> Any:
-    """Return a flag that takes a value."""
-    return typer.Option(flag, metavar=metavar, help=help)
-
-
 @dataclass(kw_only=True)
-class ReadingFlags:
-    """The flags whose values go to `open_trace`."""
-
-    format: reading.Format = None
-    columns: reading.Columns = None
-    bag: reading.Bag = None
-    time: reading.Time = None
-    tables: reading.Tables = None
-    header: reading.Header = None
-    list_separator: reading.ListSeparator = None
-
-    def how_to_read(self) -> dict[str, Any]:
-        """Return them as keywords."""
-        return {name: getattr(self, name) for name in ReadingFlags.__annotations__}
-
-
-@dataclass(kw_only=True)
-class TraceFlags(ReadingFlags):
+class SettingsFlags(TraceFlags):
     """Here and below, a flag that has the name of a field of `Settings` sets it."""
 
-    traces: reading.RequiredTraces
-    seed: reading.Seed = Settings.seed
-    dim: Annotated[int, option("--dim", "N", "Values in a row, unless the table is described.")] = (
-        Settings.dim
-    )
-    as_json: output.JsonFlag = False
+    dim: int = option("--dim N", "Values in a row, unless the table is described.", Settings.dim)
 
     def settings(self) -> dict[str, Any]:
         """Return the settings as keywords. A slip is reported now, and not after a long read."""
-        given = {name: value for name, value in vars(self).items() if hasattr(Settings, name)}
+        given = self.keywords_of(Settings)
         if "tiers" in given:
             given["tiers"] = parse_tiers(given["tiers"])
         Settings(**given)
         return given
 
-    def trace(self) -> Trace:
-        """Return the trace in the files given, or the built-in one."""
-        how = self.how_to_read()
-        if self.traces:
-            with output.progress("Reading"):
-                return open_trace(self.traces, seed=self.seed, **how)
-        if idle := [name.replace("_", "-") for name, value in how.items() if value is not None]:
-            raise InvalidValueError(f"--{idle[0]} says how to read a trace, and no trace is given")
-        with output.progress("Generating"):
-            return generate(seed=self.seed)
-
 
 @dataclass(kw_only=True)
-class ModelFlags(TraceFlags):
+class ModelFlags(SettingsFlags):
     """The flags of a command that runs a trace on a modelled machine."""
 
-    batch: Annotated[
-        int | None,
-        option("--batch", "SAMPLES", "Samples at a time. Default: as recorded, or 1024."),
-    ] = None
-    warmup: Annotated[
-        str, option("--warmup", "SHARE", "The start of the trace, which is not counted.")
-    ] = str(Settings.warmup)
-    hardware: Annotated[str, option("--hardware", "NAME|FILE", "The modelled machine.")] = str(
-        Settings.hardware
+    batch: int | None = option(
+        "--batch SAMPLES", "Samples at a time. Default: as recorded, or 1024."
     )
-    cores: Annotated[int | None, option("--cores", "N", "Its cores. Default: the profile's.")] = (
-        None
+    warmup: str = option(
+        "--warmup SHARE", "The start of the trace, which is not counted.", str(Settings.warmup)
     )
-    cpu_cache: Annotated[
-        str | None,
-        option("--cpu-cache", "SIZE", "Its cache. Default: the profile's, up to 1% of the model."),
-    ] = None
+    hardware: str = option("--hardware NAME|FILE", "The modelled machine.", Settings.hardware)
+    cores: int | None = option("--cores N", "Its cores. Default: the profile's.")
+    cpu_cache: str | None = option(
+        "--cpu-cache SIZE", "Its cache. Default: the profile's, up to 1% of the model."
+    )
 
 
 @dataclass(kw_only=True)
-class ReportFlags(TraceFlags):
+class ReportFlags(SettingsFlags):
     """The flags of a command whose result can be a page."""
 
-    dtype: Annotated[
-        str, option("--dtype", "NAME", "The row format, unless the table is described.")
-    ] = Settings.dtype
-    report: Annotated[
-        Path | None, option("--report", "FILE.html", "Also write a self-contained page with plots.")
-    ] = None
+    dtype: str = option(
+        "--dtype NAME", "The row format, unless the table is described.", Settings.dtype
+    )
+    report: Path | None = option(
+        "--report FILE.html", "Also write a self-contained page with plots."
+    )
 
     def __post_init__(self) -> None:
         if self.report is not None:
             _check_report_path(self.report)
 
-    def noted_in(self, result: Result) -> Result:
-        """Return `result`, whose settings now say how its trace was read."""
-        how = self.how_to_read()
+    def show(self, document: Document) -> None:
+        """Print the result first, so that a page that cannot be written does not lose it."""
+        how = self.keywords_of(ReadingFlags)
         del how["format"]  # the result has the one that was found
         how["tables_file"] = how.pop("tables")
-        return dataclasses.replace(result, settings={**result.settings, **to_plain(how)})
-
-    def show(self, result: Printable, document: Document) -> None:
-        """Print the result first, so that a page that cannot be written does not lose it."""
-        output.print_warnings(document.warnings)
+        settings = {**document.result.settings, **to_plain(how)}
+        result = dataclasses.replace(document.result, settings=settings)
+        output.print_warnings(result.warnings)
         if self.as_json:
             output.print_json(result.to_dict())
         else:
@@ -136,7 +94,7 @@ class ReportFlags(TraceFlags):
         if self.report is not None:
             from tierstore._planning.reports.page import write_page  # Matplotlib is slow to load
 
-            write_page(document, self.report)
+            write_page(dataclasses.replace(document, result=result), self.report)
             output.print_message(f"Wrote {self.report}")
 
 
@@ -144,38 +102,150 @@ class ReportFlags(TraceFlags):
 class ReplayFlags(ModelFlags, ReportFlags):
     """The flags of `replay` that `plan` has too."""
 
-    policy: Annotated[
-        list[str] | None, option("--policy", "A,B", "Names, module:Class or file.py:Class.")
-    ] = None
-    options: Annotated[
-        list[str] | None, option("--set", "POLICY.OPTION=VALUE", "An option of a policy. Repeats.")
-    ] = None
-    tiers: Annotated[
-        list[str] | None,
-        option("--tier", "NAME=WHAT", "A tier, as for share. Repeats. flash=100% is a drive."),
-    ] = None
-    samples_per_second: Annotated[
-        float | None, option("--samples-per-second", "N", "The load. Default: as recorded.")
-    ] = None
-    request_samples: Annotated[
-        int | None, option("--request-samples", "N", "In a request. Default: as recorded, or 128.")
-    ] = None
-    migration_budget: Annotated[
-        str, option("--migration-budget", "SIZE", "The most that an epoch may move.")
-    ] = str(Settings.migration_budget)
+    policy: list[str] | None = option("--policy A,B", "Names, module:Class or file.py:Class.")
+    options: list[str] | None = option(
+        "--set POLICY.OPTION=VALUE", "An option of a policy. Repeats."
+    )
+    tiers: list[str] | None = option(
+        "--tier NAME=WHAT", "A tier, as for share. Repeats. flash=100% is a drive."
+    )
+    samples_per_second: float | None = option(
+        "--samples-per-second N", "The load. Default: as recorded."
+    )
+    request_samples: int | None = option(
+        "--request-samples N", "In a request. Default: as recorded, or 128."
+    )
+    migration_budget: str = option(
+        "--migration-budget SIZE", "The most that an epoch may move.", Settings.migration_budget
+    )
 
-    def policies(self, default: tuple[str, ...]) -> tuple[list[str], dict[str, dict[str, Any]]]:
-        """Return the policies, and the options of each. A value that is no literal stays text."""
+    def policies(self, default: tuple[str, ...]) -> dict[str, Any]:
+        """Return ``policies`` and ``options`` as keywords. What is no literal stays text."""
         options: dict[str, dict[str, Any]] = {}
-        for key, text in parse_pairs("--set", "POLICY.OPTION=VALUE", self.options).items():
+        for key, text in _parse_pairs("--set", "POLICY.OPTION=VALUE", self.options).items():
             policy, _, name = key.rpartition(".")  # the policy may be file.py:Class
             if not policy or not name:
                 raise InvalidValueError(f"--set takes POLICY.OPTION=VALUE, not {key}={text}")
             options.setdefault(policy, {})[name.replace("-", "_")] = _literal(text)
-        return _split_names(self.policy) if self.policy else list(default), options
+        names = _split_names(self.policy) if self.policy else default
+        return {"policies": names, "options": options}
 
 
-def parse_pairs(flag: str, form: str, values: list[str] | None) -> dict[str, str]:
+@dataclass(kw_only=True)
+class ReplayCommand(ReplayFlags):
+    """Compare placement policies on a trace, or on a built-in generated one.
+
+    The default policies are static, frequency and cxl-aware; interleave, lru and oracle are
+    baselines. Throughput and latency are modelled. The kernel's time is measured.
+    """
+
+    traces: list[Path] = typer.Argument(
+        None,
+        metavar="[TRACE]...",
+        help="Trace files or folders, read in this order. Default: a built-in generated workload.",
+    )
+    dram: str | None = option("--dram SIZE", "Short for --tier dram=SIZE. Default: 5%.")
+    page_rows: int | None = option("--page-rows N", "A power of two. Default: as a store chooses.")
+    dry: bool = option("--dry", "Placement only: allocate no rows.", False)
+
+    def __call__(self) -> None:
+        policies = self.policies(replay.DEFAULT_POLICIES)
+        contenders, settings = name_contenders(**policies), self.settings()
+        trace, trials = self.trace(), []
+        with output.progress("Replaying") as update:
+            result = replay.replay(trace, dry=self.dry, progress=update, **policies, **settings)
+        if self.report is not None:
+            with output.progress("Trying other sizes of DRAM") as update:
+                trials = sweep(trace, result._scenario, contenders, update)
+        if not self.traces:
+            # The built-in model is small on purpose, and the report gives its cache anyway.
+            kept = tuple(line for line in result.warnings if not line.startswith(SCALED_CACHE))
+            result = dataclasses.replace(result, warnings=kept)
+        self.show(of_replay.describe(result, trials))
+
+
+@dataclass(kw_only=True)
+class AnalyzeCommand(ReportFlags):
+    """Show each table's skew, bag sizes, drift, and hit share against DRAM size."""
+
+    page_sizes: str = option("--page-rows A,B", "The page sizes to draw curves for.", "1,8,64")
+
+    def __call__(self) -> None:
+        page_rows, settings = _parse_page_sizes(self.page_sizes), self.settings()
+        trace = self.trace()
+        with output.progress("Counting") as update:
+            result = analyze(trace, page_rows=page_rows, progress=update, **settings)
+        self.show(of_analysis.describe(result))
+
+
+@dataclass(kw_only=True)
+class PlanCommand(ReplayFlags):
+    """Find what to buy: DRAM alone, with CXL or with flash, and the least DRAM for each.
+
+    The machine must hold the load. Unless a limit or a target is given, p99 may be 1.5 times that
+    of DRAM alone, and 1 ms more with flash; with no load, the target is 95%. The default policies
+    are frequency and cxl-aware. The exit status is 1 if no setting reaches the target.
+    """
+
+    max_request_ms: float | None = option("--max-request-ms MS", "A limit on p99 request latency.")
+    target: str | None = option(
+        "--target SHARE", "A share of all-DRAM saturated throughput to reach."
+    )
+    max_latency_ns: float | None = option(
+        "--max-latency-ns NS", "A limit on the loaded latency of each tier in use."
+    )
+    price: list[str] | None = option(
+        "--price TIER=PRICE", "The price of a GB of dram, cxl or flash. Repeats."
+    )
+    page_sizes: str | None = option(
+        "--page-rows A,B", "Sizes to try. Default: each table's own, 1, 8 and 64."
+    )
+    ray: bool = option("--ray", "Spread the search over Ray.", False)
+
+    def __call__(self) -> int:
+        policies = self.policies(plan.DEFAULT_POLICIES)
+        # Checked now as well, so that a slip is not reported only after a long read.
+        plan.servable_contenders(**policies)
+        Target.checked(self.target, self.max_request_ms, self.max_latency_ns)
+        settings, prices = self.settings(), _parse_prices(self.price)
+        page_rows = None if self.page_sizes is None else _parse_page_sizes(self.page_sizes)
+        trace = self.trace()
+        with _executor(self.ray) as executor, output.progress("Searching") as update:
+            result = plan.plan(
+                trace,
+                target=self.target,
+                max_request_ms=self.max_request_ms,
+                max_latency_ns=self.max_latency_ns,
+                prices=prices,
+                page_rows=page_rows,
+                executor=executor,
+                progress=update,
+                **policies,
+                **settings,
+            )
+        self.show(of_plan.describe(result))
+        return EXIT_UNREACHED if result.recommendation is None else 0
+
+
+def _parse_prices(values: list[str] | None) -> dict[str, float] | None:
+    pairs = _parse_pairs("--price", "TIER=PRICE", values)
+    try:
+        return {tier: float(price) for tier, price in pairs.items()} or None
+    except ValueError:
+        raise InvalidValueError(
+            f"--price takes plain numbers, like dram=4.5, not {values}"
+        ) from None
+
+
+def _executor(ray: bool) -> contextlib.AbstractContextManager[Executor | None]:
+    if not ray:
+        return contextlib.nullcontext()
+    from tierstore.ray import RayExecutor
+
+    return RayExecutor()
+
+
+def _parse_pairs(flag: str, form: str, values: list[str] | None) -> dict[str, str]:
     """Return the ``NAME=VALUE`` pairs of a flag that repeats."""
     pairs: dict[str, str] = {}
     for pair in values or []:
@@ -188,7 +258,7 @@ def parse_pairs(flag: str, form: str, values: list[str] | None) -> dict[str, str
     return pairs
 
 
-def parse_page_sizes(text: str) -> list[int]:
+def _parse_page_sizes(text: str) -> list[int]:
     """Return the numbers of ``--page-rows A,B``."""
     try:
         return [int(part) for part in _split_names([text])]
@@ -196,9 +266,9 @@ def parse_page_sizes(text: str) -> list[int]:
         raise InvalidValueError(f"--page-rows takes numbers like 1,8,64, not {text!r}") from None
 
 
-def _split_names(values: list[str] | None) -> list[str]:
+def _split_names(values: list[str]) -> list[str]:
     """Return the items of a flag that takes ``A,B`` and may repeat."""
-    return [name.strip() for value in values or [] for name in value.split(",") if name.strip()]
+    return [name.strip() for value in values for name in value.split(",") if name.strip()]
 
 
 def _check_report_path(path: Path) -> None:
@@ -218,14 +288,15 @@ def _print(document: Document) -> None:
     for line in document.context:
         _print_prose(line)
     for section in document.sections:
-        if section.code is None and section.grid is None:
+        if section.code is None and not section.rows:
             continue
         output.print_text()
         _print_prose(section.heading, "bold")
         if section.code is not None:
             output.print_text(section.code)
-        if (grid := section.grid) is not None:
-            output.print_table(grid.headers, grid.rows, text_columns=grid.text_columns)
+        if section.rows:
+            headers, *rows = section.table()
+            output.print_table(headers, rows)
         for note in section.notes:
             _print_prose(note, "dim")
 

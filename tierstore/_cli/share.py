@@ -7,14 +7,14 @@ import queue
 import signal
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from tierstore._base.errors import InvalidValueError, TierStoreError
 from tierstore._base.sizes import format_size
-from tierstore._cli.output import plain, print_text
+from tierstore._cli.output import option, plain, print_text
 from tierstore._cli.tiers import PLACES, parse_tiers
 from tierstore._store.prometheus import PrometheusCollector
 from tierstore._store.store import Store
@@ -25,72 +25,61 @@ _LOOPBACK = "127.0.0.1"
 _WAKE_SECONDS = 0.5
 
 
-def command(
-    save: Annotated[Path, typer.Argument(metavar="SAVE", help="A save of a store or a model.")],
-    name: Annotated[
-        str, typer.Option("--name", metavar="NAME", help="What workers give to attach.")
-    ],
-    tier: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME=WHAT",
-            help="A capacity (dram=10%), a place (cxl=node:2), or both (cxl=64GiB,node:2). A place "
-            f"is {PLACES}; mapped and direct read SAVE itself. Repeat it, fastest first. "
-            "Default: the tiers that a store would discover.",
-        ),
-    ] = None,
-    policy: Annotated[
-        str,
-        typer.Option("--policy", metavar="POLICY", help="A name, module:Class or file.py:Class."),
-    ] = "cxl-aware",
-    stream: Annotated[
-        bool,
-        typer.Option(
-            "--stream",
-            help="Reload in place, where memory cannot hold two models. A call may then see rows "
-            "of both.",
-        ),
-    ] = False,
-    discard_changes: Annotated[
-        bool,
-        typer.Option(
-            "--discard-changes",
-            help="Take the name even if its workers hold updates that were never saved.",
-        ),
-    ] = False,
-    metrics_port: Annotated[
-        int | None,
-        typer.Option(
-            metavar="PORT",
-            min=0,
-            max=65535,
-            help=f"Serve Prometheus metrics on {_LOOPBACK}. With 0, on any free port.",
-        ),
-    ] = None,
-) -> None:
+@dataclass(kw_only=True)
+class ShareCommand:
     """Own a saved store, for this user's other processes to attach to.
 
     It prints one line when the store can be attached. SIGHUP loads SAVE again; if that fails, the
     old model goes on serving. SIGTERM or SIGINT ends it, and attached processes keep their rows.
     """
-    tiers = parse_tiers(tier) or None
-    with contextlib.ExitStack() as stack:
-        signals = _Signals(stack)
-        stack.enter_context(_logging_to_standard_error())
-        # Before the load, so that a port that is taken is found at once.
-        metrics = None if metrics_port is None else _Metrics(metrics_port, stack)
-        with contextlib.suppress(_Stopped), signals.stoppable():
-            store = Store.open(save, tiers, policy, share=name, discard_changes=discard_changes)
-            stack.enter_context(store)
-            ready = f"ready: process {os.getpid()} shares {_contents(store)} as {name!r}"
-            if metrics is not None:
-                metrics.export(store)
-                ready += f", with metrics at {metrics.address}"
-            print_text(ready)
-            while signals.wait_for_hangup():
-                succeeded = _reload(store, save, atomic=not stream)
+
+    save: Path = typer.Argument(metavar="SAVE", help="A save of a store or a model.")
+    name: str = option("--name NAME", "What workers give to attach.", ...)
+    tiers: list[str] | None = option(
+        "--tier NAME=WHAT",
+        "A capacity (dram=10%), a place (cxl=node:2), or both (cxl=64GiB,node:2). A place is "
+        f"{PLACES}; mapped and direct read SAVE itself. Repeat it, fastest first. Default: the "
+        "tiers that a store would discover.",
+    )
+    policy: str = option("--policy POLICY", "A name, module:Class or file.py:Class.", "cxl-aware")
+    stream: bool = option(
+        "--stream",
+        "Reload in place, where memory cannot hold two models. A call may then see rows of both.",
+        False,
+    )
+    discard_changes: bool = option(
+        "--discard-changes",
+        "Take the name even if its workers hold updates that were never saved.",
+        False,
+    )
+    metrics_port: int | None = option(
+        "--metrics-port PORT",
+        f"Serve Prometheus metrics on {_LOOPBACK}. With 0, on any free port.",
+        min=0,
+        max=65535,
+    )
+
+    def __call__(self) -> None:
+        tiers, name = parse_tiers(self.tiers) or None, self.name
+        with contextlib.ExitStack() as stack:
+            signals = _Signals(stack)
+            stack.enter_context(_logging_to_standard_error())
+            # Before the load, so that a port that is taken is found at once.
+            metrics = None if self.metrics_port is None else _Metrics(self.metrics_port, stack)
+            with contextlib.suppress(_Stopped), signals.stoppable():
+                store = Store.open(
+                    self.save, tiers, self.policy, share=name, discard_changes=self.discard_changes
+                )
+                stack.enter_context(store)
+                ready = f"ready: process {os.getpid()} shares {_contents(store)} as {name!r}"
                 if metrics is not None:
-                    metrics.count_reload(succeeded)
+                    metrics.export(store)
+                    ready += f", with metrics at {metrics.address}"
+                print_text(ready)
+                while signals.wait_for_hangup():
+                    succeeded = _reload(store, self.save, atomic=not self.stream)
+                    if metrics is not None:
+                        metrics.count_reload(succeeded)
 
 
 class _Stopped(BaseException):

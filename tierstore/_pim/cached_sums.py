@@ -13,6 +13,7 @@ import heapq
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tierstore._base.jit import jit
 from tierstore._partitions.partition import Ints
@@ -55,7 +56,7 @@ def learn_groups(rows: Ints, lengths: Ints, max_sums: int) -> Ints:
     return np.where(members >= 0, distinct[members], -1)
 
 
-def _offsets(lengths: Ints) -> Ints:
+def _offsets(lengths: ArrayLike) -> Ints:
     return np.concatenate([[0], np.cumsum(lengths)])
 
 
@@ -156,13 +157,12 @@ def learn_cached_sums(
     lengths: list[list[Ints]] = [[np.empty(0, np.int64)] for _ in rows]
     for bags in batches:
         plain = bags.weights == 1
-        plain_before = np.concatenate([[0], np.cumsum(plain)])
+        plain_before = _offsets(plain)
         for index, feature in enumerate(bags.features):
-            if feature.mode != "max":
-                offsets = bags.feature_offsets(index)
-                span = slice(offsets[0], offsets[-1])
-                entries[feature.table].append(bags.rows[span][plain[span]])
-                lengths[feature.table].append(np.diff(plain_before[offsets]))
+            offsets = bags.feature_offsets(index)
+            span = slice(offsets[0], offsets[-1])
+            entries[feature.table].append(bags.rows[span][plain[span]])
+            lengths[feature.table].append(np.diff(plain_before[offsets]))
     return [
         CachedSums(count, learn_groups(np.concatenate(ids), np.concatenate(sizes), limit))
         for count, ids, sizes, limit in zip(rows, entries, lengths, max_sums, strict=True)
@@ -173,10 +173,9 @@ def use_cached_sums(caches: Sequence[CachedSums], bags: MergedBags) -> MergedBag
     """Return bags that pool to the same result with fewer reads."""
     rows = bags.rows.copy()
     for index, feature in enumerate(bags.features):
-        if feature.mode != "max":
-            caches[feature.table].substitute(rows, bags.weights, bags.feature_offsets(index))
+        caches[feature.table].substitute(rows, bags.weights, bags.feature_offsets(index))
     kept = rows >= 0
-    offsets = np.concatenate([[0], np.cumsum(kept)])[bags.offsets]
+    offsets = _offsets(kept)[bags.offsets]
     return dataclasses.replace(bags, rows=rows[kept], weights=bags.weights[kept], offsets=offsets)
 
 

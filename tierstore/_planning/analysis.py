@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.checks import check_int
 from tierstore._base.shapes import TableShape
-from tierstore._planning.counting import HottestFirst, Tally, combine, rank, sum_runs
 from tierstore._planning.results import Printable, TraceSummary
 from tierstore._planning.settings import (
     Progress,
@@ -23,6 +23,7 @@ from tierstore.traces import Trace
 DRAM_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)
 
 _BATCH_SAMPLES = 4096
+_LEAST_MERGE = 1 << 18
 _HOT_SHARE = 0.05
 # Counts below these are mostly chance, and would pass for skew or for drift.
 _LEAST_FITTED_READS = 5
@@ -142,12 +143,12 @@ def analyze(
     page_sizes = sorted({check_int("page_rows", n, 1) for n in as_list("page_rows", page_rows)})
     trace = as_trace(trace, seed)
     shapes = {
-        size: list(Settings(dim=dim, dtype=dtype, page_rows=size).shapes(trace).values())
+        size: list(Settings(dim=dim, dtype=dtype, page_rows=size).shapes(trace.tables).values())
         for size in {1, *page_sizes}
     }
     reads, bags = _count(trace, seed, check_progress(progress))
     tables = []
-    rankings: dict[int, list[tuple[HottestFirst, HottestFirst]]] = {size: [] for size in page_sizes}
+    rankings: dict[int, list[_Rankings]] = {size: [] for size in page_sizes}
     for index, (table, shape) in enumerate(zip(trace.tables, shapes[1], strict=True)):
         rows, cells = _cells(reads[index])
         curves = []
@@ -155,7 +156,7 @@ def analyze(
             paged = shapes[size][index]
             rankings[size].append(_rankings(paged, rows, cells))
             whole_pages = [int(share * paged.pages) * paged.page_bytes for share in DRAM_SHARES]
-            curves.append(_curve(size, *rankings[size][-1], whole_pages))
+            curves.append(_curve(size, rankings[size][-1:], whole_pages))
         tables.append(
             TableAnalysis(
                 name=table.name,
@@ -171,6 +172,8 @@ def analyze(
             )
         )
     size_bytes = sum(table.size_bytes for table in tables)
+    # As in a store, room for every row is room for every page, partly empty ones too.
+    capacities = [np.inf if share == 1 else share * size_bytes for share in DRAM_SHARES]
     return Analysis(
         settings={
             "trace": trace.description,
@@ -183,9 +186,49 @@ def analyze(
         warnings=trace.warnings,
         trace=TraceSummary.of(trace),
         size_bytes=size_bytes,
-        hit_curves=tuple(_shared_curve(size, rankings[size], size_bytes) for size in page_sizes),
+        hit_curves=tuple(_curve(size, rankings[size], capacities) for size in page_sizes),
         tables=tuple(tables),
     )
+
+
+class Tally:
+    """How often each value was added, in memory that follows the distinct values."""
+
+    def __init__(self) -> None:
+        self._values = np.zeros(0, np.int64)
+        self._counts = np.zeros(0, np.int64)
+        self._pending: list[NDArray[np.int64]] = []
+        self._pending_size = 0
+
+    def add(self, values: NDArray[np.integer[Any]]) -> None:
+        """Count each of `values` once."""
+        self._pending.append(values.astype(np.int64))
+        self._pending_size += len(values)
+        # Waiting until as many are pending as are held keeps the total cost of merges linear.
+        if self._pending_size >= max(_LEAST_MERGE, len(self._values)):
+            self._merge()
+
+    def totals(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the distinct values, ascending, and their counts."""
+        self._merge()
+        return self._values, self._counts
+
+    def _merge(self) -> None:
+        if self._pending_size:
+            values, counts = np.unique(np.concatenate(self._pending), return_counts=True)
+            values = np.concatenate([self._values, values])
+            order = np.argsort(values, kind="stable")  # merges two sorted runs in linear time
+            counts = np.concatenate([self._counts, counts])[order]
+            self._values, self._counts = _sum_runs(values[order], counts)
+        self._pending, self._pending_size = [], 0
+
+
+def _sum_runs(keys: NDArray[Any], amounts: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the distinct sorted `keys`, and the sum of the rows of `amounts` under each."""
+    if len(keys) == 0:
+        return keys, amounts
+    starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+    return keys[starts], np.add.reduceat(amounts, starts)
 
 
 def _count(trace: Trace, seed: int, progress: Progress) -> tuple[list[Tally], list[Tally]]:
@@ -213,34 +256,52 @@ def _cells(reads: Tally) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     return rows, cells
 
 
-def _rankings(
-    shape: TableShape, rows: NDArray[np.int64], cells: NDArray[np.int64]
-) -> tuple[HottestFirst, HottestFirst]:
-    """Return the table's pages as ranked in hindsight, and as ranked by the first half."""
-    _, pages = sum_runs(rows >> shape.page_shift, cells)
-    early = pages[:, _EARLY_HEADS] + pages[:, _EARLY_TAILS]
-    late = pages[:, _LATE_HEADS] + pages[:, _LATE_TAILS]
-    return rank(shape, early + late, early + late), rank(shape, early, late)
+class _Groups(NamedTuple):
+    """Groups of pages that are equally hot for their size, and the reads that each group gets."""
+
+    heat_per_byte: NDArray[np.float64]
+    size_bytes: NDArray[np.int64]
+    reads: NDArray[np.int64]
 
 
-def _curve(
-    page_rows: int, hindsight: HottestFirst, learnt: HottestFirst, capacities_bytes: Sequence[float]
-) -> HitCurve:
-    return HitCurve(
-        page_rows=page_rows,
-        dram_share=DRAM_SHARES,
-        hindsight=hindsight.hit_share(capacities_bytes),
-        learnt=learnt.hit_share(capacities_bytes),
+_Rankings = tuple[_Groups, _Groups]
+"""A table's pages with their heat in hindsight, and with that of the first half."""
+
+
+def _groups(shape: TableShape, heat: NDArray[np.int64], reads: NDArray[np.int64]) -> _Groups:
+    """Group a table by the `heat` and `reads` of some pages; all others have none of either."""
+    levels, groups, pages = np.unique(heat, return_inverse=True, return_counts=True)
+    return _Groups(
+        np.append(levels, 0) / shape.page_bytes,
+        np.append(pages, shape.pages - len(heat)) * shape.page_bytes,
+        np.append(np.bincount(groups, reads, len(levels)).astype(np.int64), 0),
     )
 
 
-def _shared_curve(
-    page_rows: int, rankings: Sequence[tuple[HottestFirst, HottestFirst]], size_bytes: int
-) -> HitCurve:
-    hindsight, learnt = map(combine, zip(*rankings, strict=True))
-    # As in a store, room for every row is room for every page, partly empty ones too.
-    capacities = [np.inf if share == 1 else share * size_bytes for share in DRAM_SHARES]
-    return _curve(page_rows, hindsight, learnt, capacities)
+def _hit_shares(tables: Sequence[_Groups], capacities_bytes: Sequence[float]) -> tuple[float, ...]:
+    """Return the share of the reads that a DRAM of each capacity serves, filled hottest first.
+
+    Within a group nothing tells pages apart, so a part of its bytes gets that part of its reads:
+    the mean over all ways to break the tie.
+    """
+    heat_per_byte, *amounts = map(np.concatenate, zip(*tables, strict=True))
+    order = np.argsort(-heat_per_byte)
+    _, sums = _sum_runs(heat_per_byte[order], np.stack(amounts, axis=1)[order])
+    filled_bytes, served = np.cumsum(np.vstack([[0, 0], sums]), axis=0).T
+    return tuple((np.interp(capacities_bytes, filled_bytes, served) / max(served[-1], 1)).tolist())
+
+
+def _rankings(shape: TableShape, rows: NDArray[np.int64], cells: NDArray[np.int64]) -> _Rankings:
+    _, pages = _sum_runs(rows >> shape.page_shift, cells)
+    early = pages[:, _EARLY_HEADS] + pages[:, _EARLY_TAILS]
+    late = pages[:, _LATE_HEADS] + pages[:, _LATE_TAILS]
+    return _groups(shape, early + late, early + late), _groups(shape, early, late)
+
+
+def _curve(page_rows: int, tables: list[_Rankings], capacities_bytes: Sequence[float]) -> HitCurve:
+    """Return the curve of some tables that share one DRAM."""
+    hindsight, learnt = (_hit_shares(each, capacities_bytes) for each in zip(*tables, strict=True))
+    return HitCurve(page_rows=page_rows, dram_share=DRAM_SHARES, hindsight=hindsight, learnt=learnt)
 
 
 def _bag_sizes(sizes: NDArray[np.int64], bags: NDArray[np.int64]) -> BagSizes:
@@ -278,8 +339,8 @@ def _drift(shape: TableShape, cells: NDArray[np.int64]) -> float | None:
     """
     hot_bytes = [max(int(_HOT_SHARE * len(cells)), 1) * shape.page_bytes]
     tested = cells[:, _LATE_TAILS]
-    (stale,) = rank(shape, cells[:, _EARLY_HEADS], tested).hit_share(hot_bytes)
-    (fresh,) = rank(shape, cells[:, _LATE_HEADS], tested).hit_share(hot_bytes)
+    (stale,) = _hit_shares([_groups(shape, cells[:, _EARLY_HEADS], tested)], hot_bytes)
+    (fresh,) = _hit_shares([_groups(shape, cells[:, _LATE_HEADS], tested)], hot_bytes)
     if fresh * tested.sum() < _LEAST_DRIFT_HITS:
         return None
     return max(1 - stale / fresh, 0.0)

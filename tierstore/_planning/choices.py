@@ -1,6 +1,7 @@
 """The machines that a buyer chooses between: what each must reach, needs and costs."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,14 +9,11 @@ from typing import Self
 
 from tierstore._base.checks import check_float
 from tierstore._base.errors import InvalidValueError, UnknownNameError
-from tierstore._planning.contenders import Contender
-from tierstore._planning.plain import PYTHON_ONLY
-from tierstore._planning.results import Outcome
+from tierstore._planning.results import PYTHON_ONLY, Outcome
 from tierstore._planning.scenario import Scenario, drive_of
-from tierstore._planning.search import Candidate, DramSearch, Family
-from tierstore._planning.settings import as_mapping, check_positive, check_share
-from tierstore._planning.trials import Runner, Scenarios, Trial, fits
-from tierstore.hardware import Flash, Profile, load_profile
+from tierstore._planning.search import Candidate, DramSearch, Runner, Trial
+from tierstore._planning.settings import Contender, as_mapping, check_positive, check_share
+from tierstore.hardware import Flash, load_profile
 
 DEFAULT_RELATIVE = 0.95
 
@@ -60,10 +58,7 @@ class Target:
 
     @classmethod
     def checked(
-        cls,
-        relative: float | str | None,
-        max_request_ms: float | None,
-        max_latency_ns: float | None,
+        cls, relative: float | str | None, request_ms: float | None, latency_ns: float | None
     ) -> Self:
         """Return the target as the user gave it."""
         what = "all-DRAM throughput, like 0.95 or '95%'"
@@ -72,8 +67,8 @@ class Target:
             raise InvalidValueError(f"target must be a share of {what}, not {relative!r}")
         return cls(
             relative_to_all_dram=share,
-            max_request_ms=check_positive("max_request_ms", max_request_ms),
-            max_latency_ns=check_positive("max_latency_ns", max_latency_ns),
+            max_request_ms=check_positive("max_request_ms", request_ms),
+            max_latency_ns=check_positive("max_latency_ns", latency_ns),
         )
 
     @property
@@ -159,10 +154,11 @@ class Prices:
         return float(f"{cost / _GB:.13g}")
 
 
-def _bytes_to_buy(scenario: Scenario, dram_bytes: int) -> dict[str, int]:
+def _bytes_to_buy(machine: Scenario, candidate: Candidate) -> dict[str, int]:
     """Return DRAM with its metadata, and the rest, filling the tiers in order."""
+    scenario = machine.at(candidate.page_rows, dram_bytes := candidate.dram_bytes)
     first, *slower = scenario.profile.tiers
-    sizes = {first.name: dram_bytes + scenario.with_dram(dram_bytes).metadata_bytes}
+    sizes = {first.name: dram_bytes + scenario.metadata_bytes}
     rest_bytes = scenario.total_bytes - dram_bytes
     for tier, capacity in zip(slower, scenario.capacities_bytes[1:], strict=True):
         held_bytes = rest_bytes if capacity is None else min(rest_bytes, capacity)
@@ -200,81 +196,69 @@ class Choice:
     trials: tuple[Trial, ...] = field(repr=False, metadata=PYTHON_ONLY)
 
 
-def machines(own: Scenarios, profile: Profile) -> list[Scenarios]:
+def machines(own: Scenario) -> list[Scenario]:
     """Return the user's machine, then DRAM with CXL and DRAM with flash if it is neither."""
-    slower = base_of(own).profile.tiers[1:]
+    slower, profile = own.profile.tiers[1:], own.settings.profile()
     known = [*slower, *profile.tiers[1:]]
     memories = [tier for tier in known if not isinstance(tier, Flash)]
     drives = [tier for tier in known if isinstance(tier, Flash)]
     others = [*memories, load_profile("ddr5-cxl").tiers[-1]][0], [*drives, drive_of(profile)][0]
-    taken = base_of(own).tier_names
-    offered = [own] + [
-        {size: scenario.with_slower(tier) for size, scenario in own.items()}
+    return [own] + [
+        own.with_slower(tier)
         for tier in others
         # A name stands for one tier throughout a plan.
-        if (len(slower) > 1 if tier in slower else tier.name not in taken)
+        if (len(slower) > 1 if tier in slower else tier.name not in own.tier_names)
     ]
-    return [_distinct(machine) for machine in offered]
 
 
-def _distinct(machine: Scenarios) -> Scenarios:
-    """Return the machine at each page size that differs from those before it."""
-    kept: dict[int | None, Scenario] = {}
-    for size, scenario in machine.items():
-        if all(scenario.shapes != other.shapes for other in kept.values()):
-            kept[size] = scenario
-    return kept
-
-
-def base_of(machine: Scenarios) -> Scenario:
-    """Return a machine at the first of its page sizes."""
-    return next(iter(machine.values()))
+def distinct_page_sizes(machine: Scenario, sizes: Sequence[int | None]) -> list[int | None]:
+    """Return each page size that gives the tables other pages than those before it do."""
+    firsts: dict[object, int | None] = {}
+    for size in sizes:
+        firsts.setdefault(tuple(machine.at(size, None).shapes.values()), size)
+    return list(firsts.values())
 
 
 class Sizer:
-    """Sizes machines against one target, beside DRAM alone."""
+    """Sizes machines against one target. `dram_alone` is the choice of no slower tier."""
 
-    def __init__(self, runner: Runner, base: Scenario, target: Target, prices: Prices) -> None:
+    def __init__(self, runner: Runner, own: Scenario, target: Target, prices: Prices) -> None:
         self._runner, self._target, self._prices = runner, target, prices
-        self._load = base.load.samples_per_second
-        everything = Candidate(Family("static", None), base.total_bytes)
+        everything = Candidate("static", own.settings.page_rows, own.total_bytes)
         static = Contender("static", "static", {})
-        (trial,) = runner.run({None: base.with_slower()}, [static], [everything])
-        # Rows that never move need no metadata.
-        self._all_dram = dataclasses.replace(
-            trial, metadata_bytes=0, total_dram_bytes=trial.dram_bytes
+        trial = runner.run(own.with_slower(), [static], [everything])[everything]
+        # Rows that never move need no pages, and no metadata.
+        trial = dataclasses.replace(
+            trial, page_rows=None, metadata_bytes=0, total_dram_bytes=trial.dram_bytes
         )
-        self._all_dram_bytes = {base.tier_names[0]: base.total_bytes}
+        tier_bytes = {own.tier_names[0]: own.total_bytes}
+        self._all_dram_cost = prices.cost(tier_bytes)
+        target = target.completed(own.load.samples_per_second, trial, has_flash=False)
+        trial = self._judged(trial, target, tier_bytes)
+        self.dram_alone = self._choice(tier_bytes, target, trial.reached, trial, [trial])
 
-    def dram_alone(self) -> Choice:
-        """Return the choice of no slower tier."""
-        target = self._target.completed(self._load, self._all_dram, has_flash=False)
-        trial = self._judged(self._all_dram, target, self._all_dram_bytes)
-        return self._choice(self._all_dram_bytes, target, trial.reached, trial, [trial])
-
-    def size(self, machine: Scenarios, contenders: Sequence[Contender]) -> Choice:
+    def size(
+        self, machine: Scenario, contenders: Sequence[Contender], page_sizes: Sequence[int | None]
+    ) -> Choice:
         """Return the cheapest setting of `machine`. Without prices, that has the least DRAM."""
-        base, trials = base_of(machine), dict[Candidate, Trial]()
-        target = self._target.completed(self._load, self._all_dram, base.has_flash)
-
-        def bought(candidate: Candidate) -> dict[str, int]:
-            return _bytes_to_buy(machine[candidate.family.page_rows], candidate.dram_bytes)
+        load, trials = machine.load.samples_per_second, dict[Candidate, Trial]()
+        target = self._target.completed(load, self.dram_alone.setting, machine.has_flash)
+        bought = functools.cache(functools.partial(_bytes_to_buy, machine))
 
         def cost(candidate: Candidate) -> float:
             if self._prices.given is None:
-                return bought(candidate)[base.tier_names[0]]
+                return bought(candidate)[machine.tier_names[0]]
             return self._prices.cost(bought(candidate))
 
         def reaches(candidates: Sequence[Candidate]) -> list[bool]:
-            possible = [c for c in candidates if fits(machine[c.family.page_rows], c)]
-            results = self._runner.run(machine, contenders, possible)
-            for candidate, trial in zip(possible, results, strict=True):
+            for candidate, trial in self._runner.run(machine, contenders, candidates).items():
                 trials[candidate] = self._judged(trial, target, bought(candidate))
             return [candidate in trials and trials[candidate].reached for candidate in candidates]
 
         names = [contender.name for contender in contenders]
-        sizes = base.total_bytes, base.least_page_bytes
-        best = DramSearch(names, list(machine), *sizes, cost, reaches).cheapest()
+        sizes = machine.total_bytes, machine.least_page_bytes
+        page_sizes = distinct_page_sizes(machine, page_sizes)
+        best = DramSearch(names, page_sizes, *sizes, cost, reaches).cheapest()
         shown = best or max(trials, key=lambda candidate: target.margin(trials[candidate]))
         ordered = sorted(trials.values(), key=lambda t: (t.page_rows or 0, t.policy, t.dram_bytes))
         return self._choice(bought(shown), target, best is not None, trials[shown], ordered)
@@ -291,7 +275,7 @@ class Sizer:
         setting: Trial,
         trials: Sequence[Trial],
     ) -> Choice:
-        all_dram_cost = self._prices.cost(self._all_dram_bytes)
+        all_dram_cost = self._all_dram_cost
         return Choice(
             tier_bytes=tier_bytes,
             target=target,
@@ -306,7 +290,7 @@ class Sizer:
 
 def _halves(target: Target, setting: Trial, trials: Sequence[Trial]) -> tuple[int, int] | None:
     """Return the total DRAM from which each half reaches the target, if they disagree."""
-    family = [t for t in trials if (t.policy, t.page_rows) == (setting.policy, setting.page_rows)]
+    family = [trial for trial in trials if trial.label == setting.label]
     needs = []
     for half in range(len(setting._halves)):
         margins = [target.margin(trial._halves[half]) for trial in family]

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.errors import InvalidValueError
 from tierstore._base.jit import jit
 from tierstore._base.sizes import CACHE_LINE_BYTES
 from tierstore._engine.engine import Traffic
@@ -16,7 +15,7 @@ from tierstore._planning.queueing import Floats, Work
 from tierstore._planning.scenario import Scenario
 from tierstore._planning.steps import Ints, Picks, Step
 from tierstore.hardware import Flash, Profile
-from tierstore.hardware._solver import bytes_in_flight, settle
+from tierstore.hardware._model import bytes_in_flight, settle
 
 # Assumed. It matters only when nearly every read hits the cache, and keeps that case finite.
 _CACHE_LATENCY_NS = 15.0
@@ -52,8 +51,7 @@ class EpochCost:
 class CostModel:
     """The ``LatencySource`` of one engine in a replay. `last` is the cost of the latest epoch.
 
-    A layout may have fewer tiers than the profile, and then has its first ones. `profile` may be
-    replaced between epochs by one with other cores or curves.
+    `profile` has a curve for each tier of the layout.
     """
 
     def __init__(
@@ -63,13 +61,8 @@ class CostModel:
         drive: "DriveReads | None" = None,
         request_calls: float = 1,
     ) -> None:
-        if layout.tier_count > len(profile.tiers):
-            raise InvalidValueError(
-                f"there are {layout.tier_count} tiers, and the hardware profile {profile.name!r} "
-                f"has curves for {len(profile.tiers)}: give a profile with one for each tier"
-            )
-        self.profile, self._drive, self._calls = profile, drive, request_calls
-        tiers = profile.tiers[: layout.tier_count]
+        self.profile, self._layout, self._drive, self._calls = profile, layout, drive, request_calls
+        tiers = profile.tiers
         self._on_flash = np.array([isinstance(tier, Flash) for tier in tiers])
         # Memory is read in whole cache lines, and a drive in whole blocks.
         units = np.array([getattr(tier, "block_bytes", CACHE_LINE_BYTES) for tier in tiers])
@@ -112,8 +105,9 @@ class CostModel:
             read = self._on_flash[moves.sources] & self._drive.lacks(pages, moves.tables)
             self._promoted_bytes = float(self._page_bytes[moves.tables[read]].sum())
 
-    def all_dram_seconds(self, table_starts: Ints, counts: Ints, misses: Floats) -> float:
-        """Price reads with every row in the first tier. Each table's begin at its start."""
+    def all_dram_seconds(self, pages: Ints, counts: Ints, misses: Floats) -> float:
+        """Price the reads of some ascending pages, with every row in the first tier."""
+        table_starts = np.searchsorted(pages, self._layout.page_offsets)
         lookups, fetches = np.zeros((2, *self._fetch_bytes.shape))
         read = np.flatnonzero(np.diff(table_starts))
         lookups[read, 0] = np.add.reduceat(counts, table_starts[read])
@@ -149,8 +143,6 @@ class CostModel:
     def _carry(self, tier_bytes: Floats, lasts_ns: float) -> tuple[float, Floats]:
         """Return the least time in which the tiers carry these bytes, and their latencies."""
         profile, sizes = self.profile, tier_bytes.tolist()
-        if len(profile.tiers) > len(sizes):
-            profile = dataclasses.replace(profile, tiers=profile.tiers[: len(sizes)])
         pairs = list(zip(profile.tiers, sizes, strict=True))
         # A drive has a queue of its own, and takes none of the cores' lines in flight.
         drives_ns = max(n / t.peak_gb_per_s if isinstance(t, Flash) else 0 for t, n in pairs)
@@ -208,13 +200,9 @@ class DriveReads:
         if self._log_bytes:
             # The epoch's order is not kept, so its lookups are taken to come in any.
             order = self._random.permutation(np.repeat(np.arange(len(pages)), lookups))
+            sizes, buffer = self.piece_bytes[tables], self._buffered
             reads, self._bytes_read = _read(
-                order,
-                pages,
-                self.piece_bytes[tables],
-                self._buffered,
-                self._bytes_read,
-                self._log_bytes,
+                order, pages, sizes, buffer, self._bytes_read, self._log_bytes
             )
         else:  # a request still reads a page once, and a promotion uses the epoch's read
             self._epoch_pages = pages
@@ -240,17 +228,9 @@ class DriveReads:
 
 def by_table_and_tier(traffic: Traffic, amounts: Floats) -> Floats:
     """Add up an amount for each page of `traffic`."""
-    sums = np.zeros(traffic.lookups.shape)
-    _add_up(sums, traffic.tables, traffic.tiers, amounts)
-    return sums
-
-
-@jit
-def _add_up(
-    sums: Floats, tables: NDArray[np.intp], tiers: NDArray[np.uint8], amounts: Floats
-) -> None:
-    for page in range(len(amounts)):
-        sums[tables[page], tiers[page]] += amounts[page]
+    tables, tiers = traffic.lookups.shape
+    sums = np.bincount(traffic.tables * tiers + traffic.tiers, amounts, tables * tiers)
+    return sums.astype(np.float64, copy=False).reshape(tables, tiers)
 
 
 @jit

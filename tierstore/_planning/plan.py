@@ -1,30 +1,34 @@
-"""`plan`: what to buy, and the settings, to reach a target."""
+"""`plan`: what to buy to reach a target, and that store as code and as a command to paste."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import json
+import keyword
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any
 
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
-from tierstore._base.sizes import format_size
-from tierstore._planning.choices import Choice, Prices, Sizer, Target, base_of, machines
-from tierstore._planning.contenders import Contender, Options, name_contenders, shown_settings
+from tierstore._base.shapes import table_shape
+from tierstore._base.sizes import GIB, KIB, MIB, format_size
+from tierstore._planning.choices import Choice, Prices, Sizer, Target, distinct_page_sizes, machines
 from tierstore._planning.passes import check_dry_fits
-from tierstore._planning.plain import PYTHON_ONLY
-from tierstore._planning.results import Printable, TraceSummary
-from tierstore._planning.scenario import Scenario, given_tiers, profile_of
-from tierstore._planning.search import four_fifths
+from tierstore._planning.results import PYTHON_ONLY, Printable, TraceSummary
+from tierstore._planning.scenario import Scenario
+from tierstore._planning.search import Runner, Trial, four_fifths
 from tierstore._planning.settings import (
+    Contender,
+    PolicyOptions,
     Progress,
     Settings,
     TraceSource,
     as_list,
     as_trace,
     check_progress,
+    name_contenders,
 )
-from tierstore._planning.snippets import replay_flags, share_command, store_call, torch_call
-from tierstore._planning.trials import Runner, Scenarios, Trial
+from tierstore.hardware import Curve, Flash
 from tierstore.traces import Trace
 
 DEFAULT_POLICIES = ("frequency", "cxl-aware")
@@ -41,6 +45,8 @@ _LARGEST_FALL = 1.4
 # In skewed traffic, only about this share of the rows seen has been read often enough to rank.
 # A larger DRAM is then filled by chance, which matters if first reads are most of the misses.
 _RANKED_SHARE, _NEW_SHARE, _LEAST_MISS_SHARE = 1 / 3, 0.8, 0.01
+
+_STORE_BUDGET_BYTES = 256 * MIB  # the default, which code to paste need not give
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +100,7 @@ def plan(
     max_latency_ns: float | None = None,
     prices: Mapping[str, float] | None = None,
     policies: str | Sequence[str] = DEFAULT_POLICIES,
-    options: Options | None = None,
+    options: PolicyOptions | None = None,
     page_rows: int | Sequence[int] | None = None,
     executor: Executor | None = None,
     progress: Progress | None = None,
@@ -136,37 +142,38 @@ def plan(
         raise InvalidTypeError(f"executor must be a concurrent.futures.Executor, not {executor!r}")
     contenders = servable_contenders(policies, options)
     trace = as_trace(trace, given.seed)
-    own = _scenarios(trace, given, page_rows)
-    offered = machines(own, profile_of(given))
-    price_list = Prices(prices, [base_of(machine) for machine in offered])
-    rivals = [i for i, machine in enumerate(offered) if price_list.cover(base_of(machine))] or [0]
+    page_sizes = DEFAULT_PAGE_SIZES if page_rows is None else as_list("page_rows", page_rows)
+    own = _own_machine(trace, given, page_sizes)
+    page_sizes, offered = [size and int(size) for size in page_sizes], machines(own)
+    price_list = Prices(prices, offered)
+    rivals = [index for index, machine in enumerate(offered) if price_list.cover(machine)] or [0]
 
-    sizer = Sizer(Runner(trace, base_of(own), executor, progress), base_of(own), asked, price_list)
+    sizer = Sizer(Runner(trace, own, executor, progress), own, asked, price_list)
     sized = [
-        sizer.size(machine, contenders if index in rivals else [_COMPARED_POLICY])
+        sizer.size(machine, contenders if index in rivals else [_COMPARED_POLICY], page_sizes)
         for index, machine in enumerate(offered)
     ]
     winner = min(rivals, key=lambda index: (not sized[index].reached, sized[index].cost or 0))
-    alone, choice = sizer.dram_alone(), sized.pop(winner)
+    alone, choice = sizer.dram_alone, sized.pop(winner)
 
-    chosen, scenario = choice.setting, offered[winner][choice.setting.page_rows]
-    fitted = {contender.name: contender.fitted_to(scenario.profile) for contender in contenders}
+    chosen = choice.setting
+    scenario = offered[winner].at(chosen.page_rows, chosen.dram_bytes)
     is_dearer = chosen.total_dram_bytes >= scenario.total_bytes or (choice.relative_cost or 0) >= 1
     dram_alone = choice.reached and alone.reached and is_dearer
-    built = base_of(own).with_slower() if dram_alone else scenario.with_dram(chosen.dram_bytes)
-    source = built, fitted[chosen.policy]
+    (policy,) = (c.fitted_to(scenario.profile) for c in contenders if c.name == chosen.policy)
+    source = own.with_slower() if dram_alone else scenario, policy
     short = _reasons_it_is_short(trace, scenario, choice)
     needs = choice.halves_dram_bytes and (*choice.halves_dram_bytes, chosen.total_dram_bytes)
     return Plan(
         settings={
-            **shown_settings(trace, scenario, list(fitted.values())),
+            **scenario.shown_settings(trace, contenders),
             "tiers": dict(zip(scenario.tier_names[1:], scenario.capacities_bytes[1:], strict=True)),
-            "page_rows": list(offered[winner]),
+            "page_rows": distinct_page_sizes(scenario, page_sizes),
             "prices": price_list.given,
             "assumed_price_shares": price_list.assumed,
             "default_target": asked.is_open,
         },
-        warnings=(*base_of(own).warnings, *price_list.warnings, *_cautions(choice, short)),
+        warnings=(*own.warnings, *price_list.warnings, *_cautions(choice, short)),
         trace=TraceSummary.of(trace),
         target=choice.target,
         recommendation=chosen if choice.reached else None,
@@ -175,39 +182,17 @@ def plan(
         total_dram_range_bytes=(min(needs), max(needs)) if needs else None,
         choices=(alone, choice, *sized),
         fifth_less=_fifth_less(choice),
-        store_call=store_call(*source) if choice.reached else None,
-        torch_call=torch_call(*source) if choice.reached else None,
-        share_command=share_command(*source) if choice.reached else None,
+        store_call=_store_call(*source) if choice.reached else None,
+        torch_call=_torch_call(*source) if choice.reached else None,
+        share_command=_share_command(*source) if choice.reached else None,
         trials=choice.trials,
-        _replay_flags=replay_flags(*source),
+        _replay_flags=_replay_flags(*source),
     )
 
 
-def _scenarios(trace: Trace, given: Settings, page_rows: int | Sequence[int] | None) -> Scenarios:
-    """Return the user's machine at each page size."""
-    if given.dram is not None or given_tiers(given)[0].get("dram") is not None:
-        raise InvalidValueError("plan finds the size of DRAM, so it takes no size for DRAM itself")
-    scenarios: dict[int | None, Scenario] = {}
-    for size in DEFAULT_PAGE_SIZES if page_rows is None else as_list("page_rows", page_rows):
-        scenario = Scenario.of(trace, dataclasses.replace(given, dram="100%", page_rows=size))
-        check_dry_fits(scenario, 1)
-        scenarios[size and int(size)] = scenario
-    if len(scenario.tier_names) == 1:
-        raise InvalidValueError(
-            "plan finds the size of DRAM, so it needs a slower tier: use a profile that has one, "
-            "or add a drive with --tier flash=100%"
-        )
-    return scenarios
-
-
-def _fifth_less(choice: Choice) -> Trial | None:
-    chosen = choice.setting
-    smaller = chosen.policy, chosen.page_rows, four_fifths(chosen.dram_bytes)
-    found = (t for t in choice.trials if (t.policy, t.page_rows, t.dram_bytes) == smaller)
-    return next(found, None) if choice.reached and chosen.dram_bytes else None
-
-
-def servable_contenders(policies: str | Sequence[str], options: Options | None) -> list[Contender]:
+def servable_contenders(
+    policies: str | Sequence[str], options: PolicyOptions | None
+) -> list[Contender]:
     """Return the contenders, each of which a live store could be given by name."""
     contenders = name_contenders(policies, options)
     for contender in contenders:
@@ -224,19 +209,35 @@ def servable_contenders(policies: str | Sequence[str], options: Options | None) 
     return contenders
 
 
+def _own_machine(trace: Trace, given: Settings, page_sizes: Sequence[int | None]) -> Scenario:
+    """Return the user's machine at the first page size, having checked it at each."""
+    if given.dram is not None or given.given_tiers()[0].get("dram") is not None:
+        raise InvalidValueError("plan finds the size of DRAM, so it takes no size for DRAM itself")
+    own = Scenario.of(trace, dataclasses.replace(given, dram="100%", page_rows=page_sizes[0]))
+    for size in page_sizes:
+        check_dry_fits(own.at(size, None), 1)
+    if len(own.tier_names) == 1:
+        raise InvalidValueError(
+            "plan finds the size of DRAM, so it needs a slower tier: use a profile that has one, "
+            "or add a drive with --tier flash=100%"
+        )
+    return own
+
+
+def _fifth_less(choice: Choice) -> Trial | None:
+    chosen = choice.setting
+    smaller = chosen.label, four_fifths(chosen.dram_bytes)
+    found = (t for t in choice.trials if (t.label, t.dram_bytes) == smaller)
+    return next(found, None) if choice.reached and chosen.dram_bytes else None
+
+
 def _reasons_it_is_short(trace: Trace, scenario: Scenario, choice: Choice) -> list[str]:
     """Return why a longer trace of the same traffic may well give another answer."""
     reasons: list[str] = []
     setting = choice.setting
     if choice.reached and setting.dram_bytes == 0:  # there is no placement to learn
         return reasons
-    if scenario.batch is None:
-        epochs = len(
-            {end for end in (*trace.epochs, trace.samples) if end > scenario.warmup_samples}
-        )
-    else:
-        epochs = len(range(scenario.warmup_samples, trace.samples, scenario.batch))
-    if epochs < _LEAST_EPOCHS:
+    if (epochs := scenario.counted_epochs) < _LEAST_EPOCHS:
         reasons.append(f"the epochs after the warm-up number {epochs}, fewer than {_LEAST_EPOCHS}")
     if not choice.reached:
         return reasons
@@ -278,3 +279,123 @@ def _cautions(choice: Choice, reasons: list[str]) -> list[str]:
             "only if it is opened from a save that holds learnt heat."
         )
     return found
+
+
+def _store_call(scenario: Scenario, contender: Contender) -> str:
+    """Return the call for arrays. It reads the caller's ``weights``, by the table's name."""
+    tables = [
+        f"{_text(name)}: tierstore.Table(weights[{_text(name)}], dtype={_text(shape.dtype)}, "
+        f"page_rows={shape.page_rows}),"
+        for name, shape in scenario.shapes.items()
+    ]
+    arguments = ["{", *_indented(tables), "},", *_options(scenario, contender)]
+    return "\n".join(["import tierstore\n", "store = tierstore.Store(", *_indented(arguments), ")"])
+
+
+def _torch_call(scenario: Scenario, contender: Contender) -> str:
+    """Return the call for the caller's ``model``.
+
+    A log's columns are not the model's module paths, so tables are named only where they differ.
+    """
+    arguments, shapes = ["model.eval(),"], scenario.shapes
+    if any(shape.dtype != "fp32" for shape in shapes.values()):
+        arguments.append(f"dtype={_by_table({n: _text(s.dtype) for n, s in shapes.items()})},")
+    defaults = [table_shape(s.rows, s.dim, s.dtype) for s in shapes.values()]
+    if list(shapes.values()) != [s.over_file() if scenario.has_flash else s for s in defaults]:
+        page_rows = _by_table({name: str(shape.page_rows) for name, shape in shapes.items()})
+        arguments.append(f"page_rows={page_rows},")
+    arguments += _options(scenario, contender)
+    call = ["store = tierstore.torch.tier(", *_indented(arguments), ")"]
+    return "\n".join(["import tierstore.torch\n", *call])
+
+
+def _share_command(scenario: Scenario, contender: Contender) -> str:
+    """Return the command for the caller's ``model.tierstore``, which a drive is read from."""
+    flags = _flags(scenario, contender, "node:NODE")
+    return shlex.join(["tierstore", "share", "model.tierstore", "--name", "model", *flags])
+
+
+def _replay_flags(scenario: Scenario, contender: Contender) -> str:
+    """Return the flags with which ``tierstore replay`` tries the setting."""
+    flags, page_rows = _flags(scenario, contender, "emulated"), scenario.settings.page_rows
+    return shlex.join([*flags, *(["--page-rows", str(page_rows)] if page_rows else [])])
+
+
+def _flags(scenario: Scenario, contender: Contender, memory_place: str) -> list[str]:
+    first, *slower = scenario.profile.tiers
+    if not slower:
+        return ["--tier", first.name]
+    flags = ["--tier", f"{first.name}={_exact_size(scenario.capacities_bytes[0] or 0)}"]
+    for tier, capacity in _slower_tiers(scenario):
+        size = "" if capacity is None else f"{_exact_size(capacity)},"
+        place = "direct" if isinstance(tier, Flash) else memory_place
+        flags += ["--tier", f"{tier.name}={size}{place}"]
+    return [*flags, "--policy", contender.name]
+
+
+def _slower_tiers(scenario: Scenario) -> Iterator[tuple[Curve, int | None]]:
+    """Yield each tier after the first, and its capacity unless that is no limit."""
+    for tier, size in zip(scenario.profile.tiers[1:], scenario.capacities_bytes[1:], strict=True):
+        yield tier, None if size is None or size >= scenario.total_bytes else size
+
+
+def _exact_size(size_bytes: int) -> str:
+    """Return the shortest text that `parse_size` reads as exactly this size."""
+    for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
+        if size_bytes and size_bytes % unit == 0:
+            return f"{size_bytes // unit}{name}"
+    return f"{size_bytes}B"
+
+
+def _options(scenario: Scenario, contender: Contender) -> list[str]:
+    """Return the arguments that both calls take. A node is read from the caller's ``nodes``.
+
+    None is guessed, since a wrong one would quietly be DRAM under another name.
+    """
+    first, *slower = scenario.profile.tiers
+    if not slower:
+        return [f"tiers=[tierstore.Tier({_text(first.name)})],"]
+    tiers = [f"tierstore.Tier({_text(first.name)}, {_size(scenario.capacities_bytes[0] or 0)}),"]
+    for tier, capacity in _slower_tiers(scenario):
+        name = _text(tier.name)
+        size = "" if capacity is None else f" {_size(capacity)},"
+        if isinstance(tier, Flash):
+            tiers.append(f'tierstore.Tier({name},{size} path="."),  # a folder on the drive')
+        else:
+            tiers.append(f"tierstore.Tier({name},{size} node=nodes[{name}]),")
+    options = ["tiers=[", *_indented(tiers), "],", f"policy={_policy(contender)},"]
+    if scenario.budget_bytes != _STORE_BUDGET_BYTES:
+        options.append(f"migration_budget={_size(scenario.budget_bytes)},")
+    return options
+
+
+def _by_table(sources: Mapping[str, str]) -> str:
+    if len(set(sources.values())) == 1:
+        return next(iter(sources.values()))
+    return "{" + ", ".join(f"{_text(name)}: {source}" for name, source in sources.items()) + "}"
+
+
+def _policy(contender: Contender) -> str:
+    if not contender.options:
+        return _text(contender.name)
+    options = (
+        f"{name}={value!r}"
+        if name.isidentifier() and not keyword.iskeyword(name)
+        else f"**{ {name: value}!r}"
+        for name, value in contender.options.items()
+    )
+    return f"tierstore.policies.make_policy({_text(contender.name)}, {', '.join(options)})"
+
+
+def _size(size_bytes: int) -> str:
+    text = _exact_size(size_bytes)
+    return f"{size_bytes:_}" if text[:-1].isdigit() else _text(text)
+
+
+def _text(text: str) -> str:
+    """Return a string literal that is safe to show: it holds no control character."""
+    return json.dumps(text, ensure_ascii=False) if text.isprintable() else ascii(text)
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return ["    " + line for line in lines]

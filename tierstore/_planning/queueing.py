@@ -8,7 +8,7 @@ of several calls waits for the drive again in each call that reads it.
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -131,8 +131,7 @@ def _runs(gaps: Floats) -> Floats:
     return gaps[(firsts[:, None] + np.arange(_RUN)).ravel()]
 
 
-@dataclass(frozen=True, eq=False)
-class Work:
+class Work(NamedTuple):
     """For each of some requests, a core's time, and what it asks of the drive."""
 
     core_ns: Floats
@@ -141,8 +140,7 @@ class Work:
     """How many of its calls wait for the drive, if it makes several."""
 
 
-@dataclass(frozen=True, eq=False)
-class Demand:
+class Demand(NamedTuple):
     """What a sample asks of the machine, on average. The arrays have an entry for each tier."""
 
     lookups: float
@@ -158,20 +156,21 @@ class Server:
     ) -> None:
         self._profile, self._load, self._demand = profile, load, demand
         self._random = np.random.default_rng(seed)
-        self._core_ns = np.concatenate([work.core_ns for work in works])
+        work = Work(*map(np.concatenate, zip(*works, strict=True)))
+        self._core_ns = work.core_ns
         # The arrivals pass through the picked requests in order, and each has its own luck.
         self._picks = np.arange(ARRIVALS) * len(self._core_ns) // ARRIVALS
         self._reads, self._again_ns = np.zeros((2, len(self._core_ns)))
         self._first_ns, self._wait_ns = np.zeros((2, ARRIVALS))
         self._read_ns = self._submit_ns = 0.0
         if isinstance(drive := profile.tiers[-1], Flash):
-            self._wait_for(drive, works)
+            self._wait_for(drive, work)
         call_ns = load.request_calls * profile.call_ns + float(self._wait_ns.mean())
         self._own_ns = call_ns / load.request_samples + profile.lookup_ns * demand.lookups
 
-    def _wait_for(self, drive: Flash, works: Sequence[Work]) -> None:
+    def _wait_for(self, drive: Flash, work: Work) -> None:
         # A request may have a share of a read that several need. It makes the read or it does not.
-        blocks = np.concatenate([work.drive_bytes for work in works]) / drive.block_bytes
+        blocks = work.drive_bytes / drive.block_bytes
         self._reads = np.floor(blocks + self._random.random(len(blocks)))
         # Moves come all through the epoch, and leave the requests the rest of the drive.
         rate, load = drive.reads_per_second, self._load.samples_per_second or 0
@@ -180,7 +179,7 @@ class Server:
         self._submit_ns = drive.submit_us * 1e3
         each_ns = max(1e9 / rate, self._submit_ns)
         # In each later call, one read takes the drive's whole latency and not just its turn.
-        calls = np.minimum(np.concatenate([work.drive_calls for work in works]), self._reads)
+        calls = np.minimum(work.drive_calls, self._reads)
         self._again_ns = np.maximum(calls - 1, 0) * max(drive.latency_us * 1e3 - each_ns, 0)
         further_ns = (self._reads - 1) * each_ns + self._again_ns
         self._first_ns = self._random.permutation(_first_reads_ns(drive))

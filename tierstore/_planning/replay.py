@@ -1,9 +1,10 @@
 """`replay`: compares policies on a trace, in a real store or with no rows."""
 
+import contextlib
 import dataclasses
-import functools
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,22 +15,23 @@ from tierstore._base.formats import FORMATS, Packed
 from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import MIB, format_size
 from tierstore._engine.counts import PageCounts
-from tierstore._engine.engine import EpochReport
+from tierstore._engine.engine import Engine, EpochReport
 from tierstore._engine.heat import Heat
-from tierstore._engine.protocol import Policy
 from tierstore._memory.linux import available_memory_bytes
-from tierstore._planning.contenders import (
-    Contender,
-    Options,
-    PolicySources,
-    name_contenders,
-    shown_settings,
-)
-from tierstore._planning.cost_model import CostModel
-from tierstore._planning.passes import Stage, check_dry_fits, run_pass
-from tierstore._planning.results import PolicyResult, Replay, TierSummary, TraceSummary
+from tierstore._planning.passes import PolicyRun, check_dry_fits, run_pass
+from tierstore._planning.results import PYTHON_ONLY, PolicyResult, Printable, TraceSummary
 from tierstore._planning.scenario import METADATA_BYTES_PER_PAGE, Scenario
-from tierstore._planning.settings import Progress, Settings, TraceSource, as_trace, check_progress
+from tierstore._planning.settings import (
+    Contender,
+    PolicyOptions,
+    PolicySources,
+    Progress,
+    Settings,
+    TraceSource,
+    as_trace,
+    check_progress,
+    name_contenders,
+)
 from tierstore._planning.steps import Step, read_epochs
 from tierstore._store import internal
 from tierstore._store.table import Table
@@ -43,11 +45,30 @@ _STORE_SLACK_SHARE = 0.02
 _STORE_SLACK_BYTES = 256 * MIB
 
 
+@dataclass(frozen=True, kw_only=True)
+class TierSummary:
+    """A tier of the replay. In an `emulated` one, ordinary memory stands in."""
+
+    name: str
+    capacity_bytes: int
+    emulated: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replay(Printable):
+    """The result of `replay`."""
+
+    trace: TraceSummary
+    tiers: tuple[TierSummary, ...]
+    results: tuple[PolicyResult, ...]
+    _scenario: Scenario = field(repr=False, compare=False, metadata=PYTHON_ONLY)
+
+
 def replay(
     trace: TraceSource | None = None,
     *,
     policies: PolicySources = DEFAULT_POLICIES,
-    options: Options | None = None,
+    options: PolicyOptions | None = None,
     dry: bool = False,
     progress: Progress | None = None,
     **settings: Any,
@@ -104,16 +125,11 @@ def replay(
     contenders = name_contenders(policies, options)
     trace = generate(seed=given.seed) if trace is None else as_trace(trace, given.seed)
     scenario = Scenario.of(trace, given)
-    contenders = [contender.fitted_to(scenario.profile) for contender in contenders]
-    capacities = scenario.layout().capacity_bytes.tolist()
+    capacities = scenario.layout.capacity_bytes.tolist()
     results = (_run_dry if dry else _run_real)(trace, scenario, contenders, progress)
     return Replay(
-        settings=shown_settings(trace, scenario, contenders) | {"dry": dry},
-        warnings=(
-            *scenario.warnings,
-            *_size_warnings(scenario, capacities[0]),
-            *_overloads(scenario, results),
-        ),
+        settings=scenario.shown_settings(trace, contenders) | {"dry": dry},
+        warnings=(*scenario.warnings, *_size_warnings(scenario), *_overloads(scenario, results)),
         trace=TraceSummary.of(trace),
         tiers=tuple(
             TierSummary(name=name, capacity_bytes=capacities[index], emulated=index > 0)
@@ -128,8 +144,9 @@ def _run_dry(
     trace: Trace, scenario: Scenario, contenders: Sequence[Contender], progress: Progress
 ) -> list[PolicyResult]:
     check_dry_fits(scenario, len(contenders))
-    epochs = read_epochs(trace, scenario)
-    return run_pass(scenario, epochs, contenders, on_samples=lambda n: progress(n, trace.samples))
+    runs = [PolicyRun(scenario, contender) for contender in contenders]
+    run_pass(read_epochs(trace, scenario), runs, lambda samples: progress(samples, trace.samples))
+    return [run.result() for run in runs]
 
 
 def _run_real(
@@ -142,10 +159,11 @@ def _run_real(
     def report(samples: int) -> None:
         progress(len(results) * trace.samples + samples, len(contenders) * trace.samples)
 
-    open_stage = functools.partial(_RealStage, trace)
     for contender in contenders:
-        epochs = read_epochs(trace, scenario)
-        results += run_pass(scenario, epochs, [contender], open_stage, report)
+        with contextlib.ExitStack() as stack:
+            run = _StoreRun(scenario, contender, trace.features, stack)
+            run_pass(read_epochs(trace, scenario), [run], report)
+            results.append(run.result())
     if scenario.tracked_pages == scenario.page_count:
         return results
     # Over a file the policy would see fewer pages than it saw here, so only the times stand.
@@ -156,8 +174,8 @@ def _run_real(
     ]
 
 
-def _size_warnings(scenario: Scenario, dram_bytes: int) -> list[str]:
-    page_bytes = scenario.least_page_bytes
+def _size_warnings(scenario: Scenario) -> list[str]:
+    page_bytes, dram_bytes = scenario.least_page_bytes, int(scenario.layout.capacity_bytes[0])
     limits = {
         f"Tier {scenario.tier_names[0]!r}": (dram_bytes, "it stays empty"),
         "The migration budget": (scenario.budget_bytes, "nothing moves"),
@@ -179,47 +197,55 @@ def _overloads(scenario: Scenario, results: Sequence[PolicyResult]) -> list[str]
     ]
 
 
-class _RealStage(Stage):
-    """A store that sees every id, and whose slower tiers are emulated."""
+class _StoreRun(PolicyRun):
+    """A run in a store that sees every id, has emulated slower tiers, and ends with `stack`."""
+
+    measured_seconds: float = 0.0
 
     def __init__(
-        self, trace: Trace, scenario: Scenario, policy: Policy, costs: CostModel, heat: Heat | None
+        self,
+        scenario: Scenario,
+        contender: Contender,
+        features: Sequence[int],
+        stack: contextlib.ExitStack,
     ) -> None:
+        super().__init__(scenario, contender)
+        self._stack = stack
+        self._features = tuple(scenario.tables[table].name for table in features)
+        self._out = np.zeros((0, sum(scenario.shapes[n].dim for n in self._features)), np.float32)
+
+    def _start(self, heat: Heat | None) -> Engine:
+        scenario = self.scenario
         tables = {
             name: Table._from_reader(shape, _invented_rows(shape), mode="sum", padding_idx=None)
             for name, shape in scenario.shapes.items()
         }
-        layout = scenario.layout()
-        sizes = zip(scenario.tier_names, layout.capacity_bytes.tolist(), strict=True)
+        sizes = zip(scenario.tier_names, scenario.layout.capacity_bytes.tolist(), strict=True)
         self._store = internal.assemble(
             tables,
             [Tier(name, size, emulated=index > 0) for index, (name, size) in enumerate(sizes)],
-            policy,
+            self._policy,
             heat=heat,
-            latencies=costs,
+            latencies=self._costs,
             interval_seconds=None,
             sample_rate=1,
             migration_budget=scenario.budget_bytes,
             threads=1,
             seed=scenario.settings.seed,
         )
-        self.engine, self._warmup_samples = internal.engine_of(self._store), scenario.warmup_samples
-        self._features = tuple(layout.table_names[table] for table in trace.features)
-        self._out = np.zeros((0, sum(scenario.shapes[n].dim for n in self._features)), np.float32)
+        self._stack.enter_context(self._store)
+        return internal.engine_of(self._store)
 
-    def run_epoch(self, step: Step, upcoming: PageCounts | None) -> EpochReport:
+    def _run_epoch(self, engine: Engine, step: Step, upcoming: PageCounts | None) -> EpochReport:
         for call in step.reads.calls:
             if len(self._out) < call.samples:
                 # Written now, so that its page faults are not timed as lookups.
                 self._out = np.ones((call.samples, self._out.shape[1]), np.float32)
             out, start = self._out[: call.samples], time.perf_counter()
             self._store.lookup_batch(call.indices, call.offsets, tables=self._features, out=out)
-            if step.reads.start >= self._warmup_samples:
-                self.measured_seconds = (self.measured_seconds or 0) + time.perf_counter() - start
+            if step.reads.start >= self.scenario.warmup_samples:
+                self.measured_seconds += time.perf_counter() - start
         return internal.run_epoch(self._store, upcoming)
-
-    def close(self) -> None:
-        self._store.close()
 
 
 def _check_real_fits(scenario: Scenario, trace: Trace) -> None:

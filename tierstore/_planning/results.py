@@ -1,18 +1,42 @@
-"""What a replay returns."""
+"""What replays and plans return, and how any result becomes plain data or plain text."""
 
-from collections.abc import Mapping
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.errors import UnknownNameError
-from tierstore._planning.plain import PYTHON_ONLY, to_plain
-from tierstore._planning.scenario import Scenario
-from tierstore.traces import Trace
+if TYPE_CHECKING:  # every command prints through this file, and `share` must not load Arrow
+    from tierstore.traces import Trace
 
 SCHEMA_VERSION = 1
+PYTHON_ONLY = {"json": False}
+"""Metadata of a field that is too long, or too raw, to print."""
+
+
+def to_plain(value: Any) -> Any:
+    """Return dataclasses, arrays and paths as what strict JSON holds. NaN becomes None."""
+    if dataclasses.is_dataclass(value):
+        shown = (f.name for f in dataclasses.fields(value) if f.metadata.get("json", True))
+        return {name: to_plain(getattr(value, name)) for name in shown}
+    if isinstance(value, Mapping):
+        return {str(key): to_plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        return to_plain(value.tolist())
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def printable(text: object) -> str:
+    """Return `text` with control characters spelt out, so that no terminal or parser obeys them."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +51,7 @@ class Printable:
         return {"schema_version": SCHEMA_VERSION, **to_plain(self)}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class TraceSummary:
     """The whole trace, warm-up included. `generated` is True for a workload that is not real."""
 
@@ -38,24 +62,10 @@ class TraceSummary:
     generated: bool
 
     @classmethod
-    def of(cls, trace: Trace) -> Self:
+    def of(cls, trace: "Trace") -> Self:
         """Return the summary of `trace`."""
-        return cls(
-            tables=len(trace.tables),
-            samples=int(trace.samples),
-            lookups=int(trace.lookups),
-            distinct_rows=int(trace.distinct_rows),
-            generated=bool(trace.generated),
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
-class TierSummary:
-    """A tier of the replay. In an `emulated` one, ordinary memory stands in."""
-
-    name: str
-    capacity_bytes: int
-    emulated: bool
+        counts = int(trace.samples), int(trace.lookups), int(trace.distinct_rows)
+        return cls(len(trace.tables), *counts, bool(trace.generated))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,31 +144,18 @@ class Timeline:
     bytes_moved: tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class PageTiers:
-    """The `tiers` of all pages, or of some `pages`, with the others in the last tier."""
+@dataclass(frozen=True, kw_only=True)
+class PolicyOutcome(Outcome):
+    """How a policy did after the warm-up. `bytes_moved` counts both directions."""
 
-    scenario: Scenario
-    pages: NDArray[np.int64] | None
-    tiers: NDArray[np.uint8]
-
-    def of_rows(self, table: str) -> NDArray[np.uint8]:
-        """Return the tier of each row of `table`."""
-        shapes, layout = self.scenario.shapes, self.scenario.layout()
-        if table not in shapes:
-            raise UnknownNameError(f"no table is named {table!r}; there are {list(shapes)}")
-        shape, first = shapes[table], layout.page_offsets[layout.table_names.index(table)]
-        if self.pages is None:
-            tiers = self.tiers[first : first + shape.pages]
-        else:
-            tiers = np.full(shape.pages, layout.tier_count - 1, np.uint8)
-            own = (first <= self.pages) & (self.pages < first + shape.pages)
-            tiers[self.pages[own] - first] = self.tiers[own]
-        return np.repeat(tiers, min(shape.page_rows, shape.rows))[: shape.rows]
+    policy: str
+    bytes_moved: int
+    timeline: Timeline = field(repr=False, metadata=PYTHON_ONLY)
+    _halves: tuple[Outcome, ...] = field(repr=False, metadata=PYTHON_ONLY)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyResult(Outcome):
+class PolicyResult(PolicyOutcome):
     """How one policy did after the warm-up.
 
     Attributes
@@ -171,26 +168,14 @@ class PolicyResult(Outcome):
         None in a dry replay.
     """
 
-    policy: str
     lookups: int
     rows_moved: int
     rows_promoted: int
-    bytes_moved: int
     measured: Measured | None
-    timeline: Timeline = field(repr=False, metadata=PYTHON_ONLY)
-    _halves: tuple[Outcome, ...] = field(repr=False, metadata=PYTHON_ONLY)
-    _placement: PageTiers = field(repr=False, compare=False, metadata=PYTHON_ONLY)
+    _tiers_of_rows: Callable[[str], NDArray[np.uint8]] = field(
+        repr=False, compare=False, metadata=PYTHON_ONLY
+    )
 
     def placement(self, table: str) -> NDArray[np.uint8]:
         """Return, for each row of `table`, the index of its tier at the end of the trace."""
-        return self._placement.of_rows(table)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Replay(Printable):
-    """The result of `replay`."""
-
-    trace: TraceSummary
-    tiers: tuple[TierSummary, ...]
-    results: tuple[PolicyResult, ...]
-    _scenario: Scenario = field(repr=False, compare=False, metadata=PYTHON_ONLY)
+        return self._tiers_of_rows(table)

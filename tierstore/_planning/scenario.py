@@ -1,5 +1,6 @@
 """Everything about a replay but its policies: tables, tiers, hardware, load and epochs."""
 
+import bisect
 import dataclasses
 import functools
 import math
@@ -9,16 +10,15 @@ from typing import Any, Self
 
 from tierstore._base.errors import InvalidValueError, UnknownNameError
 from tierstore._base.shapes import TableShape
-from tierstore._base.sizes import MIB, format_size, parse_size, round_up
+from tierstore._base.sizes import MIB, format_size, parse_size
 from tierstore._engine.protocol import Layout, build_layout
 from tierstore._engine.tracking import TRACKED_BYTES, tracked_pages
 from tierstore._flash.layout import FileLayout
 from tierstore._memory.geometry import FILE_SPARE_BYTES, USUAL_SLAB_BYTES, WAVE_BYTES, Geometry
 from tierstore._planning.queueing import Load
-from tierstore._planning.settings import Settings, Size, as_mapping
-from tierstore._store.tier import Tier
+from tierstore._planning.settings import Contender, Settings, Size
 from tierstore.hardware import Curve, Flash, Profile, load_profile
-from tierstore.traces import Trace
+from tierstore.traces import Trace, TraceTable
 
 FLASH_NAMES = "flash", "ssd", "nvme"
 DEFAULT_BATCH = 1024
@@ -43,8 +43,7 @@ class Scenario:
     """What `settings` come to on one trace. It can be sent to another process."""
 
     settings: Settings
-    memory_shapes: Mapping[str, TableShape]
-    """As in a store with no file."""
+    tables: tuple[TraceTable, ...]
     profile: Profile
     """It has a curve for each tier of the replay, under that tier's name."""
     capacities_bytes: tuple[int | None, ...]
@@ -54,14 +53,15 @@ class Scenario:
     """None for the epochs of a recording."""
     warmup_samples: int
     """Always the end of an epoch."""
+    counted_epochs: int
     load: Load
     warnings: tuple[str, ...]
 
     @classmethod
     def of(cls, trace: Trace, settings: Settings) -> Self:
         """Resolve `settings` for a trace."""
-        warnings, shapes = list(trace.warnings), settings.shapes(trace)
-        total_bytes = sum(shape.total_bytes for shape in shapes.values())
+        warnings = list(trace.warnings)
+        total_bytes = sum(shape.total_bytes for shape in settings.shapes(trace.tables).values())
         profile, sizes = _with_tiers(host_of(settings, total_bytes, warnings), settings, warnings)
         if early := [tier.name for tier in profile.tiers[:-1] if isinstance(tier, Flash)]:
             raise InvalidValueError(
@@ -69,10 +69,21 @@ class Scenario:
             )
         in_bytes = functools.partial(parse_size, total_bytes=total_bytes)
         batch = settings.batch or (None if trace.epochs else DEFAULT_BATCH)
-        warmup_samples = _warmup_samples(trace, batch, settings.warmup, warnings)
+        if batch is None:
+            starts: Sequence[int] = sorted({0, *trace.epochs} - {trace.samples})
+        else:
+            starts = range(0, trace.samples, batch)
+        # The warm-up is rounded up to whole epochs, but leaves at least one to count.
+        asked = math.ceil(round(settings.warmup * trace.samples, 6))  # 0.07 * 100 is just above 7
+        warmup_epochs = min(bisect.bisect_left(starts, asked), len(starts) - 1)
+        if warmup_epochs == 0 < asked:
+            warnings.append(
+                f"The trace's {trace.samples:,} samples make one epoch, so there is no warm-up and "
+                "no policy can learn (lower --batch)."
+            )
         return cls(
             settings=settings,
-            memory_shapes=shapes,
+            tables=trace.tables,
             profile=profile,
             capacities_bytes=tuple(
                 None if size is None else in_bytes(f"the size of tier {name!r}", size)
@@ -81,15 +92,21 @@ class Scenario:
             budget_bytes=in_bytes("migration_budget", settings.migration_budget),
             samples=trace.samples,
             batch=batch,
-            warmup_samples=warmup_samples,
-            load=Load.of(trace, settings, warmup_samples),
+            warmup_samples=starts[warmup_epochs],
+            counted_epochs=len(starts) - warmup_epochs,
+            load=Load.of(trace, settings, starts[warmup_epochs]),
             warnings=tuple(warnings),
         )
 
-    def to_dict(self) -> dict[str, Any]:
-        """Return the settings as they were resolved, for a result to show."""
+    def shown_settings(self, trace: Trace, contenders: Sequence[Contender]) -> dict[str, Any]:
+        """Return the ``settings`` of a result: all that it takes to get that result again."""
         sizes = "dram", "cpu_cache", "migration_budget"  # shown in bytes, under other keys
-        return {name: value for name, value in vars(self.settings).items() if name not in sizes} | {
+        return {
+            "policies": [contender.name for contender in contenders],
+            "options": {c.name: c.fitted_to(self.profile).resolved_options() for c in contenders},
+            "trace": trace.description,
+            "format": trace.format,
+            **{name: value for name, value in vars(self.settings).items() if name not in sizes},
             "tiers": dict(zip(self.tier_names, self.capacities_bytes, strict=True)),
             "samples_per_second": self.load.samples_per_second,
             "request_samples": self.load.request_samples,
@@ -110,8 +127,13 @@ class Scenario:
     @functools.cached_property
     def shapes(self) -> Mapping[str, TableShape]:
         """The tables. Their default pages depend on the tiers."""
-        shapes = self.memory_shapes
+        shapes = self.settings.shapes(self.tables)
         return {name: shapes[name].over_file() for name in shapes} if self.has_flash else shapes
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        """What a policy is started with. It raises if the tiers cannot hold the tables."""
+        return self._layout_with(self.capacities_bytes[-1])
 
     @property
     def tier_names(self) -> tuple[str, ...]:
@@ -146,7 +168,10 @@ class Scenario:
     @property
     def tracked_pages(self) -> int:
         """How many pages a policy is shown: over a file, about three times those in memory."""
-        return int(tracked_pages(self.layout()).sum()) if self.has_flash else self.page_count
+        if not self.has_flash:
+            return self.page_count
+        # The file's capacity is left out: a plan also prices settings that it could not hold.
+        return int(tracked_pages(self._layout_with(None)).sum())
 
     @property
     def buffer_bytes(self) -> int:
@@ -160,7 +185,7 @@ class Scenario:
         """About what a store keeps in DRAM beside the rows of its first tier."""
         if not self.has_flash:
             return METADATA_BYTES_PER_PAGE * self.page_count
-        capacities = self.layout().capacity_bytes[:-1].tolist()
+        capacities = self._layout_with(None).capacity_bytes[:-1].tolist()
         spare_bytes = FILE_SPARE_BYTES if len(capacities) == 1 else WAVE_BYTES
         geometry = Geometry(
             list(self.shapes.values()), USUAL_SLAB_BYTES, len(capacities), spare_bytes
@@ -179,15 +204,11 @@ class Scenario:
         """About what a dry replay keeps for each policy."""
         return (TRACKED_BYTES if self.has_flash else METADATA_BYTES_PER_PAGE) * self.tracked_pages
 
-    def layout(self) -> Layout:
-        """Return what a policy is started with."""
-        return build_layout(self.shapes, self.capacities_bytes, seed=self.settings.seed)
-
-    def with_dram(self, dram_bytes: int | None) -> Self:
-        """Return the scenario with another size for the first tier, if one is given."""
-        if dram_bytes is None:
-            return self
-        return dataclasses.replace(self, capacities_bytes=(dram_bytes, *self.capacities_bytes[1:]))
+    def at(self, page_rows: int | None, dram_bytes: int | None) -> Self:
+        """Return the scenario with another page size, and another size of the first tier."""
+        settings = dataclasses.replace(self.settings, page_rows=page_rows)
+        capacities = dram_bytes, *self.capacities_bytes[1:]
+        return dataclasses.replace(self, settings=settings, capacities_bytes=capacities)
 
     def with_slower(self, *slower: Curve) -> Self:
         """Return the scenario with these tiers after its first, each as large as is needed."""
@@ -195,11 +216,9 @@ class Scenario:
         capacities = (None,) * len(profile.tiers)
         return dataclasses.replace(self, profile=profile, capacities_bytes=capacities)
 
-
-def profile_of(settings: Settings) -> Profile:
-    """Return the profile that `settings` name, unchanged."""
-    hardware = settings.hardware
-    return hardware if isinstance(hardware, Profile) else load_profile(hardware)
+    def _layout_with(self, last_capacity_bytes: int | None) -> Layout:
+        capacities = *self.capacities_bytes[:-1], last_capacity_bytes
+        return build_layout(self.shapes, capacities, seed=self.settings.seed)
 
 
 def drive_of(profile: Profile) -> Curve:
@@ -210,7 +229,7 @@ def drive_of(profile: Profile) -> Curve:
 
 def host_of(settings: Settings, total_bytes: int, warnings: list[str]) -> Profile:
     """Return the profile with the cores and the CPU cache that a model of this size is given."""
-    profile, cores, cpu_cache = profile_of(settings), settings.cores, settings.cpu_cache
+    profile, cores, cpu_cache = settings.profile(), settings.cores, settings.cpu_cache
     cache_bytes = min(profile.cpu_cache_bytes, int(_LARGEST_CACHE_SHARE * total_bytes))
     if cpu_cache is not None:
         cache_bytes = parse_size("cpu_cache", cpu_cache, total_bytes=total_bytes)
@@ -225,20 +244,11 @@ def host_of(settings: Settings, total_bytes: int, warnings: list[str]) -> Profil
     )
 
 
-def given_tiers(settings: Settings) -> tuple[dict[str, Size | None], set[str]]:
-    """Return the size of each tier that was given, and which of them were said to be files."""
-    tiers = settings.tiers
-    if isinstance(tiers, Sequence) and all(isinstance(tier, Tier) for tier in tiers):
-        in_files = {tier.name for tier in tiers if tier.in_place or tier.path}
-        return {tier.name: tier.capacity for tier in tiers}, in_files
-    return as_mapping("tiers", tiers), set()
-
-
 def _with_tiers(
     profile: Profile, settings: Settings, warnings: list[str]
 ) -> tuple[Profile, dict[str, Size | None]]:
     """Match the tiers that were given to the profile's: by name, or failing that by position."""
-    dram, (given, in_files) = settings.dram, given_tiers(settings)
+    dram, (given, in_files) = settings.dram, settings.given_tiers()
     known = [tier.name for tier in profile.tiers]
     drives = {tier.name for tier in profile.tiers if isinstance(tier, Flash)}
     if "dram" in given and "dram" not in known and len(given) == 1:
@@ -284,19 +294,3 @@ def _with_tiers(
             )
         curves.append(dataclasses.replace(curve, name=name))
     return dataclasses.replace(profile, tiers=curves), given
-
-
-def _warmup_samples(trace: Trace, batch: int | None, warmup: float, warnings: list[str]) -> int:
-    """Round the warm-up up to whole epochs, but leave at least one to count."""
-    asked = math.ceil(round(warmup * trace.samples, 6))  # 0.07 * 100 is just above 7
-    if batch is None:
-        starts = sorted({0, *trace.epochs} - {trace.samples})
-        samples = next((start for start in starts if start >= asked), starts[-1])
-    else:
-        samples = min(round_up(asked, batch), (trace.samples - 1) // batch * batch)
-    if samples == 0 < asked:
-        warnings.append(
-            f"The trace's {trace.samples:,} samples make one epoch, so there is no warm-up and no "
-            "policy can learn (lower --batch)."
-        )
-    return samples

@@ -1,27 +1,35 @@
-"""The settings of a replay, and the other arguments that `replay`, `analyze` and `plan` share."""
+"""What `replay`, `analyze` and `plan` are given: a trace, policies and settings."""
 
+import contextlib
 import dataclasses
+import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from tierstore._base.checks import check_float, check_int
-from tierstore._base.errors import InvalidTypeError, InvalidValueError
+from tierstore._base.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from tierstore._base.shapes import TableShape, table_shape
 from tierstore._store.tier import Tier
-from tierstore.hardware import Profile
-from tierstore.traces import Trace, open_trace
+from tierstore.hardware import Profile, load_profile
+from tierstore.policies import Policy, make_policy
+from tierstore.traces import Trace, TraceTable, open_trace
 
 Size = int | str
 TraceSource = Trace | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Progress = Callable[[int, int], object]
 """Called with the work done and its total."""
 
-MAX_REQUEST_SAMPLES = 1 << 24
+PolicySource = str | Policy | Callable[..., Policy]
+PolicySources = PolicySource | Sequence[PolicySource] | Mapping[str, PolicySource]
+PolicyOptions = Mapping[str, Mapping[str, Any]]
+
+_MOST_REQUEST_SAMPLES = 1 << 24
 _LEAST_LOAD, _GREATEST_LOAD = 1e-6, 1e15
+_LARGEST_WEIGHT, _WEIGHT_TOLERANCE = 255, 0.03
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +63,7 @@ class Settings:
         if self.batch is not None:
             check_int("batch", self.batch, 1)
         if self.request_samples is not None:
-            check_int("request_samples", self.request_samples, 1, MAX_REQUEST_SAMPLES)
+            check_int("request_samples", self.request_samples, 1, _MOST_REQUEST_SAMPLES)
         check_positive("samples_per_second", self.samples_per_second, _LEAST_LOAD, _GREATEST_LOAD)
 
     @classmethod
@@ -68,7 +76,19 @@ class Settings:
             )
         return cls(**keywords)
 
-    def shapes(self, trace: Trace) -> dict[str, TableShape]:
+    def profile(self) -> Profile:
+        """Return the profile that `hardware` names, unchanged."""
+        return self.hardware if isinstance(self.hardware, Profile) else load_profile(self.hardware)
+
+    def given_tiers(self) -> tuple[dict[str, Size | None], set[str]]:
+        """Return the size of each of `tiers`, and which of them were said to be files."""
+        tiers = self.tiers
+        if isinstance(tiers, Sequence) and all(isinstance(tier, Tier) for tier in tiers):
+            in_files = {tier.name for tier in tiers if tier.in_place or tier.path}
+            return {tier.name: tier.capacity for tier in tiers}, in_files
+        return as_mapping("tiers", tiers), set()
+
+    def shapes(self, tables: Iterable[TraceTable]) -> dict[str, TableShape]:
         """Return the shapes of a trace's tables.
 
         A table's own `dim` and `dtype` are facts, and win. A recorded page size is only how that
@@ -78,8 +98,77 @@ class Settings:
         table_shape(1, dim, dtype, page_rows)  # a wrong option is refused even if no table uses it
         return {
             t.name: table_shape(t.rows, t.dim or dim, t.dtype or dtype, page_rows or t.page_rows)
-            for t in trace.tables
+            for t in tables
         }
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A policy as the user named it, with its options."""
+
+    name: str
+    source: PolicySource
+    options: Mapping[str, Any]
+
+    def make(self) -> Policy:
+        """Return the policy: a new one each time, unless the user gave an object."""
+        return make_policy(self.source, **self.options)
+
+    def fitted_to(self, profile: Profile) -> Self:
+        """Give ``interleave`` the weights that suit the machine, so that it is a fair baseline.
+
+        They are the smallest whole numbers in about the proportion of the tiers' bandwidths.
+        """
+        if self.source != "interleave" or "weights" in self.options:
+            return self
+        peaks = np.array([tier.peak_gb_per_s for tier in profile.tiers])
+        for largest in range(1, _LARGEST_WEIGHT + 1):
+            exact = peaks / peaks.max() * largest
+            if np.allclose(np.rint(exact), exact, rtol=_WEIGHT_TOLERANCE, atol=0):
+                break
+        weights = [round(weight) for weight in exact.tolist()]
+        return dataclasses.replace(self, options={**self.options, "weights": weights})
+
+    def resolved_options(self) -> dict[str, Any]:
+        """Return the options that were given, and the plain defaults of the others."""
+        defaults = {}
+        if (policy := self.make()) is not self.source:
+            with contextlib.suppress(ValueError):  # a compiled class may have no signature
+                for name, parameter in inspect.signature(type(policy)).parameters.items():
+                    if isinstance(parameter.default, int | float | str | None):
+                        defaults[name] = parameter.default
+        return {**defaults, **self.options}
+
+
+def name_contenders(policies: PolicySources, options: PolicyOptions | None) -> list[Contender]:
+    """Return a contender for each policy, having built it once to check it."""
+    if isinstance(policies, Mapping):
+        named = as_list("policies", list(as_mapping("policies", policies).items()))
+    else:
+        if isinstance(policies, str):
+            policies = [name.strip() for name in policies.split(",")]
+        named = [(_name_of(source), source) for source in as_list("policies", policies)]
+    names = [name for name, _ in named]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InvalidValueError(f"policy {repeated[0]!r} is named more than once")
+    options = as_mapping("options", options)
+    if strays := [name for name in options if name not in names]:
+        raise UnknownNameError(
+            f"options are set for {strays[0]!r}, which is not among the policies "
+            f"({', '.join(names)})"
+        )
+    contenders = [
+        Contender(name, source, as_mapping(f"the options of {name!r}", options.get(name)))
+        for name, source in named
+    ]
+    made = [contender.make() for contender in contenders]
+    if len(set(map(id, made))) < len(made):
+        raise InvalidValueError("one policy object is given twice, and can serve only one store")
+    return contenders
+
+
+def _name_of(source: object) -> str:
+    return source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
 
 
 def as_trace(source: TraceSource, seed: int) -> Trace:

@@ -3,10 +3,14 @@
 Every figure that comes out of it is modelled, not measured.
 """
 
-from tierstore.hardware._files import load_profile, preset_names, save_profile
-from tierstore.hardware._mlc import profile_from_mlc, read_mlc
-from tierstore.hardware._profile import Curve, Flash, Profile
-from tierstore.hardware._solver import Solution, best_split, solve
+from tierstore.hardware._files import (
+    load_profile,
+    preset_names,
+    profile_from_mlc,
+    read_mlc,
+    save_profile,
+)
+from tierstore.hardware._model import Curve, Flash, Profile, Solution, best_split, solve
 
 __all__ = [
     "Curve",

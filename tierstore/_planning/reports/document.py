@@ -3,83 +3,61 @@
 All text is plain, never markup.
 """
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from tierstore._base.sizes import format_size
-from tierstore._planning.results import Timeline, TraceSummary
-from tierstore._planning.trials import Trial
+from tierstore._planning.results import Printable, Timeline, TraceSummary
+from tierstore._planning.search import Trial
 
-Unit = Literal["count", "share", "bytes", "rate", "ms"]
-
-
-@dataclass(frozen=True)
-class Series:
-    """One line of a chart. Series of one name have one colour throughout a report."""
-
-    name: str
-    x: Sequence[float]
-    y: Sequence[float]
+Unit = Literal["count", "share", "bytes", "ms"]
+Points = Sequence[tuple[float, float]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chart:
-    """Lines on shared axes."""
+    """Named lines on shared axes. A name has one colour throughout a report."""
 
     title: str
     x_label: str
     y_label: str
-    x_unit: Unit
     y_unit: Unit
-    series: Sequence[Series]
-    log_x: bool = False
-    markers: bool = False
+    lines: Mapping[str, Points]
+    warmup_samples: int | None = None
+    """If it is set, x counts samples. Otherwise x is a share of DRAM, on a logarithmic axis."""
     level: tuple[str, float] | None = None
     """A named horizontal line, such as a target."""
     point: tuple[str, float, float] | None = None
     """A named point, such as the recommended setting."""
-    shade: tuple[str, float] | None = None
-    """A named stretch from the left edge, such as the warm-up."""
 
 
 @dataclass(frozen=True)
-class Grid:
-    """A table whose first `text_columns` are words and whose others are figures."""
-
-    headers: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    text_columns: int = 1
-
-    @classmethod
-    def of(cls, rows: Sequence[Mapping[str, str | None]]) -> "Grid":
-        """Take each row's cells by header. A column that is None throughout is left out."""
-        headers = [header for header in rows[0] if any(row[header] is not None for row in rows)]
-        return cls(headers, [[row[header] or "-" for header in headers] for row in rows])
-
-
-@dataclass(frozen=True, kw_only=True)
 class ReportSection:
     """A heading and what stands under it. Charts appear only on a page."""
 
     heading: str
+    rows: Sequence[Mapping[str, str | None]] = ()
+    """A table's cells, by header. The first is a word, and the others are figures."""
     code: str | None = None
-    grid: Grid | None = None
     charts: Sequence[Chart] = ()
     notes: Sequence[str] = ()
+
+    def table(self) -> list[list[str]]:
+        """Return the headers, and then each row. A column that is None throughout is left out."""
+        headers = [key for key in self.rows[0] if any(row[key] is not None for row in self.rows)]
+        return [headers, *([row[key] or "-" for key in headers] for row in self.rows)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Document:
     """A result for people: the conclusion first, then the evidence."""
 
+    result: Printable
     title: str
     conclusion: str
     context: Sequence[str]
-    warnings: Sequence[str]
     sections: Sequence[ReportSection]
-    settings: Sequence[tuple[str, str]] = ()
 
 
 def percent(share: float | None) -> str:
@@ -139,36 +117,24 @@ def load_line(settings: Mapping[str, Any]) -> str:
     return f"Load: {compact(load)} samples a second, in {size}."
 
 
-def list_settings(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Return a line for each setting, and for each entry of one that is a mapping."""
-    lines = []
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            lines += [(f"{name}: {key}", _shown(item)) for key, item in value.items()]
-        else:
-            lines.append((name, _shown(value)))
-    return lines
-
-
-def timeline_charts(
-    timelines: Mapping[str, Timeline], tiers: Sequence[str], warmup_samples: int
-) -> list[Chart]:
+def timeline_charts(timelines: Mapping[str, Timeline], warmup_samples: int) -> list[Chart]:
     """Return the share of each tier but the last, and the migrations, over the trace."""
 
-    def chart(title: str, y_label: str, y_unit: Any, values: list[Sequence[float]]) -> Chart:
+    def chart(title: str, y_label: str, y_unit: Unit, values: list[Sequence[float]]) -> Chart:
+        lines = {
+            name: list(zip(timeline.samples, y, strict=True))
+            for (name, timeline), y in zip(timelines.items(), values, strict=True)
+        }
         return Chart(
             title=title,
             x_label="samples replayed",
             y_label=y_label,
-            x_unit="count",
             y_unit=y_unit,
-            series=[
-                Series(name, timeline.samples, y)
-                for (name, timeline), y in zip(timelines.items(), values, strict=True)
-            ],
-            shade=("warm-up", warmup_samples),
+            lines=lines,
+            warmup_samples=warmup_samples,
         )
 
+    tiers = list(next(iter(timelines.values())).lookup_share)
     shares = [
         chart(
             f"Share of lookups served by {tier}, over time",
@@ -189,15 +155,18 @@ def throughput_chart(
     level: tuple[str, float],
     point: tuple[str, Trial] | None = None,
 ) -> Chart:
-    """Return modelled throughput against the size of DRAM: a line for each policy and page size."""
-    size_bytes = settings["size_bytes"]
-    lines: dict[str, list[Trial]] = {}
-    for trial in sorted(trials, key=lambda trial: trial.dram_bytes):
+    """Return modelled throughput against the size of DRAM: a line for each policy and page size.
+
+    The trials of each line come in ascending size.
+    """
+    size_bytes, lines = settings["size_bytes"], dict[str, list[tuple[float, float]]]()
+
+    def place(trial: Trial) -> tuple[float, float]:
+        return trial.dram_bytes / size_bytes, trial.modelled.lookups_per_second
+
+    for trial in trials:
         if trial.dram_bytes:  # the axis is logarithmic
-            lines.setdefault(trial_label(trial), []).append(trial)
-    mark = None
-    if point is not None and point[1].dram_bytes:
-        mark = point[0], point[1].dram_bytes / size_bytes, point[1].modelled.lookups_per_second
+            lines.setdefault(trial.label, []).append(place(trial))
     return Chart(
         title=(
             f"Throughput at saturation against DRAM size (modelled on {settings['hardware']}"
@@ -205,28 +174,8 @@ def throughput_chart(
         ),
         x_label=f"DRAM, as a share of the {format_size(size_bytes)} model",
         y_label="modelled lookups a second",
-        x_unit="share",
-        y_unit="rate",
-        series=[
-            Series(
-                label,
-                [trial.dram_bytes / size_bytes for trial in lines[label]],
-                [trial.modelled.lookups_per_second for trial in lines[label]],
-            )
-            for label in dict.fromkeys(map(trial_label, trials))
-            if label in lines
-        ],
-        log_x=True,
-        markers=True,
+        y_unit="count",
+        lines=lines,
         level=level,
-        point=mark,
+        point=(point[0], *place(point[1])) if point and point[1].dram_bytes else None,
     )
-
-
-def trial_label(trial: Trial) -> str:
-    """Return the policy, and the page size unless it is the default."""
-    return trial.policy + ("" if trial.page_rows is None else f", {trial.page_rows}-row pages")
-
-
-def _shown(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -1,17 +1,14 @@
 """The report of `analyze`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tierstore._base.sizes import format_size
-from tierstore._planning.analysis import Analysis, HitCurve, TableAnalysis
+from tierstore._planning.analysis import DRAM_SHARES, Analysis, HitCurve, TableAnalysis
 from tierstore._planning.reports.document import (
     Chart,
     Document,
-    Grid,
     ReportSection,
-    Series,
     counted,
-    list_settings,
     percent,
     trace_line,
 )
@@ -29,6 +26,7 @@ def describe(analysis: Analysis) -> Document:
     if len(analysis.tables) > 1:
         sections.append(_each_table(analysis.tables))
     return Document(
+        result=analysis,
         title="tierstore analyze",
         conclusion=(
             f"With {_CONCLUDING_SHARE:.0%} of the model in DRAM "
@@ -38,27 +36,20 @@ def describe(analysis: Analysis) -> Document:
             f"{percent(curve.learnt[point])} of the second."
         ),
         context=[trace_line(analysis.trace, analysis.size_bytes)],
-        warnings=analysis.warnings,
         sections=sections,
-        settings=list_settings(analysis.settings),
     )
 
 
 def _whole_model(analysis: Analysis) -> ReportSection:
-    curves = analysis.hit_curves
-    names = [f"{curve.page_rows}-row pages" for curve in curves]
+    curves = {f"{curve.page_rows}-row pages": curve for curve in analysis.hit_curves}
+    hindsight = {name: curve.hindsight for name, curve in curves.items()}
+    learnt = {name: curve.learnt for name, curve in curves.items()}
     return ReportSection(
-        heading="Lookups served from DRAM, all tables together",
-        grid=Grid.of([_cells(curve) for curve in curves]),
+        "Lookups served from DRAM, all tables together",
+        [_cells(curve) for curve in analysis.hit_curves],
         charts=[
-            _chart(
-                "Best fixed placement, in hindsight",
-                [Series(n, c.dram_share, c.hindsight) for n, c in zip(names, curves, strict=True)],
-            ),
-            _chart(
-                "Learnt on the first half, counted on the second",
-                [Series(n, c.dram_share, c.learnt) for n, c in zip(names, curves, strict=True)],
-            ),
+            _chart("Best fixed placement, in hindsight", hindsight, "model"),
+            _chart("Learnt on the first half, counted on the second", learnt, "model"),
         ],
         notes=[
             "Each cell is the best fixed placement in hindsight / one learnt on the first half "
@@ -91,24 +82,16 @@ def _tables(tables: Sequence[TableAnalysis]) -> ReportSection:
     ]
     if not all(table.rows_declared for table in tables):
         notes.append("A plus marks a lower bound: the table's true size was not declared.")
-    return ReportSection(heading="Tables", grid=Grid.of(rows), notes=notes)
+    return ReportSection("Tables", rows, notes=notes)
 
 
 def _each_table(tables: Sequence[TableAnalysis]) -> ReportSection:
     busiest = sorted(tables, key=lambda table: -table.lookups)[:_MOST_CHARTED_TABLES]
-    curves = {table.name: table.hit_curves[0] for table in busiest}
-    return ReportSection(
-        heading="Lookups served from DRAM, each table alone",
-        grid=Grid.of([{"table": t.name, **_cells(c)} for t in tables for c in t.hit_curves]),
-        charts=[
-            _chart(
-                f"The busiest {counted(len(busiest), 'table')} in hindsight, "
-                f"{busiest[0].hit_curves[0].page_rows}-row pages",
-                [Series(name, c.dram_share, c.hindsight) for name, c in curves.items()],
-                whole="table",
-            )
-        ],
-    )
+    page_rows = tables[0].hit_curves[0].page_rows
+    title = f"The busiest {counted(len(busiest), 'table')} in hindsight, {page_rows}-row pages"
+    chart = _chart(title, {table.name: table.hit_curves[0].hindsight for table in busiest}, "table")
+    rows = [{"table": each.name, **_cells(curve)} for each in tables for curve in each.hit_curves]
+    return ReportSection("Lookups served from DRAM, each table alone", rows, charts=[chart])
 
 
 def _cells(curve: HitCurve) -> dict[str, str]:
@@ -120,14 +103,11 @@ def _cells(curve: HitCurve) -> dict[str, str]:
     }
 
 
-def _chart(title: str, series: Sequence[Series], whole: str = "model") -> Chart:
+def _chart(title: str, hit_shares: Mapping[str, Sequence[float]], whole: str) -> Chart:
     return Chart(
         title=title,
         x_label=f"DRAM, as a share of the {whole}",
         y_label="lookups served from DRAM",
-        x_unit="share",
         y_unit="share",
-        series=series,
-        log_x=True,
-        markers=True,
+        lines={name: list(zip(DRAM_SHARES, y, strict=True)) for name, y in hit_shares.items()},
     )

@@ -6,12 +6,9 @@ from tierstore._planning.plan import Plan
 from tierstore._planning.reports.document import (
     Chart,
     Document,
-    Grid,
     ReportSection,
-    Series,
     compact,
     counted,
-    list_settings,
     load_line,
     milliseconds,
     model_line,
@@ -19,9 +16,8 @@ from tierstore._planning.reports.document import (
     throughput_chart,
     timeline_charts,
     trace_line,
-    trial_label,
 )
-from tierstore._planning.trials import Trial
+from tierstore._planning.search import Trial
 
 _SPOKEN = {"dram": "DRAM", "cxl": "CXL memory"}
 # Another machine is pointed out if it would save this much of the recommended one's cost.
@@ -31,8 +27,9 @@ _LEAST_SAVING = 0.1
 def describe(plan: Plan) -> Document:
     """Return what `plan` recommends, and the code for it."""
     choice = plan.choices[1]
-    plots = ReportSection(heading="Plots", charts=_charts(plan, choice))
+    plots = ReportSection("Plots", charts=_charts(plan, choice))
     return Document(
+        result=plan,
         title="tierstore plan",
         conclusion=_conclusion(plan, choice),
         context=[
@@ -42,9 +39,7 @@ def describe(plan: Plan) -> Document:
             trace_line(plan.trace, plan.settings["size_bytes"]),
             model_line(plan.settings),
         ],
-        warnings=plan.warnings,
         sections=[_side_by_side(plan), *_to_paste(plan), plots],
-        settings=list_settings(plan.settings),
     )
 
 
@@ -150,8 +145,7 @@ def _target_line(plan: Plan) -> str:
 
 
 def _side_by_side(plan: Plan) -> ReportSection:
-    grid = Grid.of([_cells(choice) for choice in plan.choices])
-    limit_ms = plan.target.max_request_ms
+    rows, limit_ms = [_cells(choice) for choice in plan.choices], plan.target.max_request_ms
     notes = [
         "Total DRAM is rows, their metadata and a drive's buffers, for one store that workers "
         "share. Add the memory of the processes themselves."
@@ -165,7 +159,7 @@ def _side_by_side(plan: Plan) -> ReportSection:
         shares = ", ".join(f"{tier} {share:.0%}" for tier, share in assumed.items())
         notes.append(f"Assumed prices, as shares of DRAM's: {shares}. --price sets them.")
     charts = [] if limit_ms is None else [_latency_chart(plan, plan.choices[1], limit_ms)]
-    return ReportSection(heading="What to buy (modelled)", grid=grid, charts=charts, notes=notes)
+    return ReportSection("What to buy (modelled)", rows, charts=charts, notes=notes)
 
 
 def _cells(choice: Choice) -> dict[str, str | None]:
@@ -217,11 +211,9 @@ def _to_paste(plan: Plan) -> list[ReportSection]:
     if "NODE" in (plan.share_command or ""):
         shared += " Put the tier's NUMA node in place of NODE."
     return [
-        ReportSection(heading="The store, for a PyTorch model", code=plan.torch_call),
-        ReportSection(heading="The store, for arrays", code=plan.store_call, notes=notes),
-        ReportSection(
-            heading="The store, for several processes", code=plan.share_command, notes=[shared]
-        ),
+        ReportSection("The store, for a PyTorch model", code=plan.torch_call),
+        ReportSection("The store, for arrays", code=plan.store_call, notes=notes),
+        ReportSection("The store, for several processes", code=plan.share_command, notes=[shared]),
     ]
 
 
@@ -230,14 +222,9 @@ def _charts(plan: Plan, choice: Choice) -> list[Chart]:
     all_dram = plan.choices[0].setting.modelled.lookups_per_second
     level = ("target" if share else "all DRAM"), (share or 1) * all_dram
     point = (_role(plan), shown) if choice.reached else None
-    return [
-        throughput_chart(plan.trials, plan.settings, plan.trace, level, point),
-        *timeline_charts(
-            {trial_label(shown): shown.timeline},
-            list(shown.lookup_share),
-            plan.settings["warmup_samples"],
-        ),
-    ]
+    throughput = throughput_chart(plan.trials, plan.settings, plan.trace, level, point)
+    warmup_samples = plan.settings["warmup_samples"]
+    return [throughput, *timeline_charts({shown.label: shown.timeline}, warmup_samples)]
 
 
 def _latency_chart(plan: Plan, choice: Choice, limit_ms: float) -> Chart:
@@ -246,19 +233,16 @@ def _latency_chart(plan: Plan, choice: Choice, limit_ms: float) -> Chart:
     def place(trial: Trial) -> tuple[float, float]:
         return trial.total_dram_bytes / size_bytes, trial.modelled.request_latency_ms.p99
 
-    series = []
-    for each in plan.choices[1:]:
-        points = [place(t) for t in each.trials if trial_label(t) == trial_label(each.setting)]
-        series.append(Series(_name(each), [x for x, _ in points], [y for _, y in points]))
+    lines = {
+        _name(each): [place(trial) for trial in each.trials if trial.label == each.setting.label]
+        for each in plan.choices[1:]
+    }
     return Chart(
         title=f"Request latency against total DRAM (modelled on {plan.settings['hardware']})",
         x_label=f"total DRAM, as a share of the {format_size(size_bytes)} model",
         y_label="99th percentile, ms",
-        x_unit="share",
         y_unit="ms",
-        series=series,
-        log_x=True,
-        markers=True,
+        lines=lines,
         level=(f"limit {_name(choice)}", limit_ms),
         point=(_role(plan), *place(choice.setting)) if choice.reached else None,
     )

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 from tierstore._base.sizes import format_size
+from tierstore._planning.replay import Replay
 from tierstore._planning.reports.document import (
     Document,
-    Grid,
     ReportSection,
     compact,
     counted,
-    list_settings,
     load_line,
     milliseconds,
     model_line,
@@ -18,8 +17,8 @@ from tierstore._planning.reports.document import (
     timeline_charts,
     trace_line,
 )
-from tierstore._planning.results import PolicyResult, Replay
-from tierstore._planning.trials import Trial
+from tierstore._planning.results import PolicyResult
+from tierstore._planning.search import Trial
 
 _TIE = 0.005
 
@@ -32,7 +31,7 @@ def describe(replay: Replay, sweep: Sequence[Trial] = ()) -> Document:
         replay.results, key=lambda r: (round(r.modelled.relative_to_all_dram, 3), -r.bytes_moved)
     )
     timelines = {result.policy: result.timeline for result in replay.results}
-    charts = timeline_charts(timelines, list(best.lookup_share), settings["warmup_samples"])
+    charts = timeline_charts(timelines, settings["warmup_samples"])
     notes = []
     if sweep:
         all_dram = best.modelled.lookups_per_second / best.modelled.relative_to_all_dram
@@ -43,7 +42,9 @@ def describe(replay: Replay, sweep: Sequence[Trial] = ()) -> Document:
         f"{tier.name} {format_size(tier.capacity_bytes)}{' (emulated)' if tier.emulated else ''}"
         for tier in replay.tiers
     )
+    plots = ReportSection("Plots", charts=charts, notes=notes)
     return Document(
+        result=replay,
         title="tierstore replay",
         conclusion=(
             f"With {percent(min(first.capacity_bytes / settings['size_bytes'], 1))} of the model "
@@ -58,13 +59,7 @@ def describe(replay: Replay, sweep: Sequence[Trial] = ()) -> Document:
             model_line(settings),
             load_line(settings),
         ],
-        warnings=replay.warnings,
-        sections=[
-            _comparison(replay),
-            _requests(replay),
-            ReportSection(heading="Plots", charts=charts, notes=notes),
-        ],
-        settings=list_settings(settings),
+        sections=[_comparison(replay), _requests(replay), plots],
     )
 
 
@@ -93,11 +88,8 @@ def _comparison(replay: Replay) -> ReportSection:
         for each in replay.results
     ]
     note = "Measured: on one thread, with every tier in ordinary memory and every id sampled."
-    return ReportSection(
-        heading=f"After the warm-up: {counted(replay.results[0].lookups, 'lookup')}",
-        grid=Grid.of(rows),
-        notes=[] if replay.settings["dry"] else [note],
-    )
+    heading = f"After the warm-up: {counted(replay.results[0].lookups, 'lookup')}"
+    return ReportSection(heading, rows, notes=[] if replay.settings["dry"] else [note])
 
 
 def _times(ratio: float) -> str:
@@ -118,4 +110,4 @@ def _requests(replay: Replay) -> ReportSection:
     ]
     idle = replay.settings["samples_per_second"] is None
     notes = ["Busy: at the highest load that the machine holds."] if idle else []
-    return ReportSection(heading="Requests, modelled", grid=Grid.of(rows), notes=notes)
+    return ReportSection("Requests, modelled", rows, notes=notes)

@@ -2,8 +2,9 @@
 
 import base64
 import io
+import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,16 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MultipleLocator, NullFo
 
 from tierstore._base.files import explained, replacing
 from tierstore._base.sizes import format_size, next_power_of_two
-from tierstore._planning.plain import printable
-from tierstore._planning.reports.document import Chart, Document, Grid, Unit, compact, milliseconds
+from tierstore._planning.reports.document import Chart, Document, Unit, compact, milliseconds
+from tierstore._planning.results import printable
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555")
 _DASHES = ("-", "--", ":", "-.")
 _LONGEST_LABEL = 40
 
-
 _FORMATS: dict[Unit, Callable[[float], str]] = {
     "count": compact,
-    "rate": compact,
     "share": lambda share: f"{share * 100:g}%",
     "bytes": format_size,
     "ms": milliseconds,
@@ -58,11 +57,20 @@ def write_page(document: Document, path: Path) -> None:
     painter = Painter()
     page = templates.get_template("page.html").render(
         document=document,
-        settings=Grid(("setting", "value"), document.settings, text_columns=2),
+        settings=[("setting", "value"), *_settings_rows(document.result.settings)],
         draw=lambda chart: base64.b64encode(painter.draw(chart)).decode(),
     )
     with explained(f"cannot write {path}"), replacing(str(path)) as file:
         file.write(page.encode())
+
+
+def _settings_rows(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield a row for each setting, and for each entry of one that is a mapping."""
+    for name, value in settings.items():
+        is_nested = isinstance(value, Mapping)
+        for key, item in value.items() if is_nested else [(name, value)]:
+            shown = json.dumps(item, ensure_ascii=False, default=str)
+            yield f"{name}: {key}" if is_nested else name, item if isinstance(item, str) else shown
 
 
 class Painter:
@@ -77,26 +85,23 @@ class Painter:
             warnings.filterwarnings("ignore", "Glyph .* missing from")
             figure = Figure(figsize=(8.6, 3.7), layout="constrained")
             axes = figure.add_subplot()
-            self._draw_series(axes, chart)
+            self._draw_lines(axes, chart)
             _draw_marks(axes, chart)
             _draw_axes(axes, chart)
             image = io.BytesIO()
             figure.savefig(image, format=image_format, dpi=110, metadata={"Date": None})
         return image.getvalue()
 
-    def _draw_series(self, axes: Axes, chart: Chart) -> None:
-        for series in chart.series:
-            dash, colour = divmod(
-                self._styles.setdefault(series.name, len(self._styles)), len(_COLOURS)
-            )
+    def _draw_lines(self, axes: Axes, chart: Chart) -> None:
+        for name, points in chart.lines.items():
+            dash, colour = divmod(self._styles.setdefault(name, len(self._styles)), len(_COLOURS))
             axes.plot(
-                series.x,
-                series.y,
-                label=_label(series.name),
+                *zip(*points, strict=True),
+                label=_label(name),
                 color=_COLOURS[colour],
                 linestyle=_DASHES[dash % len(_DASHES)],
                 linewidth=1.6,
-                marker="o" if chart.markers or len(series.x) == 1 else None,
+                marker="o" if chart.warmup_samples is None or len(points) == 1 else None,
                 markersize=3.5,
             )
 
@@ -108,15 +113,16 @@ def _draw_marks(axes: Axes, chart: Chart) -> None:
     if chart.point is not None:
         name, x, y = chart.point
         axes.plot(x, y, "o", color="#111111", fillstyle="none", markersize=11, label=_label(name))
-    if chart.shade is not None and chart.shade[1] > 0:
-        axes.axvspan(0, chart.shade[1], color="#00000012", linewidth=0, label=chart.shade[0])
+    if chart.warmup_samples:
+        axes.axvspan(0, chart.warmup_samples, color="#00000012", linewidth=0, label="warm-up")
 
 
 def _draw_axes(axes: Axes, chart: Chart) -> None:
     axes.set_title(printable(chart.title), loc="left", fontsize=11, fontweight="bold")
     axes.set_xlabel(printable(chart.x_label))
     axes.set_ylabel(printable(chart.y_label))
-    if chart.log_x:
+    x_unit: Unit = "share" if chart.warmup_samples is None else "count"
+    if x_unit == "share":
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     else:
@@ -129,7 +135,7 @@ def _draw_axes(axes: Axes, chart: Chart) -> None:
         axes.set_ylim(0, top)
     if chart.y_unit == "bytes":
         axes.yaxis.set_major_locator(MultipleLocator(next_power_of_two(int(top / 8))))
-    for axis, unit in ((axes.xaxis, chart.x_unit), (axes.yaxis, chart.y_unit)):
+    for axis, unit in ((axes.xaxis, x_unit), (axes.yaxis, chart.y_unit)):
         axis.set_major_formatter(_formatter(unit))
         axis.set_minor_formatter(NullFormatter())
     if axes.get_legend_handles_labels()[0]:
