@@ -105,10 +105,9 @@ def before_each_first_read(monkeypatch, function):
 
 def before_each_step_of_a_write(monkeypatch, function):
     """Call `function` before an update publishes a batch, writes it, and withdraws it."""
-    from tierstore._flash.reader import FileReader
     from tierstore._flash.tier import FileTier
 
-    _call_before(monkeypatch, FileReader, "turn_patches", function)
+    _call_before(monkeypatch, FileTier, "_turn_patches", function)
     _call_before(monkeypatch, FileTier, "_write", function)
 
 
@@ -152,7 +151,7 @@ def fill_in_small_batches(monkeypatch, size_bytes):
 
 
 def promote_in_small_batches(monkeypatch):
-    monkeypatch.setattr("tierstore._memory.transfers._BATCH_PAGES", 100)
+    monkeypatch.setattr("tierstore._memory.memory._BATCH_PAGES", 100)
 
 
 def copy_hot_pages_of_small_models(monkeypatch):
@@ -293,7 +292,7 @@ def slab_bytes(store):
 
 
 def frames_in_use(store):
-    return _memory(store)._frames.slab_used.sum()
+    return _memory(store)._frames.slabs["used"].sum()
 
 
 def slabs_held_and_needed(store):

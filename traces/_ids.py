@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tierstore._base.errors import FileFormatError
 from tierstore._base.jit import inline, jit
 from tierstore._base.sizes import next_power_of_two
-from tierstore._keys.used_rows import UsedRows
+from tierstore._keys.index import UsedRows
 from tierstore.traces._blocks import Block, Ints, Jagged, count_lookups
 from tierstore.traces._tables import Declaration, listing
 from tierstore.traces._trace import Trace, TraceTable

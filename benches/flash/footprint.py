@@ -12,7 +12,7 @@ import numpy as np
 import tierstore as ts
 from benches.common import skewed_ids
 from tierstore._base.sizes import GIB, MIB
-from tierstore._memory.cgroups import read_counters
+from tierstore._memory.topology import read_counters
 
 DIM, ROW_BYTES, DRAM_BYTES = 40, 160, 256 * MIB
 

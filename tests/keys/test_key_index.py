@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 from tests.keys.indexes import new_index, random_keys, upsert
 from tierstore._base.errors import CapacityError, InvalidTypeError, InvalidValueError
 from tierstore._base.raw import address_of
-from tierstore._keys.buckets import MOST_ROWS, index_bytes
+from tierstore._keys.buckets import MOST_ROWS, compiled_probe, find_rows, index_bytes, key_count
 from tierstore._keys.given import given_key, read_keys
-from tierstore._keys.index import KeyIndex, key_count
-from tierstore._keys.probe import compiled_probe, find_rows
+from tierstore._keys.index import KeyIndex
 
 EDGES = [0, 1, -1, 2**31, 2**32, -(2**63), 2**63 - 1]
 KEYS = EDGES + list(range(2, 50))

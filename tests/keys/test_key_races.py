@@ -9,7 +9,7 @@ import types
 
 import pytest
 
-from tierstore._keys import buckets, index, probe
+from tierstore._keys import buckets, index
 
 BUCKETS, KEYS, LIST_AT, KEYS_AT, ROWS_AT = 4, range(24), 1000, 2000, 3000
 
@@ -35,7 +35,7 @@ class Memory(dict):
     def functions(self):
         """Return the functions of the index, made to run on this memory."""
         names = {}
-        for module in (buckets, index, probe):
+        for module in (index, buckets):
             for name, value in vars(module).items():
                 code = getattr(getattr(value, "py_func", value), "__code__", None)
                 names[name] = types.FunctionType(code, names) if code else value

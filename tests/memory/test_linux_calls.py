@@ -7,7 +7,7 @@ import pytest
 from tests.support import missing
 from tierstore._base.errors import CapacityError
 from tierstore._base.sizes import GIB, MIB
-from tierstore._memory import cgroups, linux, probes, topology
+from tierstore._memory import linux, probes, topology
 
 if not linux.IS_LINUX:
     missing("Linux")
@@ -61,7 +61,7 @@ def test_huge_pages_are_counted_only_where_asked_for(memory):
 @pytest.mark.parametrize(("quota", "threads"), [(None, 8), (0.5, 1), (2.5, 2), (64, 8)])
 def test_default_threads_respect_affinity_and_quota(monkeypatch, quota, threads):
     monkeypatch.setattr(linux, "allowed_cpus", lambda: list(range(8)))
-    monkeypatch.setattr(cgroups, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(topology, "cpu_quota", lambda: quota)
     assert linux.default_thread_count() == threads
 
 

@@ -3,7 +3,7 @@ import pytest
 from tests.memory.machines import ONE_EXPANDER, node, pretend_machine, write_files
 from tests.support import data
 from tierstore._base.sizes import GIB, MIB
-from tierstore._memory import cgroups, linux, topology
+from tierstore._memory import linux, topology
 
 
 def test_a_captured_sysfs_is_read(monkeypatch, tmp_path):
@@ -76,8 +76,8 @@ def test_version_2_limits_come_from_the_tightest_ancestor(tmp_path):
         "sys/fs/cgroup/pod/app/memory.max": "max",
     }
     write_files(tmp_path, files)
-    assert cgroups.cpu_quota(tmp_path) == 2.5
-    assert cgroups.memory_headroom_bytes(tmp_path) == 400
+    assert topology.cpu_quota(tmp_path) == 2.5
+    assert topology.memory_headroom_bytes(tmp_path) == 400
 
 
 def test_version_1_limits_are_found_where_a_container_mounts_its_own_group(tmp_path):
@@ -92,17 +92,17 @@ def test_version_1_limits_are_found_where_a_container_mounts_its_own_group(tmp_p
         "cg/memory/memory.stat": "inactive_file 1\ntotal_inactive_file 50",
     }
     write_files(tmp_path, files)
-    assert cgroups.cpu_quota(tmp_path) == 0.5
-    assert cgroups.memory_headroom_bytes(tmp_path) == 350
+    assert topology.cpu_quota(tmp_path) == 0.5
+    assert topology.memory_headroom_bytes(tmp_path) == 350
     unlimited = {"cg/cpu/cpu.cfs_quota_us": -1, "cg/memory/memory.limit_in_bytes": 2**63 - 4096}
     write_files(tmp_path, unlimited)
-    assert cgroups.cpu_quota(tmp_path) is None
-    assert cgroups.memory_headroom_bytes(tmp_path) is None
+    assert topology.cpu_quota(tmp_path) is None
+    assert topology.memory_headroom_bytes(tmp_path) is None
 
 
 def test_no_control_groups_mean_no_limits(tmp_path):
-    assert cgroups.cpu_quota(tmp_path) is None
-    assert cgroups.memory_headroom_bytes(tmp_path) is None
+    assert topology.cpu_quota(tmp_path) is None
+    assert topology.memory_headroom_bytes(tmp_path) is None
 
 
 def test_memory_high_is_a_limit_too(tmp_path):
@@ -114,7 +114,7 @@ def test_memory_high_is_a_limit_too(tmp_path):
         "cg/app/memory.current": 500,
     }
     write_files(tmp_path, files)
-    assert cgroups.memory_headroom_bytes(tmp_path) == 200
+    assert topology.memory_headroom_bytes(tmp_path) == 200
 
 
 def test_free_memory_counts_only_the_nodes_that_the_cpuset_allows(monkeypatch, tmp_path):

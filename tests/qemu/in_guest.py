@@ -22,7 +22,7 @@ from tierstore._base.sizes import MIB
 from tierstore._calibration import diagnosis
 from tierstore._calibration.curves import compile_traffic, pause_step_seconds
 from tierstore._kernels.inspection import KernelReport
-from tierstore._memory import cgroups, linux, topology
+from tierstore._memory import linux, topology
 from tierstore._memory.probes import compile_probes
 
 DEVICE = "/dev/dax0.0"
@@ -274,7 +274,7 @@ def test_a_node_full_of_page_cache_still_takes_a_tier():
     join = container("far", {"cpuset.mems": "1"})
     reader = f'echo 0 >{join}; dd if="$LARGE_FILE" of=/dev/null bs=1M status=none'
     run("sh", "-ec", reader)
-    meminfo = cgroups.read_counters(topology.SYSFS / "devices/system/node/node1/meminfo")
+    meminfo = topology.read_counters(topology.SYSFS / "devices/system/node/node1/meminfo")
     assert meminfo["MemFree"] < 150 * MIB
     with build([ON_NODE], of_size(200 * MIB)) as store:
         rows = range(0, store.tables["t"].rows, 256)

@@ -12,7 +12,7 @@ from tierstore._base.errors import CapacityError, TierStoreError
 from tierstore._base.sizes import HUGE_PAGE_BYTES, MIB
 from tierstore._flash import queues
 from tierstore._kernels.inspection import inspect_kernel
-from tierstore._memory import cgroups, linux, topology
+from tierstore._memory import linux, topology
 from tierstore._store import internal
 from tierstore._store.store import Store
 from tierstore._store.tier import Tier, discover_tiers
@@ -116,7 +116,7 @@ def read_machine() -> Machine:
     written, mbind_error = np.ones(1), _mbind_error(_usable(nodes))
     return Machine(
         cpus=linux.allowed_cpus(),
-        cpu_quota=cgroups.cpu_quota(),
+        cpu_quota=topology.cpu_quota(),
         default_threads=linux.default_thread_count(),
         available_bytes=linux.available_memory_bytes(),
         nodes=nodes,

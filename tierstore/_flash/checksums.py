@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
 from tierstore._base.jit import jit
-from tierstore._base.raw import I32, I64, address_of, call_named, primitive
+from tierstore._base.raw import I32, I64, address_of, call_named, primitive, store_i32
 from tierstore._base.sizes import ceil_div
 
 CHECKSUM_BYTES = 4
@@ -30,12 +30,12 @@ def crc32(builder: Any, address: Any, size: Any) -> Any:
 def block_checksums(data: NDArray[Any], block_bytes: int) -> NDArray[np.uint32]:
     """Return the checksum of each block of a contiguous array. The last block may be shorter."""
     checksums = np.empty(ceil_div(data.nbytes, block_bytes), np.uint32)
-    _fill(checksums, address_of(data), data.nbytes, block_bytes)
+    _fill(address_of(checksums), address_of(data), data.nbytes, block_bytes)
     return checksums
 
 
 @jit
-def _fill(checksums: NDArray[np.uint32], address: int, size: int, block_bytes: int) -> None:
-    for block in range(len(checksums)):
-        start = block * block_bytes
-        checksums[block] = crc32(address + start, min(block_bytes, size - start))
+def _fill(checksums: int, address: int, size: int, block_bytes: int) -> None:
+    for start in range(0, size, block_bytes):
+        store_i32(checksums, crc32(address + start, min(block_bytes, size - start)))
+        checksums += CHECKSUM_BYTES

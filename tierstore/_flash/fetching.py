@@ -8,7 +8,7 @@ through one slot of the queue's buffer, so memory is bounded however much is ask
 import errno
 from typing import Any
 
-from tierstore._base.jit import inline, subroutine
+from tierstore._base.jit import inline
 from tierstore._base.raw import (
     atomic_add,
     copy_bytes,
@@ -26,9 +26,19 @@ from tierstore._base.raw import (
 )
 from tierstore._base.sizes import KIB
 from tierstore._flash import records
-from tierstore._flash.calls import load_word, pread, pwrite
 from tierstore._flash.checksums import RESIDUE, crc32
-from tierstore._flash.queues import DEPTH, NOT_TRIED, NOTHING, QUEUE, pop, push, queue_at, turn
+from tierstore._flash.queues import (
+    DEPTH,
+    NOT_TRIED,
+    NOTHING,
+    QUEUE,
+    pop,
+    pread,
+    push,
+    pwrite,
+    queue_at,
+    turn,
+)
 from tierstore._flash.records import (
     BULK,
     DAMAGED,
@@ -36,13 +46,15 @@ from tierstore._flash.records import (
     TRUNCATED,
     WRITE,
     WRITE_ERROR,
+    call_step,
     copy_at,
     extent_at,
     failure,
     file_at,
     find_extent,
+    load_word,
+    tier_at,
 )
-from tierstore._flash.stamps import check_unchanged
 
 # Larger slots make larger requests and a shallower queue.
 _SLOT_BYTES, _BULK_SLOT_BYTES, _DENSE_SLOT_BYTES = 16 * KIB, 32 * KIB, 256 * KIB
@@ -57,20 +69,19 @@ _RUN = int_record(
     "extent "
     "first stop "  # its copies; the first may have begun in an earlier run, and the last go on
     "low high "  # the places that it serves
-    "descriptor is_direct is_writing address offset size "  # the request
+    "descriptor is_direct alignment is_writing address offset size "  # the request
     "needed_bytes"  # of the request, since the last block of a file need not be whole
 )
 _run_at = record_reader(_RUN)
 _new_runs, _new_stack = stack_words(DEPTH * _RUN.itemsize // 8), stack_words(DEPTH)
 
 
-@subroutine
-def fetch(tier: Any, copies: int, count: int, mode: int) -> int:
+def fetch(address: int, copies: int, count: int, mode: int) -> int:
     """Read each copy to its address, or write it from there. Returns 0 or a ``failure``.
 
     A write reads the device's blocks around its copies, and writes back those that it changes.
     """
-    began = now_ns()
+    tier, began = tier_at(address, 0), now_ns()
     slot_bytes, gap = _slot_and_gap(tier, copies, count, mode)
     number = _claim_queue(tier)
     queue, buffer = queue_at(tier.queues, number), tier.buffers + number * tier.buffer_bytes
@@ -108,10 +119,11 @@ def fetch(tier: Any, copies: int, count: int, mode: int) -> int:
             if slot == NOTHING:
                 break
             run = _run_at(runs, slot)
-            status = status or _complete(tier, run, result)
+            status = status or _complete(run, result)
             if not status and mode != WRITE:
                 status = _deliver(tier, run, copies)
-            if not status and mode == WRITE and not run.is_writing and _modify(tier, run, copies):
+            may_write = not status and mode == WRITE and not run.is_writing
+            if may_write and call_step(tier.modify, address, copies, runs, slot):
                 push(queue, slot, run)
                 written_bytes += run.size
             else:
@@ -125,7 +137,7 @@ def fetch(tier: Any, copies: int, count: int, mode: int) -> int:
     atomic_add(tier.counters + records.WRITTEN_BYTES, written_bytes)
     atomic_add(tier.counters + records.WAIT_NS, moment - began)
     atomic_add(tier.counters + records.LATENCY_NS, latency_ns)
-    return check_unchanged(tier, copies, count) or status
+    return (tier.check and call_step(tier.check, address, copies, count, mode)) or status
 
 
 @inline
@@ -173,18 +185,13 @@ def _plan(tier: Any, run: Any, copies: int, count: int, slot_bytes: int, gap: in
         needed = extent.offset + min((high + block - 1) // block * stride, extent.file_bytes)
         run.high, run.needed_bytes = extent.place + high, needed - run.offset
         run.stop, end = run.stop + 1, (needed + alignment - 1) & -alignment
-    run.descriptor, run.is_direct = file.descriptor, file.is_direct
+    run.descriptor, run.is_direct, run.alignment = file.descriptor, file.is_direct, alignment
     run.size, run.is_writing = end - run.offset, 0
     prefetch_to_l2(extent.checksums + 4 * ((run.low - extent.place) // block))
 
 
 @inline
-def _alignment(tier: Any, run: Any) -> int:
-    return file_at(tier.files, extent_at(tier.extents, run.extent).file).alignment
-
-
-@inline
-def _complete(tier: Any, run: Any, result: int) -> int:
+def _complete(run: Any, result: int) -> int:
     """Carry out what is left of a request that was cut short or not tried. Returns a status."""
     done = 0
     while result < run.needed_bytes:
@@ -192,10 +199,10 @@ def _complete(tier: Any, run: Any, result: int) -> int:
             kind = WRITE_ERROR if run.is_writing else READ_ERROR
             return failure(kind, run.extent, run.offset, -result)
         if result >= 0:
-            if result & -_alignment(tier, run) <= done:
+            if result & -run.alignment <= done:
                 kind = WRITE_ERROR if run.is_writing else TRUNCATED
                 return failure(kind, run.extent, run.offset, _ENOSPC)
-            done = result & -_alignment(tier, run)
+            done = result & -run.alignment
         if run.is_writing:
             result = pwrite(run.descriptor, run.address + done, run.size - done, run.offset + done)
         else:
@@ -229,13 +236,13 @@ def _deliver(tier: Any, run: Any, copies: int) -> int:
     return 0
 
 
-@inline
-def _modify(tier: Any, run: Any, copies: int) -> bool:
+def modify(address: int, copies: int, runs: int, slot: int) -> int:
     """Copy into a run that was read, and make it a write of the blocks that changed, if any did.
 
     So undoing a write that the disk cut short needs no block that the disk refused.
     """
-    extent, alignment = extent_at(tier.extents, run.extent), _alignment(tier, run)
+    run = _run_at(runs, slot)
+    extent, alignment = extent_at(tier_at(address, 0).extents, run.extent), run.alignment
     origin, first, end = run.address - run.offset + extent.offset - extent.place, 0, 0
     for index in range(run.first, run.stop):
         copy = copy_at(copies, index)

@@ -9,8 +9,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.errors import FileFormatError, InvalidValueError
-from tierstore._base.files import explained
+from tierstore._base.errors import (
+    CapacityError,
+    FileFormatError,
+    InvalidValueError,
+    TierStoreError,
+    UnsupportedError,
+)
+from tierstore._base.files import FileAccessError, explained
 from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import KIB, MIB, ceil_div, format_size, next_power_of_two, round_up
 from tierstore._flash import records
@@ -157,6 +163,32 @@ class FileLayout:
     def region_bytes(self) -> int:
         """The size of the region. It starts as zeros, and is touched only as it is used."""
         return self.region.itemsize + CHECKSUM_BYTES * sum(self.checksum_counts) * self.is_shared
+
+    def error(self, status: int) -> TierStoreError:
+        """Return the error that a ``failure`` stands for."""
+        kind, number, at, error_number = records.read_failure(status)
+        if kind == records.NO_MEMORY:
+            return CapacityError("there is no memory to stage rows from the file")
+        extent = self.extents[number]
+        name = self.files[extent.file].name
+        table = f"table {list(self.shapes)[(extent.place & ~SIDE) >> TABLE_SHIFT]!r}"
+        if kind == records.FORKED:
+            return UnsupportedError(
+                f"a forked child cannot read {table} from {name} once its parent has updated it: "
+                "build the store with share=NAME, and children see every update"
+            )
+        if kind in (records.READ_ERROR, records.WRITE_ERROR):
+            action = "read" if kind == records.READ_ERROR else "write"
+            where = f"{table} near byte {at:,} of {name}"
+            return FileAccessError(
+                error_number, f"cannot {action} {where}: {os.strerror(error_number)}"
+            )
+        fault = {
+            records.TRUNCATED: "was truncated while in use",
+            records.CHANGED: "was overwritten while in use",
+            records.DAMAGED: f"is corrupted: the block at byte {at:,} does not match its checksum",
+        }[kind]
+        return FileFormatError(f"{name} {fault}, so rows of {table} cannot be read")
 
 
 def piece_bytes(shape: TableShape) -> int:

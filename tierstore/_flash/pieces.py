@@ -8,7 +8,7 @@ was published. The piece then fails its checksum, and the read starts again.
 
 from typing import Any
 
-from tierstore._base.jit import inline, subroutine
+from tierstore._base.jit import inline
 from tierstore._base.raw import (
     acquire_i64,
     allocate_bytes,
@@ -24,18 +24,23 @@ from tierstore._base.raw import (
 )
 from tierstore._base.sizes import MIB
 from tierstore._flash import recent, records
-from tierstore._flash.calls import load_word
-from tierstore._flash.fetching import fetch
 from tierstore._flash.recent import ABSENT, COMING, FOUND
 from tierstore._flash.records import (
     BULK,
+    CHANGED,
     COPY_BYTES,
     DAMAGED,
+    FORKED,
     LOOKUP,
     NO_MEMORY,
     OFFSET_MASK,
     SIDE,
+    call_step,
     copy_at,
+    failure,
+    find_extent,
+    find_place,
+    load_word,
     table_of,
     tier_at,
 )
@@ -53,10 +58,9 @@ _MOST_TRIES = 100
 _SCALE_BYTES, _new_scale = 4, stack_words(1)
 
 
-@subroutine
-def obtain(tier: Any, pieces: int, count: int, mode: int) -> int:
+def obtain(address: int, pieces: int, count: int, mode: int) -> int:
     """Carry out ascending copies, each of one piece or of side data. Returns 0 or a ``failure``."""
-    scratch, status = allocate_bytes(count * SCRATCH_BYTES), -NO_MEMORY
+    tier, scratch, status = tier_at(address, 0), allocate_bytes(count * SCRATCH_BYTES), -NO_MEMORY
     for _ in range(_MOST_TRIES if scratch else 0):
         serial = acquire_i64(tier.patch_serial)
         status = _obtain_once(tier, pieces, count, mode, scratch)
@@ -68,11 +72,6 @@ def obtain(tier: Any, pieces: int, count: int, mode: int) -> int:
     return status
 
 
-def obtain_at(address: int, pieces: int, count: int, mode: int) -> int:
-    """As `obtain`, for Python."""
-    return obtain(tier_at(address, 0), pieces, count, mode)
-
-
 def turn_patches(address: int) -> int:
     """Publish the patches, or withdraw them once the file has been written."""
     tier = tier_at(address, 0)
@@ -80,6 +79,18 @@ def turn_patches(address: int) -> int:
     for index in range(load_i64(tier.patch_count) * (load_i64(tier.patch_serial) & 1)):
         recent.forget(tier, load_i64(tier.patch_places + 8 * index))
     return atomic_add(tier.patch_serial, 1)
+
+
+def check_versions(address: int, copies: int, count: int, _: int) -> int:
+    """Return a ``failure`` if rows of the tier's own file may not be those of memory, or 0."""
+    tier = tier_at(address, 0)
+    for index in range(count):
+        place = copy_at(copies, index).place
+        table = table_of(tier, place)
+        version = acquire_i64(table.version)
+        if not place & SIDE and (version < 0 or 0 <= table.forked_version != version):
+            return failure(CHANGED if version < 0 else FORKED, find_extent(tier, place), 0, 0)
+    return 0
 
 
 @inline
@@ -125,15 +136,9 @@ def _take_patch(tier: Any, piece: Any) -> bool:
     serial = acquire_i64(tier.patch_serial)
     if not serial & 1:
         return False
-    low, high = 0, load_i64(tier.patch_count)
-    while high - low > 1:
-        middle = (low + high) >> 1
-        if load_i64(tier.patch_places + 8 * middle) <= piece.place:
-            low = middle
-        else:
-            high = middle
-    start = low * table_of(tier, piece.place).piece_bytes
-    if load_i64(tier.patch_places + 8 * low) != piece.place or start + piece.size > PATCH_BYTES:
+    number = find_place(tier.patch_places, 8, load_i64(tier.patch_count), piece.place)
+    start = number * table_of(tier, piece.place).piece_bytes
+    if load_i64(tier.patch_places + 8 * number) != piece.place or start + piece.size > PATCH_BYTES:
         return False
     copy_bytes(piece.address, tier.patches + start, piece.size)
     fence()
@@ -147,8 +152,8 @@ def _read_and_keep(tier: Any, pieces: int, count: int, mode: int, positions: int
         recent.announce_all(tier, pieces, count, positions)
     most = _READS_A_STEP if keeps else max(count, 1)
     for first in range(0, count, most):
-        step = min(most, count - first)
-        status = status or _fetch_rows(tier, pieces + first * COPY_BYTES, step, mode)
+        copies, step = pieces + first * COPY_BYTES, min(most, count - first)
+        status = status or call_step(tier.fetch_rows, tier.address, copies, step, mode)
         for index in range(first, first + step if keeps else first):
             if status:
                 recent.forget(tier, copy_at(pieces, index).place)
@@ -157,22 +162,18 @@ def _read_and_keep(tier: Any, pieces: int, count: int, mode: int, positions: int
     return status
 
 
-@inline
-def _fetch_rows(tier: Any, pieces: int, count: int, mode: int) -> int:
-    """Read pieces. FP8 rows whose scales lie apart are read into a buffer, and joined to them."""
-    copies, copy_count = pieces, count
-    if tier.lacks_scales:
-        size = 2 * count * COPY_BYTES
-        for index in range(count):
-            size += copy_at(pieces, index).size
-        copies = allocate_bytes(size)
-        if not copies:
-            return -NO_MEMORY
-        copy_count = _split_scales(tier, pieces, count, copies)
-    status = fetch(tier, copies, copy_count, mode)
-    if tier.lacks_scales:
-        _join_scales(tier, pieces, count, copies)
-        free_bytes(copies)
+def fetch_scaled(address: int, pieces: int, count: int, mode: int) -> int:
+    """As ``fetch``. FP8 rows whose scales lie apart are read into a buffer, and joined to them."""
+    tier, size = tier_at(address, 0), 2 * count * COPY_BYTES
+    for index in range(count):
+        size += copy_at(pieces, index).size
+    copies = allocate_bytes(size)
+    if not copies:
+        return -NO_MEMORY
+    copy_count = _split_scales(tier, pieces, count, copies)
+    status = call_step(tier.fetch, address, copies, copy_count, mode)
+    _join_scales(tier, pieces, count, copies)
+    free_bytes(copies)
     return status
 
 

@@ -2,6 +2,7 @@
 
 Compiled code uses all three alike: `push` requests, `turn` to submit them and wait for one, and
 `pop` what has finished. One thread at a time uses a queue, and only in the process that made it.
+The Python bindings of io_uring would take the GIL for every request.
 
 All of a process's file tiers share one set of queues, so a reload opens and closes none. Closing an
 AIO context takes over 30 ms.
@@ -16,24 +17,28 @@ import weakref
 from typing import Any
 
 import numpy as np
+from numba import types
 
 from tierstore._base.checks import check_choice
 from tierstore._base.errors import TierUnavailableError
 from tierstore._base.jit import inline
 from tierstore._base.raw import (
+    I32,
+    I64,
     acquire_u32,
     address_of,
+    call_named,
     int_record,
     load_i32,
     load_i64,
     load_u32,
+    primitive,
     record_reader,
     release_u32,
     store_word,
 )
-from tierstore._flash.calls import start_reading, syscall
 from tierstore._memory import linux
-from tierstore._memory.linux import IO_GETEVENTS, IO_SUBMIT, IO_URING_ENTER, checked_call
+from tierstore._memory.linux import IO_GETEVENTS, IO_SUBMIT, IO_URING_ENTER, checked_call, syscall
 
 ENGINES = ("io_uring", "aio", "pread")
 """Best first. Docker's default profile forbids io_uring, and ``fs.aio-max-nr`` can run out."""
@@ -56,6 +61,7 @@ _URING_READ, _URING_WRITE, _ENTER_GETEVENTS = 22, 23, 1
 _COOP_TASKRUN = 1 << 8  # Linux 5.19: a completion does not interrupt a thread that is running
 _NEEDED_FEATURES = 1 | 1 << 3  # one mapping for both rings; and Linux 5.6, for plain reads
 _REQUESTS_OFFSET = 0x10000000
+_int = types.int64
 
 QUEUE = int_record(
     "lock "  # first, since atomics find it by address
@@ -158,6 +164,26 @@ def _destroy_context(context: int, process: int) -> None:
         checked_call(linux.IO_DESTROY, context)
 
 
+def _by_position(name: str) -> Any:
+    @primitive(_int(_int, _int, _int, _int))
+    def transfer(builder: Any, descriptor: Any, address: Any, size: Any, offset: Any) -> Any:
+        arguments = [builder.trunc(descriptor, I32), address, size, offset]
+        return linux.emit_errno(builder, call_named(builder, name, I64, arguments))
+
+    return transfer
+
+
+pread, pwrite = _by_position("pread"), _by_position("pwrite")
+
+
+@primitive(types.void(_int, _int, _int))
+def _start_reading(builder: Any, descriptor: Any, offset: Any, size: Any) -> None:
+    """Have the page cache start to read a range."""
+    if linux.IS_LINUX:
+        arguments = [builder.trunc(descriptor, I32), offset, size, I32(os.POSIX_FADV_WILLNEED)]
+        call_named(builder, "posix_fadvise", I32, arguments)
+
+
 @inline
 def push(queue: Any, tag: int, run: Any) -> None:
     """Add a run's read or write, which `pop` will return by its `tag`."""
@@ -174,7 +200,7 @@ def push(queue: Any, tag: int, run: Any) -> None:
         release_u32(queue.request_tail, tail + 1)
     else:
         if not (run.is_direct or writes):  # these would otherwise wait for the disk one by one
-            start_reading(descriptor, offset, size)
+            _start_reading(descriptor, offset, size)
         request = queue.requests + queue.unsent * _REQUEST_BYTES  # struct iocb
         store_word(request, tag)
         store_word(request + 16, (1 if writes else 0) | descriptor << 32)

@@ -14,26 +14,23 @@ log's size is a power of two, and the last record may run on past it.
 
 from typing import Any
 
-import numba
+import numpy as np
 
 from tierstore._base.jit import inline
 from tierstore._base.raw import (
-    I64,
     acquire_i64,
     atomic_add,
     copy_bytes,
     fence,
     load_i64,
-    pointer,
+    load_item,
     prefetch,
     prefetch_to_l2,
-    primitive,
     release_i64,
     store_i64,
     store_word,
 )
 from tierstore._base.sizes import CACHE_LINE_BYTES
-from tierstore._flash.calls import load_byte
 from tierstore._flash.records import copy_at
 
 FOUND, COMING, ABSENT = range(3)
@@ -50,11 +47,6 @@ def _record_words(piece: Any) -> int:
     return 1 + (piece.size + 7 >> 3)
 
 
-@primitive(numba.types.CPointer(numba.int64)(numba.int64))
-def _as_words(builder: Any, address: Any) -> Any:
-    return pointer(builder, address, I64)
-
-
 @inline
 def _mix(value: int) -> int:
     value *= 0x5851F42D4C957F2D
@@ -64,12 +56,11 @@ def _mix(value: int) -> int:
 
 @inline
 def _digest(piece: Any, position: int) -> int:
-    words = numba.carray(_as_words(piece.address), piece.size >> 3)  # vectorises
     seed = total = _mix(_mix(piece.place) + position)
-    for word in range(len(words)):
-        total += _mix(words[word] ^ seed + word * 0x14057B7EF767814F)
+    for word in range(piece.size >> 3):
+        total += _mix(load_item(piece.address, np.int64, word) ^ seed + word * 0x14057B7EF767814F)
     for byte in range(piece.size & -8, piece.size):
-        total = _mix(total + load_byte(piece.address + byte))
+        total = _mix(total + load_item(piece.address, np.int8, byte))
     return total or 1
 
 

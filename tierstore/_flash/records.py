@@ -7,8 +7,10 @@ is what a lookup reads for one row: its page, or about 4 KiB of a larger one.
 
 from typing import Any
 
+from numba import types
+
 from tierstore._base.jit import inline
-from tierstore._base.raw import int_record, record_reader
+from tierstore._base.raw import I64, caller, int_record, load_i64, pointer, primitive, record_reader
 
 TABLE_SHIFT = 44
 MAX_TABLES, MAX_TABLE_BYTES, MAX_EXTENTS = 1 << 18, 1 << TABLE_SHIFT, 1 << 20
@@ -46,12 +48,17 @@ TABLE = int_record(
     "size row_bytes page_bytes piece_bytes first_page "
     "lacks_scales "  # its extents hold FP8 values alone
     "scale scale_bytes "  # the bits of the scale of all rows, or the size of each row's own
-    "version "  # the address of a count of the writes to it, or 0
+    "version "  # the address of a count of the writes to it
     "forked_version"  # the only count that a forked child accepts, or -1
 )
 COUNTERS = int_record("reads read_bytes wait_ns latency_ns errors written_bytes reused")
 TIER = int_record(
-    "tables extents extent_count files lacks_scales counters "
+    "address "  # its own
+    "obtain fetch "  # the addresses of `pieces.obtain` and `fetching.fetch`
+    "fetch_rows "  # of `fetch` or, if some rows lie without their scales, `pieces.fetch_scaled`
+    "check "  # of `pieces.check_versions`, `files.check_stamps`, or 0
+    "modify "  # of `fetching.modify`, if the file is the tier's own
+    "tables extents extent_count files counters "
     "index cells frames "  # see `staging`
     "queues queue_count buffers buffer_bytes "  # a buffer for each queue
     "alignment least_slot_bytes "
@@ -66,6 +73,15 @@ COPY_BYTES = COPY.itemsize
 READS, READ_BYTES, WAIT_NS, LATENCY_NS, ERRORS, WRITTEN_BYTES, REUSED = range(
     0, COUNTERS.itemsize, 8
 )
+_EXTENT_BYTES = EXTENT.itemsize
+call_step = caller(4)
+"""Calls a step by its address. Each takes its tier's address, some copies, and two more."""
+
+
+@primitive(types.int64(types.int64))
+def load_word(builder: Any, address: Any) -> Any:
+    """Load an int64 that no other thread writes, from any address."""
+    return builder.load(pointer(builder, address, I64), align=1)
 
 
 @inline
@@ -75,16 +91,22 @@ def table_of(tier: Any, place: int) -> Any:
 
 
 @inline
-def find_extent(tier: Any, place: int) -> int:
-    """Return the number of the extent that a place is in."""
-    low, high = 0, tier.extent_count
+def find_place(places: int, stride: int, count: int, place: int) -> int:
+    """Return which of some ascending places, `stride` bytes apart, is the last up to `place`."""
+    low, high = 0, count
     while high - low > 1:
         middle = (low + high) >> 1
-        if extent_at(tier.extents, middle).place <= place:
+        if load_i64(places + stride * middle) <= place:
             low = middle
         else:
             high = middle
     return low
+
+
+@inline
+def find_extent(tier: Any, place: int) -> int:
+    """Return the number of the extent that a place is in."""
+    return find_place(tier.extents, _EXTENT_BYTES, tier.extent_count, place)
 
 
 @inline

@@ -19,8 +19,7 @@ from tierstore._base.raw import (
     store_word,
 )
 from tierstore._base.sizes import CACHE_LINE_BYTES, MIB
-from tierstore._flash.calls import load_word
-from tierstore._flash.pieces import SCRATCH_BYTES, obtain
+from tierstore._flash.pieces import SCRATCH_BYTES
 from tierstore._flash.records import (
     COPY_BYTES,
     LOOKUP,
@@ -28,7 +27,9 @@ from tierstore._flash.records import (
     OFFSET_MASK,
     ON_FLASH,
     TABLE_SHIFT,
+    call_step,
     copy_at,
+    load_word,
     table_at,
     table_of,
     tier_at,
@@ -90,7 +91,7 @@ def stage(address: int, held: int, slots: int, count: int) -> int:
             pair += _PAIR_BYTES
     pairs = _sort_pairs(pairs, spare, misses)
     piece_count = _list_pieces(tier, pairs, misses, pieces, staged)
-    status = obtain(tier, pieces, piece_count, LOOKUP)
+    status = call_step(tier.obtain, address, pieces, piece_count, LOOKUP)
     if tier.misses and not status:
         _note_misses(tier, pairs, misses)
     return status or covered

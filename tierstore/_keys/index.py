@@ -24,18 +24,20 @@ from tierstore._keys.buckets import (
     bucket_at,
     bucket_count,
     empty_slots,
+    find_rows,
     header_at,
     home_of,
     index_bytes,
+    key_count,
     lowest_bit,
     row_of,
     slots_like,
 )
 from tierstore._keys.given import given_key, key_vector, read_keys
-from tierstore._keys.probe import find_rows
-from tierstore._keys.used_rows import UsedRows
 
 _KEYS_AHEAD = 16
+_BLOCK_WORDS = 64
+_BLOCK_ROWS = 64 * _BLOCK_WORDS
 
 
 class ReservedRows(NamedTuple):
@@ -51,9 +53,33 @@ class ReservedRows(NamedTuple):
     """Theirs, ascending."""
 
 
-def key_count(memory: NDArray[np.uint8]) -> int:
-    """Return how many keys the index in `memory` held after its last complete change."""
-    return int(memory[: HEADER.itemsize].view(HEADER)["count"][0])
+class UsedRows:
+    """A bit for each row, and a count for each block, so that a search passes over full blocks."""
+
+    def __init__(self, max_rows: int) -> None:
+        self._words = np.zeros(-(-max_rows // 64), np.int64)
+        self._counts = np.zeros(-(-max_rows // _BLOCK_ROWS), np.int16)
+        self.nbytes = self._words.nbytes + self._counts.nbytes
+
+    def mark(self, rows: NDArray[np.int64], *, used: bool) -> int:
+        """Mark rows as used or free, and return how many were not so before."""
+        return _mark(self._words, self._counts, rows, used)
+
+    def lowest_free(self, count: int) -> NDArray[np.int64]:
+        """Return the lowest `count` free rows, in order. There must be so many."""
+        rows = np.empty(count, np.int64)
+        _list_free(self._words, self._counts, rows)
+        return rows
+
+    def are_used(self, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Return whether each row is used. Those past the last are not."""
+        words = self._words.take(rows >> 6, mode="clip")
+        return (words >> (rows & 63) & 1 != 0) & (rows >> 6 < len(self._words))
+
+    def listed(self) -> NDArray[np.int64]:
+        """Return the used rows, in order."""
+        words = self._words[: len(np.trim_zeros(self._counts, "b")) * _BLOCK_WORDS]
+        return np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little"))
 
 
 class KeyIndex:
@@ -350,3 +376,34 @@ def _scatter_keys(index: int, keys_by_row: NDArray[np.int64]) -> None:
             stored = load_u32(bucket + ROWS_AT + 4 * slot)
             if stored:
                 keys_by_row[stored - 1] = load_i64(bucket + 8 * slot)
+
+
+@jit
+def _mark(
+    words: NDArray[np.int64], counts: NDArray[np.int16], rows: NDArray[np.int64], used: bool
+) -> int:
+    changed = 0
+    for row in rows:
+        if (words[row >> 6] >> (row & 63) & 1) != used:
+            words[row >> 6] ^= 1 << (row & 63)
+            counts[row // _BLOCK_ROWS] += 1 if used else -1
+            changed += 1
+    return changed
+
+
+@jit
+def _list_free(
+    words: NDArray[np.int64], counts: NDArray[np.int16], rows: NDArray[np.int64]
+) -> None:
+    listed = 0
+    for block in range(len(counts)):
+        if counts[block] == _BLOCK_ROWS:
+            continue
+        for word in range(block * _BLOCK_WORDS, min((block + 1) * _BLOCK_WORDS, len(words))):
+            free = ~words[word]
+            while free:
+                if listed == len(rows):
+                    return
+                rows[listed] = 64 * word + lowest_bit(free)
+                listed += 1
+                free &= free - 1

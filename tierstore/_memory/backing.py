@@ -5,7 +5,7 @@ from typing import Any
 from tierstore._base.errors import CapacityError
 from tierstore._base.sizes import HUGE_PAGE_BYTES, MIB, format_size
 from tierstore._memory import linux
-from tierstore._memory.locks import LockFile
+from tierstore._memory.linux import LockFile
 from tierstore._memory.regions import PRIVATE, Supply
 
 # Asking the kernel what is left costs about as much as filling a slab, so one answer is trusted

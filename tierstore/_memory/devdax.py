@@ -9,7 +9,7 @@ from tierstore._base.errors import TierUnavailableError
 from tierstore._base.sizes import HUGE_PAGE_BYTES
 from tierstore._memory import linux, topology
 from tierstore._memory.backing import Backing, exhausted
-from tierstore._memory.locks import LockFile
+from tierstore._memory.linux import LockFile
 from tierstore._memory.regions import PRIVATE, Supply
 
 

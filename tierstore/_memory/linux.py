@@ -3,23 +3,29 @@
 import contextlib
 import ctypes
 import errno
+import fcntl
 import math
 import mmap
 import os
 import platform
 import re
 import resource
+import struct
 import sys
+import weakref
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from tierstore._base.errors import CapacityError, StoreClosedError
+from tierstore._base.raw import I32, I64, call_named, primitive
 from tierstore._base.sizes import HUGE_PAGE_BYTES, format_size, round_up
-from tierstore._memory import cgroups, topology
+from tierstore._memory import topology
 
 IS_LINUX = sys.platform == "linux"
 PAGE_BYTES = mmap.PAGESIZE
@@ -50,13 +56,16 @@ IO_URING_SETUP, IO_URING_ENTER = 425, 426
 HAS_CALLS = _NUMBERS is not None
 """Whether the numbers are known here. If not, every system call fails with ``ENOSYS``."""
 AT_EMPTY_PATH = 0x1000
+# F_OFD_GETLK and so on, which a Python that was built with old headers lacks.
+_GET, _SET, _SET_WAITING = 36, 37, 38
+_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
+_open_files: "weakref.WeakSet[LockFile]" = weakref.WeakSet()
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.syscall.restype = ctypes.c_long
-
 
 _MAPPING = re.compile(
     r"^([0-9a-f]+)-([0-9a-f]+) \S+ ([0-9a-f]+) \S+ (\d+) *(.*)\n((?:\w+:.*\n?)*)", re.MULTILINE
@@ -114,6 +123,61 @@ class Reservation:
             # The last array unmaps the range. Until then it must hold no memory and no device.
             if self.size_bytes:
                 _map_fixed(self.address, round_up(self.size_bytes, PAGE_BYTES), _ANONYMOUS, -1)
+
+
+class LockFile:
+    """A file that is opened for locks alone, which the kernel frees when their process dies.
+
+    The locks belong to this opening (Linux's OFD locks), so two in one process exclude each other.
+    A mapping or a forked child would keep an opening alive: so it is never mapped, and a child
+    calls `close_inherited_locks`.
+    """
+
+    def __init__(self, path: str, flags: int = 0) -> None:
+        self._file = open(os.open(path, os.O_RDWR | flags, 0o600), "r+b", buffering=0)  # noqa: SIM115
+        _open_files.add(self)
+
+    def fileno(self) -> int:
+        """Return the descriptor."""
+        return self._file.fileno()
+
+    def try_lock(self, start: int, length: int = 1, *, shared: bool = False) -> bool:
+        """Lock some bytes, and return whether that could be done at once."""
+        try:
+            self._control(_SET, fcntl.F_RDLCK if shared else fcntl.F_WRLCK, start, length)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def lock(self, start: int) -> None:
+        """Lock one byte, waiting for it if need be."""
+        self._control(_SET_WAITING, fcntl.F_WRLCK, start, 1)
+
+    def unlock(self, start: int, length: int = 1) -> None:
+        """Free some bytes. A `length` of 0 reaches past the end."""
+        self._control(_SET, fcntl.F_UNLCK, start, length)
+
+    def locked_by_another(self, start: int, length: int = 1) -> range | None:
+        """Return one range that another opening has locked and that overlaps these bytes."""
+        kind, _, first, size, _ = self._control(_GET, fcntl.F_WRLCK, start, length)
+        return None if kind == fcntl.F_UNLCK else range(first, first + (size or sys.maxsize))
+
+    def close(self) -> None:
+        """Free the locks, even if a child that is just being started has the file. Repeatable."""
+        if not self._file.closed:
+            self.unlock(0, 0)
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+            self._file.close()
+
+    def _control(self, command: int, kind: int, start: int, length: int) -> tuple[int, ...]:
+        request = _FLOCK.pack(kind, os.SEEK_SET, start, length, 0)
+        return _FLOCK.unpack(fcntl.fcntl(self._file, command, request))
+
+
+def close_inherited_locks() -> None:
+    """In a forked child: neither free the parent's locks nor keep them alive."""
+    for each in list(_open_files):
+        each._file.close()
 
 
 def reserve(
@@ -209,7 +273,7 @@ def mappings() -> list[MappedRange]:
     return [
         MappedRange(int(start, 16), int(end, 16), int(offset, 16), int(inode), path, details)
         for start, end, offset, inode, path, details in _MAPPING.findall(
-            cgroups.read_text(Path("/proc/self/smaps"))
+            topology.read_text(Path("/proc/self/smaps"))
         )
     ]
 
@@ -225,15 +289,15 @@ def huge_page_bytes(address: int, size_bytes: int) -> int:
 
 def available_memory_bytes() -> int | None:
     """Return what the process can still allocate, on its nodes and in its container."""
-    machine = cgroups.read_counters(Path("/proc/meminfo")).get("MemAvailable")
-    limits = machine, topology.cpuset_available_bytes(), cgroups.memory_headroom_bytes()
+    machine = topology.read_counters(Path("/proc/meminfo")).get("MemAvailable")
+    limits = machine, topology.cpuset_available_bytes(), topology.memory_headroom_bytes()
     return min((limit for limit in limits if limit is not None), default=None)
 
 
 def addresses_are_limited() -> bool:
     """Return whether even untouched addresses count against a limit."""
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-    is_strict = cgroups.read_text(Path("/proc/sys/vm/overcommit_memory")) == "2"
+    is_strict = topology.read_text(Path("/proc/sys/vm/overcommit_memory")) == "2"
     return is_strict or any(limit != resource.RLIM_INFINITY for limit in limits)
 
 
@@ -246,7 +310,7 @@ def allowed_cpus() -> list[int]:
 
 def default_thread_count() -> int:
     """Return how many threads can run without being throttled: a quota is rounded down."""
-    return max(int(min(len(allowed_cpus()), cgroups.cpu_quota() or math.inf)), 1)
+    return max(int(min(len(allowed_cpus()), topology.cpu_quota() or math.inf)), 1)
 
 
 def pin_current_thread(cpu: int) -> None:
@@ -261,6 +325,24 @@ def checked_call(number: int, *arguments: int) -> int:
     if not HAS_CALLS:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
     return _check(_libc.syscall(*map(ctypes.c_long, (number, *arguments))))
+
+
+def emit_errno(builder: Any, result: Any) -> Any:
+    """Emit the int64 `result` of a C function, or minus ``errno`` if it is -1."""
+    name = "__errno_location" if IS_LINUX else "__error"
+    code = builder.sext(builder.load(call_named(builder, name, I32.as_pointer(), [])), I64)
+    return builder.select(builder.icmp_signed("==", result, I64(-1)), builder.neg(code), result)
+
+
+@primitive(types.int64(*[types.int64] * 7))
+def syscall(builder: Any, *arguments: Any) -> Any:
+    """Make a system call of six arguments from compiled code. A failure is minus its ``errno``."""
+    if not HAS_CALLS:
+        return I64(-errno.ENOSYS)
+    function = builder.module.globals.get("syscall") or ir.Function(
+        builder.module, ir.FunctionType(I64, [I64], var_arg=True), "syscall"
+    )
+    return emit_errno(builder, builder.call(function, arguments))
 
 
 def _map_fixed(

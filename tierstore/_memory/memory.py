@@ -2,8 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,35 +13,51 @@ from tierstore._base.formats import Packed
 from tierstore._base.raw import address_of
 from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import CACHE_LINE_BYTES, MIB, ceil_div
-from tierstore._memory import linux
-from tierstore._memory.arena import NONE, Arena, Frames, list_owners
 from tierstore._memory.backing import Backing
-from tierstore._memory.copying import (
-    Patches,
-    Transfer,
-    free_retired,
-    load_pages,
-    restore_entries,
-    run_wave,
-)
+from tierstore._memory.frames import MOVE, PATCH, Arena, Frames
 from tierstore._memory.geometry import WAVE_BYTES, Geometry
+from tierstore._memory.page_index import NO_CELL
 from tierstore._memory.page_table import IndexedPageTables, PageTables
 from tierstore._memory.regions import Region
 from tierstore._memory.slots import Slots
-from tierstore._memory.transfers import Promotions, ReadPages, RetiredFrames
+
+Ints = NDArray[np.int64]
+ReadPages = Callable[[Ints, Ints], tuple[Ints, object]]
+"""Takes tables and their pages, ascending. Returns the pages' addresses, and what owns those."""
 
 _Result = TypeVar("_Result")
-_NOTHING = np.zeros(0, np.int64)
-_NO_PATCHES = Patches(_NOTHING, _NOTHING, _NOTHING)
 _WAVE_PAGES = 1 << 16
+# Of the pages that are read from a file together.
+_BATCH_BYTES, _BATCH_PAGES = 2 * MIB, 1 << 13
 # Compacting may copy as much as a whole wave does, so a few short waves are put up with first.
 _SHORT_WAVE_BYTES, _MOST_SHORT_WAVES = WAVE_BYTES // 4, 4
 # A tier that shrank is compacted once it holds this much more memory than its pages need.
 _SLACK = 1.005
+# A lookup in another process has usually ended by then. If not, the writer goes on without it.
+_PATIENCE_SECONDS = 0.05
 # A process that is stopped in a lookup keeps retired frames from being reused. After this long a
 # tier borrows memory in their place. Moves may take half of it, and updates all.
 _STOPPED_SECONDS = 0.5
 BORROWED_BYTES = 64 * MIB
+
+
+class _Transfer:
+    """Pages on their way to new frames. Each target tier's come in batches of ``MOVE``s."""
+
+    def __init__(self, batches: Mapping[int, Iterator[NDArray[Any]]]) -> None:
+        self._batches = batches
+        self.moves = {tier: next(own) for tier, own in batches.items()}
+        """For each tier that still waits, what is left of its batch."""
+
+    def refill(self) -> bool:
+        """Go on to the next batch of each tier that has used up its last. Returns if any had."""
+        spent = [tier for tier, moves in self.moves.items() if not len(moves)]
+        for tier in spent:
+            try:
+                self.moves[tier] = next(self._batches[tier])
+            except StopIteration:
+                del self.moves[tier]
+        return any(tier in self.moves for tier in spent)
 
 
 class TieredMemory:
@@ -63,72 +79,70 @@ class TieredMemory:
         slots: Slots,
         read_pages: ReadPages | None = None,
     ) -> None:
-        self._read_pages = read_pages
-        self._shapes, self._geometry, self._base = shapes, geometry, rows.address
-        self._tier_count, self.page_tables, self._slots = len(capacity_bytes), page_tables, slots
-        self._file_tier = len(backings) if len(backings) < self._tier_count else NONE
-        slab_bytes = geometry.slab_bytes
-        self._frames = self._new_frames(
-            ceil_div(rows.memory.size_bytes, slab_bytes), capacity_bytes
-        )
+        self._shapes, self._geometry, self._read_pages = shapes, geometry, read_pages
+        self._tier_count, self._file_tier = len(capacity_bytes), len(backings)
+        self.page_tables, self._slots = page_tables, slots
+        slabs = ceil_div(rows.memory.size_bytes, geometry.slab_bytes)
+        self._frames = Frames(page_tables, geometry, capacity_bytes[: len(backings)], slabs)
         self.arenas = []
         for tier, (backing, span) in enumerate(zip(backings, arena_spans, strict=True)):
             if span:
                 backing.attach(rows.address + span.start, len(span), rows.supply)
-            slabs = range(span.start // slab_bytes, span.stop // slab_bytes)
-            self.arenas.append(Arena(tier, backing, self._frames, rows.address, slabs))
-        self._retired = RetiredFrames(self._frames, slots)
+            self.arenas.append(Arena(tier, backing, self._frames, rows.address, span))
+        # How many of the retired frames wait for a mark of the readers, which, and since when.
+        self._marked_count, self._mark, self._marked_at = 0, 0, 0.0
         self._borrowed_bytes, self.is_part_way = 0, False
         self.gives_up = False
         """Set from any thread, to end a wait for a stopped reader."""
-        self._compile()
+        slots.wait(0, 0)  # compiles
 
-    def needed_bytes(self, resident_pages: NDArray[np.int64]) -> list[int]:
+    def needed_bytes(self, resident_pages: Ints) -> list[int]:
         """Return what each arena must commit for ``[tables, tiers]`` pages."""
         return [self.slabs_needed(a, resident_pages) * self._frames.slab_bytes for a in self.arenas]
 
-    def make_room(self, resident_pages: NDArray[np.int64]) -> None:
+    def make_room(self, resident_pages: Ints) -> None:
         """Commit the slabs for ``[tables, tiers]`` pages, or raise with no page moved."""
         for arena in self.arenas:
             arena.grow_to(self.slabs_needed(arena, resident_pages))
 
-    def slabs_needed(self, arena: Arena, resident_pages: NDArray[np.int64]) -> int:
+    def slabs_needed(self, arena: Arena, resident_pages: Ints) -> int:
         """Return the slabs that an arena needs for its share of ``[tables, tiers]`` pages."""
-        return self._geometry.slabs_for(resident_pages[:, arena.tier], arena.group_count)
+        return self._geometry.slabs_for(resident_pages[:, arena.tier], len(arena.groups))
 
     def load(self, table: int, first_page: int, tiers: NDArray[np.uint8], rows: Packed) -> None:
         """Copy in consecutive pages, whose rows are contiguous. No reader may be running."""
-        if not load_pages(self._frames, table, first_page, tiers.copy(), address_of(rows)):
-            raise AssertionError("an arena ran out of the slabs that were committed for it")
+        self._frames.load(table, first_page, tiers, address_of(rows))
 
-    def bring_in(
-        self, pages: NDArray[np.int64], tiers: NDArray[np.uint8], sources: NDArray[np.int64]
-    ) -> None:
+    def bring_in(self, pages: Ints, tiers: NDArray[np.uint8], sources: Ints) -> None:
         """Give ascending pages of the file their first frames, and copy them from `sources`."""
-        transfer, order = self._transfer_of(pages, tiers)
-        self._transfer(transfer._replace(sources=sources[order]))
+        batches = {}
+        for tier, own in _by_tier(tiers):
+            moves = self._moves_of(self.page_tables.numbers_of(pages[own]))
+            moves["source"], batches[tier] = sources[own], iter([moves])
+        self._transfer(_Transfer(batches))
 
-    def retrack(self, pages: NDArray[np.int64], lay_out: Callable[[], _Result]) -> _Result:
-        """Have `lay_out` choose an index's pages anew. Ascending `pages` are those in memory."""
+    def retrack(self, pages: Ints, lay_out: Callable[[], _Result]) -> _Result:
+        """Have `lay_out` choose an index's pages anew. Ascending `pages` are those in memory.
+
+        Each then gets its entry back in its new cell. One that has no cell is left to the file.
+        """
         tables = self.page_tables
         assert isinstance(tables, IndexedPageTables)
-        entries = {table: tables.entries(table, own) for table, _, own in tables.by_table(pages)}
+        held = {table: tables.entries(table, own) for table, _, own in tables.by_table(pages)}
         try:
             return lay_out()
         finally:
-            self._frames.entry_offsets[:] = offsets = tables.index.cell_offsets
-            tables.records["entries"] = address_of(tables.index.cells) + 8 * offsets[:-1]
+            tables.find_cells()
             for table, _, own in tables.by_table(pages):
-                cells = tables.index.find(table, own)
-                retired = self._retired.with_room(int(np.count_nonzero(cells < 0)))
-                restore_entries(self._frames, table, cells, entries.pop(table), retired)
+                for first in range(0, len(own), _WAVE_PAGES):
+                    part = slice(first, first + _WAVE_PAGES)
+                    cells, entries = tables.index.find(table, own[part]), held[table][part]
+                    self._frames.retire(table, entries[cells == NO_CELL])
+                    cells, entries = cells[cells != NO_CELL], entries[cells != NO_CELL]
+                    tables.index.cells[cells] |= entries
+                    self._frames.set_owners(table, entries, cells)
 
-    def move(
-        self,
-        pages: NDArray[np.int64],
-        targets: NDArray[np.uint8],
-        resident_pages: NDArray[np.int64],
-    ) -> bool:
+    def move(self, pages: Ints, targets: NDArray[np.uint8], resident_pages: Ints) -> bool:
         """Move ascending pages, which leaves ``[tables, tiers]`` `resident_pages`.
 
         Returns False if a stopped reader kept it from finishing. After that, or after an error
@@ -138,19 +152,18 @@ class TieredMemory:
         if self.is_part_way:
             is_left = self.page_tables.locate(pages)[1] != targets
             pages, targets = pages[is_left], targets[is_left]
-        transfer, order = self._transfer_of(pages, targets)
-        read = self._read_pages
-        promotions = read and Promotions(transfer, pages[order], self.page_tables, read)
+        # This reads each tier's first batch, often its only one: a fault there precedes any move.
+        transfer = _Transfer({t: self._batches(t, pages[own]) for t, own in _by_tier(targets)})
         self.is_part_way = True
-        if not self._transfer(transfer, promotions):
+        if not self._transfer(transfer):
             return False
         self.is_part_way = False
         self.trim(resident_pages)
         return True
 
-    def trim(self, resident_pages: NDArray[np.int64]) -> None:
+    def trim(self, resident_pages: Ints) -> None:
         """Give back the memory that ``[tables, tiers]`` pages do not need."""
-        if not self._retired.reclaim():
+        if not self._reclaim():
             return
         self._borrowed_bytes = 0
         for arena in self.arenas:
@@ -160,20 +173,25 @@ class TieredMemory:
                 self._compact(arena)
                 arena.shrink_to(needed)
 
-    def update(self, table: int, ids: NDArray[np.int64], rows: Packed) -> None:
+    def update(self, table: int, ids: Ints, rows: Packed) -> None:
         """Give the pages of `ids` new frames that hold `rows`. The last of a repeated id wins."""
-        shape = self._shapes[table]
-        tiers = self.page_tables.tiers_of(table, pages := ids >> shape.page_shift)
-        order = np.argsort(tiers.astype(np.int64) << 52 | pages, kind="stable")
-        order = order[tiers[order] != self._file_tier]
-        starts = np.flatnonzero(np.diff(pages[order], prepend=-1))
-        patches = Patches(
-            starts=np.append(starts, len(order)),
-            slots=ids[order] & (shape.page_rows - 1),
-            rows=address_of(rows) + order * shape.row_bytes,
-        )
-        numbers = self.page_tables.entry_numbers(table, pages[order[starts]])
-        self._transfer(self._new_transfer(numbers, tiers[order[starts]], patches))
+        shape, tables = self._shapes[table], self.page_tables
+        order = np.argsort(pages := ids >> shape.page_shift, kind="stable")
+        pages, patches = pages[order], np.empty(len(ids), PATCH)
+        patches["offset"] = (ids[order] & (shape.page_rows - 1)) * shape.row_bytes
+        patches["source"] = address_of(rows) + order * shape.row_bytes
+        bounds = np.flatnonzero(np.diff(pages, prepend=-1, append=-1))
+        pages, batches = pages[bounds[:-1]], {}
+        for tier, own in _by_tier(tables.tiers_of(table, pages)):
+            if tier != self._file_tier:
+                moves = self._moves_of(tables.entry_numbers(table, pages[own]))
+                moves["patches"] = address_of(patches) + bounds[own] * PATCH.itemsize
+                moves["patch_count"], batches[tier] = bounds[own + 1] - bounds[own], iter([moves])
+        self._transfer(_Transfer(batches), is_update=True)
+
+    def write_free_rows(self, table: int, ids: Ints, sources: Ints) -> None:
+        """Copy rows from the addresses `sources`, in order, to rows that no reader can see."""
+        self.page_tables.copy_rows(self._slots.address, table, ids, sources, writes=True)
 
     def readers_have_left(self) -> bool:
         """Wait a moment for the reads that have begun, and return whether they have ended."""
@@ -185,19 +203,16 @@ class TieredMemory:
         while not self._slots.wait(mark, _STOPPED_SECONDS):
             self._check_open()
 
-    def sample_addresses(
-        self, tier: int, count: int, rng: np.random.Generator
-    ) -> NDArray[np.int64]:
+    def sample_addresses(self, tier: int, count: int, rng: np.random.Generator) -> Ints:
         """Return random cache lines of a tier's committed slabs, spare ones too, or none."""
         arena = self.arenas[tier]
         # An empty tier needs a latency too, or no policy would ever send it traffic.
         with contextlib.suppress(CapacityError):
             arena.grow_to(1)
-        if not len(slabs := arena.committed()):
-            return _NOTHING
-        slab_bytes = self._frames.slab_bytes
-        lines = rng.integers(slab_bytes // CACHE_LINE_BYTES, size=count)
-        return self._base + rng.choice(slabs, count) * slab_bytes + lines * CACHE_LINE_BYTES
+        if not len(slabs := arena.committed_addresses()):
+            return slabs
+        lines = rng.integers(self._frames.slab_bytes // CACHE_LINE_BYTES, size=count)
+        return rng.choice(slabs, count) + lines * CACHE_LINE_BYTES
 
     def committed_bytes(self) -> list[int]:
         """Return the memory that each tier may hold: rows, partly filled slabs and spare ones."""
@@ -206,13 +221,35 @@ class TieredMemory:
 
     def metadata_bytes(self) -> int:
         """Return the size of the page tables, and of the record of each frame's owner."""
-        return self.page_tables.size_bytes + 4 * int(self._frames.slab_touched.sum())
+        return self.page_tables.size_bytes + self._frames.size_bytes
 
     def close(self) -> None:
         """Give back the allocator's own memory. Nothing may be called after this."""
-        self._owners.close()
+        self._frames.close()
 
-    def _transfer(self, transfer: Transfer, promotions: Promotions | None = None) -> bool:
+    def _moves_of(self, owners: Ints) -> NDArray[Any]:
+        """Return the ``MOVE`` of the entry of each number."""
+        moves, offsets = np.zeros(len(owners), MOVE), self.page_tables.entry_offsets
+        moves["table"] = tables = np.searchsorted(offsets, owners, side="right") - 1
+        moves["owner"], moves["position"] = owners, owners - offsets[tables]
+        return moves
+
+    def _batches(self, tier: int, pages: Ints) -> Iterator[NDArray[Any]]:
+        """Yield the moves of ascending pages to a tier, having read those that are in the file."""
+        tables, read = self.page_tables, None if tier == self._file_tier else self._read_pages
+        while len(batch := pages[: _BATCH_PAGES if read else _WAVE_PAGES]):
+            if read:
+                numbers, tiers = tables.locate(batch)
+                sizes = tables.records["page_bytes"][numbers] * (tiers == self._file_tier)
+                batch = batch[: max(np.searchsorted(sizes.cumsum(), _BATCH_BYTES, "right"), 1)]
+            moves = self._moves_of(tables.numbers_of(batch))
+            if read and len(absent := np.flatnonzero(sizes[: len(batch)])):
+                own_pages = batch[absent] - tables.page_offsets[numbers[absent]]
+                moves["source"][absent], _copies = read(numbers[absent], own_pages)
+            yield moves
+            pages, _copies = pages[len(batch) :], None
+
+    def _transfer(self, transfer: _Transfer, *, is_update: bool = False) -> bool:
         """Run waves until all the pages of a transfer have new frames.
 
         Once retired frames are free, this cannot stall. A compacted tier with no empty slab holds
@@ -222,124 +259,87 @@ class TieredMemory:
         Nor can it crawl. The spare frames may all lie in other groups' slabs, which leaves a group
         to pass its pages through the few frames that it has free. Compacting gets them back.
         """
-        is_update = len(transfer.patches.starts) > 0
         short_waves, is_stalled = 0, False
-        while len(waiting := np.flatnonzero(transfer.cursors < transfer.ends)):
-            if is_stalled and len(self._retired):
+        while transfer.moves:
+            waiting = [arena for arena in self.arenas if arena.tier in transfer.moves]
+            if is_stalled and self._frames.retired_count:
                 is_stalled = False
-                if not (
-                    self._retired.reclaim(_STOPPED_SECONDS) or self._borrow(waiting, is_update)
-                ):
+                if not (self._reclaim(_STOPPED_SECONDS) or self._borrow(waiting, is_update)):
                     if not is_update:
                         return False
                     self._check_open()
                     time.sleep(_STOPPED_SECONDS / 10)
             compacted = False
             if is_stalled or short_waves >= _MOST_SHORT_WAVES:
-                compacted = all(self._compact(arena) for arena in self._arenas_of(waiting))
-                short_waves = 0
-            if promotions is not None and promotions.fetch():
-                short_waves = 0  # the last wave ran out of pages, and not of frames
-            moved, moved_bytes = self._run_wave(transfer)
+                compacted, short_waves = all(map(self._compact, waiting)), 0
+            moved, moved_bytes = self._run_wave(transfer.moves)
             is_stalled = not moved
             # Moves that were left part-way may have the spare frames that an update needs.
             if is_stalled and compacted and not (is_update and self._borrow(waiting, is_update)):
                 raise AssertionError("no tier has a free frame, though all are compacted")
             if moved:
-                self._retired.reclaim()
-            # A tier that still waits after a short wave has run out of frames.
+                self._reclaim()
+            # A short wave ran out of frames, unless it ran out of pages.
             is_short = moved < _WAVE_PAGES and moved_bytes < _SHORT_WAVE_BYTES
-            short_waves = short_waves + 1 if is_short else 0
+            short_waves = 0 if transfer.refill() or not is_short else short_waves + 1
         return True
 
-    def _arenas_of(self, tiers: NDArray[np.intp]) -> list[Arena]:
-        return [self.arenas[tier] for tier in tiers if tier != self._file_tier]
+    def _run_wave(self, waiting: dict[int, NDArray[Any]]) -> tuple[int, int]:
+        """Make and take away some of each tier's moves. Returns their number, and their bytes."""
+        total = total_bytes = 0
+        for tier, moves in waiting.items():
+            moved, moved_bytes = self._frames.move(tier, moves[:_WAVE_PAGES], WAVE_BYTES)
+            waiting[tier] = moves[moved:]
+            total, total_bytes = total + moved, total_bytes + moved_bytes
+        return total, total_bytes
 
-    def _borrow(self, tiers: NDArray[np.intp], is_update: bool) -> bool:
-        """Commit a slab more in some tiers, within the limit. Returns whether any was."""
+    def _reclaim(self, patience_seconds: float = _PATIENCE_SECONDS) -> bool:
+        """Free the retired frames that no reader can be using, and return whether that was all.
+
+        The patience counts from when the oldest frame began to wait, so a process that is stopped
+        in a lookup is waited for once.
+        """
+        while retired_count := self._frames.retired_count:
+            if not self._marked_count:
+                self._mark, self._marked_at = self._slots.grace(), time.monotonic()
+                self._marked_count = retired_count
+            seconds = self._marked_at + patience_seconds - time.monotonic()
+            if not self._slots.wait(self._mark, seconds):
+                return False
+            count, self._marked_count = self._marked_count, 0
+            self._frames.free_retired(count)
+        return True
+
+    def _borrow(self, arenas: Sequence[Arena], is_update: bool) -> bool:
+        """Commit a slab more in some arenas, within the limit. Returns whether any was."""
         before = self._borrowed_bytes
-        for arena in self._arenas_of(tiers):
+        for arena in arenas:
             if self._borrowed_bytes < BORROWED_BYTES // (1 if is_update else 2):
                 with contextlib.suppress(CapacityError):
                     arena.grow_to(arena.committed_slabs + 1)
                     self._borrowed_bytes += self._frames.slab_bytes
         return self._borrowed_bytes > before
 
+    def _compact(self, arena: Arena) -> bool:
+        """Empty a tier's sparse slabs into its others, unless a reader holds retired frames."""
+        if not self._reclaim():
+            return False
+        try:
+            owners = arena.close_sparse_slabs()
+            for first in range(0, len(owners), _WAVE_PAGES):
+                waiting = {arena.tier: self._moves_of(owners[first : first + _WAVE_PAGES])}
+                while self._run_wave(waiting)[0]:
+                    self._reclaim()
+        finally:
+            arena.reopen()
+        return not self._frames.retired_count
+
     def _check_open(self) -> None:
         if self.gives_up:
             raise StoreClosedError("the store is closed")
 
-    def _compact(self, arena: Arena) -> bool:
-        """Empty a tier's sparse slabs into its others, unless a reader holds retired frames."""
-        if not self._retired.reclaim():
-            return False
-        try:
-            slabs = arena.close_sparse_slabs()
-            numbers = np.empty(self._frames.slab_used[slabs].sum(), np.int64)
-            list_owners(self._frames, slabs, numbers)
-            transfer = self._new_transfer(numbers, np.full(len(numbers), arena.tier), _NO_PATCHES)
-            while self._run_wave(transfer)[0]:
-                self._retired.reclaim()
-        finally:
-            arena.reopen()
-        return not len(self._retired)
 
-    def _run_wave(self, transfer: Transfer) -> tuple[int, int]:
-        retired = self._retired.with_room(
-            min(len(transfer.numbers), self._tier_count * _WAVE_PAGES)
-        )
-        limits = _WAVE_PAGES, WAVE_BYTES
-        return run_wave(self._frames, transfer, retired, self._file_tier, *limits)
-
-    def _transfer_of(
-        self, pages: NDArray[np.int64], tiers: NDArray[np.uint8]
-    ) -> tuple[Transfer, NDArray[np.intp]]:
-        """Return the transfer of ascending pages, and the order that they have in it."""
-        numbers, order = np.empty_like(pages), np.argsort(tiers, kind="stable")
-        for table, part, own in self.page_tables.by_table(pages):
-            numbers[part] = self.page_tables.entry_numbers(table, own)
-        return self._new_transfer(numbers[order], tiers, _NO_PATCHES), order
-
-    def _new_transfer(
-        self, numbers: NDArray[np.int64], tiers: NDArray[np.integer], patches: Patches
-    ) -> Transfer:
-        counts = np.bincount(tiers, minlength=self._tier_count)
-        tables = np.searchsorted(self._frames.entry_offsets, numbers, side="right") - 1
-        ends, sources = counts.cumsum(), np.zeros(len(numbers), np.int64)
-        return Transfer(numbers, tables, ends - counts, ends, patches, sources)
-
-    def _new_frames(self, slabs: int, capacity_bytes: Sequence[int]) -> Frames:
-        geometry = self._geometry
-        groups = np.array([geometry.groups(capacity) for capacity in capacity_bytes])
-        owners_a_slab = int(geometry.class_frames.max())
-        # Sized for the smallest frames, but only the words of frames in use are ever touched.
-        self._owners = linux.reserve(4 * slabs * owners_a_slab, huge_pages=False)
-        return Frames(
-            page_tables=self.page_tables.address,
-            slab_bytes=geometry.slab_bytes,
-            owners=self._owners.address,
-            owners_a_slab=owners_a_slab,
-            entry_offsets=self.page_tables.page_offsets.copy(),
-            table_class=geometry.table_class,
-            table_group=groups,
-            class_bytes=geometry.class_bytes,
-            class_frames=geometry.class_frames,
-            slab_tier=np.full(slabs, NONE),
-            slab_class=np.full(slabs, NONE),
-            slab_group=np.full(slabs, NONE),
-            slab_used=np.zeros(slabs, np.int64),
-            slab_touched=np.zeros(slabs, np.int64),
-            slab_first_free=np.zeros(slabs, np.int64),
-            slab_next=np.full(slabs, NONE),
-            open_slabs=np.full((self._tier_count, groups.max() + 1), NONE),
-            empty_slabs=np.full(self._tier_count, NONE),
-        )
-
-    def _compile(self) -> None:
-        """Run each compiled function on nothing, so that none compiles while the store serves."""
-        self._run_wave(self._new_transfer(_NOTHING, np.zeros(0, np.uint8), _NO_PATCHES))
-        list_owners(self._frames, _NOTHING, _NOTHING)
-        free_retired(self._frames, self._retired.with_room(0), 0)
-        if self._file_tier != NONE:
-            restore_entries(self._frames, 0, _NOTHING, _NOTHING, self._retired.with_room(0))
-        self._slots.wait(0, 0)
+def _by_tier(tiers: NDArray[np.uint8]) -> Iterator[tuple[int, Ints]]:
+    """Yield each tier that occurs, and its positions."""
+    for tier in np.flatnonzero(np.bincount(tiers)).tolist():
+        yield tier, np.flatnonzero(tiers == tier)

@@ -3,11 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.entries import PAGE_TABLE
-from tierstore._base.raw import address_of
+from tierstore._base.entries import PAGE_TABLE, load_entry, page_table_at
+from tierstore._base.errors import StoreClosedError
+from tierstore._base.jit import inline, jit
+from tierstore._base.raw import address_of, copy_bytes, load_item, prefetch
+from tierstore._base.readers import CLOSED, enter, leave
 from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import CACHE_LINE_BYTES, HUGE_PAGE_BYTES, round_up
 from tierstore._memory import linux
@@ -20,6 +24,7 @@ NO_FRAME = 0
 _NARROW_ENTRIES = 1 << 32
 # Entries are read at random, like rows, so they need huge pages as much.
 _LARGE_BYTES = HUGE_PAGE_BYTES // 8
+_ENTRY_AHEAD, _ROW_AHEAD, _PREFETCHED_BYTES = 16, 8, 512
 
 
 class PageTables:
@@ -39,6 +44,8 @@ class PageTables:
     ) -> None:
         self._shapes, self._arena_offsets = shapes, np.array(arena_offsets)
         self.page_offsets = np.cumsum([0, *(shape.pages for shape in shapes)])
+        self.entry_offsets = self.page_offsets
+        """Entries are numbered across tables: as their pages are or, in an index, their cells."""
         self.records = np.zeros(len(shapes), PAGE_TABLE)
         self.address = address_of(self.records)
         for name in ("rows", "dim", "row_bytes", "page_shift", "page_bytes"):
@@ -52,6 +59,10 @@ class PageTables:
     def entry_numbers(self, table: int, pages: Ints) -> Ints:
         """Return the numbers of the entries of some of a table's pages, which must have entries."""
         return pages + self.page_offsets[table]
+
+    def numbers_of(self, pages: Ints) -> Ints:
+        """As `entry_numbers`, for ascending pages that are numbered across tables."""
+        return np.concatenate([self.entry_numbers(t, own) for t, _, own in self.by_table(pages)])
 
     def tiers_of(self, table: int, pages: Ints) -> NDArray[np.uint8]:
         """Return the tier of some of a table's pages. Those with no frame are in the last."""
@@ -83,6 +94,14 @@ class PageTables:
         entry = int(self.entries(table, np.array([page]))[0])
         return int(record["base"] + entry * record["page_bytes"] + slot * record["row_bytes"])
 
+    def copy_rows(
+        self, gate: int, table: int, rows: Ints, addresses: Ints, *, writes: bool = False
+    ) -> None:
+        """Inside a gate, copy rows to `addresses` or from them. Not for a store over a file."""
+        rows, record = np.ascontiguousarray(rows, np.int64), address_of(self.records[table:])
+        if not _copy_rows(gate, record, address_of(rows), address_of(addresses), len(rows), writes):
+            raise StoreClosedError("the store is closed")
+
 
 class WholePageTables(PageTables):
     """An entry for each page, for a store whose pages are all in memory."""
@@ -106,6 +125,7 @@ class WholePageTables(PageTables):
         if regions.is_owner:
             self.region.allocate(huge_pages=is_large)
         self.records["entries"] += self.region.address
+        _copy_rows.compile((*[numba.int64] * 5, numba.boolean))
 
     def entries(self, table: int, pages: Ints) -> NDArray[Any]:
         record = self.records[table]
@@ -144,6 +164,11 @@ class IndexedPageTables(PageTables):
     def entry_numbers(self, table: int, pages: Ints) -> Ints:
         return self.index.find(table, pages)
 
+    def find_cells(self) -> None:
+        """Note where each table's cells are, once the index has been laid out."""
+        self.entry_offsets = self.index.cell_offsets
+        self.records["entries"] = address_of(self.index.cells) + 8 * self.entry_offsets[:-1]
+
     def _resize(self, size_bytes: int) -> None:
         size_bytes = round_up(size_bytes, HUGE_PAGE_BYTES if self._is_large else linux.PAGE_BYTES)
         start, supply = self.region.address + min(size_bytes, self.size_bytes), self.region.supply
@@ -152,3 +177,35 @@ class IndexedPageTables(PageTables):
         elif size_bytes < self.size_bytes:
             supply.release(start, self.size_bytes - size_bytes)
         self.size_bytes = size_bytes
+
+
+@inline
+def prefetch_rows(address: int, size_bytes: int) -> None:
+    """Ask for the first lines of a row or a page. The hardware fetches the rest."""
+    for line in range(0, min(size_bytes, _PREFETCHED_BYTES), CACHE_LINE_BYTES):
+        prefetch(address + line)
+
+
+@inline
+def _row_address(table: Any, row: int) -> int:
+    page = row >> table.page_shift
+    frame = table.base + load_entry(table.entries, table.entry_bytes, page) * table.page_bytes
+    return frame + (row - (page << table.page_shift)) * table.row_bytes
+
+
+@jit
+def _copy_rows(gate: int, record: int, rows: int, addresses: int, count: int, writes: bool) -> bool:
+    ticket, table = enter(gate), page_table_at(record, 0)
+    if ticket == CLOSED:
+        return False
+    for at in range(count):
+        if at + _ENTRY_AHEAD < count:
+            page = load_item(rows, np.int64, at + _ENTRY_AHEAD) >> table.page_shift
+            prefetch(table.entries + page * table.entry_bytes)
+            ahead = _row_address(table, load_item(rows, np.int64, at + _ROW_AHEAD))
+            prefetch_rows(ahead, table.row_bytes)
+        row = _row_address(table, load_item(rows, np.int64, at))
+        other = load_item(addresses, np.int64, at)
+        copy_bytes(row if writes else other, other if writes else row, table.row_bytes)
+    leave(ticket)
+    return True

@@ -25,7 +25,7 @@ from tierstore._base.readers import (
 )
 from tierstore._base.sizes import round_up
 from tierstore._memory import linux
-from tierstore._memory.locks import LockFile
+from tierstore._memory.linux import LockFile
 from tierstore._memory.regions import Regions
 
 MAX_PROCESSES = 512

@@ -20,7 +20,7 @@ from tierstore._engine.engine import LatencySource
 from tierstore._engine.heat import Heat
 from tierstore._engine.protocol import Policy
 from tierstore._keys.given import read_keys
-from tierstore._memory import locks
+from tierstore._memory import linux
 from tierstore._memory.slots import OWNER_SLOT
 from tierstore._store.options import Options
 from tierstore._store.owner.owner import Owner
@@ -468,7 +468,7 @@ class Store:
 
 
 def _after_fork_in_child() -> None:
-    locks.close_inherited()
+    linux.close_inherited_locks()
     for store in list(_open_stores):
         store._owner = None
         if store._reader.refusal is None:

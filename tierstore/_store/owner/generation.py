@@ -25,7 +25,6 @@ from tierstore._keys.buckets import index_bytes
 from tierstore._keys.index import KeyIndex
 from tierstore._memory import linux
 from tierstore._memory.backing import Backing
-from tierstore._memory.copying import write_free_rows
 from tierstore._memory.geometry import FILE_SPARE_BYTES, USUAL_SLAB_BYTES, WAVE_BYTES, Geometry
 from tierstore._memory.memory import TieredMemory
 from tierstore._memory.page_table import IndexedPageTables
@@ -170,7 +169,7 @@ class Generation:
             )
             self._load(tables)
             self.lookups.sampler.drain()  # compiles
-            _compile_changes(policy, self.segment.page_tables.address, has_keys=bool(self.indexes))
+            _compile_changes(policy, has_keys=bool(self.indexes))
             self.segment.counters.copy_from(self.engine)
             self._resources = stack.pop_all()
 
@@ -288,11 +287,11 @@ class Generation:
         return Regions(file, len(header))
 
 
-def _compile_changes(policy: Policy, page_tables: int, *, has_keys: bool) -> None:
+def _compile_changes(policy: Policy, *, has_keys: bool) -> None:
     """Run on next to nothing the compiled loops that a store needs only after it is built.
 
     Compiling holds the GIL for seconds, which would stall the lookups beside a first save, resize,
-    reload, upsert or delete. `page_tables` is their address.
+    reload, upsert or delete.
     """
     block_checksums(_NOTHING, 1)
     _start_from_heat(Static)  # for a reload's first placement and a save's hot pages
@@ -303,7 +302,6 @@ def _compile_changes(policy: Policy, page_tables: int, *, has_keys: bool) -> Non
         index.publish(index.reserve([0]))
         index.items()
         index.delete([0])
-        write_free_rows(page_tables, 0, _NOTHING, _NOTHING, 0)
 
 
 @functools.cache

@@ -13,7 +13,6 @@ from tierstore._base.formats import Packed
 from tierstore._base.raw import address_of
 from tierstore._base.shapes import TableShape
 from tierstore._keys.given import given_key, read_keys
-from tierstore._memory.copying import write_free_rows
 from tierstore._store.commands import CommandThread
 from tierstore._store.keyed import Keys, unknown_key
 from tierstore._store.owner.epochs import Epochs
@@ -154,7 +153,8 @@ class Updates:
             table = segment.index_of(name)
             if self._snapshot is not None:  # the save may still have these under deleted keys
                 self._snapshot.keep(name, reservation.new_rows)
-            write_free_rows(segment.page_tables.address, table, rows, places, address_of(packed))
+            sources = address_of(packed) + places * packed.shape[1]
+            generation.memory.write_free_rows(table, rows[places], sources)
             if len(places) < len(rows):
                 self._write(generation, name, rows[~is_new], packed[~is_new])
             segment.counters["rows_updated"][table] += len(places)

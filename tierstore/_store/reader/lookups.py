@@ -13,7 +13,7 @@ from tierstore._kernels.locating import compiled_part
 from tierstore._kernels.pooling import compiled_loop
 from tierstore._kernels.records import NO_MEMORY, STORE, STORE_CLOSED
 from tierstore._kernels.sampling import compiled_observe
-from tierstore._keys.probe import compiled_probe
+from tierstore._keys.buckets import compiled_probe
 from tierstore._store.keyed import unknown_key
 from tierstore._store.options import Options
 from tierstore._store.reader.features import FeatureCache, Features

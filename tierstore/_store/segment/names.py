@@ -26,7 +26,7 @@ from tierstore._base.errors import (
     UnsupportedError,
 )
 from tierstore._base.files import FilePermissionError, explained
-from tierstore._memory.locks import LockFile
+from tierstore._memory.linux import LockFile
 from tierstore._memory.slots import MAX_PROCESSES, OWNER_SLOT
 from tierstore._store.commands import CommandThread
 from tierstore._store.segment.manifest import has_unsaved_changes

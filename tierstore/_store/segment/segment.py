@@ -19,11 +19,9 @@ from tierstore._base.sizes import CACHE_LINE_BYTES, HUGE_PAGE_BYTES, MIB, round_
 from tierstore._engine.engine import Engine
 from tierstore._flash.tier import FileTier, flash_address
 from tierstore._kernels.records import KEYED
-from tierstore._keys.buckets import NO_ROW, index_bytes, list_keys
-from tierstore._keys.index import KeyIndex, key_count
-from tierstore._keys.probe import find_rows
+from tierstore._keys.buckets import NO_ROW, find_rows, index_bytes, key_count, list_keys
+from tierstore._keys.index import KeyIndex
 from tierstore._memory import linux
-from tierstore._memory.copying import read_rows
 from tierstore._memory.memory import TieredMemory
 from tierstore._memory.page_table import IndexedPageTables, PageTables, WholePageTables
 from tierstore._memory.regions import Regions
@@ -99,9 +97,6 @@ class Segment:
             self.file_tier = file_tier or (FileTier.attach(layout) if layout else None)
             if self.file_tier is not None:
                 self._start_file_tier(self.file_tier, stack)
-            else:
-                with contextlib.suppress(StoreClosedError):
-                    self.packed_rows(next(iter(self.tables)), np.zeros(0, np.int64))  # compiles
             self._resources = stack.pop_all()
 
     def index_of(self, name: object) -> int:
@@ -130,9 +125,8 @@ class Segment:
         if self.file_tier is not None:  # which has every row, as it is now
             return self.file_tier.read_rows(table, rows)
         packed = np.empty((len(rows), self.shapes[name].row_bytes), np.uint8)
-        arguments = self.readers.address, self.page_tables.address, table, rows, address_of(packed)
-        if not read_rows(*arguments):
-            raise StoreClosedError("the store is closed")
+        targets = address_of(packed) + packed.shape[1] * np.arange(len(rows))
+        self.page_tables.copy_rows(self.readers.address, table, rows, targets)
         return packed
 
     def packed_range(self, name: str, start: int, stop: int) -> Packed:
