@@ -183,7 +183,8 @@ def test_hooks_notes_and_subclasses_carry_over():
     model[0].feature = "country"
     model[0].register_forward_hook(lambda module, ids, rows: rows + 1)
     pair(model)
-    assert (type(model[0]), model[0].feature) == (Zeroed, "country")
+    assert isinstance(model[0], Zeroed)
+    assert (type(model[0]).__name__, model[0].feature) == ("Zeroed", "country")
     assert torch.equal(model(IDS), torch.ones(8, 4))
 
 
@@ -299,9 +300,17 @@ def test_a_model_that_was_never_put_in_eval_mode_serves_but_does_not_train(no_gr
     with no_gradients():
         same(model(IDS, OFFSETS), scores)
         same(model.bag(IDS, OFFSETS, weights), pooled)
-    for module, inputs in ((model.bag, (IDS, OFFSETS)), (model.inner[0], (IDS,))):
-        with pytest.raises(ts.TierStoreError, match=f"'{module.table}'.*training"):
-            module(*inputs)
+    for name, inputs in (("bag", (IDS, OFFSETS)), ("inner.0", (IDS,))):
+        with pytest.raises(ts.TierStoreError, match=f"'{name}'.*training"):
+            model.get_submodule(name)(*inputs)
+
+
+def test_a_max_norm_that_is_set_later_is_refused():
+    tier(model := Model().eval())
+    for module in model.bag, model.inner[0]:
+        module.max_norm = 1.0
+        with pytest.raises(ts.TierStoreError, match="max_norm"):
+            module(IDS.view(2, 4))
 
 
 def test_tiered_modules_keep_their_kind_and_their_parameters():

@@ -49,6 +49,7 @@ def test_a_model_on_a_shared_store_pickles_without_its_rows(shared):
     pickled = pickle.dumps(model.bag)
     assert original.bag.weight[0].detach().numpy().tobytes() not in pickled
     same(pickle.loads(pickled).double()(IDS), original.bag.double()(IDS))
+    same(pickle.loads(pickle.dumps(model.rows))(IDS), original.rows(IDS))
 
 
 RUN = """

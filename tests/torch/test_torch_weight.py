@@ -95,7 +95,8 @@ def test_a_module_runs_unchanged_and_keeps_its_state_dict(build, include, tables
     model, other = nn.Sequential(module).eval(), nn.Sequential(build())
     original = copy.deepcopy(model)
     assert list(tier(model, include=include).tables) == tables
-    assert (model[0], type(module)) == (module, type(original[0]))
+    assert model[0] is module and isinstance(module, type(original[0]))
+    assert repr(type(module)) == repr(type(original[0]))
     plain = [t for t in (*model.parameters(), *model.buffers()) if not hasattr(t, "prefetch")]
     assert all(tensor.dim() == 1 for tensor in plain)
     with torch.inference_mode():
@@ -275,10 +276,52 @@ def test_an_index_out_of_range_is_refused(index, weights):
         weights[1][index]
 
 
-def test_a_subclass_does_not_train():
-    tier(model := nn.Sequential(Scaled()))
-    with pytest.raises(ts.TierStoreError, match=r"'0'.*training"):
+class Sliced(nn.Embedding):
+    def forward(self, ids):
+        return self.weight[: ids.shape[1]]
+
+
+@pytest.mark.parametrize("build", [Scaled, lambda: Sliced(10, 8), QREmbeddingBag])
+def test_a_module_with_its_own_code_does_not_train(build):
+    tier(model := nn.Sequential(build()).eval())
+    model(IDS)
+    model[0].training = True  # as Lightning restores it
+    with pytest.raises(ts.TierStoreError, match=r"'0.*training"):
         model(IDS)
+
+
+def test_a_subclass_keeps_attributes_of_any_name():
+    class Padded(nn.Embedding):
+        def forward(self, ids):
+            return super().forward(ids % self.num_embeddings).to(self.output_dtype) + self.table
+
+    module = Padded(16, 8).eval()
+    module.num_embeddings, module.table, module.output_dtype = 5, 1.0, torch.float64
+    expected = module(IDS)
+    tier(module)
+    same(module(IDS), expected)
+
+
+def test_a_class_that_registers_its_subclasses_gets_no_new_one():
+    registry = []
+
+    class Registered(nn.Embedding):
+        def __init_subclass__(cls):
+            registry.append(cls)
+
+    module = Registered(10, 8).eval()
+    expected = module(IDS)
+    tier(module)
+    same(module(IDS), expected)
+    assert (type(module), registry) == (Registered, [])
+
+
+def test_a_subclass_compiles_as_the_whole_model():
+    torch.compiler.reset()
+    module = Scaled().eval()
+    expected = module(IDS)
+    tier(module)
+    same(torch.compile(module, fullgraph=True, backend="aot_eager")(IDS), expected)
 
 
 def test_the_model_moves_to_another_device_and_its_tables_stay():

@@ -180,6 +180,17 @@ def test_a_collection_that_cannot_pool_in_one_call_goes_on_calling_its_members(w
     assert_same_output(module(features), expected)
 
 
+@pytest.mark.parametrize("build", [bags, lambda: quantised(sequences(), torch.qint8)])
+def test_a_collection_keeps_its_class_and_its_own_state_and_can_be_copied(build):
+    module, features = build(), batch()
+    module.register_buffer("version", torch.tensor(7))
+    kind, keys, expected = type(module), list(module.state_dict()), module(features)
+    tier(module)
+    for each in module, copy.deepcopy(module):
+        assert isinstance(each, kind) and list(each.state_dict()) == keys
+        assert_same_output(each(features), expected)
+
+
 def test_a_quantised_collection_keeps_its_output_dtype():
     check(quantised(bags(), torch.qint8, output=torch.float16))
 

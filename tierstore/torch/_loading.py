@@ -17,10 +17,9 @@ from torch.utils._pytree import tree_leaves
 from tierstore._base.errors import InvalidValueError, TierStoreError, UnsupportedError
 from tierstore.torch._checkpoints import NESTS, StateDict
 from tierstore.torch._forms import FLOAT_DTYPES, Arrays, MatrixForm
-from tierstore.torch._members import Member, join, own_tensors
 from tierstore.torch._rows import SplitMatrix, are_equal, differing, source_of
 from tierstore.torch._state import is_pretrained, slots, state_key
-from tierstore.torch._survey import Survey
+from tierstore.torch._survey import Member, Survey, join, own_tensors
 
 Versions = dict[str, dict[str, Arrays]]
 """For each table that a checkpoint holds, its rows under each key that has them."""

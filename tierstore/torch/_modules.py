@@ -1,13 +1,17 @@
-"""The classes that ``nn.Embedding`` and ``nn.EmbeddingBag`` take when they are tiered."""
+"""The classes that ``nn.Embedding``, ``nn.EmbeddingBag`` and their subclasses take when tiered.
 
+They call the store directly. Any other module reaches it through torch's dispatch for tensor
+subclasses, which takes as long as a small lookup does.
+"""
+
+import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, float32, nn
 
 from tierstore._base.errors import UnsupportedError
-from tierstore.torch import _operators
-from tierstore.torch._weight import TieredWeight, tiered_weights
+from tierstore.torch._weight import TieredWeight, embedding, refuse_norm, tiered_weights
 
 
 def refuse_training(module: nn.Module, *arguments: Any) -> None:
@@ -30,16 +34,9 @@ def irreplaceable(weight: TieredWeight) -> UnsupportedError:
 
 
 class TieredTable(nn.Module):
-    """A module that calls the store directly, which is faster than going through `weight`."""
+    """A module whose `weight` is in a store."""
 
     weight: TieredWeight
-
-    def follow_weight(self) -> None:
-        """Note what each call needs of `weight`, which costs too much to ask for every time."""
-        table = self.weight.table
-        self.table, self._handle, self._element = table.name, table.handle, table.element
-        self.num_embeddings, self.embedding_dim = self.weight.shape
-        self.output_dtype = self.weight.dtype
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
@@ -48,7 +45,9 @@ class TieredTable(nn.Module):
             raise irreplaceable(self.weight)
 
     def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}, table={self.table!r}"
+        mode = f", mode={self.mode!r}" if isinstance(self, nn.EmbeddingBag) else ""
+        rows, dim = self.weight.shape
+        return f"{rows}, {dim}, table={self.weight.table.name!r}{mode}"
 
 
 class TieredEmbedding(TieredTable, nn.Embedding):
@@ -57,41 +56,22 @@ class TieredEmbedding(TieredTable, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         if self.training:
             refuse_training(self)
-        rows = _operators.embedding(
-            self._handle, self.table, self.embedding_dim, input, self._element
-        )
-        return rows if self.output_dtype is self._element else rows.to(self.output_dtype)
+        return embedding(input, self.weight, None, self.max_norm)
 
 
 class TieredEmbeddingBag(TieredTable, nn.EmbeddingBag):
     """``nn.EmbeddingBag``, from a store."""
 
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, mode={self.mode!r}"
-
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        pooled = self.pool(input, offsets, per_sample_weights, self.mode)
-        return pooled if self.output_dtype is torch.float32 else pooled.to(self.output_dtype)
-
-    def pool(
-        self, ids: Tensor, offsets: Tensor | None, weights: Tensor | None, mode: str
-    ) -> Tensor:
-        """Return the pooled rows in float32."""
         if self.training:
             refuse_training(self)
-        return _operators.embedding_bag(
-            self._handle,
-            self.table,
-            self.embedding_dim,
-            ids,
-            offsets,
-            weights,
-            mode,
-            self.include_last_offset,
-            self.padding_idx,
-        )
+        weight, options = self.weight, (self.mode, self.include_last_offset, self.padding_idx)
+        if self.max_norm is not None:
+            refuse_norm(weight)
+        pooled = weight.table.pool(input, offsets, per_sample_weights, *options)
+        return pooled if weight.dtype is float32 else pooled.to(weight.dtype)
 
 
 class TieredQuantisedEmbedding(TieredEmbedding):
@@ -113,3 +93,42 @@ class TieredQuantisedEmbeddingBag(TieredEmbeddingBag):
     ) -> Tensor:
         # The original reads the mapping only if its rows are pruned, and those are refused.
         return super().forward(indices, offsets, per_sample_weights)
+
+
+def tiered_class(module: nn.Module) -> type[TieredTable] | None:
+    """Return the class for a module whose ``weight`` is tiered, or None if it keeps its own."""
+    own = type(module)
+    # A metaclass or `__init_subclass__` could refuse a further subclass, or register it.
+    is_watched = type(own) is not type or any(
+        "__init_subclass__" in vars(kind) for kind in own.__mro__[:-1]
+    )
+    if is_watched or "forward" in vars(module):
+        return None
+    for stock, tiered in (nn.Embedding, TieredEmbedding), (nn.EmbeddingBag, TieredEmbeddingBag):
+        if issubclass(own, stock):
+            # In this order a subclass keeps its code, and its `super().forward` is ours.
+            return tiered if own is stock else combined(own, tiered)
+    return None
+
+
+@functools.cache
+def combined(first: type, second: type) -> Any:
+    """Return a subclass of two classes of module, with the name of the first."""
+    names = {"__module__": first.__module__, "__qualname__": first.__qualname__}
+    return type(first.__name__, (first, second, _Combined), names)
+
+
+class _Combined(nn.Module):
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        # A subclass may read `weight` without our `forward`. A hook would cost ten times as much.
+        if self.training:
+            refuse_training(self)
+        return super().__call__(*arguments, **options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Its name would lead pickle to the first base.
+        return _new_combined, type(self).__bases__[:2], self.__getstate__()
+
+
+def _new_combined(first: type, second: type) -> Any:
+    return object.__new__(combined(first, second))

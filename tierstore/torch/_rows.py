@@ -15,7 +15,7 @@ from tierstore._store.sources import release
 from tierstore._store.table import Table
 from tierstore.torch._deferred import DeferredTensor
 from tierstore.torch._forms import BYTES, FLOAT_DTYPES, Arrays, Form, MatrixForm, exact_format
-from tierstore.torch._members import Member
+from tierstore.torch._survey import Member
 from tierstore.torch._tensors import as_array, torch_dtype
 from tierstore.torch._weight import DeferredTable
 

@@ -19,7 +19,7 @@ from tierstore._base.errors import TierStoreError, UnsupportedError
 from tierstore._base.formats import FORMATS, Packed
 from tierstore._store import internal
 from tierstore.torch._forms import Arrays, MatrixForm
-from tierstore.torch._modules import TieredTable, irreplaceable
+from tierstore.torch._modules import irreplaceable
 from tierstore.torch._tensors import as_array
 from tierstore.torch._weight import BoundTable, DeferredTable, TieredWeight, tiered_weights, trains
 
@@ -72,8 +72,6 @@ def hold(module: nn.Module, name: str, weight: TieredWeight) -> None:
 
 def _put(module: nn.Module, name: str, weight: TieredWeight) -> None:
     slots(module, name)[name] = vars(module)[name] = weight
-    if isinstance(module, TieredTable):
-        module.follow_weight()
 
 
 def override(module: nn.Module, name: str, function: Callable[..., Any]) -> None:

@@ -3,13 +3,11 @@
 import contextlib
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from tierstore._base.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from tierstore._store import internal
@@ -18,24 +16,15 @@ from tierstore._store.tier import resolve_tiers
 from tierstore.torch import _loading, _state
 from tierstore.torch._checkpoints import Checkpoint, StateDict
 from tierstore.torch._forms import Arrays, MatrixForm
-from tierstore.torch._handle import Handle
-from tierstore.torch._members import Member, join, own_tensors
 from tierstore.torch._modules import refuse_training
+from tierstore.torch._operators import Handle
 from tierstore.torch._publishing import save_pretrained
 from tierstore.torch._rows import make_table, one_version, own_rows
 from tierstore.torch._saves import OtherState, decode_state, share_tensors, write_model
 from tierstore.torch._stores import is_save, match_tables, open_save, read_model
-from tierstore.torch._survey import Survey, by_table
+from tierstore.torch._survey import Member, Survey, by_table, join, own_tensors
 from tierstore.torch._versions import check_dense_layers, check_rows
 from tierstore.torch._weight import BoundTable, TieredWeight, tiered_weights, trains
-
-_HOOKS = (
-    "_forward_hooks",
-    "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-)
 
 
 def tier(
@@ -258,42 +247,33 @@ def serve(survey: Survey, store: Store, rows: Mapping[str, Arrays] | None = None
     weights: dict[object, TieredWeight] = {}
     for name, members in survey.tables.items():
         for member in members:
-            is_matrix = isinstance(member.form, MatrixForm)
-            old = getattr(member.module, member.attribute) if is_matrix else None
+            # Modules that have one matrix, or one quantised table, go on having one weight.
+            form, old = member.form, None
+            if isinstance(form, MatrixForm):
+                old = getattr(member.module, member.attribute)
+                form = MatrixForm(form.rows, form.dim, old.dtype)
             if (key := name if old is None else old) not in weights:
-                weights[key] = _weight(BoundTable(handle, names[name], member.form), old)
+                table = BoundTable(handle, names[name], form)
+                device = "cpu" if old is None or old.is_meta else old.device
+                weights[key] = TieredWeight(table, table.element, device, trains(old))
             _convert(member, weights[key])
-    for module, collection in survey.collections.items():
-        new = collection.build()
-        new.training = module.training
-        for name, value in vars(module).items():
-            # What a program has noted on a module stays there, unless it could hold the rows.
-            noted = not (name[0] == "_" or isinstance(value, Tensor) or hasattr(new, name))
-            if noted or name in _HOOKS:
-                vars(new)[name] = value
-        module.__class__, module.__dict__ = type(new), vars(new)
+    for collection in survey.collections.values():
+        collection.convert()
     _state.override(survey.model, "load_state_dict", _state.load_state_dict)
     for module in filter(_state.is_pretrained, survey.model.modules()):
         _state.override(module, "save_pretrained", save_pretrained)
 
 
-def _weight(table: BoundTable, old: Tensor | None) -> TieredWeight:
-    if old is None:
-        return TieredWeight(table, torch.float32, "cpu")
-    table = replace(table, form=MatrixForm(table.form.rows, table.form.dim, old.dtype))
-    return TieredWeight(table, old.dtype, "cpu" if old.is_meta else old.device, trains(old))
-
-
 def _convert(member: Member, weight: TieredWeight) -> None:
     module = member.module
-    if member.kind is None:
-        if not tiered_weights(module):
-            module.register_forward_pre_hook(refuse_training)
-    else:
-        if not isinstance(member.form, MatrixForm):  # its children and buffers are the packed rows
-            module._modules.clear()
-            module._buffers.clear()
-            vars(module).setdefault("include_last_offset", True)
-            vars(module).update(mode=member.mode, padding_idx=None)
+    if not isinstance(member.form, MatrixForm):  # its children and buffers are the packed rows
+        module._modules.clear()
+        module._buffers.clear()
+        vars(module).setdefault("include_last_offset", True)
+        vars(module).update(mode=member.mode, padding_idx=None, max_norm=None)
+        module.num_embeddings, module.embedding_dim = weight.shape
+    if member.kind is not None:
         module.__class__ = member.kind
+    elif not tiered_weights(module):
+        module.register_forward_pre_hook(refuse_training)
     _state.hold(module, member.attribute, weight)

@@ -1,6 +1,7 @@
-"""TorchRec's collections, and the modules that replace them. Imported only if TorchRec has been."""
+"""TorchRec's collections, and the classes that they take. Imported only if TorchRec has been."""
 
-from collections.abc import Iterable, Mapping
+from abc import ABC
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,10 +9,6 @@ from torch import Tensor, nn
 from torchrec.distributed.embedding_types import ShardedEmbeddingModule
 from torchrec.modules import embedding_modules as floats
 from torchrec.modules.embedding_configs import pooling_type_to_str
-from torchrec.modules.embedding_modules import (
-    EmbeddingBagCollectionInterface,
-    EmbeddingCollectionInterface,
-)
 from torchrec.quant import embedding_modules as quantised
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
@@ -21,13 +18,8 @@ from tierstore._base.errors import InvalidValueError, UnknownNameError
 from tierstore.torch import _operators
 from tierstore.torch._deferred import ReadOnlyRows, lost_write
 from tierstore.torch._forms import FLOAT_DTYPES, FbgemmForm
-from tierstore.torch._members import UNKNOWN, Collection, Member, additions, describe
-from tierstore.torch._modules import (
-    TieredEmbedding,
-    TieredEmbeddingBag,
-    TieredTable,
-    refuse_training,
-)
+from tierstore.torch._modules import TieredEmbedding, TieredEmbeddingBag, combined, refuse_training
+from tierstore.torch._survey import UNKNOWN, Collection, Member, additions, describe
 
 _KNOWN = (
     floats.EmbeddingBagCollection,
@@ -49,23 +41,22 @@ class Feature(NamedTuple):
     name: str
     key: str
     """The key of its ids in the batch."""
-    member: str
-    """The collection's own name for its table."""
+    module: Any
+    """The collection's member that has its table."""
 
 
-class _Collection(nn.Module):
-    def __init__(self, original: Any, features: list[Feature]) -> None:
-        super().__init__()
-        self._features = features
-        self._quantised = hasattr(original, "output_dtype")
-        self._output_dtype = original.output_dtype() if self._quantised else torch.float32
+# Its bases are those of TorchRec's classes, since an object only takes a class of the same layout.
+class _Collection(ABC, nn.Module):
+    """Comes before the collection's own class, which goes on describing it."""
+
+    def follow(self, features: list[Feature]) -> None:
+        """Note what each call needs, once the members are tiered."""
+        self._features, self._quantised = features, hasattr(self, "output_dtype")
+        self._dtype = self.output_dtype() if self._quantised else torch.float32
 
     @property
     def device(self) -> torch.device:
-        return next(m.weight.device for m in self.modules() if isinstance(m, TieredTable))
-
-    def output_dtype(self) -> torch.dtype:
-        return self._output_dtype
+        return self._features[0].module.weight.device
 
     def _positions(self, keys: list[str]) -> list[int]:
         """Return where the batch has each feature's ids."""
@@ -76,63 +67,50 @@ class _Collection(nn.Module):
         return [places[feature.key] for feature in self._features]
 
 
-# The interface comes first so that an original can take this class: see `serve`.
-class TieredEmbeddingBagCollection(EmbeddingBagCollectionInterface, _Collection):
+class TieredEmbeddingBagCollection(_Collection):
     """``EmbeddingBagCollection``, float or quantised, from a store."""
 
-    def __init__(
-        self, original: Any, features: list[Feature], members: Mapping[str, TieredEmbeddingBag]
-    ) -> None:
-        super().__init__(original, features)
-        self.embedding_bags = nn.ModuleDict(members)
-        self._embedding_bag_configs = original.embedding_bag_configs()
-        self._is_weighted = original.is_weighted()
-        self._bags = [members[feature.member] for feature in features]
+    def follow(self, features: list[Feature]) -> None:
+        super().follow(features)
+        self._bags = [feature.module for feature in features]
         self._names = [feature.name for feature in features]
-        self._tables = [bag.table for bag in self._bags]
+        self._tables = [bag.weight.table.name for bag in self._bags]
         self._dims = [bag.embedding_dim for bag in self._bags]
         self._modes = [bag.mode for bag in self._bags]
         # Padding, which TorchRec never sets, and a weighted mean need a call for each feature.
         self._batched = all(
-            bag.padding_idx is None and (bag.mode == "sum" or not self._is_weighted)
+            bag.padding_idx is None and (bag.mode == "sum" or not self.is_weighted())
             for bag in self._bags
         )
-
-    def embedding_bag_configs(self) -> list[Any]:
-        return self._embedding_bag_configs
-
-    def is_weighted(self) -> bool:
-        return self._is_weighted
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         features = maybe_td_to_kjt(features, None)
         positions = self._positions(features.keys())
+        for bag in self._bags if self.training else ():
+            refuse_training(bag)
         if self._batched and not features.variable_stride_per_key():
             pooled = self._pool_together(features, positions)
         else:
             pooled = self._pool_apart(features)
-        if any(bag.output_dtype != torch.float32 for bag in self._bags):
+        if any(bag.weight.dtype != torch.float32 for bag in self._bags):
             # The original rounds the sums of a half-precision table before it widens them.
             parts = zip(pooled.split(self._dims, dim=1), self._bags, strict=True)
-            pooled = torch.cat([part.to(bag.output_dtype).float() for part, bag in parts], dim=1)
-        return KeyedTensor(self._names, self._dims, pooled.to(self._output_dtype))
+            pooled = torch.cat([part.to(bag.weight.dtype).float() for part, bag in parts], dim=1)
+        return KeyedTensor(self._names, self._dims, pooled.to(self._dtype))
 
     def _pool_together(self, batch: KeyedJaggedTensor, positions: list[int]) -> Tensor:
         """Pool the ids where they lie, and put the far smaller results in order afterwards."""
         ids, offsets, samples = batch.values(), batch.offsets(), batch.stride()
-        weights = batch.weights() if self._is_weighted else None
-        for bag in self._bags if self.training else ():
-            refuse_training(bag)
+        weights = batch.weights() if self.is_weighted() else None
         if offsets.shape[0] != len(batch.keys()) * samples + 1:
             raise InvalidValueError(
                 f"a batch of {len(batch.keys())} keys and {samples} samples "
                 f"cannot have {offsets.shape[0]} offsets"
             )
-        parts: dict[int, Tensor] = {}
+        handle, parts = self._bags[0].weight.table.handle, {}
         for run in _runs(positions):
             tables, dims = [self._tables[f] for f in run], [self._dims[f] for f in run]
-            handle, first = self._bags[0]._handle, positions[run[0]]
-            modes = [self._modes[f] for f in run]
+            modes, first = [self._modes[f] for f in run], positions[run[0]]
             pooled = _operators.pool_features(
                 handle, tables, modes, sum(dims), first, samples, ids, offsets, weights
             )
@@ -144,56 +122,34 @@ class TieredEmbeddingBagCollection(EmbeddingBagCollectionInterface, _Collection)
     def _pool_apart(self, batch: KeyedJaggedTensor) -> Tensor:
         jagged, inverse = batch.to_dict(), batch.inverse_indices_or_none()
         parts = []
-        for feature, bag in zip(self._features, self._bags, strict=True):
-            ids = jagged[feature.key]
-            weights = ids.weights() if self._is_weighted else None
-            if self._quantised and weights is not None and bag.mode == "mean":
-                # FBGEMM has a weighted mean, which torch lacks.
-                part = bag.pool(ids.values(), ids.offsets(), weights, "sum")
+        for _, key, bag in self._features:
+            ids = jagged[key]
+            weights = ids.weights() if self.is_weighted() else None
+            # FBGEMM has a weighted mean, which torch lacks.
+            divides = self._quantised and weights is not None and bag.mode == "mean"
+            options = "sum" if divides else bag.mode, bag.include_last_offset, bag.padding_idx
+            part = bag.weight.table.pool(ids.values(), ids.offsets(), weights, *options)
+            if divides:
                 part = part / ids.lengths().clamp(min=1).unsqueeze(1)
-            else:
-                part = bag.pool(ids.values(), ids.offsets(), weights, bag.mode)
             if inverse is not None:  # each distinct bag was sent once
-                part = part.index_select(0, inverse[1][inverse[0].index(feature.key)])
+                part = part.index_select(0, inverse[1][inverse[0].index(key)])
             parts.append(part)
         return torch.cat(parts, dim=1)
 
 
-class TieredEmbeddingCollection(EmbeddingCollectionInterface, _Collection):
+class TieredEmbeddingCollection(_Collection):
     """``EmbeddingCollection``, float or quantised, from a store."""
-
-    def __init__(
-        self, original: Any, features: list[Feature], members: Mapping[str, TieredEmbedding]
-    ) -> None:
-        super().__init__(original, features)
-        self.embeddings = nn.ModuleDict(members)
-        self._embedding_configs = original.embedding_configs()
-        self._embedding_dim = original.embedding_dim()
-        self._embedding_names_by_table = original.embedding_names_by_table()
-        self._need_indices = original.need_indices()
-
-    def embedding_configs(self) -> list[Any]:
-        return self._embedding_configs
-
-    def embedding_dim(self) -> int:
-        return self._embedding_dim
-
-    def embedding_names_by_table(self) -> list[list[str]]:
-        return self._embedding_names_by_table
-
-    def need_indices(self) -> bool:
-        return self._need_indices
 
     def forward(self, features: KeyedJaggedTensor) -> dict[str, JaggedTensor]:
         features = maybe_td_to_kjt(features, None)
         self._positions(features.keys())
         jagged, results = features.to_dict(), {}
-        for feature in self._features:
-            ids = jagged[feature.key]
-            results[feature.name] = JaggedTensor(
-                values=self.embeddings[feature.member](ids.values()).to(self._output_dtype),
+        for name, key, embedding in self._features:
+            ids = jagged[key]
+            results[name] = JaggedTensor(
+                values=embedding(ids.values()).to(self._dtype),
                 lengths=ids.lengths(),
-                weights=ids.values() if self._need_indices else None,
+                weights=ids.values() if self.need_indices() else None,
             )
         return results
 
@@ -212,11 +168,11 @@ def _runs(positions: list[int]) -> list[list[int]]:
 
 
 def describe_collection(module: Any) -> Collection | str | None:
-    """Return what replaces a collection, or why it is refused.
+    """Return how a collection is tiered, or why it is refused.
 
     None is for any other module, and for a float collection that has to go on calling its members.
     """
-    if isinstance(module, TieredEmbeddingBagCollection | TieredEmbeddingCollection):
+    if isinstance(module, _Collection):
         return "it is tiered already"
     base = next((kind for kind in _KNOWN if isinstance(module, kind)), None)
     if base is None:
@@ -236,20 +192,23 @@ def describe_collection(module: Any) -> Collection | str | None:
         members = {c.name: _quantised_member(c, held[c.name], pools) for c in configs}
     else:
         groups = [configs]
-        members = {c.name: m for c in configs for m in describe(held[c.name]) if m.kind}
+        plain = TieredEmbedding, TieredEmbeddingBag
+        members = {c.name: m for c in configs for m in describe(held[c.name]) if m.kind in plain}
         hooked = any(m._forward_hooks or m._forward_pre_hooks for m in held.values())
         if additions(module, base) or hooked or len(members) < len(configs):
             return None
-    features = [feature for group in groups for feature in _features(group)]
-    kind = TieredEmbeddingBagCollection if pools else TieredEmbeddingCollection
+    features = [feature for group in groups for feature in _features(group, held)]
 
-    def build() -> nn.Module:
-        collection = kind(module, features, {name: m.module for name, m in members.items()})
+    def convert() -> None:
+        kind = TieredEmbeddingBagCollection if pools else TieredEmbeddingCollection
+        module.__class__ = combined(kind, type(module))
+        module.follow(features)
+        if is_quantised:  # these hold its rows too
+            module._emb_modules, module._table_name_to_quantized_weights = [], None
         if hasattr(module, "tbes"):
-            collection.tbes = nn.ModuleList(map(_state_of, module.tbes))
-        return collection
+            module.tbes = nn.ModuleList(map(_state_of, module.tbes))
 
-    return Collection(container, members, build, is_quantised)
+    return Collection(container, members, convert, is_quantised)
 
 
 def _state_of(operator: nn.Module) -> nn.Module:
@@ -260,10 +219,10 @@ def _state_of(operator: nn.Module) -> nn.Module:
     return holder
 
 
-def _features(configs: list[Any]) -> Iterable[Feature]:
+def _features(configs: list[Any], held: nn.ModuleDict) -> Iterable[Feature]:
     for config, names in zip(configs, floats.get_embedding_names_by_table(configs), strict=True):
         for name, key in zip(names, config.feature_names, strict=True):
-            yield Feature(name, key, config.name)
+            yield Feature(name, key, held[config.name])
 
 
 def _obstacle(module: Any, configs: list[Any]) -> str | None:

@@ -16,10 +16,9 @@ from tierstore._base.errors import InvalidValueError, MissingExtraError
 from tierstore.torch._checkpoints import StateDict
 from tierstore.torch._deferred import DeferredTensor
 from tierstore.torch._loading import Versions, refused_as_unfit
-from tierstore.torch._members import refusal
 from tierstore.torch._rows import SplitMatrix, are_equal
 from tierstore.torch._state import slots
-from tierstore.torch._survey import Survey
+from tierstore.torch._survey import Survey, refusal
 from tierstore.torch._weight import trains
 
 try:

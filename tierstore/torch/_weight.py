@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -17,21 +16,20 @@ from tierstore._store import internal
 from tierstore.torch import _operators
 from tierstore.torch._deferred import DeferredTensor, ReadOnlyRows
 from tierstore.torch._forms import BYTES, FLOAT_DTYPES, Form, MatrixForm
-from tierstore.torch._handle import Handle
+from tierstore.torch._operators import Handle
 
 
-@dataclass(frozen=True)
 class BoundTable:
     """One table of a store, and the form that it has in the model's state dict."""
 
-    handle: Handle
-    name: str
-    form: Form
-
-    @property
-    def element(self) -> torch.dtype:
+    def __init__(self, handle: Handle, name: str, form: Form) -> None:
+        self.handle, self.name, self.form = handle, name, form
+        self.element = form.element if isinstance(form, MatrixForm) else torch.float32
         """The type in which its rows are looked up."""
-        return self.form.element if isinstance(self.form, MatrixForm) else torch.float32
+
+    def pool(self, *bags: Any) -> Tensor:
+        """Return float32 rows, for the arguments that follow `dim` in ``embedding_bag``."""
+        return _operators.embedding_bag(self.handle, self.name, self.form.dim, *bags)
 
     def stored_dtype(self) -> str:
         """Return the store's row format, having checked that a reload has left it all the rows."""
@@ -50,9 +48,7 @@ class BoundTable:
             updated = internal.updated_rows(self.handle.store, self.name)
         except StoreClosedError:  # the model's other state can still be saved
             return None
-        if self.handle.reader.manifest is not self.handle.checked:
-            self.handle.check()
-        return updated, self.handle.checked
+        return updated, self.handle.check()
 
 
 def _conversion(target: object) -> Callable[[Any], Any]:
@@ -120,7 +116,8 @@ class TieredWeight(Tensor):
         is_as_stored = self.dtype == self.table.element and form.dtype == BYTES
         if not (is_as_stored and self.dtype.itemsize == getattr(element, "itemsize", 0) == 1):
             _refuse(f"viewing it as {dtype or list(shape)}", self)
-        table = replace(self.table, form=MatrixForm(form.rows, form.dim, element))
+        viewed = MatrixForm(form.rows, form.dim, element)
+        table = BoundTable(self.table.handle, self.table.name, viewed)
         return TieredWeight(table, element, self.device)
 
     def to(self, *arguments: Any, **options: Any) -> "TieredWeight":
@@ -236,12 +233,12 @@ def _without_rows(value: Any) -> Any:
     return value
 
 
-def _check_norm(weight: TieredWeight, max_norm: float | None) -> None:
-    if max_norm is not None:
-        _refuse("max_norm, which rewrites rows,", weight)
+def refuse_norm(weight: TieredWeight) -> NoReturn:
+    """Refuse a lookup with a ``max_norm``."""
+    _refuse("max_norm, which rewrites rows,", weight)
 
 
-def _embedding(
+def embedding(
     input: Tensor,
     weight: TieredWeight,
     padding_idx: int | None = None,
@@ -250,7 +247,9 @@ def _embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    _check_norm(weight, max_norm)
+    """Do as ``F.embedding``."""
+    if max_norm is not None:
+        refuse_norm(weight)
     table, element = weight.table, weight.table.element
     rows = _operators.embedding(table.handle, table.name, table.form.dim, input, element)
     return rows if weight.dtype is element else rows.to(weight.dtype)
@@ -269,25 +268,25 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Tensor:
-    _check_norm(weight, max_norm)
+    if max_norm is not None:
+        refuse_norm(weight)
     table = weight.table
     if table.form.dtype == BYTES and table.stored_dtype() == BYTES:
         raise UnsupportedError(
             f"table {table.name!r} is stored as bytes, which cannot be pooled; pass dtype='fp32'"
         )
-    bags = input, offsets, per_sample_weights, mode, include_last_offset, padding_idx
-    pooled = _operators.embedding_bag(table.handle, table.name, table.form.dim, *bags)
+    pooled = table.pool(input, offsets, per_sample_weights, mode, include_last_offset, padding_idx)
     return pooled if weight.dtype is torch.float32 else pooled.to(weight.dtype)
 
 
 def _torch_embedding(weight: TieredWeight, indices: Tensor, *rest: Any, **named: Any) -> Tensor:
-    return _embedding(indices, weight)
+    return embedding(indices, weight)
 
 
 def _index_select(input: TieredWeight, dim: int, index: Tensor) -> Tensor:
     if dim not in (0, -2):
         _refuse("selecting columns", input)
-    return _embedding(index.reshape(-1), input)
+    return embedding(index.reshape(-1), input)
 
 
 def _index(weight: TieredWeight, index: Any) -> Tensor | None:
@@ -306,14 +305,14 @@ def _index(weight: TieredWeight, index: Any) -> Tensor | None:
             raise InvalidValueError(f"the step of a slice must be above 0, not {first.step}")
         start, stop, step = first.indices(rows)
         ids = torch.arange(start, max(start, stop), step, device="cpu")
-        return _embedding(ids, weight).to(weight.device)[(slice(None), *rest)]
+        return embedding(ids, weight).to(weight.device)[(slice(None), *rest)]
     ids = first if isinstance(first, Tensor) else torch.tensor(first, device="cpu")
     if ids.dtype in (torch.bool, torch.uint8):
         if ids.shape != (rows,):
             return None
         ids = ids.nonzero().squeeze(1)
     ids = ids.long() if not ids.is_floating_point() or ids.numel() == 0 else ids
-    selected = _embedding(torch.where(ids < 0, ids + rows, ids), weight)
+    selected = embedding(torch.where(ids < 0, ids + rows, ids), weight)
     selected = selected.to(weight.device) if ids.is_cpu else selected
     if not rest:
         return selected
@@ -323,7 +322,7 @@ def _index(weight: TieredWeight, index: Any) -> Tensor | None:
 
 
 _LOOKUPS: dict[Any, Callable[..., Tensor]] = {
-    functional.embedding: _embedding,
+    functional.embedding: embedding,
     functional.embedding_bag: _embedding_bag,
     torch.embedding: _torch_embedding,
     torch.index_select: _index_select,
