@@ -235,7 +235,7 @@ def let_versions_mix(monkeypatch):
     from tierstore._store.reader.follower import Follower
 
     monkeypatch.setattr("tierstore._store.internal.PinnedReader", Follower)
-    monkeypatch.setattr("tierstore.torch._versions.check_dense_layers", lambda *_: None)
+    monkeypatch.setattr("tierstore.torch._saves.check_dense_layers", lambda *_: None)
 
 
 # Smaller sizes and shorter waits, so that a quick test meets what a large store does

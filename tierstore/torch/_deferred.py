@@ -1,15 +1,21 @@
-"""Tensors that stand for values in a file or a store: before they are read, and after."""
+"""Tensors and matrices that stand for values in a file or a store, and read them when used."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from tierstore._base.errors import UnsupportedError
+from tierstore._base.errors import InvalidValueError, UnsupportedError
+from tierstore._store.sources import release
+from tierstore.torch._tensors import as_array
 
+_COMPARED_ELEMENTS = 1 << 20
 _DESCRIPTIONS = frozenset({
     "shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "nbytes", "element_size",
     "dtype", "is_floating_point", "is_quantized", "layout", "device", "is_cpu", "is_meta",
@@ -110,3 +116,50 @@ class ReadOnlyRows(Tensor):
         if any(rows._version != version for rows, version in versions.items()):
             raise lost_write(func.__name__, first.table)
         return result if isinstance(result, torch.Size) else tree_map(guard, result)
+
+
+def source_of(key: str, tensor: Any) -> Any:
+    """Return a tensor as an array, which lies in its file if the tensor has not been read."""
+    is_in_file = isinstance(tensor, DeferredTensor) and not isinstance(tensor, ReadOnlyRows)
+    return tensor.source if is_in_file else as_array(repr(key), tensor)
+
+
+class SplitMatrix:
+    """Tensors that hold a matrix's rows, one after another. A slice is a copy of some rows."""
+
+    def __init__(self, tensors: Mapping[str, Any]) -> None:
+        self.parts = [source_of(key, tensor) for key, tensor in tensors.items()]
+        first = self.parts[0]
+        for key, part in zip(tensors, self.parts, strict=True):
+            if (part.dtype, part.shape[1:]) != (first.dtype, first.shape[1:]) or not part.shape:
+                raise InvalidValueError(
+                    f"{key!r} is {part.dtype.name} {list(part.shape)}, which are not rows of "
+                    f"{first.dtype.name} {list(first.shape[1:])}"
+                )
+        self._starts = [0, *accumulate(part.shape[0] for part in self.parts)]
+        self.shape, self.dtype = (self._starts[-1], *first.shape[1:]), first.dtype
+
+    def __getitem__(self, rows: slice) -> NDArray[Any]:
+        copied = np.empty((rows.stop - rows.start, *self.shape[1:]), self.dtype)
+        for start, part in zip(self._starts, self.parts, strict=False):
+            low, high = max(rows.start - start, 0), min(rows.stop - start, part.shape[0])
+            if low < high:
+                values = part[low:high]
+                copied[start + low - rows.start : start + high - rows.start] = values
+                release(values)
+        return copied
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """Whether two matrices hold the same values. It reads until they differ."""
+    if first.shape != second.shape:
+        return False
+    step = max(1, _COMPARED_ELEMENTS // max(1, math.prod(first.shape[1:])))
+    for start in range(0, first.shape[0], step):
+        rows = slice(start, min(start + step, first.shape[0]))
+        ours, theirs = first[rows], second[rows]
+        if ours.dtype != theirs.dtype:
+            ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+        if ours.tobytes() != theirs.tobytes():
+            return False
+    return True

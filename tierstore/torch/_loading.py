@@ -1,24 +1,24 @@
 """Take a model's tables out of a checkpoint, and have torch load the rest, with its own checks."""
 
 import contextlib
-import copy
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import count, takewhile
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from tierstore._base.errors import InvalidValueError, TierStoreError, UnsupportedError
+from tierstore._base.formats import row_format
+from tierstore._base.shapes import table_shape
+from tierstore._store.table import Table
 from tierstore.torch._checkpoints import NESTS, StateDict
-from tierstore.torch._forms import FLOAT_DTYPES, Arrays, MatrixForm
-from tierstore.torch._rows import SplitMatrix, are_equal, differing, source_of
-from tierstore.torch._state import is_pretrained, slots, state_key
+from tierstore.torch._deferred import SplitMatrix, are_equal
+from tierstore.torch._forms import Arrays, Form, state_key
+from tierstore.torch._state import is_pretrained, slots, snapshot
 from tierstore.torch._survey import Member, Survey, join, own_tensors
 
 Versions = dict[str, dict[str, Arrays]]
@@ -87,45 +87,12 @@ def load(survey: Survey, state: StateDict, *, may_be_alone: bool) -> tuple[Versi
 
 
 def _take_rows(
-    member: Member,
-    found: dict[str, Arrays],
-    module: Any,
-    state: dict[str, Any],
-    prefix: str,
-    *_: Any,
+    member: Member, found: dict[str, Arrays], module: Any, state: Any, prefix: str, *_: Any
 ) -> None:
     """Move a table from `state` to `found`. As a load hook, it sees what the model's own left."""
-    arrays, form = {}, member.form
-    for key in form.keys:
-        name = state_key(member.attribute, key)
-        shards = takewhile(state.__contains__, (f"{prefix}shard_{n}.{name}" for n in count()))
-        if keys := [prefix + name] if prefix + name in state else list(shards):
-            arrays[key] = SplitMatrix({each: state.pop(each) for each in keys})
-    for key in form.OTHER_KEYS:
-        state.pop(prefix + key, None)
-    if len(arrays) < len(form.keys):
-        return
-    found[prefix + member.attribute] = arrays
-    is_wide = (
-        isinstance(form, MatrixForm) and form.element in FLOAT_DTYPES and form.element.itemsize > 1
-    )
-    if is_wide and "float8" in arrays["weight"].dtype.name:
-        for name in (f"{member.attribute}_scale", f"{member.attribute}_scale_inv"):
-            if prefix + name in state and not hasattr(module, name):
-                arrays["weight_scale"] = _scales(prefix + name, state.pop(prefix + name), form.rows)
-                break
-
-
-def _scales(key: str, scales: Any, rows: int) -> Any:
-    """Return the scale of each row of a float8 table, for a module that does not apply it."""
-    shapes = (), (1,), (1, 1), (rows,), (rows, 1)
-    if not (isinstance(scales, Tensor) and scales.is_floating_point() and scales.shape in shapes):
-        held = f"{scales.dtype} {list(scales.shape)}" if isinstance(scales, Tensor) else "no tensor"
-        raise UnsupportedError(
-            f"the scales {key!r} are {held}, and only floats can be applied, one for each row or "
-            "one for all; for others, give the module both tensors and decode rows in its forward"
-        )
-    return np.broadcast_to(source_of(key, scales)[...].reshape(-1, 1), (rows, 1))
+    arrays = member.form.take(state, prefix, module, member.attribute)
+    if arrays.keys() >= member.form.keys.keys():
+        found[prefix + member.attribute] = arrays
 
 
 def _load_strictly(model: nn.Module, state: StateDict) -> None:
@@ -156,11 +123,14 @@ def _load_strictly(model: nn.Module, state: StateDict) -> None:
 
 
 def _blank(tensor: Tensor) -> Tensor:
+    fill = math.nan if tensor.is_floating_point() else 0
     with torch.inference_mode(False):
-        blank = torch.full_like(tensor, math.nan if tensor.is_floating_point() else 0, device="cpu")
-        return (
-            nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
-        )
+        return like(tensor, torch.full_like(tensor, fill, device="cpu"))
+
+
+def like(old: Tensor, values: Tensor) -> Tensor:
+    """Return what may take a tensor's place in its module: a parameter, if that was one."""
+    return nn.Parameter(values, old.requires_grad) if isinstance(old, nn.Parameter) else values
 
 
 @contextlib.contextmanager
@@ -228,34 +198,88 @@ def _recomputed(model: nn.Module, key: str) -> Tensor | None:
         initialisers.append(type(module).reset_parameters)
     for initialise in initialisers:
         # It has set every element, and not at random, if it ends alike from two different starts.
-        shells = [_shell(module, fill) for fill in (0, 1)]
-        with torch.no_grad(), torch.device("cpu"):
-            for shell in shells:
-                initialise(shell)
-        first, second = (shell._buffers[name] for shell in shells)
+        first, second = (_initialised(module, initialise, fill)[name] for fill in (0, 1))
         if first.is_cpu and torch.equal(first, second):
             return first.to(module._buffers[name].dtype)
     return None
 
 
-def _shell(module: nn.Module, fill: int) -> nn.Module:
-    """Return a copy that an initialiser may write to. Only its non-persistent buffers are real."""
-    shell = copy.copy(module)
-    parameters = {
-        name: None if p is None else nn.Parameter(p.detach().to("meta"), p.requires_grad)
-        for name, p in module._parameters.items()
-    }
-    for name, parameter in parameters.items():
-        if parameter is not None:  # transformers notes there that it is not to be initialised
-            vars(parameter).update(vars(module._parameters[name]))
-    buffers = {n: None if b is None else b.detach().to("meta") for n, b in module._buffers.items()}
-    for name in module._non_persistent_buffers_set:
-        if (buffer := buffers.get(name)) is not None:
-            buffers[name] = torch.full(buffer.shape, fill, dtype=buffer.dtype, device="cpu")
-    vars(shell).update(
-        _parameters=parameters,
-        _buffers=buffers,
-        _non_persistent_buffers_set=set(module._non_persistent_buffers_set),
-        _modules={n: None if m is None else _shell(m, fill) for n, m in module._modules.items()},
+def _initialised(module: nn.Module, initialise: Callable[..., Any], fill: int) -> dict[str, Any]:
+    """Return the buffers that an initialiser leaves, run with only the unsaved ones real."""
+    restore = snapshot(module)
+    try:
+        for inner in module.modules():
+            inner._parameters, inner._buffers = dict(inner._parameters), dict(inner._buffers)
+            for name, tensor in own_tensors(inner).items():
+                if name in inner._non_persistent_buffers_set:
+                    stand_in = torch.full_like(tensor, fill, device="cpu")
+                else:
+                    stand_in = like(tensor, tensor.detach().to("meta"))
+                    vars(stand_in).update(vars(tensor))  # transformers' note not to initialise it
+                slots(inner, name)[name] = stand_in
+        with torch.no_grad(), torch.device("cpu"):
+            initialise(module)
+        return module._buffers
+    finally:
+        restore()
+
+
+def differing(first: str, second: str) -> InvalidValueError:
+    """Return the error for a tie that the saved values do not have."""
+    return InvalidValueError(
+        f"{first!r} and {second!r} are tied in the model, and were saved with different values; "
+        "build the model without that tie"
     )
-    return shell
+
+
+def one_version(form: Form, name: str, versions: Mapping[str, Arrays]) -> Arrays:
+    """Return a table's rows, which a checkpoint may hold under each of the table's keys."""
+    (first, arrays), *others = versions.items()
+    form.check(name, arrays)
+    for key, other in others:
+        if other.keys() != arrays.keys() or not all(are_equal(arrays[k], other[k]) for k in arrays):
+            raise differing(first, key)
+    return arrays
+
+
+def own_rows(name: str, member: Member) -> Arrays:
+    """Return the rows that a module holds itself."""
+    tensors = member.tensors()
+    if any(tensor.is_meta for tensor in tensors.values()):
+        raise UnsupportedError(
+            f"table {name!r} is on the meta device and has no rows; "
+            f"pass a checkpoint that holds {member.keys(next(iter(tensors)))[0]!r}"
+        )
+    arrays = {key: SplitMatrix({name: tensors[key]}) for key in member.form.keys}
+    member.form.check(name, arrays)
+    return arrays
+
+
+def make_table(
+    name: str,
+    members: Sequence[Member],
+    arrays: Arrays,
+    dtype: str | None,
+    page_rows: int | None,
+    in_place: bool,
+) -> Table:
+    """Return a table that is read when the store is built, or that lies where its rows are."""
+    first, form = members[0], members[0].form
+    if dtype is not None:
+        stored = row_format(dtype).name
+    else:
+        is_pooled = any(isinstance(member.module, nn.EmbeddingBag) for member in members)
+        stored = form.default_format(arrays, is_pooled, in_place)
+    if (width := form.width(stored)) is None:
+        raise UnsupportedError(
+            f"table {name!r} is {form.dtype} already, and cannot be stored as {stored}"
+        )
+    paddings = {member.padding_idx for member in members}
+    return Table._from_reader(
+        table_shape(form.rows, width, stored, page_rows),
+        lambda start, stop: form.pack(name, arrays, start, stop, stored),
+        mode=first.mode,
+        # For calls on the store itself: each module passes its own.
+        padding_idx=first.padding_idx if len(paddings) == 1 else None,
+        **(form.as_stored(arrays, stored) if in_place else {}),
+    )

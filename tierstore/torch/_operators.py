@@ -68,7 +68,7 @@ class Handle:
         """Return the store's manifest, or raise if a reload has brought what does not fit."""
         if (checked := self.checked) is self.reader.manifest:
             return checked
-        from tierstore.torch._versions import check_dense_layers  # which needs this module
+        from tierstore.torch._saves import check_dense_layers  # which needs this module
 
         manifest, saved = internal.contents(self.store)
         for name, old in self._tables.items():
@@ -85,7 +85,7 @@ class Handle:
 
     def check_unchanged(self) -> None:
         """Raise if the model's dense layers have changed from those that the store keeps."""
-        from tierstore.torch._versions import check_dense_layers
+        from tierstore.torch._saves import check_dense_layers
 
         (_, saved), model = internal.contents(self.store), self._model and self._model()
         if saved and saved.version == self._version and model is not None:

@@ -12,6 +12,7 @@ from tierstore._base.errors import InvalidTypeError, InvalidValueError, Unsuppor
 from tierstore._base.sizes import MIB
 from tierstore._store.store import Store
 from tierstore._store.tier import Tier, resolve_tiers
+from tierstore.torch import _transformers
 from tierstore.torch._checkpoints import Checkpoint
 from tierstore.torch._state import override, slots
 from tierstore.torch._survey import Survey
@@ -67,8 +68,7 @@ def from_pretrained(
     PreTrainedModel
         `store_of` gives its store.
     """
-    from tierstore.torch import _transformers  # an extra, and slow to import
-
+    _transformers.check_installed()
     if not (isinstance(model_class, type) and hasattr(model_class, "from_pretrained")):
         raise InvalidTypeError(
             f"model_class must be a class such as AutoModelForCausalLM, not {model_class!r}"

@@ -4,26 +4,23 @@ import contextlib
 import contextvars
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
 from tierstore._base.errors import TierStoreError, UnsupportedError
-from tierstore._base.formats import FORMATS, Packed
+from tierstore._base.formats import FORMATS
 from tierstore._store import internal
-from tierstore.torch._forms import Arrays, MatrixForm
+from tierstore.torch._forms import Arrays, MatrixForm, state_key
 from tierstore.torch._modules import irreplaceable
-from tierstore.torch._tensors import as_array
 from tierstore.torch._weight import BoundTable, DeferredTable, TieredWeight, tiered_weights, trains
 
-_PENDING: contextvars.ContextVar[dict[Any, "Change"] | None] = contextvars.ContextVar(
+_PENDING: contextvars.ContextVar[dict[Any, "_Change"] | None] = contextvars.ContextVar(
     "pending", default=None
 )
 """During a whole model's load: each table's change, which waits until all else has loaded."""
@@ -88,11 +85,6 @@ def slots(module: nn.Module, name: str) -> dict[str, Any]:
     """Return the dict in which a module keeps one of its attributes."""
     held = module._parameters, module._buffers, module._modules
     return next((each for each in held if name in each), vars(module))
-
-
-def state_key(attribute: str, key: str) -> str:
-    """Return what a module calls one of a form's keys, if it keeps the table as `attribute`."""
-    return key.replace("weight", attribute, 1)
 
 
 @contextlib.contextmanager
@@ -206,32 +198,27 @@ def _take_rows(
     """Take the tables out of a load. torch is left to copy each weight to itself."""
     for name, weight in tiered_weights(module).items():
         table = weight.table
-        keys = {key: prefix + state_key(name, key) for key in table.form.keys}
-        given = {key: state.pop(full) for key, full in keys.items() if full in state}
-        missing += [full for key, full in keys.items() if key not in given]
-        for key in table.form.OTHER_KEYS:
-            state.pop(prefix + key, None)
-        if slots(module, name) is not vars(module):
-            state[prefix + name] = weight
-        if len(given) < len(keys):
-            continue
         try:
-            change = _find_change(table, {k: as_array(repr(keys[k]), v) for k, v in given.items()})
-            if (pending := _PENDING.get()) is None:
-                _apply_changes([change])
+            arrays = table.form.take(state, prefix, module, name)
+            if lacking := [prefix + state_key(name, k) for k in table.form.keys if k not in arrays]:
+                missing += lacking
+            elif (pending := _PENDING.get()) is None:
+                _write([_Change(table, arrays)])
             else:
-                pending[table.handle, table.name] = change
+                pending[table.handle, table.name] = _Change(table, arrays)
         except TierStoreError as error:
             errors.append(str(error))
+        if slots(module, name) is not vars(module):
+            state[prefix + name] = weight
 
 
 def load_state_dict(model: nn.Module, state_dict: Any, *rest: Any, **named: Any) -> Any:
     """Load a tiered model, and change nothing if that raises. torch loads what it can first."""
-    pending: dict[Any, Change] = {}
+    pending: dict[Any, _Change] = {}
     restore, token = snapshot(model, [*model.parameters(), *model.buffers()]), _PENDING.set(pending)
     try:
         result = type(model).load_state_dict(model, state_dict, *rest, **named)
-        _apply_changes(list(pending.values()))
+        _write(pending.values())
         return result
     except BaseException:
         restore()
@@ -240,61 +227,56 @@ def load_state_dict(model: nn.Module, state_dict: Any, *rest: Any, **named: Any)
         _PENDING.reset(token)
 
 
-@dataclass(frozen=True)
-class Change:
-    """New values for a table, all of which its format can hold."""
+class _Change:
+    """A table's entries in a state dict, compared with the store. It refuses what cannot load."""
 
-    table: BoundTable
-    arrays: Arrays
-    ids: list[NDArray[np.int64]]
-    """The rows that differ from the store's, in chunks."""
-
-
-def _find_change(table: BoundTable, arrays: Arrays) -> Change:
-    """Compare a table's entries in a state dict with the store, and refuse what cannot load."""
-    name, form, store = table.name, table.form, table.handle.store
-    form.check(name, arrays)
-    stored, ids = table.stored_dtype(), []
-    for start, stop in form.chunks():
-        new = form.pack(name, arrays, start, stop, stored)
-        old = internal.packed_rows(store, name, start, stop)
-        if np.array_equal(new, old):
-            continue
-        if form.quantised:
+    def __init__(self, table: BoundTable, arrays: Arrays) -> None:
+        name, form = table.name, table.form
+        form.check(name, arrays)
+        self.table, self._arrays, self._stored = table, arrays, table.stored_dtype()
+        self.ids = []
+        """The rows that differ from the store's, in chunks."""
+        for start, stop in form.chunks():
+            new = form.pack(name, arrays, start, stop, self._stored)
+            old = internal.packed_rows(table.handle.store, name, start, stop)
+            if np.array_equal(new, old):
+                continue
+            if not form.quantised:
+                self.ids.append(start + np.flatnonzero((new != old).any(axis=1)))
+                continue
             # torch.ao keeps a zero point in place of the bias, which may cost its last bit.
-            given, held = (FORMATS[stored].decode(rows, form.dim) for rows in (new, old))
+            given, held = (FORMATS[self._stored].decode(rows, form.dim) for rows in (new, old))
             if not (np.abs(given - held) <= 1e-6 * np.abs(held).max(axis=1, keepdims=True)).all():
                 raise UnsupportedError(
                     f"table {name!r} is quantised, and new rows would be quantised again; "
                     "load them before tier(), or pass them as its checkpoint"
                 )
-        else:
-            ids.append(start + np.flatnonzero((new != old).any(axis=1)))
-    if ids and table.handle.serves_other_models():
-        raise UnsupportedError(
-            f"table {name!r} is shared with a copy of the model, which would change too; "
-            "drop the copy or, if that is meant, use store.update"
-        )
-    return Change(table, arrays, ids)
+        if self.ids and table.handle.serves_other_models():
+            raise UnsupportedError(
+                f"table {name!r} is shared with a copy of the model, which would change too; "
+                "drop the copy or, if that is meant, use store.update"
+            )
+
+    def write(self, undo: contextlib.ExitStack) -> None:
+        """Update the rows that differ, and tell `undo` how to put the old ones back."""
+        store, name, form = self.table.handle.store, self.table.name, self.table.form
+
+        def put_back(ids: Any, packed: Any) -> None:
+            store.update(name, ids, FORMATS[self._stored].decode(packed, form.dim))
+
+        for ids in self.ids:
+            span, within = slice(ids[0], ids[-1] + 1), ids - ids[0]
+            old = internal.packed_rows(store, name, span.start, span.stop)[within]
+            store.update(name, ids, form.unpack(self._arrays, span, self._stored)[within])
+            undo.callback(put_back, ids, old)
 
 
-def _apply_changes(changes: Sequence[Change]) -> None:
-    """Write the changes. If the store fails part-way, put the old rows back."""
+def _write(changes: Collection[_Change]) -> None:
+    """Write all of the changes, or none."""
     for handle in {change.table.handle for change in changes if change.ids}:
         if handle.is_shared:  # its workers would get the new rows, and keep their dense layers
             handle.check_unchanged()
     with contextlib.ExitStack() as undo:
         for change in changes:
-            table, store = change.table, change.table.handle.store
-            for ids in change.ids:
-                old = internal.packed_rows(store, table.name, ids[0], ids[-1] + 1)[ids - ids[0]]
-                arrays = {key: array[ids] for key, array in change.arrays.items()}
-                rows = table.form.unpack(arrays, table.stored_dtype())
-                store.update(table.name, ids, rows)
-                undo.callback(_put_back, table, ids, old)
+            change.write(undo)
         undo.pop_all()
-
-
-def _put_back(table: BoundTable, ids: NDArray[Any], rows: Packed) -> None:
-    values = FORMATS[table.stored_dtype()].decode(rows, table.form.dim)
-    table.handle.store.update(table.name, ids, values)

@@ -21,8 +21,14 @@ from tierstore._base.errors import (
 )
 from tierstore._base.sizes import MIB
 from tierstore.torch import _modules
-from tierstore.torch._forms import BYTES, Form, MatrixForm, QuantisedTensorForm, exact_format
-from tierstore.torch._state import state_key
+from tierstore.torch._forms import (
+    BYTES,
+    Form,
+    MatrixForm,
+    QuantisedTensorForm,
+    exact_format,
+    state_key,
+)
 from tierstore.torch._weight import tiered_weights
 
 logger = logging.getLogger("tierstore")

@@ -13,17 +13,22 @@ from tierstore._base.errors import InvalidTypeError, InvalidValueError, UnknownN
 from tierstore._store import internal
 from tierstore._store.store import Store
 from tierstore._store.tier import resolve_tiers
-from tierstore.torch import _loading, _state
+from tierstore.torch import _loading, _state, _transformers
 from tierstore.torch._checkpoints import Checkpoint, StateDict
 from tierstore.torch._forms import Arrays, MatrixForm
+from tierstore.torch._loading import make_table, one_version, own_rows
 from tierstore.torch._modules import refuse_training
 from tierstore.torch._operators import Handle
-from tierstore.torch._publishing import save_pretrained
-from tierstore.torch._rows import make_table, one_version, own_rows
-from tierstore.torch._saves import OtherState, decode_state, share_tensors, write_model
-from tierstore.torch._stores import is_save, match_tables, open_save, read_model
+from tierstore.torch._saves import (
+    Save,
+    check_dense_layers,
+    check_rows,
+    decode_state,
+    encode_state,
+    match_tables,
+    share_tensors,
+)
 from tierstore.torch._survey import Member, Survey, by_table, join, own_tensors
-from tierstore.torch._versions import check_dense_layers, check_rows
 from tierstore.torch._weight import BoundTable, TieredWeight, tiered_weights, trains
 
 
@@ -77,8 +82,8 @@ def tier(
     """
     if not isinstance(model, nn.Module):
         raise InvalidTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    saved = checkpoint if is_save(checkpoint) else None
-    whole, saved_names = read_model(saved) if saved else (None, [])
+    saved = Save.at(checkpoint)
+    whole = None if saved is None else saved.whole
     if store is not None:
         check_store(store, {"dtype": dtype, "page_rows": page_rows, **store_options})
         if saved is not None and whole is None:
@@ -87,17 +92,17 @@ def tier(
             )
         if whole and whole.version != store.stats().version:
             raise InvalidValueError(
-                f"the store holds another version than {saved}, which is {whole.version}: "
+                f"the store holds another version than {checkpoint}, which is {whole.version}: "
                 "open the store from that file, or pass only one of the two"
             )
     choose, is_given = partial(Survey, include=include, exclude=exclude), store is not None
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(_state.snapshot(model))
-        if whole is not None:
+        if saved is not None and whole is not None:
             tables, state = decode_state(whole.data)
             choose = partial(choose, include=tables) if include is exclude is None else choose
             opened = Checkpoint()
-            survey, rows = _load(model, state, state, choose, saved_names, on_failure)
+            survey, rows = _load(model, state, state, choose, saved.tables, on_failure)
         elif checkpoint is None or saved is not None:
             opened, survey, rows = Checkpoint(), choose(model), dict[str, Arrays]()
         else:
@@ -111,7 +116,7 @@ def tier(
         pages = by_table("page_rows", page_rows, survey.tables)
         if store is None:
             if saved is not None:
-                store = open_save(saved, whole, survey, dtypes, pages, store_options)
+                store = saved.open(survey, dtypes, pages, store_options)
             else:
                 store = new_store(survey, rows, dtypes, pages, store_options)
             on_failure.callback(store.close)
@@ -148,7 +153,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> str:
     weights = {join(at, name): w for at, m in modules for name, w in tiered_weights(m).items()}
     for handle in {weight.table.handle for weight in weights.values()}:
         handle.check()  # a reload may have brought another version's rows
-    return write_model(store, path, OtherState(list(weights), _state.other_state(model)))
+    return internal.save_model(store, path, encode_state(list(weights), _state.other_state(model)))
 
 
 def load_from(store: Store, model: nn.Module) -> str | None:
@@ -189,8 +194,6 @@ def _load(
             state = StateDict(zip(tables[0][0].keys("weight"), state.values(), strict=False))
     state = _loading.renamed(state, model)
     if _state.is_pretrained(model):
-        from tierstore.torch import _transformers
-
         survey, versions, is_alone = _transformers.load(model, state, choose, stored)
     else:
         survey = choose(model)
@@ -261,7 +264,7 @@ def serve(survey: Survey, store: Store, rows: Mapping[str, Arrays] | None = None
         collection.convert()
     _state.override(survey.model, "load_state_dict", _state.load_state_dict)
     for module in filter(_state.is_pretrained, survey.model.modules()):
-        _state.override(module, "save_pretrained", save_pretrained)
+        _state.override(module, "save_pretrained", _transformers.save_pretrained)
 
 
 def _convert(member: Member, weight: TieredWeight) -> None:
