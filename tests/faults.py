@@ -20,7 +20,7 @@ def limit_memory(monkeypatch, size_bytes):
 
 def limit_first_tier(monkeypatch, size_bytes):
     """Have the next model that is loaded find only this much room in the first of two tiers."""
-    target = "tierstore._store.owner.provisioning.tier_capacities"
+    target = "tierstore._store.owner.provisioning.Provision._capacities"
     monkeypatch.setattr(target, lambda *_: [size_bytes, None])
 
 
@@ -44,16 +44,16 @@ def before_each_wave(monkeypatch, function, *, wave_pages=None):
 
 def before_each_saved_chunk(monkeypatch, function):
     """Call `function`, on the saving thread, before a save reads each megabyte or so of rows."""
-    from tierstore._store.owner.snapshots import Snapshot
+    from tierstore._store.owner.updates import Snapshot
 
-    _call_before(monkeypatch, Snapshot, "read", function)
+    _call_before(monkeypatch, Snapshot, "_read", function)
 
 
 def before_each_streamed_chunk(monkeypatch, function):
-    """Call `function` before a streamed reload writes each chunk of a numbered table."""
+    """Call `function` before a streamed reload writes each chunk."""
     from tierstore._store.owner.updates import Updates
 
-    _call_before(monkeypatch, Updates, "write", function)
+    _call_before(monkeypatch, Updates, "_stream_chunk", function)
 
 
 def stop_in_a_lookup(store):
@@ -147,7 +147,7 @@ def swap_out_changed_pages(monkeypatch):
 
 
 def fill_in_small_batches(monkeypatch, size_bytes):
-    monkeypatch.setattr("tierstore._store.owner.loading._BATCH_BYTES", size_bytes)
+    monkeypatch.setattr("tierstore._store.owner.over_file._BATCH_BYTES", size_bytes)
 
 
 def promote_in_small_batches(monkeypatch):
@@ -155,30 +155,30 @@ def promote_in_small_batches(monkeypatch):
 
 
 def copy_hot_pages_of_small_models(monkeypatch):
-    monkeypatch.setattr("tierstore._store.owner.snapshots._LEAST_COPIED_MODEL_BYTES", 0)
+    monkeypatch.setattr("tierstore._store.owner.over_file._LEAST_COPIED_MODEL_BYTES", 0)
 
 
 def hot_copy_of(path):
     """Return the offset and the size of a save's copy of its hot pages."""
-    from tierstore._store.saving.header import HOT_COPY, read_header
+    from tierstore._store.save_format import HOT_COPY, read_header
 
     with open(path, "rb") as file:
-        section = read_header(file.read, path)[1].section(HOT_COPY)
+        section = read_header(file.read, path)[1][HOT_COPY]
     return section.offset, section.data_bytes
 
 
 def finish_prefetches(store):
-    store._reader.prefetcher.wait()
+    store._reader.prefetcher.call(lambda: None)
 
 
 def waiting_hint_bytes(store):
-    return sum(store._reader.prefetcher._waiting_bytes.copy())
+    return sum(store._reader._waiting_bytes.copy())
 
 
 def watch_closing(store):
     """Return a function that says whether the store's owner has begun to close."""
-    setting = store._owner_for("close")._setting
-    return lambda: setting.is_closing
+    memory = _memory(store)
+    return lambda: memory.gives_up
 
 
 def counts_of_an_epoch(store):
@@ -258,7 +258,7 @@ def shorten_waits_for_readers(monkeypatch):
 
 
 def show_progress_at_once(monkeypatch):
-    monkeypatch.setattr("tierstore._store.owner.loading._FIRST_SHOWN_SECONDS", 0)
+    monkeypatch.setattr("tierstore._store.table._FIRST_SHOWN_SECONDS", 0)
 
 
 # What no public call shows

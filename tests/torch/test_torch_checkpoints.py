@@ -304,7 +304,7 @@ def test_a_distributed_table_is_read_shard_by_shard(tmp_path, monkeypatch):
     }
     metadata = dcp.Metadata({"weight": whole}, storage_data=places)
     (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
-    monkeypatch.setattr("tierstore._store.owner.loading._CHUNK_BYTES", 8 * 32)
+    monkeypatch.setattr("tierstore._store.table._CHUNK_BYTES", 8 * 32)
     tier(model := nn.Embedding(50, 8, device="meta").eval(), checkpoint=tmp_path)
     assert torch.equal(model(torch.arange(50)), rows)
     chunks.pop(1)

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from tierstore._base.errors import StoreClosedError
 
@@ -16,14 +16,17 @@ _Result = TypeVar("_Result")
 _CHECK_SECONDS = 0.05
 
 
-class _Command:
+class Command(Generic[_Result]):
+    """Work for a `CommandThread`, and what has come of it."""
+
     # Queues and not Events or Futures: an exception from a signal handler can leave their locks
     # held, and the collector may need one on a thread that already has it.
-    def __init__(self, work: Callable[[], Any]) -> None:
-        self.work: Callable[[], Any] | None = work
+    def __init__(self, work: Callable[[], _Result]) -> None:
+        self.work: Callable[[], _Result] | None = work
         self.reply: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
 
     def run(self) -> None:
+        """Do the work, unless it was dropped, and reply."""
         work, self.work = self.work, None
         try:
             self.reply.put((work and work(), None))
@@ -32,13 +35,35 @@ class _Command:
         finally:
             del self, work  # the traceback has this frame, and must not keep itself alive
 
+    def result(self, check: Callable[[], None] | None = None) -> _Result:
+        """Wait for the reply, and return what the work returned, or raise what it raised.
+
+        `check` is called now and then meanwhile. If it raises, work that has not begun is dropped.
+        """
+        while True:
+            with contextlib.suppress(queue.Empty):
+                result, error = self.reply.get(timeout=check and _CHECK_SECONDS)
+                break
+            assert check is not None
+            try:
+                check()
+            except Exception:
+                self.work = None
+                raise
+        if error is None:
+            return result  # type: ignore[no-any-return]
+        try:
+            raise error
+        finally:
+            del error
+
 
 class CommandThread:
     """Starts at `start`, or else at its first command."""
 
     def __init__(self, name: str) -> None:
         self._name = f"tierstore-{name}"
-        self._commands: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Command[Any] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._turn = threading.RLock()
         self._runner: int | None = None
@@ -58,40 +83,35 @@ class CommandThread:
 
     def start(self) -> None:
         """Start now. An exception from a signal handler is not safe while a thread starts."""
-        self._submit(_Command(lambda: None))
+        self.submit(lambda: None)
 
     def stop_repeating(self) -> None:
         """Run the chore no more."""
         self._chore = None
 
-    def call(self, work: Callable[[], _Result], check: Callable[[], None] | None = None) -> _Result:
-        """Return what `work` returns on this thread, or raise what it raises.
-
-        `check` is called now and then meanwhile. If it raises, work that has not begun is dropped.
-        """
-        if self.is_current:
-            return work()
-        self._submit(command := _Command(work))
-        while True:
-            with contextlib.suppress(queue.Empty):
-                result, error = command.reply.get(timeout=check and _CHECK_SECONDS)
-                break
-            assert check is not None
+    def submit(self, work: Callable[[], _Result]) -> Command[_Result]:
+        """Have `work` run on this thread, after the commands given so far."""
+        self._commands.put(command := Command(work))
+        if self._has_ended:
+            self._refuse_waiting()
+        elif sys.is_finalizing():  # no other thread will run again
+            command.run()
+        elif self._thread is None:
             try:
-                check()
-            except Exception:
-                command.work = None
-                raise
-        if error is None:
-            return result  # type: ignore[no-any-return]
-        try:
-            raise error
-        finally:
-            del error
+                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                thread.start()
+                self._thread = thread
+            except RuntimeError:  # at the thread limit or at exit, the caller does the work
+                self._run(command.run)
+        return command
+
+    def call(self, work: Callable[[], _Result], check: Callable[[], None] | None = None) -> _Result:
+        """Return the `Command.result` of `work` on this thread, which may be the caller's."""
+        return work() if self.is_current else self.submit(work).result(check)
 
     def post(self, work: Callable[[], None]) -> None:
         """Have `work` run on this thread, without waiting for it."""
-        self._submit(_Command(lambda: self._logging_errors(work)))
+        self.submit(lambda: self._logging_errors(work))
 
     def stop(self, last: Callable[[], None] | None = None) -> None:
         """Run the commands given so far, then `last`, and refuse all later ones."""
@@ -107,20 +127,6 @@ class CommandThread:
         if (thread := self._thread) is not None and thread is not threading.current_thread():
             thread.join(seconds)
         return self._has_ended
-
-    def _submit(self, command: _Command) -> None:
-        self._commands.put(command)
-        if self._has_ended:
-            self._refuse_waiting()
-        elif sys.is_finalizing():  # no other thread will run again
-            command.run()
-        elif self._thread is None:
-            try:
-                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
-                thread.start()
-                self._thread = thread
-            except RuntimeError:  # at the thread limit or at exit, the caller does the work
-                self._run(command.run)
 
     def _serve(self) -> None:
         while True:

@@ -9,25 +9,34 @@ from numpy.typing import NDArray
 
 from tierstore._base.formats import Packed
 from tierstore._engine.counts import PageCounts
-from tierstore._engine.engine import Engine, EpochReport
+from tierstore._engine.engine import Engine, EpochReport, LatencySource
 from tierstore._engine.heat import Heat
 from tierstore._keys.given import read_keys
-from tierstore._store.owner import reloading
+from tierstore._store.options import Options
+from tierstore._store.owner.owner import Owner
 from tierstore._store.reader.follower import Follower, PinnedReader
 from tierstore._store.reader.lookups import Lookups
 from tierstore._store.reader.reader import Reader
 from tierstore._store.reader.threads import ThreadPool
-from tierstore._store.saving import ModelState
+from tierstore._store.requests import check_table_name
+from tierstore._store.saving import Contents, ModelState
 from tierstore._store.segment.manifest import Manifest
 from tierstore._store.store import Store
-from tierstore._store.table import Table
+from tierstore._store.table import Table, check_tables
 
 
-def assemble(tables: object, tiers: object, policy: Any, **options: Any) -> Store:
-    """Build a store that also takes a first ``heat`` and a source of ``latencies``."""
-    store = Store.__new__(Store)
-    store._build(tables, tiers, policy, **options)
-    return store
+def assemble(
+    tables: object,
+    tiers: Any,
+    policy: Any,
+    *,
+    heat: Heat | None = None,
+    latencies: LatencySource | None = None,
+    **options: Any,
+) -> Store:
+    """Build a private store that also takes a first `heat` and a source of `latencies`."""
+    contents, checked = Contents(check_tables(tables), heat), Options.checked(**options)
+    return Store.__new__(Store)._serve(Owner(contents, tiers, policy, checked, None, latencies))
 
 
 def engine_of(store: Store) -> Engine:
@@ -43,8 +52,14 @@ def run_epoch(store: Store, upcoming: PageCounts | None = None) -> EpochReport:
 
 
 def packed_rows(store: Store, table: str, start: int, stop: int) -> Packed:
-    """Return a copy of rows as they are stored."""
-    return store._reader.read(lambda lookups: lookups.segment.packed_range(table, start, stop))
+    """Return a copy of rows as they are stored, or of as many of them as the table has."""
+
+    def read(lookups: Lookups) -> Packed:
+        segment = lookups.segment
+        rows = range(segment.shapes[check_table_name(table, segment.shapes)].rows)[start:stop]
+        return segment.packed_range(table, rows.start, rows.start + len(rows))
+
+    return store._reader.read(read)
 
 
 def gather_stored(store: Store, table: str, ids: Any, out: Packed | None = None) -> Packed:
@@ -66,7 +81,7 @@ def find_rows(store: Store, table: str, keys: NDArray[np.int64]) -> NDArray[np.i
 
 def carried_heat(store: Store, tables: Mapping[str, Table], saved_heat: Heat | None) -> Heat:
     """Return the heat that `tables` would begin with, if the store reloaded them."""
-    return reloading.carried_heat(store._owner_for("reload").epochs, tables, saved_heat)
+    return store._owner_for("reload").epochs.carried_heat(tables, saved_heat)
 
 
 def row_address(store: Store, table: str, row: int) -> int:
@@ -99,7 +114,7 @@ def updated_rows(store: Store, table: str) -> int:
 
 def attach_pinned(name: str, timeout_seconds: float, options: Mapping[str, Any]) -> Store:
     """Attach to the tables that have a name now, and follow no reload and no new owner."""
-    return Store._attach(PinnedReader, name, timeout_seconds, options)
+    return Store.__new__(Store)._serve(PinnedReader.attach(name, timeout_seconds, options))
 
 
 def check_successor(store: Store, later: Store) -> None:
@@ -115,7 +130,7 @@ def generation_id(store: Store) -> int | None:
 
 def finish_prefetches(store: Store) -> None:
     """Return when the hints that this process has given have been carried out."""
-    store._reader.prefetcher.wait()
+    store._reader.prefetcher.call(lambda: None)
 
 
 def share_name(store: Store) -> str | None:
@@ -125,7 +140,7 @@ def share_name(store: Store) -> str | None:
 
 def has_own_threads(store: Store) -> bool:
     """Return whether the store was given ``threads`` or ``pin``."""
-    return store._reader.options.chose_threads
+    return store._reader.options.threads is not None or store._reader.options.pin
 
 
 def replace_thread_pool(store: Store, replace: Callable[[ThreadPool], ThreadPool]) -> None:

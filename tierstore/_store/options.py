@@ -1,105 +1,73 @@
 """The keyword options of a store, checked."""
 
 import threading
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 from tierstore._base.checks import check_bool, check_choice, check_float, check_int
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
 from tierstore._base.sizes import parse_size
-from tierstore._memory import linux
 
 MAX_THREADS = 4096
 THREADINGS = ("auto", "batch", "table")
 _LEAST_SAMPLE_RATE = 1e-9
-_OF_THE_OWNER = {
-    "tiers",
-    "policy",
-    "interval_seconds",
-    "sample_rate",
-    "migration_budget",
-    "share",
-    "discard_changes",
-}
+_OF_READING = "threads", "threading", "pin", "out_of_range"
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Options:
     """See `Store` for their meaning."""
 
-    interval_seconds: float | None
-    sample_rate: float | None
-    budget_bytes: int
-    threads: int
-    threading: str
-    pin: bool
-    out_of_range: str
-    seed: int
-    discard_changes: bool
-    chose_threads: bool
+    interval_seconds: float | None = 1.0
+    sample_rate: float | None = None
+    migration_budget: int | str = "256MiB"
+    threads: int | None = None
+    threading: str = "auto"
+    pin: bool = False
+    out_of_range: str = "raise"
+    seed: int = 0
+    discard_changes: bool = False
+
+    def __post_init__(self) -> None:
+        if (seconds := self.interval_seconds) is not None:
+            seconds = check_float("interval_seconds", seconds, high=threading.TIMEOUT_MAX)
+            if seconds <= 0:
+                raise InvalidValueError(
+                    "interval_seconds must be above 0, or None for no background epochs, "
+                    f"not {self.interval_seconds}"
+                )
+        if (rate := self.sample_rate) is not None:
+            rate = check_float("sample_rate", rate, 0, 1)
+            rate = rate and check_float("sample_rate", rate, _LEAST_SAMPLE_RATE)
+        self.interval_seconds, self.sample_rate = seconds, rate
+        self.budget_bytes(0)
+        if self.threads is not None:
+            self.threads = check_int("threads", self.threads, 1, MAX_THREADS)
+        check_choice("threading", self.threading, THREADINGS)
+        self.pin = check_bool("pin", self.pin)
+        check_choice("out_of_range", self.out_of_range, ("raise", "skip"))
+        self.seed = check_int("seed", self.seed, 0)
+        self.discard_changes = check_bool("discard_changes", self.discard_changes)
 
     @classmethod
-    def checked(
-        cls,
-        total_bytes: int,
-        *,
-        interval_seconds: object = 1.0,
-        sample_rate: object = None,
-        migration_budget: object = "256MiB",
-        threads: object = None,
-        threading: object = "auto",
-        pin: object = False,
-        out_of_range: object = "raise",
-        seed: object = 0,
-        discard_changes: object = False,
-        **unknown: object,
-    ) -> Self:
-        """Return the options of a store of `total_bytes` of rows."""
-        if unknown:
-            raise InvalidTypeError(f"a store has no option {next(iter(unknown))!r}")
-        chose_threads = threads is not None or pin is not False
-        if threads is None:
-            threads = linux.default_thread_count()
-        return cls(
-            interval_seconds=_interval(interval_seconds),
-            sample_rate=_sample_rate(sample_rate),
-            budget_bytes=parse_size("migration_budget", migration_budget, total_bytes=total_bytes),
-            threads=check_int("threads", threads, 1, MAX_THREADS),
-            threading=check_choice("threading", threading, THREADINGS),
-            pin=check_bool("pin", pin),
-            out_of_range=check_choice("out_of_range", out_of_range, ("raise", "skip")),
-            seed=check_int("seed", seed, 0),
-            discard_changes=check_bool("discard_changes", discard_changes),
-            chose_threads=chose_threads,
-        )
+    def checked(cls, **options: Any) -> Self:
+        """Return the options that a caller gave by any names."""
+        if unknown := options.keys() - {field.name for field in fields(cls)}:
+            raise InvalidTypeError(f"a store has no option {min(unknown)!r}")
+        return cls(**options)
 
     @classmethod
-    def for_reading(cls, **options: object) -> Self:
+    def for_reading(cls, **options: Any) -> Self:
         """Return the options of an attached process."""
-        checked = cls.checked(0, **{name: options[name] for name in options.keys() - _OF_THE_OWNER})
-        if wrong := sorted(options.keys() & _OF_THE_OWNER):
-            raise InvalidTypeError(f"{wrong[0]} is the owner's to choose, and not attach's")
-        return checked
+        known = {"tiers", "policy", "share", *(field.name for field in fields(cls))}
+        if wrong := options.keys() & known.difference(_OF_READING):
+            raise InvalidTypeError(f"{min(wrong)} is the owner's to choose, and not attach's")
+        return cls.checked(**options)
 
-    def of_reading(self) -> dict[str, object]:
+    def of_reading(self) -> dict[str, Any]:
         """Return the arguments that give another process these options for reading."""
-        threads = {"threads": self.threads, "pin": self.pin} if self.chose_threads else {}
-        return threads | {"threading": self.threading, "out_of_range": self.out_of_range}
+        return {name: getattr(self, name) for name in _OF_READING}
 
-
-def _interval(value: object) -> float | None:
-    if value is None:
-        return None
-    seconds = check_float("interval_seconds", value, high=threading.TIMEOUT_MAX)
-    if seconds <= 0:
-        raise InvalidValueError(
-            f"interval_seconds must be above 0, or None for no background epochs, not {value}"
-        )
-    return seconds
-
-
-def _sample_rate(value: object) -> float | None:
-    if value is None:
-        return None
-    rate = check_float("sample_rate", value, 0, 1)
-    return rate and check_float("sample_rate", rate, _LEAST_SAMPLE_RATE)
+    def budget_bytes(self, total_bytes: int) -> int:
+        """Return what one epoch may move in a store of `total_bytes` of rows."""
+        return parse_size("migration_budget", self.migration_budget, total_bytes=total_bytes)

@@ -14,6 +14,7 @@ from tierstore._base.errors import (
     InvalidTypeError,
     InvalidValueError,
     TierStoreError,
+    UnknownKeyError,
     UnknownNameError,
 )
 from tierstore._base.shapes import TableShape
@@ -209,6 +210,13 @@ def find_bad_id(
     shown = ids[wrong[0]] if given is None or ids[wrong[0]] >= 0 else given_key(given, position)
     return IdOutOfRangeError(
         f"table {name!r} has {rows} rows, and the id at position {position} is {shown}"
+    )
+
+
+def unknown_key(name: str, given: object, position: int) -> UnknownKeyError:
+    """Return the error for the key at a flat position of what the caller gave."""
+    return UnknownKeyError(
+        f"table {name!r} has no key {given_key(given, position)}, which is at position {position}"
     )
 
 

@@ -1,30 +1,28 @@
-"""Where a table's rows come from, and in which files they lie if they can be served from there."""
+"""Where a table's rows and keys come from, as a store reads them: a range of rows at a time."""
 
 import contextlib
-import logging
 import mmap
 import os
-import re
 import stat
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from tierstore._base.errors import CapacityError, FileFormatError
+from tierstore._base.checks import check_choice
+from tierstore._base.errors import FileFormatError, InvalidValueError, RefusedRowError
 from tierstore._base.files import PathLike, check_path, explained
-from tierstore._base.formats import Packed
+from tierstore._base.formats import Packed, row_format
 from tierstore._base.raw import address_of
-from tierstore._base.sizes import HUGE_PAGE_BYTES, format_size
-from tierstore._flash.files import is_in_memory
-from tierstore._flash.layout import Extent, Home, HotCopy, SourceFile
-from tierstore._memory import linux
+from tierstore._base.shapes import TableShape
+from tierstore._base.sizes import HUGE_PAGE_BYTES, round_up
+from tierstore._flash.layout import Extent, HotCopy
 
-logger = logging.getLogger("tierstore")
-_SHARED = re.compile(r"VmFlags:.* sh\b")  # of a mapping through which its file can be written
+KeysAndRows = tuple[NDArray[np.int64], NDArray[np.int64]]
+_FBGEMM_ALIGNMENT_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,100 @@ class RowSource:
     """If the parts have FP8 values alone: one scale for all rows, or one for each."""
     hot_copy: HotCopy | None = None
 
+    @classmethod
+    def of_values(cls, parts: Sequence[NDArray[Any]], shape: TableShape) -> Self:
+        """Take matrices of one type and width, whose rows follow each other."""
+        ends, stored = np.cumsum([len(part) for part in parts]), row_format(shape.dtype)
+
+        def encode(number: int, start: int, stop: int) -> Packed:
+            start = max(start, first := int(ends[number]) - len(parts[number]))
+            part, low, high = parts[number], start - first, stop - first
+            packed = encode_rows(shape, part[low:high], lambda index: start + index)
+            return _unmapped(packed, part, low, high)
+
+        def read(start: int, stop: int) -> Packed:
+            last = int(ends.searchsorted(stop))
+            first = min(int(ends.searchsorted(start, "right")), last)
+            chunks = [encode(number, start, stop) for number in range(first, last + 1)]
+            return chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
+
+        is_stored = bool(stored.element_name) and parts[0].dtype == stored.element
+        if not (is_stored and all(part.flags.c_contiguous for part in parts)):
+            return cls(read)
+        scales = np.ones(1) if stored.parameter_count else None
+        return cls(read, [part.view(np.uint8) for part in parts], scales)
+
+    @classmethod
+    def of_packed(cls, packed: Packed, shape: TableShape, layout: str) -> Self:
+        """Take rows that torch or FBGEMM has packed."""
+        is_fbgemm = check_choice("layout", layout, ("torch", "fbgemm")) == "fbgemm"
+        stored, widths = row_format(shape.dtype), [shape.row_bytes]
+        if is_fbgemm:
+            width = stored.fbgemm_bytes(shape.dim)
+            widths = sorted({width, round_up(width, _FBGEMM_ALIGNMENT_BYTES)})
+        if packed.shape[1] not in widths:
+            raise InvalidValueError(
+                f"{shape.dtype} rows of dimension {shape.dim} in the {layout} layout take "
+                f"{' or '.join(map(str, widths))} bytes, and these have {packed.shape[1]}"
+            )
+
+        def read(start: int, stop: int) -> Packed:
+            chunk = packed[start:stop, : widths[0]]
+            chunk = stored.from_fbgemm(chunk) if is_fbgemm else chunk
+            stored.check(chunk, shape.dim, start, layout)
+            return _unmapped(chunk, packed, start, stop)
+
+        is_stored = packed.flags.c_contiguous and packed.shape[1] == shape.row_bytes
+        is_stored &= not (is_fbgemm and stored.parameter_count)
+        return cls(read, [packed] if is_stored else None)
+
+
+@dataclass(frozen=True, eq=False)
+class Keys:
+    """The keys that a table begins with."""
+
+    read: Callable[[int, int], KeysAndRows]
+    """Returns the keys that the rows ``start:stop`` have, and their rows, which ascend."""
+    max_rows: int
+    missing: str
+    """With ``"row"``, the table has one more row, after `max_rows`, which stands in."""
+
+    @classmethod
+    def listed(
+        cls, keys: NDArray[np.int64], rows: NDArray[np.int64] | None, max_rows: int, missing: str
+    ) -> Self:
+        """Take keys that are in memory. With no `rows`, key ``i`` has row ``i``."""
+
+        def read(start: int, stop: int) -> KeysAndRows:
+            if rows is None:
+                return keys[start:stop], np.arange(start, min(stop, len(keys)))
+            own = slice(*np.searchsorted(rows, [start, stop]))
+            return keys[own], rows[own]
+
+        return cls(read, max_rows, missing)
+
+    @property
+    def table_rows(self) -> int:
+        """The rows that the table needs."""
+        return self.max_rows + (self.missing == "row")
+
+    def read_all(self) -> KeysAndRows:
+        """Return every key, and its row."""
+        return self.read(0, self.max_rows)
+
+
+def encode_rows(shape: TableShape, values: NDArray[Any], id_at: Callable[[int], object]) -> Packed:
+    """Return rows in the table's format, or refuse the first that it cannot hold, by its id."""
+    packed, refused = row_format(shape.dtype).encode(values)
+    if refused.any():
+        index = int(refused.argmax())
+        row = values[index].astype(np.float64)
+        worst = row[np.abs(row).argmax()]  # argmax finds a NaN first
+        raise RefusedRowError(
+            f"row {id_at(index)} has the value {worst:g}, which {shape.dtype} cannot hold"
+        )
+    return packed
+
 
 def map_npy(given: PathLike) -> NDArray[Any]:
     """Return the mapped array of a .npy file."""
@@ -52,7 +144,7 @@ def map_npy(given: PathLike) -> NDArray[Any]:
             raise FileFormatError(f"{path} is not a whole .npy file of numbers: {error}") from None
 
 
-def unmapped(packed: Packed, array: NDArray[Any], start: int, stop: int) -> Packed:
+def _unmapped(packed: Packed, array: NDArray[Any], start: int, stop: int) -> Packed:
     """Return what was made of an array's rows, and keep a mapped array out of resident memory.
 
     `packed` may be a view, whose pages the next chunk releases. So the last chunk is copied.
@@ -83,89 +175,3 @@ def release(rows: NDArray[Any]) -> None:
     low = max(low - HUGE_PAGE_BYTES, 0) // mmap.PAGESIZE * mmap.PAGESIZE
     with contextlib.suppress(OSError):  # locked memory stays, which does no harm
         mapping.madvise(mmap.MADV_DONTNEED, low, high - low)
-
-
-def find_homes(sources: Mapping[str, RowSource | None], files: contextlib.ExitStack) -> list[Home]:
-    """Return where the parts of each source lie, in files that stay open with `files`.
-
-    An array that lies in no file is copied to one in memory. None stands for an empty table.
-    """
-    finder, homes = _FileFinder(files), []
-    for name, source in sources.items():
-        if source is None or source.parts is None:
-            homes.append(Home([]))
-            continue
-        extents = [finder.extent_of(name, part) for part in source.parts if part.size]
-        scales: Extent | float | None = None
-        if (given := source.scales) is not None and given.size == 1:
-            scales = float(given.item())
-        elif given is not None:
-            dtype = given.dtype if given.dtype.name == "bfloat16" else np.float32
-            scales = finder.extent_of(name, np.ascontiguousarray(given, dtype))
-        homes.append(Home(extents, scales, source.hot_copy))
-    if finder.copied:
-        logger.warning(
-            "table %r is no unchanged mapping of a file, so its tier in place is emulated in "
-            "memory; save the table to a .npy file and pass that, or give the tier a path",
-            finder.copied[0],
-        )
-    return homes
-
-
-class _FileFinder:
-    """Finds the files behind mapped arrays, and opens each once."""
-
-    def __init__(self, files: contextlib.ExitStack) -> None:
-        self._resources = files
-        self._mappings: list[linux.MappedRange] = []
-        self._files: dict[tuple[int, int], SourceFile] = {}  # by device and inode
-        self._memory: SourceFile | None = None
-        self.copied: list[str] = []
-
-    def extent_of(self, name: str, part: NDArray[Any] | Extent) -> Extent:
-        if isinstance(part, Extent):
-            return part
-        self._mappings = self._mappings or linux.mappings()
-        start, end = address_of(part), address_of(part) + part.nbytes
-        # Advice on a part of a mapping splits it in the kernel's list.
-        ranges = [each for each in self._mappings if each.start < end and start < each.end]
-        origins = {(each.inode, each.offset - each.start) for each in ranges}
-        is_changed = any(each.sizes.get(kind) for each in ranges for kind in ("Anonymous", "Swap"))
-        file = None if is_changed or len(origins) != 1 else self._open(ranges[0])
-        # A write to shared memory sets no time, so it would go unnoticed.
-        if not file or (is_in_memory(file.descriptor) and _SHARED.search(ranges[0].details)):
-            return self._copy(name, part)
-        return Extent(file, ranges[0].offset + start - ranges[0].start, part.nbytes)
-
-    def _open(self, mapping: linux.MappedRange) -> SourceFile | None:
-        names, path = [mapping.path], mapping.path.removesuffix(" (deleted)")
-        if path != mapping.path:  # it can still be reached through an open descriptor
-            links = (f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd"))
-            names += (link for link in links if os.path.realpath(link) == mapping.path)
-        for name in names if mapping.inode else ():
-            with explained(f"cannot open {path}"), contextlib.suppress(FileNotFoundError):
-                status = os.stat(name)
-                if status.st_ino == mapping.inode and stat.S_ISREG(status.st_mode):
-                    if (key := (status.st_dev, status.st_ino)) not in self._files:
-                        self._files[key] = self._keep(path, os.open(name, os.O_RDONLY))
-                        # A write through a mapping sets no time if its page is dirty already.
-                        with contextlib.suppress(OSError):  # as on a read-only file system
-                            os.fdatasync(self._files[key].descriptor)
-                    return self._files[key]
-        return None
-
-    def _copy(self, name: str, part: NDArray[Any]) -> Extent:
-        if part.nbytes > (available := linux.available_memory_bytes() or part.nbytes):
-            raise CapacityError(
-                f"table {name!r} is no unchanged mapping of a file, and a copy needs "
-                f"{format_size(part.nbytes)} of the {format_size(available)} of memory that is "
-                "left; save it to a .npy file and pass that, or give the tier a path"
-            )
-        self._memory = self._memory or self._keep("", os.memfd_create("tierstore"))
-        self.copied.append(name)
-        with open(self._memory.descriptor, "ab", closefd=False) as file:
-            return Extent(self._memory, file.tell(), file.write(part.view(np.uint8).data))
-
-    def _keep(self, path: str, descriptor: int) -> SourceFile:
-        self._resources.callback(os.close, descriptor)
-        return SourceFile(path, descriptor)

@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._flash.tier import FileTier
 from tierstore._memory.slots import OWNER_SLOT
-from tierstore._store.segment.sampler import Sampler
 from tierstore._store.segment.segment import Segment
 
 
@@ -103,7 +101,7 @@ class Stats:
         return dataclasses.asdict(self)
 
 
-def collect_stats(segment: Segment, sampler: Sampler) -> Stats:
+def collect_stats(segment: Segment) -> Stats:
     """Read the counters of all processes. This waits for neither a lookup nor a change."""
     counters, shapes, slots = segment.counters, list(segment.shapes.values()), segment.readers
     resident_pages = counters["resident_pages"].copy()
@@ -113,12 +111,11 @@ def collect_stats(segment: Segment, sampler: Sampler) -> Stats:
             tier = segment.page_tables.tiers_of(table, np.array([shape.pages - 1]))[0]
             row_bytes[table, tier] = max(row_bytes[table, tier] - unused_bytes, 0)
     sampled = counters["sampled_lookups"].copy()
-    for part in sampler.peek():
+    for part in segment.sampler.peek():
         np.add.at(
             sampled, segment.page_tables.locate(part.pages), part.counts / (part.sample_rate or 1)
         )
-    totals, skipped = segment.buffers.totals()
-    totals, skipped = totals + counters["earlier_lookups"], skipped + counters["earlier_skipped"]
+    totals, skipped = segment.totals()
     key_counts = [segment.keys.count(name) for name in segment.shapes]
     weights = np.where(sampled.any(axis=1, keepdims=True), sampled, resident_pages)
     segment.check_open()
@@ -126,11 +123,7 @@ def collect_stats(segment: Segment, sampler: Sampler) -> Stats:
     moved_in, moved_out = counters["pages_moved_in"], counters["pages_moved_out"]
     spare = np.maximum(counters["committed_bytes"] - row_bytes.sum(axis=0), 0)
     usages = np.stack([lookups, row_bytes, moved_in, moved_out], axis=2).tolist()
-    metadata_bytes = (
-        int(counters["metadata_bytes"]) + segment.buffers.size_bytes + segment.keys.size_bytes
-    )
-    metadata_bytes += int(counters["policy_bytes"])
-    metadata_bytes += segment.file_tier.used_bytes() if segment.file_tier else 0
+    metadata_bytes = segment.metadata_bytes()
     tiers, huge_page_shares = segment.manifest.tiers, segment.huge_page_shares()
     return Stats(
         lookups=int(totals.sum()),
@@ -154,7 +147,7 @@ def collect_stats(segment: Segment, sampler: Sampler) -> Stats:
                 bytes_moved_out=int(counters["bytes_moved_out"][index]),
                 latency_ns=float(counters["latency_ns"][index]) or None,
                 huge_page_share=huge_page_shares[index],
-                **(_disk_stats(segment.file_tier) if index == len(tiers) - 1 else {}),
+                **(segment.disk_stats() if index == len(tiers) - 1 else {}),
             )
             for index, tier in enumerate(tiers)
         },
@@ -175,22 +168,6 @@ def collect_stats(segment: Segment, sampler: Sampler) -> Stats:
         partly_reloaded=bool(counters["partly_reloaded"]),
         outdated_processes=int(counters["outdated_processes"]),
     )
-
-
-def _disk_stats(file_tier: FileTier | None) -> dict[str, Any]:
-    if file_tier is None:
-        return {}
-    counters = file_tier.counters()
-    return {
-        "direct": file_tier.layout.is_direct,
-        "io_engine": file_tier.engine,
-        "reads": counters["reads"],
-        "bytes_read": counters["read_bytes"],
-        "bytes_written": counters["written_bytes"],
-        "wait_ns": counters["wait_ns"],
-        "reads_avoided": counters["reused"],
-        "io_errors": counters["errors"],
-    }
 
 
 def _report(segment: Segment, estimate: NDArray[np.int64]) -> NDArray[np.int64]:

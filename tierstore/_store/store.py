@@ -13,25 +13,22 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.checks import check_bool, check_float
+from tierstore._base.checks import check_bool
 from tierstore._base.errors import InvalidTypeError, TierStoreError
 from tierstore._base.sizes import format_size
-from tierstore._engine.engine import LatencySource
-from tierstore._engine.heat import Heat
 from tierstore._engine.protocol import Policy
 from tierstore._keys.given import read_keys
 from tierstore._memory import linux
 from tierstore._memory.slots import OWNER_SLOT
 from tierstore._store.options import Options
 from tierstore._store.owner.owner import Owner
-from tierstore._store.owner.snapshots import save_segment
+from tierstore._store.owner.updates import Snapshot
 from tierstore._store.reader.follower import Follower
 from tierstore._store.reader.lookups import Lookups
 from tierstore._store.reader.reader import Reader
 from tierstore._store.requests import TableInfo, bag_request, batch_request, out_array
-from tierstore._store.saving import ModelState, read_store
+from tierstore._store.saving import Contents, read_store
 from tierstore._store.segment.manifest import note_unsaved_changes
-from tierstore._store.segment.names import SharedName
 from tierstore._store.stats import Stats, collect_stats
 from tierstore._store.table import check_tables
 from tierstore._store.tier import Tier, resolve_tiers
@@ -99,10 +96,7 @@ class Store:
         share: str | None = None,
         discard_changes: bool = False,
     ) -> None:
-        self._build(
-            tables,
-            tiers,
-            policy,
+        options = Options(
             interval_seconds=interval_seconds,
             sample_rate=sample_rate,
             migration_budget=migration_budget,
@@ -111,9 +105,9 @@ class Store:
             pin=pin,
             out_of_range=out_of_range,
             seed=seed,
-            share=share,
             discard_changes=discard_changes,
         )
+        self._serve(Owner(Contents(check_tables(tables)), tiers, policy, options, share))
 
     @classmethod
     def open(
@@ -129,14 +123,10 @@ class Store:
 
         An in-place last tier reads the saved file itself. `options` are those of `Store`.
         """
-        resolved = resolve_tiers(tiers)
-        Options.checked(0, **options)  # like the policy, before a large file is read
-        policy = make_policy(policy)
-        with read_store(path, direct=resolved[-1].direct) as saved:
-            store = cls.__new__(cls)
-            options |= {"heat": saved.heat, "state": saved.read_state(), "share": share}
-            store._build(saved.tables, resolved, policy, **options)
-            return store
+        checked = Options.checked(**options)  # like the policy, before a large file is read
+        tiers, policy = resolve_tiers(tiers), make_policy(policy)
+        with read_store(path, direct=tiers[-1].direct) as saved:
+            return cls.__new__(cls)._serve(Owner(saved.contents(), tiers, policy, checked, share))
 
     @classmethod
     def attach(cls, name: str, *, timeout_seconds: float = 0, **options: Any) -> Self:
@@ -154,7 +144,7 @@ class Store:
         options
             ``threads``, ``threading``, ``pin`` and ``out_of_range``, as for `Store`.
         """
-        return cls._attach(Follower, name, timeout_seconds, options)
+        return cls.__new__(cls)._serve(Follower.attach(name, timeout_seconds, options))
 
     @property
     def tables(self) -> Mapping[str, TableInfo]:
@@ -279,7 +269,7 @@ class Store:
             features = lookups.features.for_batch(tables)
             request = batch_request(indices, offsets, None, len(features.names))
             if lookups.hints is not None:
-                self._reader.prefetcher.hint(lookups.hints, features, request)
+                self._reader.prefetch(lookups.hints, features, request)
 
         self._reader.read(hint)
 
@@ -293,7 +283,7 @@ class Store:
 
     def stats(self) -> Stats:
         """Return lookups, resident bytes, moves and overhead, in all and by tier and table."""
-        return self._reader.read(lambda lookups: collect_stats(lookups.segment, lookups.sampler))
+        return self._reader.read(lambda lookups: collect_stats(lookups.segment))
 
     def update(self, table: str, ids: Any, rows: Any) -> None:
         """Replace the rows `ids` with ``[len(ids), dim]`` floats; the last of a repeated id wins.
@@ -303,18 +293,18 @@ class Store:
         A running lookup sees each old row or its new one, and every later lookup sees the new.
         Bad input changes nothing.
         """
-        self._owner_for("update").updates.update(table, ids, rows)
+        self._owner_for("update").change(lambda updates: updates.update(table, ids, rows))
 
     def upsert(self, table: str, keys: Any, rows: Any) -> None:
         """Add or replace the rows of `keys` in a keyed table, as `update` takes them.
 
         If they would pass the table's ``max_rows``, nothing changes.
         """
-        self._owner_for("upsert to").updates.upsert(table, keys, rows)
+        self._owner_for("upsert to").change(lambda updates: updates.upsert(table, keys, rows))
 
     def delete(self, table: str, keys: Any) -> None:
         """Remove keys from a keyed table, and free their rows. Unknown ones are passed over."""
-        self._owner_for("delete from").updates.delete(table, keys)
+        self._owner_for("delete from").change(lambda updates: updates.delete(table, keys))
 
     def reload(self, source: Any, *, atomic: bool = True) -> None:
         """Serve other tables from now on, in every process.
@@ -398,39 +388,15 @@ class Store:
                 "or use save() and Store.open()"
             )
         options = self._reader.options.of_reading()
-        return functools.partial(Store.attach, name.name, **options), ()  # type: ignore[arg-type]
+        return functools.partial(Store.attach, name.name, **options), ()
 
-    def _build(
-        self,
-        tables: object,
-        tiers: object,
-        policy: Any,
-        *,
-        heat: Heat | None = None,
-        state: ModelState | None = None,
-        latencies: LatencySource | None = None,
-        share: object = None,
-        **options: Any,
-    ) -> None:
-        checked = check_tables(tables)
-        settings = Options.checked(sum(t.shape.total_bytes for t in checked.values()), **options)
-        name = None if share is None else SharedName(share)
-        reader = Reader(settings) if name is None else Follower(settings, name, is_owners=True)
-        resolved, policy = resolve_tiers(tiers), make_policy(policy)
-        self._owner = Owner(reader, name, checked, resolved, policy, heat, state, latencies)
-        self._reader = reader
+    def _serve(self, party: Owner | Reader) -> Self:
+        """Hand calls to an owner and its reader or, in an attached process, to a reader alone."""
+        if isinstance(party, Owner):
+            self._owner, party = party, party.reader
+        self._reader = party
         _open_stores.add(self)
-
-    @classmethod
-    def _attach(
-        cls, kind: type[Follower], name: str, timeout_seconds: float, options: Mapping[str, Any]
-    ) -> Self:
-        reader = kind(Options.for_reading(**options), SharedName(name, "name"))
-        reader.attach(check_float("timeout_seconds", timeout_seconds, 0))
-        store = cls.__new__(cls)
-        store._reader = reader
-        _open_stores.add(store)
-        return store
+        return self
 
     def _save(self, path: str | os.PathLike[str], state: NDArray[np.uint8] | None) -> str:
         if self._owner is not None:
@@ -440,8 +406,7 @@ class Store:
             segment = lookups.segment
             if segment.manifest.is_shared and segment.readers.is_held(OWNER_SLOT):
                 raise self._reader.not_the_owner("save")
-            keys = segment.keys.listed()
-            version = save_segment(path, segment, None, keys, segment.packed_range, state)
+            version = Snapshot(segment, segment.keys.items).save(path, state)
             note_unsaved_changes(segment.regions.file, False)
             return version
 

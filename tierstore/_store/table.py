@@ -1,9 +1,12 @@
 """A table as the user hands it over: rows that a store will copy in, by chunks."""
 
+import contextlib
 import copy
 import numbers
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -17,16 +20,19 @@ from tierstore._base.errors import (
     RefusedRowError,
     TierStoreError,
 )
-from tierstore._base.formats import FORMAT_OF, Packed, row_format
+from tierstore._base.formats import FORMAT_OF, Packed
 from tierstore._base.shapes import TableShape, table_shape
-from tierstore._base.sizes import round_up
+from tierstore._base.sizes import MIB, format_size
 from tierstore._flash.layout import Extent, HotCopy
 from tierstore._kernels.records import MODES
-from tierstore._store.keyed import Keys, check_keys
+from tierstore._keys.buckets import MOST_ROWS
+from tierstore._keys.given import given_key, key_vector
 from tierstore._store.requests import TableInfo
-from tierstore._store.sources import RowSource, map_npy, unmapped
+from tierstore._store.sources import Keys, RowSource, encode_rows, map_npy
 
-_FBGEMM_ALIGNMENT_BYTES = 16
+# Of float32 values: small enough for the steps of quantising to stay in the CPU's cache.
+_CHUNK_BYTES = 2 * MIB
+_FIRST_SHOWN_SECONDS, _SHOWN_SECONDS = 1.0, 0.2
 
 
 class _Parts(list[NDArray[Any]]):
@@ -78,29 +84,11 @@ class Table:
         max_rows: int | None = None,
     ) -> None:
         parts = weights if isinstance(weights, _Parts) else [_values("weights", weights)]
-        given, ends = parts[0].dtype, np.cumsum([len(part) for part in parts])
         if dtype is None:
-            dtype = FORMAT_OF[given.name].name if given.name in FORMAT_OF else "fp32"
-        shape = table_shape(int(ends[-1]), parts[0].shape[1], dtype, page_rows)
-
-        def encode(number: int, start: int, stop: int) -> Packed:
-            start = max(start, first := int(ends[number]) - len(parts[number]))
-            part, low, high = parts[number], start - first, stop - first
-            packed = encode_rows(shape, part[low:high], lambda index: start + index)
-            return unmapped(packed, part, low, high)
-
-        def read(start: int, stop: int) -> Packed:
-            last = int(ends.searchsorted(stop))
-            first = min(int(ends.searchsorted(start, "right")), last)
-            chunks = [encode(number, start, stop) for number in range(first, last + 1)]
-            return chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
-
-        stored, source = row_format(dtype), RowSource(read)
-        is_stored = bool(stored.element_name) and given == stored.element
-        if is_stored and all(part.flags.c_contiguous for part in parts):
-            scales = np.ones(1) if stored.parameter_count else None
-            source = RowSource(read, [part.view(np.uint8) for part in parts], scales)
-        self._describe(shape, source, mode, padding_idx)
+            given = parts[0].dtype.name
+            dtype = FORMAT_OF[given].name if given in FORMAT_OF else "fp32"
+        shape = table_shape(sum(map(len, parts)), parts[0].shape[1], dtype, page_rows)
+        self._describe(shape, RowSource.of_values(parts, shape), mode, padding_idx)
         self._add_keys(keys, missing, max_rows, page_rows)
 
     @classmethod
@@ -160,28 +148,8 @@ class Table:
         packed = _matrix("rows", as_array("rows", rows))
         if packed.dtype != np.uint8:
             raise InvalidTypeError(f"packed rows must be uint8, not {packed.dtype}")
-        shape = table_shape(len(packed), dim, dtype, page_rows)
-        is_fbgemm = check_choice("layout", layout, ("torch", "fbgemm")) == "fbgemm"
-        stored = row_format(dtype)
-        widths = [stored.fbgemm_bytes(dim) if is_fbgemm else shape.row_bytes]
-        if is_fbgemm:
-            widths = sorted({widths[0], round_up(widths[0], _FBGEMM_ALIGNMENT_BYTES)})
-        if packed.shape[1] not in widths:
-            raise InvalidValueError(
-                f"{dtype} rows of dimension {dim} in the {layout} layout take "
-                f"{' or '.join(map(str, widths))} bytes, and these have {packed.shape[1]}"
-            )
-
-        def read(start: int, stop: int) -> Packed:
-            chunk = packed[start:stop, : widths[0]]
-            chunk = stored.from_fbgemm(chunk) if is_fbgemm else chunk
-            stored.check(chunk, dim, start, layout)
-            return unmapped(chunk, packed, start, stop)
-
-        is_stored = packed.flags.c_contiguous and packed.shape[1] == shape.row_bytes
-        is_stored &= not (is_fbgemm and stored.parameter_count)
-        source = [packed] if is_stored else None
-        table = cls._from_reader(shape, read, mode=mode, padding_idx=padding_idx, source=source)
+        table, shape = cls.__new__(cls), table_shape(len(packed), dim, dtype, page_rows)
+        table._describe(shape, RowSource.of_packed(packed, shape, layout), mode, padding_idx)
         table._add_keys(keys, missing, max_rows, page_rows)
         return table
 
@@ -224,7 +192,7 @@ class Table:
                 raise InvalidValueError("missing and max_rows are for a table that has keys")
             return
         given, read_given, stand_in = self.shape, self._source.read, self._stand_in(missing)
-        self._keys = own = check_keys(
+        self._keys = own = _check_keys(
             keys, given.rows, max_rows, "row" if stand_in is not None else str(missing)
         )
         check_padding(self.padding_idx, given.rows, own.max_rows)
@@ -314,17 +282,61 @@ def check_padding(padding_idx: object, rows: int, max_rows: int | None = None) -
     return check_int("padding_idx", padding_idx, -rows, rows - 1) % rows
 
 
-def encode_rows(shape: TableShape, values: NDArray[Any], id_at: Callable[[int], object]) -> Packed:
-    """Return rows in the table's format, or refuse the first that it cannot hold, by its id."""
-    packed, refused = row_format(shape.dtype).encode(values)
-    if refused.any():
-        index = int(refused.argmax())
-        row = values[index].astype(np.float64)
-        worst = row[np.abs(row).argmax()]  # argmax finds a NaN first
-        raise RefusedRowError(
-            f"row {id_at(index)} has the value {worst:g}, which {shape.dtype} cannot hold"
+def for_each_chunk(
+    verb: str,
+    tables: Mapping[str, Table],
+    check_open: Callable[[], None],
+    work: Callable[[int, int, Packed], object] = lambda *_: None,
+) -> None:
+    """Read runs of whole pages, and call ``work(table's number, first row, rows)`` on each."""
+    with progress(verb, sum(table.shape.total_bytes for table in tables.values())) as advance:
+        for index, (name, table) in enumerate(tables.items()):
+            shape = table.shape
+            step = max(_CHUNK_BYTES // (4 * shape.dim * shape.page_rows), 1) * shape.page_rows
+            for start in range(0, shape.rows, step):
+                stop = min(start + step, shape.rows)
+                check_open()
+                try:
+                    work(index, start, table._read_rows(start, stop))
+                except RefusedRowError as error:
+                    raise InvalidValueError(f"table {name!r}: {error}") from None
+                advance((stop - start) * shape.row_bytes)
+
+
+@contextlib.contextmanager
+def progress(verb: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+    """Yield a function that counts bytes done. A terminal sees a line until the end."""
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
+    done_bytes, due_at, line = 0, time.monotonic() + _FIRST_SHOWN_SECONDS, ""
+
+    def advance(size_bytes: int) -> None:
+        nonlocal done_bytes, due_at, line
+        done_bytes += size_bytes
+        if is_terminal and (now := time.monotonic()) >= due_at:
+            due_at = now + _SHOWN_SECONDS
+            line = f"tierstore: {verb} {format_size(total_bytes)}, {done_bytes / total_bytes:.0%}"
+            print(f"\r{line}", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield advance
+    finally:
+        if line:
+            print(f"\r{' ' * len(line)}\r", end="", file=sys.stderr, flush=True)
+
+
+def _check_keys(given: object, rows: int, max_rows: object, missing: str) -> Keys:
+    """Return the keys of a table that has so many rows now."""
+    keys = key_vector("keys", given)
+    if len(keys) != rows:
+        raise InvalidValueError(f"{rows} rows need as many keys, not {len(keys)}")
+    ordered = np.sort(keys)
+    if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+        first, second = np.flatnonzero(keys == repeated[0])[:2]
+        raise InvalidValueError(
+            f"the key {given_key(given, second)} is repeated, at positions {first} and {second}"
         )
-    return packed
+    most = rows if max_rows is None else check_int("max_rows", max_rows, rows, MOST_ROWS - 1)
+    return Keys.listed(keys, None, most, missing)
 
 
 def _values(name: str, given: object) -> NDArray[Any]:

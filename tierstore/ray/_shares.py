@@ -25,8 +25,8 @@ from tierstore._partitions.partition import (
     by_traffic,
 )
 from tierstore._partitions.splitting import FeatureSpec, count_traffic, merge_repeats
-from tierstore._store.keyed import Keys
 from tierstore._store.requests import TableInfo, check_table_name, shape_of
+from tierstore._store.sources import Keys
 from tierstore._store.table import Table
 from tierstore.traces import Trace, open_trace
 

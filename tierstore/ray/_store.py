@@ -92,7 +92,7 @@ class ShardedStore:
         if timeout_seconds is not None:
             timeout_seconds = check_float("timeout_seconds", timeout_seconds, 0.001, 1e9)
         options = {"threads": 1} | options  # several shards may share a node's CPUs
-        checked = Options.checked(0, **options)
+        checked = Options.checked(**options)
         self._skips, self._timeout_seconds = checked.out_of_range == "skip", timeout_seconds
         self._partitioner = Partitioner(shards, partitioning, profile, capacity, checked.seed)
         self._settings = [(*self._setting(tiers, policy, n), options) for n in range(shards)]

@@ -20,9 +20,9 @@ from tierstore._partitions import splitting
 from tierstore._partitions.partition import Ints, KeyPartition, Partition
 from tierstore._partitions.splitting import FeatureSpec, MergedBags, SplitBatch, merge_repeats
 from tierstore._store import requests
-from tierstore._store.keyed import unknown_key
 from tierstore._store.owner.updates import encode_update
 from tierstore._store.reader.features import FeatureCache, Features
+from tierstore._store.requests import unknown_key
 from tierstore._store.stats import Stats, TableStats, split_lookups
 from tierstore.ray._fleet import Fleet
 from tierstore.ray._shard import KeyChange, Pooled

@@ -26,10 +26,11 @@ from tierstore._base.formats import FORMATS, Packed
 from tierstore._base.shapes import table_shape
 from tierstore._base.sizes import KIB, ceil_div, round_up
 from tierstore._store import internal
+from tierstore._store.save_format import MAGIC
 from tierstore._store.saving import ModelState, read_store
-from tierstore._store.saving.header import MAGIC
+from tierstore._store.sources import encode_rows
 from tierstore._store.store import Store
-from tierstore._store.table import Table, encode_rows
+from tierstore._store.table import Table
 from tierstore.torch._checkpoints import StateDict
 from tierstore.torch._forms import BYTES, FLOAT_DTYPES, Arrays, Form
 from tierstore.torch._loading import differing

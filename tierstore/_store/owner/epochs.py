@@ -7,7 +7,7 @@ A policy is the user's code and may hang, so it has a thread to itself, and noth
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
@@ -17,10 +17,12 @@ from numpy.typing import NDArray
 from tierstore._base.errors import PolicyError, UnsupportedError
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import EpochReport
-from tierstore._engine.heat import Heat
+from tierstore._engine.heat import Heat, TableHeat
 from tierstore._engine.protocol import Layout
 from tierstore._store.commands import CommandThread
-from tierstore._store.owner.generation import Generation, Setting
+from tierstore._store.owner.generation import Generation
+from tierstore._store.reader.reader import Reader
+from tierstore._store.table import Table
 
 logger = logging.getLogger("tierstore")
 _Result = TypeVar("_Result")
@@ -46,25 +48,25 @@ class PolicyHangsError(PolicyError):
 class Epochs:
     """Runs epochs on `generation`. Its engine and its policy are used only on this thread."""
 
-    def __init__(self, setting: Setting, generation: Generation) -> None:
-        self._setting, self.generation = setting, generation
+    def __init__(self, reader: Reader, changes: CommandThread, generation: Generation) -> None:
+        self._reader, self.generation = reader, generation
         self.thread = CommandThread("epochs")
         self._failures, self._logged_at, self._slowdown = 0, 0.0, 1
         self._counted_hang = 0.0
-        if (seconds := setting.reader.options.interval_seconds) is not None:
+        if (seconds := reader.options.interval_seconds) is not None:
             self.thread.repeat(lambda: self._background_epoch(seconds), seconds)
-            setting.changes.repeat(self._watch, _HANG_SECONDS / 3)
+            changes.repeat(self._watch, _HANG_SECONDS / 3)
 
     def run(self, upcoming: PageCounts | None = None) -> EpochReport | None:
         """Run one epoch, however long it takes. None if a stopped reader leaves no room for one."""
         self.check_caller("rebalance")
-        return self.thread.call(lambda: self._epoch(upcoming), self._setting.check_open)
+        return self.thread.call(lambda: self._epoch(upcoming), self._reader.check_open)
 
     def call(self, work: Callable[[], _Result]) -> _Result:
         """Run `work` between epochs, or raise if the policy does not come back from its step."""
 
         def check() -> None:
-            self._check_policy(0 if self._setting.is_closing else _NEEDED_SECONDS)
+            self._check_policy(0 if self._reader.refusal else _NEEDED_SECONDS)
 
         return self.thread.call(work, check)
 
@@ -88,6 +90,23 @@ class Epochs:
             return self.thread.call(ask, self._check_policy)
         except PolicyHangsError:
             return engine.tier_heat()
+
+    def carried_heat(self, tables: Mapping[str, Table], saved_heat: Heat | None) -> Heat:
+        """Return new tables' heat: that of the same rows if their table was read, or as saved."""
+        heat, segment = self.heat(or_tiers=True), self.generation.segment
+        assert heat is not None
+        carried, lookups = dict(saved_heat or {}), segment.totals()[0]
+        for (name, shape), was_read in zip(segment.shapes.items(), lookups, strict=True):
+            if name not in tables or (saved_heat is not None and not was_read):
+                continue
+            carried[name], keys = heat[name], tables[name]._keys
+            if keys is not None and name in self.generation.updates.indexes:
+                # Each new row is as hot as its key's page was.
+                own_keys, rows = keys.read_all()
+                pages = segment.keys.find(name, own_keys) >> shape.page_shift
+                values = heat[name].by_page(shape.pages)[pages[pages >= 0]]
+                carried[name] = TableHeat.of(1, values, rows[pages >= 0])
+        return carried
 
     @contextlib.contextmanager
     def restarting(
@@ -122,14 +141,14 @@ class Epochs:
                 return
 
     def _epoch(self, upcoming: PageCounts | None = None) -> EpochReport | None:
-        self._setting.check_open()
+        self._reader.check_open()
         generation = self.generation
         engine = generation.engine
         with self._publishing(generation):
             if not engine.finish_moves():
                 return None
             forgotten = self._forget_freed()
-            self._setting.reader.recordings.mark_epoch()
+            self._reader.recordings.mark_epoch()
             counts = generation.drain_counts()
             if len(forgotten):  # these were mostly reads of the deleted keys
                 is_kept = ~np.isin(counts.pages, forgotten, assume_unique=True)
@@ -145,14 +164,14 @@ class Epochs:
     def _background_epoch(self, interval_seconds: float) -> float:
         started = time.thread_time()
         generation = self.generation
-        moving_seconds = generation.change_seconds
+        moving_seconds = generation.updates.seconds
         try:
-            if generation.segment.buffers.new_lookups() or generation.engine.has_unfinished_moves:
+            if generation.segment.sampler.new_lookups() or generation.engine.has_unfinished_moves:
                 self._epoch()
         except BaseException:  # even sys.exit() or a cancellation in a policy must not end epochs
-            if not self._setting.is_closing:
+            if self._reader.refusal is None:
                 self._log_failure()
-        seconds = time.thread_time() - started + generation.change_seconds - moving_seconds
+        seconds = time.thread_time() - started + generation.updates.seconds - moving_seconds
         # Whoever asks for a shorter interval asks for more of the core as well.
         rest = seconds * (1 / _DUTY - 1) * min(interval_seconds, 1)
         return max(interval_seconds, rest, self._slowdown * min(rest, interval_seconds))
@@ -160,12 +179,12 @@ class Epochs:
     def _finish_moves(self, generation: Generation) -> None:
         with self._publishing(generation):
             while not generation.engine.finish_moves():
-                self._setting.check_open()
+                self._reader.check_open()
                 time.sleep(_RETRY_SECONDS)
 
     @contextlib.contextmanager
     def _publishing(self, generation: Generation) -> Iterator[None]:
-        engine = generation.engine
+        engine = generation.engine  # which a closed generation no longer has
         try:
             yield
         finally:
@@ -173,11 +192,7 @@ class Epochs:
 
     def _forget_freed(self) -> NDArray[np.int64]:
         """Tell the policy of the pages whose keys were deleted, and return those that it forgot."""
-        segment, freed = self.generation.segment, [np.zeros(0, np.int64)]
-        for name, is_freed in self.generation.is_freed.items():
-            is_freed[own := np.flatnonzero(is_freed)] = False
-            freed.append(segment.page_tables.page_offsets[segment.index_of(name)] + own)
-        pages = np.concatenate(freed)
+        pages = self.generation.updates.take_freed()
         return pages if len(pages) and self.generation.engine.forget(pages) else pages[:0]
 
     def _watch(self) -> float:

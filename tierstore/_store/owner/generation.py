@@ -1,253 +1,258 @@
 """Builds one generation of a store: a segment, with the tables loaded into its tiers."""
 
 import contextlib
+import ctypes
 import functools
 import os
-import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from statistics import median
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tierstore._base.errors import FileFormatError, StoreClosedError
-from tierstore._base.files import FileAccessError
+from tierstore._base.formats import Packed
 from tierstore._base.shapes import table_shape
-from tierstore._base.sizes import HUGE_PAGE_BYTES
 from tierstore._engine.counts import PageCounts
-from tierstore._engine.engine import Engine, LatencySource, Traffic
+from tierstore._engine.engine import Engine, LatencySource, Traffic, common_tables
 from tierstore._engine.heat import Heat
-from tierstore._engine.protocol import CheckedMoves, Layout, Policy, build_layout, check_page_count
-from tierstore._engine.tracking import Tracker, most_sets
+from tierstore._engine.protocol import CheckedMoves, Layout, Policy, build_layout
+from tierstore._engine.tracking import Tracker
 from tierstore._flash.checksums import block_checksums
 from tierstore._keys.buckets import index_bytes
 from tierstore._keys.index import KeyIndex
-from tierstore._memory import linux
-from tierstore._memory.backing import Backing
-from tierstore._memory.geometry import FILE_SPARE_BYTES, USUAL_SLAB_BYTES, WAVE_BYTES, Geometry
-from tierstore._memory.memory import TieredMemory
-from tierstore._memory.page_table import IndexedPageTables
+from tierstore._memory import linux, topology
+from tierstore._memory.memory import ReadPages, TieredMemory
+from tierstore._memory.probes import CHAIN_LOADS, compile_probes, probe_latency_ns
 from tierstore._memory.regions import Regions, too_little_shared_memory
 from tierstore._store.commands import CommandThread
-from tierstore._store.owner import provisioning
-from tierstore._store.owner.latencies import LiveLatencies
-from tierstore._store.owner.loading import load_into_memory, load_over_file, open_file_tier
+from tierstore._store.owner.provisioning import Provision
+from tierstore._store.owner.updates import Updates
 from tierstore._store.reader.reader import Reader
-from tierstore._store.saving import ModelState
+from tierstore._store.saving import Contents
 from tierstore._store.segment.manifest import Manifest
-from tierstore._store.segment.names import SharedName
-from tierstore._store.segment.sampler import with_exact_counts
 from tierstore._store.segment.segment import Segment
-from tierstore._store.table import Table
-from tierstore._store.tier import Tier, is_file_tier, open_backing
+from tierstore._store.table import Table, for_each_chunk
+from tierstore._store.tier import Tier, is_file_tier, memory_kind, tier_nodes
 from tierstore.policies import Learned, Static
 
 # One for each CPU, and at least the two that a thread may fill. Many processes need fewer each.
 _MOST_BUFFERS, _MOST_SHARED_BUFFERS = 32, 4
+# 32 chains: a steady median, for less than a millisecond in each tier.
+_PROBE_LINES = 32 * CHAIN_LOADS
+# The median of three ignores one freak epoch, and follows a real change one epoch late.
+_HISTORY_EPOCHS = 3
 _NOTHING = np.zeros(0, np.int64)
 
 
-@dataclass
-class Setting:
-    """What all the generations of a store have in common."""
-
-    reader: Reader
-    name: SharedName | None
-    changes: CommandThread
-    """The one thread that may use a generation's memory, once it is built."""
-    latencies: LatencySource | None
-    """In place of probes, as in a replay."""
-    is_closing: bool = False
-
-    def check_open(self) -> None:
-        """Raise once the store is being closed."""
-        if self.is_closing:
-            raise StoreClosedError("the store is closed")
-
-
 class Generation:
-    """The owner's side of one set of tables. It is its engine's mover and source of latencies."""
+    """The owner's side of one set of tables. It is its engine's mover and source of latencies.
+
+    Every page of this one is in memory. `GenerationOverFile` has a last tier that lies in files.
+
+    Parameters
+    ----------
+    changes
+        The one thread that may use its memory, once it is built.
+    latencies
+        In place of probes, as in a replay.
+    earlier
+        In a reload, the generation that is being served.
+    """
+
+    provision: Provision
+    _updates_class = Updates
+    _read_pages: ReadPages | None = None
 
     def __init__(
         self,
-        setting: Setting,
-        tables: Mapping[str, Table],
+        reader: Reader,
+        changes: CommandThread,
+        latencies: LatencySource | None,
+        contents: Contents,
         tiers: Sequence[Tier],
         policy: Policy,
-        heat: Heat | None,
-        state: ModelState | None,
         earlier: "Generation | None" = None,
     ) -> None:
-        self._setting, self.tiers = setting, tuple(tiers)
-        self.change_seconds = 0.0
-        """The CPU time of all changes so far."""
-        options = setting.reader.options
-        if is_file_tier(tiers[-1]):
-            tables = {name: table._over_file() for name, table in tables.items()}
+        self._reader, options, tables = reader, reader.options, self._paged(contents.tables)
         shapes = {name: table.shape for name, table in tables.items()}
-        self.shapes = list(shapes.values())
-        is_shared = setting.name is not None
+        self._carried = np.zeros((2, len(tables)), np.int64)
+        """The sampler's totals, as far as later generations have been given them."""
         with contextlib.ExitStack() as stack:
-            self._backings: list[Backing] = []
-            for index, tier in enumerate(tier for tier in tiers if not is_file_tier(tier)):
-                self._backings.append(
-                    open_backing(tier, earlier._backings[index] if earlier else None)
-                )
-                stack.callback(self._backings[-1].close)
-            alignment = max((b.alignment_bytes for b in self._backings), default=HUGE_PAGE_BYTES)
-            spare_bytes = (
-                FILE_SPARE_BYTES if len(self._backings) == len(tiers) - 1 == 1 else WAVE_BYTES
-            )
-            geometry = Geometry(
-                self.shapes, min(alignment, USUAL_SLAB_BYTES), len(self._backings), spare_bytes
-            )
-            capacities = provisioning.tier_capacities(tiers, self._backings, self.shapes, geometry)
-            layout = build_layout(shapes, capacities, seed=options.seed)
-            if not is_file_tier(tiers[-1]):
-                check_page_count(layout)
-            capacity_bytes = layout.capacity_bytes.tolist()
-            arenas = provisioning.plan_arenas(self._backings, geometry, capacity_bytes)
-            if (file_tier := open_file_tier(tables, tiers[-1], is_shared)) is not None:
-                stack.callback(file_tier.close)
-            most_buffers = _MOST_SHARED_BUFFERS if is_shared else _MOST_BUFFERS
-            manifest = Manifest(
-                generation=earlier.segment.manifest.generation + 1 if earlier else 0,
-                owner_pid=os.getpid(),
-                version=state.version if state else None,
-                state_bytes=len(state.data) if state else 0,
-                is_shared=is_shared,
-                discards_changes=options.discard_changes,
-                tables={name: table._info for name, table in tables.items()},
-                tiers=self.tiers,
-                arena_offsets=tuple(arena.start for arena in arenas),
-                arena_bytes=tuple(map(len, arenas[:-1])),
-                backing_offsets=tuple(backing.offset for backing in self._backings),
-                file_layout=file_tier.layout if file_tier else None,
-                index_sets=most_sets(layout, arenas[-1].stop),
-                sample_rate=options.sample_rate,
-                buffer_count=min(max(len(linux.allowed_cpus()), 2), most_buffers),
-            )
-            self.segment: Segment = Segment(manifest, self._new_regions(manifest), file_tier)
-            self.lookups = setting.reader.prepare(self.segment)
+            self.provision = Provision(tiers, shapes, earlier.provision if earlier else None, stack)
+            layout = self.provision.first_layout(options.seed)
+            manifest = self._new_manifest(contents._replace(tables=tables), layout, earlier)
+            self.segment = segment = self._new_segment(manifest, tables, layout, stack)
+            self.lookups = reader.prepare(segment)
             stack.callback(self.lookups.close)
-            if state is not None:
-                self.segment.state.allocate()
-                self.segment.state.memory.array(np.uint8)[: len(state.data)] = state.data
+            if (state := contents.state) is not None:
+                segment.state.allocate()
+                segment.state.memory.array(np.uint8)[: len(state.data)] = state.data
             # Those who read the earlier generation must find room in this one.
             for slot in earlier.segment.readers.used() if earlier else ():
-                self.segment.readers.allocate_payload(slot)
+                segment.readers.allocate_payload(slot)
             self.memory = TieredMemory(
-                self.shapes,
-                geometry,
-                self._backings,
-                capacity_bytes,
-                self.segment.rows,
+                list(shapes.values()),
+                self.provision.geometry,
+                self.provision.backings,
+                layout.capacity_bytes.tolist(),
+                segment.rows,
                 manifest.arena_spans,
-                self.segment.page_tables,
-                self.segment.readers,
-                file_tier.read_pages if file_tier else None,
+                segment.page_tables,
+                segment.readers,
+                self._read_pages,
             )
             stack.callback(self.memory.close)
-            self.indexes = {
-                name: self.segment.keys.new_index(name, table._keys, self.memory)
-                for name, table in tables.items()
-                if table._keys is not None
-            }
-            """Like the memory, these are for the one thread that makes changes."""
-            stack.callback(self.indexes.clear)
-            self.is_freed = {name: np.zeros(shapes[name].pages, np.bool_) for name in self.indexes}
-            """Whether each page has lost all its keys since the policy was last told."""
-            rng, memory = np.random.default_rng(options.seed), self.memory
-            self._probes = LiveLatencies(tiers, lambda t, n: memory.sample_addresses(t, n, rng))
-            tracker, latencies = None, setting.latencies or self
-            if isinstance(page_tables := self.segment.page_tables, IndexedPageTables):
-                tracker = Tracker(layout, page_tables.index, is_frugal=options.sample_rate is None)
-                tracker.compile()
+            self.updates = self._updates_class(segment, self.memory, changes)
+            stack.callback(self.updates.indexes.clear)
+            for name, table in tables.items():
+                if table._keys is not None:
+                    self.updates.build_index(name, table._keys)
+            self._probes, self._rng = LiveLatencies(tiers), np.random.default_rng(options.seed)
+            budget, tracker = options.budget_bytes(segment.total_bytes), self._new_tracker(layout)
             self.engine = Engine(
-                layout, policy, self, latencies, options.budget_bytes, heat=heat, tracker=tracker
+                layout, policy, self, latencies or self, budget, heat=contents.heat, tracker=tracker
             )
+            needed_bytes = self.memory.needed_bytes(self.engine.resident_pages)
+            self.provision.check_total(needed_bytes, segment.regions)
             self._load(tables)
-            self.lookups.sampler.drain()  # compiles
-            _compile_changes(policy, has_keys=bool(self.indexes))
-            self.segment.counters.copy_from(self.engine)
+            trim_heap()
+            self._compile(policy)
+            self.updates.note_memory()
+            segment.counters.copy_from(self.engine)
             self._resources = stack.pop_all()
 
     def move(self, moves: CheckedMoves) -> bool:
         """Copy pages between tiers."""
-        try:
-            return self._move(moves.pages, moves.targets, moves.resident_pages)
-        except (FileFormatError, FileAccessError):
-            # Or one bad block would hold up every later epoch, resize and reload.
-            if (made := self.change(lambda _: self._take_back(moves))) is not None:
-                self.engine.end_moves(made)
-            raise
+        return self._move(moves.pages, moves.targets, moves.resident_pages)
 
     def retrack(self, pages: NDArray[np.int64], lay_out: Callable[[], Any]) -> Any:
         """Lay the index out anew, between other changes."""
-        return self.change(lambda memory: memory.retrack(pages, lay_out))
-
-    def check_growth(self, layout: Layout) -> None:
-        """Over a file, refuse capacities that cannot be had, before an index is made for them."""
-        if self.segment.file_tier is not None:
-            more_bytes = layout.capacity_bytes - self.engine.layout.capacity_bytes
-            provisioning.check_growth(self.tiers, self._backings, self.shapes, more_bytes.tolist())
+        return self.updates.run(lambda: self.memory.retrack(pages, lay_out))
 
     def latency_ns(self, traffic: Traffic) -> NDArray[np.float64]:
-        """Probe the tiers of memory, while no slab can be given back. A disk's reads are timed."""
-        latencies, file_tier = np.zeros(len(self.tiers)), self.segment.file_tier
-        if self._probes.has_probes:
-            latencies = self.change(lambda _: self._probes.latency_ns())
-        if file_tier is not None:
-            latencies[-1] = file_tier.latency_ns()
-        return latencies
+        """Probe the tiers of memory, while no slab can be given back."""
+        if not self._probes.has_probes:
+            return np.zeros(len(self.provision.tiers))
+        sample = functools.partial(self.memory.sample_addresses, count=_PROBE_LINES, rng=self._rng)
+        return self.updates.run(lambda: self._probes.latency_ns(sample))
 
     def drain_counts(self) -> PageCounts:
-        """Return what was read since the last epoch: a sample, with every miss if they are few."""
-        counts, file_tier = self.lookups.sampler.drain(), self.segment.file_tier
-        if file_tier is None or self.segment.manifest.sample_rate is not None:
-            return counts
-        if (misses := file_tier.take_misses()) is None or counts.sample_rate == 1:
-            return counts
-        last = len(self.tiers) - 1
-        return with_exact_counts(counts, misses, lambda pages: self.engine.tiers_of(pages) == last)
+        """Return what was read since the last epoch."""
+        return self.segment.sampler.drain()
 
-    def change(self, work: Callable[[TieredMemory], Any]) -> Any:
-        """Return ``work(memory)``, from the one thread that may use it."""
+    def hot_pages(self, heat: Heat) -> NDArray[np.int64]:
+        """Return the ascending pages that a save should have a second copy of."""
+        return _NOTHING
 
-        def command() -> Any:
-            if self.segment.readers.is_closed:
-                raise StoreClosedError("the store is closed")
-            started = time.thread_time()
-            try:
-                return work(self.memory)
-            finally:
-                self.change_seconds += time.thread_time() - started
-                self._note_memory()
+    def inherit(self, earlier: "Generation") -> None:
+        """Count on from the generation that this one replaces."""
+        self.engine.inherit(earlier.engine)
+        self.segment.counters.copy_from(self.engine)
+        self.segment.inherit(earlier.segment)
+        self._add_totals(earlier.segment, earlier.segment.counters["earlier_totals"])
+        self._carry_totals(earlier)
 
-        return self._setting.changes.call(command)
-
-    def _note_memory(self) -> None:
-        """Publish how much memory the store has."""
-        counters = self.segment.counters
-        counters["committed_bytes"] = self.memory.committed_bytes()
-        counters["metadata_bytes"] = self.memory.metadata_bytes()
+    def try_to_free(self, serving: "Generation") -> bool:
+        """Once another is served: close if no process is attached, and return whether none was."""
+        segment = self.segment
+        segment.readers.close_gate()
+        is_free = segment.readers.try_to_free()
+        serving._carry_totals(self)
+        if is_free:
+            if segment.manifest.is_shared:  # an idle forked child still has the file open
+                for region in segment.large_regions:
+                    region.release()
+            self.close()
+        return is_free
 
     def close(self) -> None:
         """Wait for this process's lookups, and let go of everything."""
         self._resources.close()
         vars(self).pop("engine", None)  # it has this as its mover, and the policy's memory
 
+    def _paged(self, tables: Mapping[str, Table]) -> Mapping[str, Table]:
+        """Return the tables with the pages that they have here."""
+        return tables
+
+    def _new_manifest(
+        self, contents: Contents, layout: Layout, earlier: "Generation | None"
+    ) -> Manifest:
+        options, state, is_shared = self._reader.options, contents.state, bool(self._reader.name)
+        arenas = self.provision.plan_arenas(layout.capacity_bytes.tolist())
+        most_buffers = _MOST_SHARED_BUFFERS if is_shared else _MOST_BUFFERS
+        return Manifest(
+            generation=earlier.segment.manifest.generation + 1 if earlier else 0,
+            owner_pid=os.getpid(),
+            version=state.version if state else None,
+            state_bytes=len(state.data) if state else 0,
+            is_shared=is_shared,
+            discards_changes=options.discard_changes,
+            tables={name: table._info for name, table in contents.tables.items()},
+            tiers=self.provision.tiers,
+            arena_offsets=tuple(arena.start for arena in arenas),
+            arena_bytes=tuple(map(len, arenas[:-1])),
+            backing_offsets=tuple(backing.offset for backing in self.provision.backings),
+            sample_rate=options.sample_rate,
+            seed=options.seed,
+            buffer_count=min(max(len(linux.allowed_cpus()), 2), most_buffers),
+        )
+
+    def _new_segment(
+        self,
+        manifest: Manifest,
+        tables: Mapping[str, Table],
+        layout: Layout,
+        stack: contextlib.ExitStack,
+    ) -> Segment:
+        return Segment(manifest, self._new_regions(manifest))
+
+    def _new_regions(self, manifest: Manifest) -> Regions:
+        if self._reader.name is None:
+            return Regions()
+        header, file = manifest.encode(), self._reader.name.new_file()
+        try:
+            os.posix_fallocate(file.fileno(), 0, len(header))
+        except OSError as error:
+            file.close()
+            raise too_little_shared_memory(self.provision.total_bytes) from error
+        file.write(header)
+        return Regions(file, len(header))
+
+    def _new_tracker(self, layout: Layout) -> Tracker | None:
+        return None
+
     def _load(self, tables: Mapping[str, Table]) -> None:
         """Copy in the pages that the policy begins with in memory."""
-        memory, engine, check_open = self.memory, self.engine, self._setting.check_open
-        needed_bytes = memory.needed_bytes(engine.resident_pages)
-        provisioning.check_total(self._backings, needed_bytes, self.segment.regions)
-        if (file_tier := self.segment.file_tier) is None:
-            load_into_memory(memory, tables, engine, check_open)
-        else:
-            load_over_file(memory, tables, engine, file_tier, check_open)
-        self._note_memory()
+        placement = np.split(self.engine.placement, self.engine.layout.page_offsets[1:-1])
+        shifts = [table.shape.page_shift for table in tables.values()]
+
+        def load(table: int, start: int, packed: Packed) -> None:
+            page, last = start >> shifts[table], start + len(packed) - 1 >> shifts[table]
+            self.memory.load(table, page, placement[table][page : last + 1], packed)
+
+        self.memory.make_room(self.engine.resident_pages)
+        for_each_chunk("loading", tables, self._reader.check_open, load)
+
+    def _compile(self, policy: Policy) -> None:
+        """Run on next to nothing the compiled loops that a store needs only after it is built.
+
+        Compiling holds the GIL for seconds, which would stall the lookups beside a first epoch,
+        save, resize, reload, upsert or delete.
+        """
+        self.segment.sampler.drain()
+        block_checksums(_NOTHING, 1)
+        _start_from_heat(Static)  # for a reload's first placement and a save's hot pages
+        if isinstance(policy, Learned):
+            _start_from_heat(Learned)
+        if self.updates.indexes:
+            memory = np.zeros(index_bytes(1), np.uint8)
+            index = KeyIndex("", memory, 1, seed=0, wait_for_readers=bool)
+            index.publish(index.reserve([0]))
+            index.items()
+            index.delete([0])
 
     def _move(
         self,
@@ -258,50 +263,67 @@ class Generation:
         """Move pages that have the policy's numbers."""
         order = np.argsort(pages := self.engine.pages_of(numbers), kind="stable")
         pages, tiers = pages[order], tiers[order]
-        return self.change(lambda memory: memory.move(pages, tiers, resident_pages))
+        return self.updates.run(lambda: self.memory.move(pages, tiers, resident_pages))
 
-    def _take_back(self, moves: CheckedMoves) -> CheckedMoves | None:
-        """Undo the moves that were made, but for those to the file, and return these.
+    def _carry_totals(self, earlier: "Generation") -> None:
+        """Add those lookups of a replaced generation that no later one has yet been given."""
+        totals = earlier.segment.sampler.totals()
+        self._add_totals(earlier.segment, totals - earlier._carried)
+        earlier._carried = totals
 
-        That needs no read, and leaves each tier of memory with no more than it had before.
-        None if a stopped reader is in the way.
-        """
-        order = np.argsort(pages := self.engine.pages_of(moves.pages))
-        last, tiers = len(self.tiers) - 1, np.empty_like(moves.targets)
-        tiers[order] = self.segment.page_tables.locate(pages[order])[1]
-        made = self.engine.part_of(moves, (tiers == last) & (moves.targets == last))
-        is_undone = (tiers != last) & (tiers != moves.sources)
-        undone = moves.pages[is_undone], moves.sources[is_undone], made.resident_pages
-        return made if self._move(*undone) else None
-
-    def _new_regions(self, manifest: Manifest) -> Regions:
-        if self._setting.name is None:
-            return Regions()
-        header, file = manifest.encode(), self._setting.name.new_file()
-        try:
-            os.posix_fallocate(file.fileno(), 0, len(header))
-        except OSError as error:
-            file.close()
-            raise too_little_shared_memory(sum(s.total_bytes for s in self.shapes)) from error
-        file.write(header)
-        return Regions(file, len(header))
+    def _add_totals(self, earlier: Segment, totals: NDArray[np.int64]) -> None:
+        ours, theirs = common_tables(list(self.segment.tables), list(earlier.tables))
+        self.segment.counters["earlier_totals"][:, ours] += totals[:, theirs]
 
 
-def _compile_changes(policy: Policy, *, has_keys: bool) -> None:
-    """Run on next to nothing the compiled loops that a store needs only after it is built.
+class LiveLatencies:
+    """Probes the tiers that are really different kinds of memory. 0 means "not measured".
 
-    Compiling holds the GIL for seconds, which would stall the lookups beside a first save, resize,
-    reload, upsert or delete.
+    An emulated tier, or one on the same nodes as a faster tier, would differ from that by noise
+    alone, and a probe of an in-place tier would wait for the disk. These are never probed, so a
+    policy balances the others and uses these for capacity. One latency has nothing to be compared
+    with: with fewer than two, all are 0.
     """
-    block_checksums(_NOTHING, 1)
-    _start_from_heat(Static)  # for a reload's first placement and a save's hot pages
-    if isinstance(policy, Learned):
-        _start_from_heat(Learned)
-    if has_keys:
-        index = KeyIndex("", np.zeros(index_bytes(1), np.uint8), 1, seed=0, wait_for_readers=bool)
-        index.publish(index.reserve([0]))
-        index.items()
-        index.delete([0])
+
+    def __init__(self, tiers: Sequence[Tier]) -> None:
+        self._tier_count = len(tiers)
+        self._history: dict[int, deque[float]] = {
+            index: deque(maxlen=_HISTORY_EPOCHS) for index in _distinct_tiers(tiers)
+        }
+        self.has_probes = bool(self._history)
+        if self.has_probes:
+            compile_probes()
+
+    def latency_ns(self, sample: Callable[[int], NDArray[np.int64]]) -> NDArray[np.float64]:
+        """Probe the addresses ``sample(tier)`` now, while the callers' lookups load the memory."""
+        latencies = np.zeros(self._tier_count)
+        for index, history in self._history.items():
+            if measured_ns := probe_latency_ns(sample(index)):
+                history.append(measured_ns)
+            if history:
+                latencies[index] = median(history)
+        return latencies if np.count_nonzero(latencies) > 1 else np.zeros(self._tier_count)
+
+
+def _distinct_tiers(tiers: Sequence[Tier]) -> list[int]:
+    real = {
+        index: tier for index, tier in enumerate(tiers) if not (tier.emulated or is_file_tier(tier))
+    }
+    if len(real) < 2:
+        return []
+    local_nodes = next(iter(topology.rank_nodes(topology.read_nodes(), linux.allowed_cpus())), ())
+    first_on: dict[Hashable, int] = {}
+    for index, tier in real.items():
+        kind, place = memory_kind(tier)
+        nodes = frozenset(tier_nodes(tier) or local_nodes)
+        first_on.setdefault(nodes if kind.is_system_memory else place, index)
+    return list(first_on.values()) if len(first_on) > 1 else []
+
+
+def trim_heap() -> None:
+    """Have glibc give back the tens of MiB that it would keep of a start's temporaries."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @functools.cache

@@ -6,8 +6,9 @@ import os
 import threading
 import time
 from collections.abc import Mapping
-from typing import BinaryIO
+from typing import Any, BinaryIO, Self
 
+from tierstore._base.checks import check_float
 from tierstore._base.errors import (
     MissingFileError,
     TierStoreError,
@@ -22,7 +23,7 @@ from tierstore._store.reader.reader import NO_LOOKUPS, Reader
 from tierstore._store.requests import TableInfo
 from tierstore._store.segment.manifest import Manifest, has_unsaved_changes
 from tierstore._store.segment.names import SharedName
-from tierstore._store.segment.segment import Segment
+from tierstore._store.segment.segment import attach_segment
 
 logger = logging.getLogger("tierstore")
 _WATCH_SECONDS = 0.1
@@ -71,12 +72,15 @@ class Follower(Reader):
             f"{segment.manifest.owner_pid}"
         )
 
-    def attach(self, timeout_seconds: float) -> None:
-        """Wait for the name to have a store, and read it."""
-        deadline = time.monotonic() + timeout_seconds
+    @classmethod
+    def attach(cls, name: str, timeout_seconds: float, options: Mapping[str, Any]) -> Self:
+        """Wait for a name to have a store, and read it."""
+        reader = cls(Options.for_reading(**options), SharedName(name, "name"))
+        deadline = time.monotonic() + check_float("timeout_seconds", timeout_seconds, 0)
         while True:
             try:
-                return self.catch_up()
+                reader.catch_up()
+                return reader
             # The second, as when only an owner that was just killed could reach a tier's file.
             except (NoOwnerError, TierUnavailableError):
                 if time.monotonic() >= deadline:
@@ -193,7 +197,7 @@ class Follower(Reader):
         except BaseException:
             file.close()
             raise
-        lookups = self.prepare(Segment(manifest, Regions(file, start, is_owner=False)))
+        lookups = self.prepare(attach_segment(manifest, Regions(file, start, is_owner=False)))
         self._forget_inherited()
         # It may have been closed by the collector or a signal handler, on this very thread.
         if self.refusal is not None or lookups.segment.readers.state is State.FREED:

@@ -14,7 +14,6 @@ from tierstore._kernels.pooling import compiled_loop
 from tierstore._kernels.records import NO_MEMORY, STORE, STORE_CLOSED
 from tierstore._kernels.sampling import compiled_observe
 from tierstore._keys.buckets import compiled_probe
-from tierstore._store.keyed import unknown_key
 from tierstore._store.options import Options
 from tierstore._store.reader.features import FeatureCache, Features
 from tierstore._store.reader.results import LEAST_REUSED_BYTES, Results
@@ -26,6 +25,7 @@ from tierstore._store.requests import (
     find_fault,
     gather_out,
     gather_request,
+    unknown_key,
 )
 from tierstore._store.segment.sampler import Sampler
 from tierstore._store.segment.segment import Segment

@@ -1,28 +1,33 @@
 """One process's side of a store: the segment that it reads now, its threads and its recordings."""
 
+import collections
+import contextlib
 import logging
 import os
-import threading
 import weakref
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NoReturn, TypeVar, cast
 
 from tierstore._base.errors import StoreClosedError, TierStoreError, UnsupportedError
+from tierstore._base.sizes import KIB, MIB
+from tierstore._memory import linux
+from tierstore._store.commands import CommandThread
 from tierstore._store.options import Options
+from tierstore._store.reader.features import Features
 from tierstore._store.reader.lookups import Lookups
-from tierstore._store.reader.prefetching import Prefetcher
 from tierstore._store.reader.recording import Recordings
 from tierstore._store.reader.threads import ThreadPool, Workers
-from tierstore._store.requests import TableInfo
+from tierstore._store.requests import Request, TableInfo
 from tierstore._store.segment.manifest import Manifest
 from tierstore._store.segment.names import SharedName
-from tierstore._store.segment.sampler import Sampler
 from tierstore._store.segment.segment import Segment
 from tierstore._store.tier import memory_kind
 
 logger = logging.getLogger("tierstore")
 _Result = TypeVar("_Result")
+_MOST_WAITING_BYTES = 16 * MIB
+_BYTES_A_HINT = 16 * KIB  # which also bounds their number
 
 
 class _NoLookups:
@@ -53,16 +58,16 @@ class Reader:
         """In a forked child of a private store, the parent's."""
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()
         """The handle of each tiered model in this process that reads the store."""
-        self.workers = Workers(options.threads, options.pin)
+        self.workers = Workers(options.threads or linux.default_thread_count(), options.pin)
         self.thread_pool: ThreadPool = self.workers
-        self.recordings, self.prefetcher = Recordings(), Prefetcher()
+        self.recordings, self.prefetcher = Recordings(), CommandThread("prefetch")
+        self._waiting_bytes: collections.deque[int] = collections.deque()
+        """Of each hint that `prefetcher` has yet to begin."""
 
     def prepare(self, segment: Segment) -> Lookups:
         """Return a segment's read path, all compiled. If that fails, the segment is closed."""
         try:
-            options, slot = self.options, segment.readers.own
-            seed = [options.seed, slot] if slot else options.seed
-            sampler = Sampler(segment.buffers, segment.manifest, seed)
+            options, sampler = self.options, segment.sampler
             lookups = Lookups(segment, sampler, self.thread_pool, options)
             if (file_tier := segment.file_tier) is not None:
                 lookups.hints = Lookups(segment, sampler, self.thread_pool, options)
@@ -107,6 +112,24 @@ class Reader:
                 if not self.should_retry(lookups, error):
                     raise
 
+    def prefetch(self, hints: Lookups, features: Features, request: Request) -> None:
+        """Have a request's rows read from flash soon, unless too many hints are waiting."""
+        size_bytes = request.ids.nbytes + request.offsets.nbytes + _BYTES_A_HINT
+        if sum(self._waiting_bytes.copy()) + size_bytes > _MOST_WAITING_BYTES:
+            return
+        # The caller may change its arrays meanwhile.
+        copy = request._replace(ids=request.ids.copy(), offsets=request.offsets.copy())
+
+        def stage() -> None:
+            self._waiting_bytes.popleft()
+            # A lookup will meet the same fault, and raise it to someone.
+            with contextlib.suppress(TierStoreError, MemoryError):
+                self.check_open()
+                hints.stage(features, copy)
+
+        self._waiting_bytes.append(size_bytes)
+        self.prefetcher.post(stage)
+
     def should_retry(self, lookups: Lookups, error: TierStoreError) -> bool:
         """Return whether a call failed only because `lookups` is out of date, and renew it."""
         self.check_open()
@@ -150,7 +173,7 @@ class Reader:
     def join(self) -> None:
         """After `close`: wait for the threads."""
         self.workers.close()
-        self.prefetcher.close()
+        self.prefetcher.join()
 
     def leave_name(self) -> None:
         """At exit: clear up what would outlast the process."""
@@ -160,7 +183,7 @@ class Reader:
         self._inherit()
         self.workers.forget()
         self.recordings.forget()
-        self.prefetcher.forget()
+        self.prefetcher, self._waiting_bytes = CommandThread("prefetch"), collections.deque()
         self.detach()
 
     def _let_go(self) -> None:
@@ -176,9 +199,5 @@ class Reader:
                 "which the parent goes on rewriting; build the store with share=NAME"
             )
             return
-        self.inherited = lookups = self.inherited or self.lookups
-        lookups.segment.readers.forget_readers()
-        lookups.sampler.stop()
-        if lookups.segment.file_tier is not None:
-            lookups.segment.file_tier.after_fork()
-        lookups.segment.counters.lock = threading.RLock()
+        self.inherited = self.inherited or self.lookups
+        self.inherited.segment.after_fork()

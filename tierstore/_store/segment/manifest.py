@@ -12,7 +12,7 @@ from tierstore._store.requests import TableInfo
 from tierstore._store.tier import Tier
 
 MAGIC = b"TIERSHM\0"
-LAYOUT_VERSION = 3
+LAYOUT_VERSION = 4
 """Raise it with any change to the manifest, the regions, or a record that lies in them."""
 _PREAMBLE = struct.Struct("<8sII7x?")  # magic, layout version, size of the JSON, unsaved changes
 
@@ -36,13 +36,14 @@ class Manifest:
     arena_bytes: tuple[int, ...]
     backing_offsets: tuple[int, ...]
     """For each arena, its `Backing.offset`."""
-    file_layout: FileLayout | None
-    """Where the rows lie, if the last tier is in place or has a path."""
-    index_sets: int
-    """Over a file, the most sets that the index of pages in memory can come to have."""
     sample_rate: float | None
+    seed: int
     buffer_count: int
     """Sample buffers in each slot."""
+    file_layout: FileLayout | None = None
+    """Where the rows lie, if the last tier is in place or has a path."""
+    index_sets: int = 0
+    """Over a file, the most sets that the index of pages in memory can come to have."""
 
     @property
     def emulated(self) -> list[bool]:

@@ -3,8 +3,8 @@
 import collections
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,68 +27,6 @@ _BYTES_A_CALL = 128
 _NO_PAGES = np.zeros(0, np.int64)
 
 
-class Buffer(NamedTuple):
-    """One buffer of any process."""
-
-    record: Any
-    address: int
-    pages: NDArray[np.int64]
-
-
-class Buffers:
-    """Those of all slots. Counts stay in a slot when its process goes, so no total ever falls."""
-
-    def __init__(self, slots: Slots, manifest: Manifest) -> None:
-        self._slots, self._tables = slots, len(manifest.tables)
-        self._dtype = payload_dtype(manifest)
-        own = self._payload(slots.own)
-        self.own: NDArray[Any] = own["records"]
-        """This process's ``BUFFER`` records."""
-        # A process that was killed may have left a buffer locked.
-        self.own["lock"] = 0
-        self.own["rate"] = 1.0 if manifest.sample_rate is None else manifest.sample_rate
-        for index, record in enumerate(self.own):
-            address = address_of(self.own[index:])
-            pages = own["pages"][index]
-            record["pages"] = address_of(pages) - address if len(pages) else 0
-            record["totals"] = address_of(own["totals"][index]) - address
-
-    @property
-    def size_bytes(self) -> int:
-        """The most that the buffers of all processes take."""
-        return len(self._slots.used()) * self._dtype.itemsize
-
-    def __iter__(self) -> Iterator[Buffer]:
-        for slot in self._slots.used():
-            # Of the bytes: NumPy drops a Ctrl-C that comes while it describes an array of records.
-            payload, first = self._payload(slot), address_of(self._slots.payload(slot))
-            for index, pages in enumerate(payload["pages"]):
-                yield Buffer(payload["records"][index], first + index * BUFFER.itemsize, pages)
-
-    def unlock_those_of_the_dead(self) -> None:
-        """Free the buffers that processes were writing to when they were killed."""
-        for slot in self._slots.used():
-            records = self._payload(slot)["records"]
-            if records["lock"].any() and not self._slots.is_held(slot):
-                records["lock"] = 0
-
-    def new_lookups(self) -> int:
-        """Return the ids that were read since the buffers were last drained."""
-        payloads = map(self._payload, self._slots.used())
-        return sum(int(payload["records"]["lookups"].sum()) for payload in payloads)
-
-    def totals(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Return each table's lookups and skipped ids in this generation, holding nobody up."""
-        read, skipped = np.zeros((2, self._tables), np.int64)
-        for payload in map(self._payload, self._slots.used()):
-            read += payload["totals"]["read"][:, : self._tables].sum(axis=0)
-            skipped += payload["totals"]["skipped"][:, : self._tables].sum(axis=0)
-        return read, skipped
-
-    def _payload(self, slot: int) -> Any:
-        return self._slots.payload(slot)[: self._dtype.itemsize].view(self._dtype)[0]
-
-
 def _has_pages(manifest: Manifest) -> bool:
     """Return whether sampled pages go to the buffers. A private store at a fixed rate keeps all."""
     return manifest.sample_rate is None or (manifest.is_shared and manifest.sample_rate > 0)
@@ -107,16 +45,17 @@ def payload_dtype(manifest: Manifest) -> np.dtype[Any]:
 
 
 class Sampler:
-    """Collects the pages that the lookups of all processes sampled.
+    """Collects the counts and the sampled pages of the lookups of all processes.
 
-    The buffers hold up to about `SAMPLED_IDS` ids, taken evenly over the epoch. A private store at
-    a fixed rate drops nothing, so there each call hands its pages to `keep`.
+    Each slot has buffers, whose counts stay when its process goes, so no total ever falls. They
+    hold up to about `SAMPLED_IDS` ids, taken evenly over the epoch. A private store at a fixed rate
+    drops nothing, so there each call hands its pages to `keep`.
     """
 
-    def __init__(self, buffers: Buffers, manifest: Manifest, seed: int | list[int]) -> None:
-        self.buffers, self._all, self._rng = buffers.own, buffers, np.random.default_rng(seed)
-        # One seed for all, so that a run does not depend on which buffer its thread hashes to.
-        self.buffers["random"] = self._rng.integers(1, 1 << 63)
+    def __init__(self, slots: Slots, manifest: Manifest) -> None:
+        self._slots, self._tables, seed = slots, len(manifest.tables), manifest.seed
+        self._dtype = payload_dtype(manifest)
+        self._rng = np.random.default_rng([seed, slots.own] if slots.own else seed)
         self._rate = 1.0 if manifest.sample_rate is None else manifest.sample_rate
         self._adapts = _has_pages(manifest)
         self.keeps = self._rate > 0 and not self._adapts
@@ -124,6 +63,34 @@ class Sampler:
         self._kept: collections.deque[NDArray[np.int64]] = collections.deque()
         self._kept_bytes, self._folded = 0, count_pages(_NO_PAGES)
         self._fold_lock = threading.Lock()
+        own = self._payload(slots.own)
+        self.buffers: NDArray[Any] = own["records"]
+        """This process's ``BUFFER`` records."""
+        # A process that was killed may have left a buffer locked.
+        self.buffers["lock"], self.buffers["rate"] = 0, self._rate
+        # One seed for all, so that a run does not depend on which buffer its thread hashes to.
+        self.buffers["random"] = self._rng.integers(1, 1 << 63)
+        for index, (record, pages) in enumerate(zip(self.buffers, own["pages"], strict=True)):
+            address = address_of(self.buffers[index:])
+            record["pages"] = address_of(pages) - address if len(pages) else 0
+            record["totals"] = address_of(own["totals"][index]) - address
+
+    @property
+    def size_bytes(self) -> int:
+        """The most that the buffers of all processes take."""
+        return len(self._slots.used()) * self._dtype.itemsize
+
+    def new_lookups(self) -> int:
+        """Return the ids that were read since the last `drain`."""
+        return sum(int(payload["records"]["lookups"].sum()) for payload in self._payloads())
+
+    def totals(self) -> NDArray[np.int64]:
+        """Return ``[2, tables]``: this generation's lookups and skipped ids, holding nobody up."""
+        totals = np.zeros((2, self._tables), np.int64)
+        for payload in self._payloads():
+            tallies = payload["totals"][:, : self._tables]
+            totals += tallies["read"].sum(axis=0), tallies["skipped"].sum(axis=0)
+        return totals
 
     def keep(self, pages: NDArray[np.int64]) -> None:
         """Add the pages that one call sampled. Folding them into counts bounds their memory."""
@@ -136,17 +103,21 @@ class Sampler:
 
     def drain(self) -> PageCounts:
         """Return what was sampled since the last call. One caller at a time."""
-        self._all.unlock_those_of_the_dead()
         next_rate = self._rate
         if self._adapts:
-            next_rate = min(1 / max(self._all.new_lookups() / SAMPLED_IDS, 1), next_rate)
+            next_rate = min(1 / max(self.new_lookups() / SAMPLED_IDS, 1), next_rate)
         lookups, parts = 0, []
-        for buffer in self._all:
-            pages = np.empty_like(buffer.pages)
-            count, part_lookups, part_rate = drain_buffer(buffer.address, pages, next_rate)
-            lookups += part_lookups
-            if count:
-                parts.append((pages[:count], part_rate))
+        for slot in self._slots.used():
+            # Of the bytes: NumPy drops a Ctrl-C that comes while it describes an array of records.
+            payload, first = self._payload(slot), address_of(self._slots.payload(slot))
+            if payload["records"]["lock"].any() and not self._slots.is_held(slot):
+                payload["records"]["lock"] = 0  # its process was killed while it wrote there
+            for index, pages in enumerate(map(np.empty_like, payload["pages"])):
+                address = first + index * BUFFER.itemsize
+                count, part_lookups, part_rate = drain_buffer(address, pages, next_rate)
+                lookups += part_lookups
+                if count:
+                    parts.append((pages[:count], part_rate))
         # All buffers are thinned to one rate, so that no thread's ids weigh more than another's.
         rate = min((part_rate for _, part_rate in parts), default=next_rate)
         if lookups * rate > 2 * BUFFER_PAGES:
@@ -167,35 +138,26 @@ class Sampler:
             kept = count_pages(np.concatenate([_NO_PAGES, *self._kept.copy()]))
             for counts in (self._folded, kept):
                 yield dataclasses.replace(counts, sample_rate=self._rate)
-        for record, _, pages in self._all if self._adapts else ():
-            pages, rate = pages[: record["count"]], float(record["rate"])
-            for first in range(0, len(pages), _PEEKED_IDS):
-                yield count_pages(pages[first : first + _PEEKED_IDS], sample_rate=rate)
+            return
+        for payload in self._payloads():
+            for record, pages in zip(payload["records"], payload["pages"], strict=True):
+                pages, rate = pages[: record["count"]], float(record["rate"])
+                for first in range(0, len(pages), _PEEKED_IDS):
+                    yield count_pages(pages[first : first + _PEEKED_IDS], sample_rate=rate)
 
     def stop(self) -> None:
         """In a forked child: nothing will be drained, and a lock's holder did not come along."""
         self.keeps = False
         self.buffers["lock"] = self.buffers["rate"] = 0
 
+    def _payloads(self) -> Iterator[Any]:
+        return map(self._payload, self._slots.used())
+
+    def _payload(self, slot: int) -> Any:
+        return self._slots.payload(slot)[: self._dtype.itemsize].view(self._dtype)[0]
+
     def _fold(self) -> None:
         self._kept_bytes = 0
         if waiting := len(self._kept):
             counts = count_pages(np.concatenate([self._kept.popleft() for _ in range(waiting)]))
             self._folded = merge_counts([self._folded, counts]) if self._folded.lookups else counts
-
-
-def with_exact_counts(
-    sample: PageCounts,
-    pages: NDArray[np.integer[Any]],
-    is_exact: Callable[[NDArray[Any]], NDArray[np.bool_]],
-) -> PageCounts:
-    """Return counts at a rate of 1: those of `pages` where `is_exact`, and else the sample's.
-
-    The sample is scaled up, or the pages that were counted in full would seem the hotter.
-    """
-    exact = count_pages(pages)
-    ours, theirs = ~is_exact(sample.pages), is_exact(exact.pages)
-    scaled = np.rint(sample.counts[ours] / sample.sample_rate).astype(np.int64)
-    at = np.searchsorted(sample.pages[ours], exact.pages[theirs])
-    pages = np.insert(sample.pages[ours], at, exact.pages[theirs])
-    return PageCounts(pages, np.insert(scaled, at, exact.counts[theirs]), sample.lookups)

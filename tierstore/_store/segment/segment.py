@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -16,21 +15,19 @@ from tierstore._base.errors import StoreClosedError
 from tierstore._base.formats import Packed
 from tierstore._base.raw import address_of
 from tierstore._base.sizes import CACHE_LINE_BYTES, HUGE_PAGE_BYTES, MIB, round_up
-from tierstore._engine.engine import Engine
+from tierstore._engine.engine import Engine, common_tables
 from tierstore._flash.tier import FileTier, flash_address
 from tierstore._kernels.records import KEYED
 from tierstore._keys.buckets import NO_ROW, find_rows, index_bytes, key_count, list_keys
-from tierstore._keys.index import KeyIndex
 from tierstore._memory import linux
-from tierstore._memory.memory import TieredMemory
 from tierstore._memory.page_table import IndexedPageTables, PageTables, WholePageTables
-from tierstore._memory.regions import Regions
+from tierstore._memory.regions import Region, Regions
 from tierstore._memory.slots import Slots
-from tierstore._store.keyed import Keys
 from tierstore._store.requests import TableInfo, check_table_name, shape_of
-from tierstore._store.saving import ModelState
+from tierstore._store.save_format import ModelState
 from tierstore._store.segment.manifest import Manifest
-from tierstore._store.segment.sampler import Buffers, payload_dtype
+from tierstore._store.segment.sampler import Sampler, payload_dtype
+from tierstore._store.sources import KeysAndRows
 from tierstore._store.tier import memory_kind
 
 # Asking the kernel about huge pages takes milliseconds, and the answer seldom changes.
@@ -53,50 +50,32 @@ _OF_THE_ENGINE = (
 class Segment:
     """All the regions of a segment, and a slot in it. Only the owner can write rows or entries.
 
-    If the last tier lies in files, the owner gives its `file_tier`, and others attach to that.
+    Every page of this one is in memory. `SegmentOverFile` has a last tier that lies in files.
     """
 
-    def __init__(
-        self, manifest: Manifest, regions: Regions, file_tier: FileTier | None = None
-    ) -> None:
-        self.manifest, self.regions = manifest, regions
-        self.shapes = {name: shape_of(info) for name, info in manifest.tables.items()}
-        self.tables = MappingProxyType(manifest.tables)
+    file_tier: FileTier | None = None
+    page_tables: PageTables
+
+    def __init__(self, manifest: Manifest, regions: Regions) -> None:
+        self.manifest, self.regions, self.tables = manifest, regions, manifest.tables
+        self.shapes = {name: shape_of(info) for name, info in self.tables.items()}
+        self.total_bytes = sum(shape.total_bytes for shape in self.shapes.values())
+        self.inode = None if regions.file is None else os.fstat(regions.file.fileno()).st_ino
         self._indices = {name: index for index, name in enumerate(self.tables)}
         self._huge_pages: tuple[Any, list[float | None]] = None, []
-        shapes = list(self.shapes.values())
-        self.inode = None if regions.file is None else os.fstat(regions.file.fileno()).st_ino
         with contextlib.ExitStack() as stack:
             stack.callback(regions.close)
             self.readers = Slots(regions, payload_dtype(manifest).itemsize)
             stack.callback(self.readers.close)
-            self.buffers = Buffers(self.readers, manifest)
-            self.counters = OwnerCounters(regions, len(shapes), len(manifest.tiers))
+            self.sampler = Sampler(self.readers, manifest)
+            self.counters = OwnerCounters(regions, len(self.tables), len(manifest.tiers))
             self.state = regions.region(manifest.state_bytes)
-            # Where a huge page is very large, a small store is better off without.
-            total_bytes = sum(shape.total_bytes for shape in shapes)
-            self.rows = regions.region(
-                manifest.arena_offsets[-1],
-                huge_pages=max(2 * MIB, total_bytes // 64) >= HUGE_PAGE_BYTES,
-                alignment_bytes=manifest.arena_offsets[0] & -manifest.arena_offsets[0],
-            )
-            stack.callback(self.rows.memory.close)
-            self._separate_arenas()
-            if not regions.is_owner:
-                self._map_backings(stack)
-            layout, arenas = manifest.file_layout, (self.rows.address, manifest.arena_offsets)
-            self.page_tables: PageTables
-            if layout is None:
-                self.page_tables = WholePageTables(regions, shapes, *arenas)
-            else:
-                origins, sets = list(map(flash_address, range(len(shapes)))), manifest.index_sets
-                self.page_tables = IndexedPageTables(regions, shapes, *arenas, origins, sets)
-            self.keys = KeyRegion(regions, manifest.tables)
-            self.large_regions = [self.rows, self.page_tables.region, self.keys.region]
+            self.keys = KeyRegion(regions, self.tables)
+            self.rows = self._map_rows(stack)
+            self.large_regions = [self.rows, self.keys.region]
             """What is given back at once on closing. The rest goes with the last reference."""
-            self.file_tier = file_tier or (FileTier.attach(layout) if layout else None)
-            if self.file_tier is not None:
-                self._start_file_tier(self.file_tier, stack)
+            self._map_pages(stack)
+            self.large_regions.append(self.page_tables.region)
             self._resources = stack.pop_all()
 
     def index_of(self, name: object) -> int:
@@ -122,20 +101,41 @@ class Segment:
     def packed_rows(self, name: str, rows: NDArray[np.int64]) -> Packed:
         """Return a copy of stored rows, whose numbers must be in range."""
         table = self.index_of(name)
-        if self.file_tier is not None:  # which has every row, as it is now
-            return self.file_tier.read_rows(table, rows)
         packed = np.empty((len(rows), self.shapes[name].row_bytes), np.uint8)
         targets = address_of(packed) + packed.shape[1] * np.arange(len(rows))
         self.page_tables.copy_rows(self.readers.address, table, rows, targets)
         return packed
 
     def packed_range(self, name: str, start: int, stop: int) -> Packed:
-        """Return a copy of the stored rows ``start:stop``."""
-        table = self.index_of(name)
-        start, stop, _ = slice(start, stop).indices(self.shapes[name].rows)
-        if self.file_tier is not None:
-            return self.file_tier.read_range(table, start, max(start, stop))
+        """Return a copy of the stored rows ``start:stop``, which must be in range."""
         return self.packed_rows(name, np.arange(start, stop))
+
+    def totals(self) -> NDArray[np.int64]:
+        """Return ``[2, tables]``: lookups and skipped ids, with those of earlier generations."""
+        return self.sampler.totals() + self.counters["earlier_totals"]
+
+    def metadata_bytes(self) -> int:
+        """Return the memory of all but the rows, in the segment and in its owner."""
+        of_owner = int(self.counters["metadata_bytes"] + self.counters["policy_bytes"])
+        return of_owner + self.sampler.size_bytes + self.keys.size_bytes
+
+    def disk_stats(self) -> dict[str, Any]:
+        """Return those fields of the last tier's stats that only files have."""
+        return {}
+
+    def inherit(self, earlier: "Segment") -> None:
+        """Count on from an earlier generation, by table name."""
+        ours, theirs = common_tables(list(self.tables), list(earlier.tables))
+        self.counters["policy_hangs"] = earlier.counters["policy_hangs"]
+        for name in ("rows_updated", "reported_lookups"):
+            self.counters[name][ours] = earlier.counters[name][theirs]
+        self.counters["earlier_updated"] = self.counters["rows_updated"]
+
+    def after_fork(self) -> None:
+        """In a child with a copy of a private segment: forget the parent's threads."""
+        self.readers.forget_readers()
+        self.sampler.stop()
+        self.counters.lock = threading.RLock()
 
     def huge_page_shares(self) -> list[float | None]:
         """Return, for each tier, how much of what this process has touched is on huge pages."""
@@ -167,31 +167,98 @@ class Segment:
             region.memory.close()
         self._resources.close()
 
-    def _separate_arenas(self) -> None:
-        """Have the kernel list each arena as mappings of its own, since it counts by mapping."""
-        for span in self.manifest.arena_spans:
-            linux.advise(self.rows.address + span.start - mmap.PAGESIZE, mmap.PAGESIZE, "random")
-
-    def _map_backings(self, stack: contextlib.ExitStack) -> None:
+    def _map_rows(self, stack: contextlib.ExitStack) -> Region:
         manifest = self.manifest
+        rows = self.regions.region(
+            manifest.arena_offsets[-1],
+            # Where a huge page is very large, a small store is better off without.
+            huge_pages=max(2 * MIB, self.total_bytes // 64) >= HUGE_PAGE_BYTES,
+            alignment_bytes=manifest.arena_offsets[0] & -manifest.arena_offsets[0],
+        )
+        stack.callback(rows.memory.close)
         arenas = zip(manifest.tiers, manifest.arena_spans, manifest.backing_offsets, strict=False)
         for tier, span, offset in arenas:
-            kind, place = memory_kind(tier)
-            address = self.rows.address + span.start
-            if held := kind.map_for_reader(tier.name, place, address, offset, len(span)):
-                stack.callback(held.close)
+            address = rows.address + span.start
+            # Has the kernel list each arena as mappings of its own, since it counts by mapping.
+            linux.advise(address - mmap.PAGESIZE, mmap.PAGESIZE, "random")
+            if not self.regions.is_owner:
+                kind, place = memory_kind(tier)
+                if held := kind.map_for_reader(tier.name, place, address, offset, len(span)):
+                    stack.callback(held.close)
+        return rows
 
-    def _start_file_tier(self, file_tier: FileTier, stack: contextlib.ExitStack) -> None:
-        stack.callback(file_tier.close)
-        region = self.regions.region(
-            file_tier.layout.region_bytes, readers_write=True, huge_pages=False
+    def _map_pages(self, stack: contextlib.ExitStack) -> None:
+        shapes, offsets = list(self.shapes.values()), self.manifest.arena_offsets
+        self.page_tables = WholePageTables(self.regions, shapes, self.rows.address, offsets)
+
+
+class SegmentOverFile(Segment):
+    """Its files have every row as it is now, and only the pages in memory have entries.
+
+    The owner gives its `file_tier`, and other processes attach to that.
+    """
+
+    file_tier: FileTier
+    page_tables: IndexedPageTables
+
+    def __init__(
+        self, manifest: Manifest, regions: Regions, file_tier: FileTier | None = None
+    ) -> None:
+        self._given = file_tier
+        super().__init__(manifest, regions)
+
+    def packed_rows(self, name: str, rows: NDArray[np.int64]) -> Packed:
+        return self.file_tier.read_rows(self.index_of(name), rows)
+
+    def packed_range(self, name: str, start: int, stop: int) -> Packed:
+        return self.file_tier.read_range(self.index_of(name), start, stop)
+
+    def metadata_bytes(self) -> int:
+        return super().metadata_bytes() + self.file_tier.used_bytes()
+
+    def disk_stats(self) -> dict[str, Any]:
+        counters = self.file_tier.counters()
+        return {
+            "direct": self.file_tier.layout.is_direct,
+            "io_engine": self.file_tier.engine,
+            "reads": counters["reads"],
+            "bytes_read": counters["read_bytes"],
+            "bytes_written": counters["written_bytes"],
+            "wait_ns": counters["wait_ns"],
+            "reads_avoided": counters["reused"],
+            "io_errors": counters["errors"],
+        }
+
+    def inherit(self, earlier: Segment) -> None:
+        assert earlier.file_tier is not None
+        super().inherit(earlier)
+        self.file_tier.inherit(earlier.file_tier)
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self.file_tier.after_fork()
+
+    def _map_pages(self, stack: contextlib.ExitStack) -> None:
+        manifest, shapes, base = self.manifest, list(self.shapes.values()), self.rows.address
+        layout = manifest.file_layout
+        assert layout is not None
+        origins = [flash_address(table) for table in range(len(shapes))]
+        self.page_tables = IndexedPageTables(
+            self.regions, shapes, base, manifest.arena_offsets, origins, manifest.index_sets
         )
+        self.file_tier = self._given or FileTier.attach(layout)
+        stack.callback(self.file_tier.close)
+        region = self.regions.region(layout.region_bytes, readers_write=True)
         stack.callback(region.memory.close)
         self.large_regions.append(region)
         if self.regions.is_owner:
             region.allocate()
-        assert isinstance(self.page_tables, IndexedPageTables)
-        file_tier.start(region.memory.array(np.uint8), self.page_tables.index, self.rows.address)
+        self.file_tier.start(region.memory.array(np.uint8), self.page_tables.index, base)
+
+
+def attach_segment(manifest: Manifest, regions: Regions) -> Segment:
+    """Map a segment that another process owns."""
+    return (Segment if manifest.file_layout is None else SegmentOverFile)(manifest, regions)
 
 
 class OwnerCounters:
@@ -202,8 +269,9 @@ class OwnerCounters:
             "epochs policy_errors policy_hangs policy_bytes metadata_bytes": (),
             "partly_reloaded outdated_processes": (),
             "capacity_bytes committed_bytes bytes_moved_in bytes_moved_out latency_ns": (tiers,),
-            # The last three are from before the last reload.
-            "rows_updated earlier_updated earlier_lookups earlier_skipped": (tables,),
+            # What is earlier is from before the last reload.
+            "rows_updated earlier_updated": (tables,),
+            "earlier_totals": (2, tables),
             "resident_pages pages_moved_in pages_moved_out": (tables, tiers),
             "sampled_lookups reported_lookups": (tables, tiers),
         }
@@ -239,7 +307,6 @@ class KeyRegion:
     """The indexes of a segment's keyed tables, and this process's ``KEYED`` records."""
 
     def __init__(self, regions: Regions, tables: Mapping[str, TableInfo]) -> None:
-        self._tables = tables
         self._spans: dict[str, slice] = {}
         self.size_bytes = 0
         for name, info in tables.items():
@@ -257,37 +324,19 @@ class KeyRegion:
                 record["stand_in"] = info.rows if info.missing == "row" else NO_ROW
                 record["raises"] = info.missing == "raise"
 
+    def memory(self, name: str) -> NDArray[np.uint8]:
+        """Return the bytes of a table's index."""
+        return self.region.memory.array(np.uint8)[self._spans[name]]
+
     def count(self, name: str) -> int | None:
         """Return how many keys a table has, or None if it is not keyed."""
-        return key_count(self._memory(name)) if name in self._spans else None
+        return key_count(self.memory(name)) if name in self._spans else None
 
     def find(self, name: str, keys: NDArray[Any]) -> NDArray[np.int64]:
         """Return the rows that keys have now, or `NO_ROW`."""
-        memory = self._memory(name)  # which keeps the addresses valid
+        memory = self.memory(name)  # which keeps the addresses valid
         return find_rows(address_of(memory), keys)
 
-    def listed(self) -> dict[str, Keys]:
-        """Return the keys of each keyed table, which nothing may be changing."""
-        return {
-            name: Keys.listed(*list_keys(self._memory(name)), info.rows, str(info.missing))
-            for name, info in self._tables.items()
-            if name in self._spans
-        }
-
-    def new_index(self, name: str, keys: Keys, memory: TieredMemory) -> KeyIndex:
-        """Fill a table's index, and return the writer's side of it."""
-        # Not the store's seed, which is public: who knows it could choose keys that collide.
-        seed = int.from_bytes(os.urandom(8))
-        index = KeyIndex(
-            name,
-            self._memory(name),
-            keys.max_rows,
-            seed=seed,
-            wait_for_readers=memory.wait_for_readers,
-            readers_have_left=memory.readers_have_left,
-        )
-        index.build(*keys.read_all())
-        return index
-
-    def _memory(self, name: str) -> NDArray[np.uint8]:
-        return self.region.memory.array(np.uint8)[self._spans[name]]
+    def items(self, name: str) -> KeysAndRows:
+        """Return the keys of a table, which nothing may be changing, and their rows."""
+        return list_keys(self.memory(name))

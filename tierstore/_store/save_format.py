@@ -1,6 +1,7 @@
 """The header of a save, and where it implies that everything else lies."""
 
 import hashlib
+import itertools
 import json
 import struct
 import zlib
@@ -24,7 +25,7 @@ CHECKSUM = np.dtype("<u4")
 KEY = LISTED_PAGE = np.dtype("<i8")
 HEAT, HOT_LIST, HOT_COPY = "the heat", "the list of hot pages", "the copy of hot pages"
 HEAT_LIST = "the list of pages that have heat"
-STATE = "the model's other state"
+STATE, CHECKSUMS = "the model's other state", "the checksums"
 HEAT_DTYPES = ("float32", "float64", "int64", "uint64")
 
 # Sections start on a page of the page cache, so that rows of 2^n bytes never straddle two.
@@ -72,43 +73,34 @@ class TableEntry:
         return self.shape.rows - (self.missing == "row")
 
     @property
+    def label(self) -> str:
+        """The section that has its rows."""
+        return f"table {self.name!r}"
+
+    @property
     def key_labels(self) -> tuple[str, str]:
         """The sections that have a key for each row, and a bit for each row that has one."""
-        return f"the keys of table {self.name!r}", f"the used rows of table {self.name!r}"
+        return f"the keys of {self.label}", f"the used rows of {self.label}"
 
 
 @dataclass(frozen=True)
 class Section:
     """A table's rows, the heat, or the like. Its last block includes the zeros that pad it."""
 
-    label: str
     offset: int
-    data_bytes: int
     first_block: int
+    bounds: tuple[int, ...]
+    """Where its parts start, then where the last ends. It has one part, or one for each table."""
+
+    @property
+    def data_bytes(self) -> int:
+        """The size of all its parts."""
+        return self.bounds[-1]
 
     @property
     def padded_bytes(self) -> int:
         """The distance to the next section."""
         return round_up(self.data_bytes, ALIGNMENT_BYTES)
-
-
-@dataclass(frozen=True)
-class FileMap:
-    """Where the parts of a save lie."""
-
-    sections: tuple[Section, ...]
-    """One for each table, in order, then the others that the save has."""
-    checksums_offset: int
-    blocks: int
-
-    @property
-    def file_bytes(self) -> int:
-        """The size of the whole file."""
-        return self.checksums_offset + self.blocks * CHECKSUM.itemsize
-
-    def section(self, label: str) -> Section:
-        """Return the section that has a label."""
-        return next(section for section in reversed(self.sections) if section.label == label)
 
 
 @dataclass(frozen=True)
@@ -126,44 +118,37 @@ class Header:
         return LISTED_PAGE if self.version >= 3 else np.dtype("<u4")
 
     @property
-    def hot_pages(self) -> int:
-        """The pages of all tables that the hot copy has."""
-        return sum(table.hot_pages for table in self.tables)
-
-    @property
     def version(self) -> int:
         """The oldest version that can hold it."""
         versions = [FORMATS[table.shape.dtype].save_version for table in self.tables]
-        if self.hot_pages or any(table.missing for table in self.tables):
+        if any(table.hot_pages or table.missing for table in self.tables):
             versions.append(2)
         if self.state_bytes or any(table.heat_pages is not None for table in self.tables):
             versions.append(3)
         return max(versions, default=1)
 
-    def file_map(self, header_bytes: int) -> FileMap:
-        """Return the places of the sections that follow a header of this size."""
-        sizes = [(f"table {table.name!r}", table.shape.total_bytes) for table in self.tables]
+    def sections(self, header_bytes: int) -> dict[str, Section]:
+        """Return what follows a header of this size, by label. Any section may be empty."""
+        tables = self.tables
+        sizes = {table.label: [table.shape.total_bytes] for table in tables}
         if self.heat_dtype is not None:
-            count = sum(table.heat_count for table in self.tables)
-            sizes.append((HEAT, count * np.dtype(self.heat_dtype).itemsize))
-            if listed := sum(table.heat_pages or 0 for table in self.tables):
-                sizes.append((HEAT_LIST, listed * LISTED_PAGE.itemsize))
-        if self.hot_pages:
-            sizes.append((HOT_LIST, self.hot_pages * self.hot_page.itemsize))
-            sizes.append((HOT_COPY, sum(t.hot_pages * t.shape.page_bytes for t in self.tables)))
-        for table in self.tables:
+            sizes[HEAT] = [t.heat_count * np.dtype(self.heat_dtype).itemsize for t in tables]
+            sizes[HEAT_LIST] = [(t.heat_pages or 0) * LISTED_PAGE.itemsize for t in tables]
+        hot_page_bytes = self.hot_page.itemsize
+        sizes[HOT_LIST] = [table.hot_pages * hot_page_bytes for table in tables]
+        sizes[HOT_COPY] = [table.hot_pages * table.shape.page_bytes for table in tables]
+        for table in tables:
             if table.missing:
-                key_sizes = table.max_rows * KEY.itemsize, ceil_div(table.max_rows, 8)
-                sizes += zip(table.key_labels, key_sizes, strict=True)
-        if self.state_bytes:
-            sizes.append((STATE, self.state_bytes))
-        sections, offset, blocks = [], header_bytes, 0
-        for label, data_bytes in sizes:
-            section = Section(label, offset, data_bytes, blocks)
-            sections.append(section)
+                keys, used = table.key_labels
+                sizes[keys] = [table.max_rows * KEY.itemsize]
+                sizes[used] = [ceil_div(table.max_rows, 8)]
+        sizes[STATE] = [self.state_bytes]
+        sections, offset, blocks = {}, header_bytes, 0
+        for label, parts in sizes.items():
+            sections[label] = section = Section(offset, blocks, (0, *itertools.accumulate(parts)))
             offset += section.padded_bytes
             blocks += ceil_div(section.padded_bytes, self.block_bytes)
-        return FileMap(tuple(sections), offset, blocks)
+        return sections | {CHECKSUMS: Section(offset, blocks, (0, blocks * CHECKSUM.itemsize))}
 
 
 def encode_header(header: Header) -> bytes:
@@ -200,8 +185,8 @@ def fingerprint(header: Header, checksums: NDArray[np.uint32]) -> str:
     return digest.hexdigest()[:16]
 
 
-def read_header(read: Callable[[int], bytes], path: str) -> tuple[Header, FileMap]:
-    """Return the checked header of the file that `read` reads from its start."""
+def read_header(read: Callable[[int], bytes], path: str) -> tuple[Header, dict[str, Section]]:
+    """Return the checked header and the sections of the file that `read` reads from its start."""
     preamble = read(_PREAMBLE.size)
     if not MAGIC.startswith(preamble[: len(MAGIC)]):
         raise FileFormatError(f"{path} is not a tierstore save, or its first bytes are corrupted")
@@ -228,7 +213,7 @@ def read_header(read: Callable[[int], bytes], path: str) -> tuple[Header, FileMa
         raise FileFormatError(f"{path} is corrupted: its header is invalid ({cause})") from error
     if header.version != version:
         raise FileFormatError(f"{path} is corrupted: its header is not of version {version}")
-    return header, header.file_map(header_bytes)
+    return header, header.sections(header_bytes)
 
 
 def _parse(fields: Any) -> Header:
