@@ -4,8 +4,8 @@ import threading
 import numpy as np
 import pytest
 
-from tierstore._calibration import curves, drives, profiling
-from tierstore._calibration.curves import MeasuredCurve, Point
+from tierstore._calibration import profiling
+from tierstore._calibration.profiling import MeasuredCurve, Point
 from tierstore._cli.app import run
 from tierstore._memory import linux
 from tierstore.hardware import load_profile
@@ -20,7 +20,7 @@ def test_a_measured_profile_loads_again(tmp_path, capsys):
     assert run(["calibrate", "--tier", "dram", "--json", "--output", str(path), *QUICK]) == 0
     result, profile = json.loads(capsys.readouterr().out), load_profile(path)
     points = result["measured"]["dram"]["points"]
-    assert len(points) == len(curves.LOAD_SHARES) + 1
+    assert len(points) == len(profiling.LOAD_SHARES) + 1
     assert all(point["latency_ns"] > 0 for point in points)
     peak = max(point["bytes_per_second"] for point in points) / 1e9
     assert profile.tiers[0].peak_gb_per_s == pytest.approx(peak, abs=1e-3)
@@ -31,8 +31,8 @@ def test_a_measured_profile_loads_again(tmp_path, capsys):
 
 def test_a_drives_figures_are_those_of_its_timed_calls(tmp_path, monkeypatch):
     one_ns, many_ns = [100_000] * 1001, 1_370_000 + 1000 * np.arange(-500, 501)
-    monkeypatch.setattr(drives, "_times_ns", lambda *arguments: (one_ns, many_ns))
-    drive = drives.measure_drive(str(tmp_path), 1 << 20, 1, 0.01, lambda: None)
+    monkeypatch.setattr(profiling, "_times_ns", lambda *arguments: (one_ns, many_ns))
+    drive = profiling.measure_drive(str(tmp_path), 1 << 20, 1, 0.01, lambda: None)
     assert (drive.latency_us, drive.submit_us, drive.tail_us) == (100, 10, (400, 490))
 
 
@@ -92,7 +92,7 @@ def test_a_mistake_is_refused_before_anything_is_measured(monkeypatch, capsys, a
 
 def test_ctrl_c_stops_the_readers():
     before = set(threading.enumerate())
-    readers = curves.read_traffic(np.ones(1 << 16, np.int64), linux.allowed_cpus()[:2], 0)
+    readers = profiling.read_traffic(np.ones(1 << 16, np.int64), linux.allowed_cpus()[:2], 0)
     with pytest.raises(KeyboardInterrupt), readers as bytes_read:
         while not bytes_read():
             pass

@@ -88,11 +88,11 @@ def test_a_kernel_that_cannot_exist_is_a_mistake(capsys, arguments):
 def test_a_disabled_device_is_not_suggested(monkeypatch, tmp_path):
     pretend_machine(monkeypatch, tmp_path, ONE_EXPANDER, files=DEVICE)
     monkeypatch.setattr("os.access", lambda *_: True)
-    assert "dax" not in diagnosis.suggest_tiers((ts.Tier("dram"),), topology.read_devices())
+    assert "dax" not in diagnosis.suggest_tiers((ts.Tier("dram"),))
     assert "daxctl enable-device dax77.0" in cures()
     (tmp_path / "device_dax").mkdir()
     (tmp_path / "bus/dax/devices/dax77.0/driver").symlink_to(tmp_path / "device_dax")
-    suggested = diagnosis.suggest_tiers((ts.Tier("dram"),), topology.read_devices())
+    suggested = diagnosis.suggest_tiers((ts.Tier("dram"),))
     assert eval(suggested, {"ts": ts}) == [
         ts.Tier("dram"),
         ts.Tier("dax77.0", device="/dev/dax77.0"),

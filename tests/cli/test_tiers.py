@@ -7,7 +7,7 @@ import pytest
 import tierstore as ts
 from tests.planning.helpers import small_trace
 from tierstore._cli.app import run
-from tierstore._cli.tiers import parse_tiers
+from tierstore._store.tier import parse_tiers
 from tierstore.traces import write_trace
 
 

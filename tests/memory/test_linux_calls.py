@@ -48,14 +48,19 @@ def test_advice_covers_every_page_that_a_range_touches(memory):
     assert np.count_nonzero(array == 0) == 2 * linux.PAGE_BYTES
 
 
+def huge_page_bytes(memory):
+    (mapping,) = (each for each in linux.mappings() if each.start <= memory.address < each.end)
+    return mapping.huge_page_bytes
+
+
 def test_huge_pages_are_counted_only_where_asked_for(memory):
     if topology.huge_page_mode() not in ("always", "madvise"):
         missing("transparent huge pages")
-    assert linux.huge_page_bytes(memory.address, memory.size_bytes) == 0
+    assert huge_page_bytes(memory) == 0
     with contextlib.closing(linux.reserve(16 * MIB, huge_pages=False)) as small:
         memory.array(np.uint8)[:] = small.array(np.uint8)[:] = 1
-        assert 0 < linux.huge_page_bytes(memory.address, memory.size_bytes) <= 16 * MIB
-        assert linux.huge_page_bytes(small.address, small.size_bytes) == 0
+        assert 0 < huge_page_bytes(memory) <= 16 * MIB
+        assert huge_page_bytes(small) == 0
 
 
 @pytest.mark.parametrize(("quota", "threads"), [(None, 8), (0.5, 1), (2.5, 2), (64, 8)])

@@ -3,7 +3,7 @@ import pytest
 from tests.memory.machines import ONE_EXPANDER, node, pretend_machine, write_files
 from tests.support import data
 from tierstore._base.sizes import GIB, MIB
-from tierstore._memory import linux, topology
+from tierstore._memory import devdax, linux, topology
 
 
 def test_a_captured_sysfs_is_read(monkeypatch, tmp_path):
@@ -16,7 +16,7 @@ def test_a_captured_sysfs_is_read(monkeypatch, tmp_path):
     assert far.distances == {0: 20, 1: 10}
     assert 300 * MIB < far.available_bytes < far.total_bytes <= 512 * MIB
     assert topology.rank_nodes(topology.read_nodes(), [0]) == [(0,), (1,)]
-    (device,) = topology.read_devices()
+    (device,) = devdax.read_devices()
     assert (device.path, device.number, device.target_node) == ("/dev/dax0.0", "252:0", 1)
     assert (device.size_bytes, device.alignment_bytes) == (254 * MIB, 2 * MIB)
     assert topology.huge_page_mode() == "always"
@@ -25,7 +25,7 @@ def test_a_captured_sysfs_is_read(monkeypatch, tmp_path):
 def test_a_machine_without_sysfs_has_nothing(monkeypatch, tmp_path):
     monkeypatch.setattr(topology, "SYSFS", tmp_path / "none")
     assert topology.read_nodes() == {}
-    assert topology.read_devices() == []
+    assert devdax.read_devices() == []
     assert topology.huge_page_mode() is None
     assert topology.cpu_cache_bytes([0]) is None
     assert topology.core_count([0, 1]) == 2

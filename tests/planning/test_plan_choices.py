@@ -9,10 +9,10 @@ import tierstore as ts
 from tests.planning.helpers import recording, small_trace, trace_of
 from tests.support import need
 from tierstore._base.sizes import parse_size
-from tierstore._cli.tiers import parse_tiers
 from tierstore._planning.reports.of_plan import describe
 from tierstore._planning.scenario import Scenario
 from tierstore._planning.settings import Settings
+from tierstore._store.tier import parse_tiers
 from tierstore.traces import open_trace
 
 pytestmark = pytest.mark.slow

@@ -20,9 +20,9 @@ from tests import faults
 from tests.processes import run, run_here, wait_until
 from tierstore._base.sizes import MIB
 from tierstore._calibration import diagnosis
-from tierstore._calibration.curves import compile_traffic, pause_step_seconds
+from tierstore._calibration.profiling import compile_traffic
 from tierstore._kernels.inspection import KernelReport
-from tierstore._memory import linux, topology
+from tierstore._memory import devdax, linux, topology
 from tierstore._memory.probes import compile_probes
 
 DEVICE = "/dev/dax0.0"
@@ -99,7 +99,6 @@ def compile_all():
         store.rebalance()
     compile_probes()
     compile_traffic()
-    pause_step_seconds()
 
 
 def container(name, settings):
@@ -133,9 +132,7 @@ def raises_in_a_fork(action, message):
 
 def test_discovery_finds_the_node_and_the_device():
     assert faults.default_tiers() == (ts.Tier("dram", node=0), ON_NODE)
-    assert [(each.path, each.driver) for each in topology.read_devices()] == [
-        (DEVICE, "device_dax")
-    ]
+    assert [(each.path, each.driver) for each in devdax.read_devices()] == [(DEVICE, "device_dax")]
     with ts.Store({"t": WEIGHTS}) as store:
         assert_lookups_are_right(store)
 

@@ -89,6 +89,11 @@ def test_a_bad_list_of_tiers_is_refused(tiers, error, message):
         Store(TABLES, tiers)
 
 
+def test_a_tier_that_does_not_say_where_it_is_is_told_each_kind_of_place():
+    with pytest.raises(ValueError, match="device=, node=, path= or in_place=True"):
+        Store(TABLES, [DRAM, Tier("cxl")])
+
+
 def test_node_zero_says_where_a_tier_is(monkeypatch, tmp_path):
     pretend_machine(monkeypatch, tmp_path, ONE_EXPANDER)
     with Store(TABLES, [DRAM, Tier("cxl", node=0)]) as store:

@@ -1,41 +1,23 @@
 """What a store would find on this machine, and what stands in its way."""
 
-import contextlib
 import errno
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from tierstore._base.errors import CapacityError, TierStoreError
-from tierstore._base.sizes import HUGE_PAGE_BYTES, MIB
+from tierstore._base.sizes import MIB
 from tierstore._flash import queues
 from tierstore._kernels.inspection import inspect_kernel
-from tierstore._memory import linux, topology
-from tierstore._store import internal
+from tierstore._memory import linux, numa, topology
+from tierstore._memory.backing import Problem, memory_kinds
+from tierstore._memory.devdax import Device, read_devices
 from tierstore._store.store import Store
 from tierstore._store.tier import Tier, discover_tiers
 
 _TRIAL_BYTES, _TRIAL_DIM = 16 * MIB, 128
-_MBIND_ERRORS = {
-    "EPERM": (
-        "mbind is forbidden",
-        "Give the container CAP_SYS_NICE (docker run --cap-add SYS_NICE).",
-    ),
-    "ENOSYS": (
-        "This kernel or sandbox does not implement mbind",
-        "Run on a kernel built with CONFIG_NUMA, outside any sandbox that hides the call.",
-    ),
-}
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Something that keeps a store from memory or speed, and what to do about it."""
-
-    problem: str
-    cure: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +29,7 @@ class Machine:
     default_threads: int
     available_bytes: int | None
     nodes: list[topology.Node]
-    devices: list[topology.Device]
+    devices: list[Device]
     mbind: bool
     mbind_error: str | None
     """Why it fails, such as ``"EPERM"``."""
@@ -56,22 +38,12 @@ class Machine:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Kernel:
-    """What the pooling loop for one kind of row was really compiled to."""
-
-    dtype: str
-    dim: int
-    cpu: str
-    vector_bits: int
-    instructions: tuple[str, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
 class Diagnosis:
     """All that ``tierstore doctor`` reports."""
 
     machine: Machine
-    kernel: Kernel
+    kernel: dict[str, Any]
+    """What the pooling loop for one kind of row was really compiled to."""
     flash_engine: str | None
     """How a direct flash tier would read: io_uring, aio or pread. None if it could not."""
     huge_page_share: dict[str, float]
@@ -83,14 +55,8 @@ class Diagnosis:
 
 def diagnose(dtype: str, dim: int) -> Diagnosis:
     """Look the machine over. Devices are neither opened nor locked."""
-    report = inspect_kernel(dtype, dim)
-    kernel = Kernel(
-        dtype=dtype,
-        dim=dim,
-        cpu=report.cpu,
-        vector_bits=report.vector_bits,
-        instructions=report.instructions,
-    )
+    kernel = {"dtype": dtype, "dim": dim, **vars(inspect_kernel(dtype, dim))}
+    del kernel["assembly"]
     machine, tiers = read_machine(), discover_tiers()
     problems, shares = list(find_problems(machine)), {}
     for tier in tiers:
@@ -106,54 +72,38 @@ def diagnose(dtype: str, dim: int) -> Diagnosis:
         flash_engine=engine,
         huge_page_share=shares,
         problems=problems + trouble,
-        tiers=suggest_tiers(tiers, machine.devices),
+        tiers=suggest_tiers(tiers),
     )
 
 
 def read_machine() -> Machine:
     """Read the topology, and try the calls that containers forbid."""
     nodes = list(topology.read_nodes().values())
-    written, mbind_error = np.ones(1), _mbind_error(_usable(nodes))
+    usable = [node.id for node in nodes if node.total_bytes and node.allowed]
+    written, error = np.ones(1), numa.binding_error(usable)
     return Machine(
         cpus=linux.allowed_cpus(),
         cpu_quota=topology.cpu_quota(),
         default_threads=linux.default_thread_count(),
         available_bytes=linux.available_memory_bytes(),
         nodes=nodes,
-        devices=topology.read_devices(),
-        mbind=bool(_usable(nodes)) and mbind_error is None,
-        mbind_error=mbind_error,
+        devices=read_devices(),
+        mbind=bool(usable) and error is None,
+        mbind_error=errno.errorcode.get(error.errno or 0, "an unknown error") if error else None,
         move_pages=linux.nodes_of(written.ctypes.data)[0] not in (-errno.EPERM, -errno.ENOSYS),
         huge_page_mode=topology.huge_page_mode(),
     )
 
 
 def find_problems(machine: Machine) -> Iterator[Problem]:
-    """Yield what keeps a store from the machine's nodes and devices."""
-    if machine.mbind_error is not None:
-        other = f"mbind fails with {machine.mbind_error}", "Check the process's cpuset and limits."
-        cause, cure = _MBIND_ERRORS.get(machine.mbind_error, other)
-        if len(_usable(machine.nodes)) == 1:
-            cure += " With one node, nothing is lost without it."
-        yield Problem(f"{cause}, so no tier can be put on a node.", cure)
-    for node in machine.nodes:
-        if node.total_bytes and not node.allowed:
-            yield Problem(
-                f"The process's cpuset forbids node {node.id}.",
-                "Add it to cpuset.mems (docker run --cpuset-mems).",
-            )
-    for device in machine.devices:
-        yield from _device_problems(device, machine.nodes)
+    """Yield what keeps a store from the machine's memory."""
+    for kind in memory_kinds().values():
+        yield from kind.find_problems()
     far_memory = any(node.total_bytes and not node.cpus for node in machine.nodes)
     if not far_memory and not machine.devices and (expanders := topology.cxl_expanders()):
         yield Problem(
             f"The CXL devices {', '.join(expanders)} give no node and no dax device.",
             "Make a region of them with `cxl create-region`.",
-        )
-    if far_memory and topology.demotes_pages():
-        yield Problem(
-            "When DRAM runs short the kernel demotes pages, a store's DRAM tier among them.",
-            "Leave DRAM some room, or write false to /sys/kernel/mm/numa/demotion_enabled.",
         )
 
 
@@ -170,35 +120,18 @@ def huge_page_problems(mode: str | None, shares: dict[str, float]) -> list[Probl
     return [Problem(f"Few huge pages in {', '.join(poor)}: large tables will be slower.", cure)]
 
 
-def suggest_tiers(discovered: tuple[Tier, ...], devices: list[topology.Device]) -> str:
+def suggest_tiers(discovered: tuple[Tier, ...]) -> str:
     """Return the tiers to ask for, as Python source.
 
-    They are the discovered ones, and the devices that can be mapped. If that is DRAM alone, flash
-    is the slower tier.
+    They are the discovered ones, and those that each kind of memory suggests. If that is DRAM
+    alone, flash is the slower tier.
     """
     tiers = list(discovered)
-    tiers += [
-        Tier(os.path.basename(device.path), device=device.path)
-        for device in devices
-        if device.driver == "device_dax" and os.access(device.path, os.R_OK | os.W_OK)
-    ]
+    for option, kind in memory_kinds().items():
+        tiers += [Tier(name, **{option: place}) for name, place in kind.suggest_places().items()]
     if len(tiers) == 1:
         tiers = [Tier("dram", "10%"), Tier("flash", path="/var/tmp")]
     return f"[{', '.join(f'ts.{tier!r}' for tier in tiers)}]"
-
-
-def _usable(nodes: list[topology.Node]) -> tuple[int, ...]:
-    return tuple(node.id for node in nodes if node.total_bytes and node.allowed)
-
-
-def _mbind_error(nodes: tuple[int, ...]) -> str | None:
-    with contextlib.closing(linux.reserve(linux.PAGE_BYTES, huge_pages=False)) as page:
-        try:
-            if nodes:
-                linux.set_node_policy(page.address, page.size_bytes, "bind", nodes)
-        except OSError as error:
-            return errno.errorcode.get(error.errno or 0, "an unknown error")
-    return None
 
 
 def _flash_engine() -> tuple[str | None, list[Problem]]:
@@ -217,37 +150,7 @@ def _flash_engine() -> tuple[str | None, list[Problem]]:
     ]
 
 
-def _device_problems(device: topology.Device, nodes: list[topology.Node]) -> Iterator[Problem]:
-    name = os.path.basename(device.path)
-    if device.driver == "kmem":
-        if not any(node.id == device.target_node and node.total_bytes for node in nodes):
-            yield Problem(
-                f"{name} is system RAM, but none of it is online.",
-                f"Run `daxctl online-memory {name}`.",
-            )
-    elif device.driver is None:
-        yield Problem(
-            f"{name} is disabled.",
-            f"Run `daxctl enable-device {name}`. A container then needs --device {device.path}.",
-        )
-    elif not os.path.exists(device.path):
-        yield Problem(
-            f"{device.path} is missing, though the kernel has the device.",
-            f"Pass it to the container (docker run --device {device.path}).",
-        )
-    elif not os.access(device.path, os.R_OK | os.W_OK):
-        yield Problem(
-            f"This user may not read and write {device.path}.",
-            "Change its group and mode, with a udev rule so that it lasts.",
-        )
-
-
 def _huge_page_share(tier: Tier) -> float:
     rows = np.broadcast_to(np.float32(1), (_TRIAL_BYTES // (4 * _TRIAL_DIM), _TRIAL_DIM))
     with Store({"trial": rows}, [tier], "static", interval_seconds=None, threads=1) as store:
-        step = HUGE_PAGE_BYTES // (4 * _TRIAL_DIM)
-        addresses = [internal.row_address(store, "trial", row) for row in range(0, len(rows), step)]
-        starts = {address - address % HUGE_PAGE_BYTES for address in addresses}
-        span_bytes = max(starts) + HUGE_PAGE_BYTES - min(starts)
-        huge_bytes = linux.huge_page_bytes(min(starts), span_bytes)
-    return min(huge_bytes / (len(starts) * HUGE_PAGE_BYTES), 1.0)
+        return store.stats().tiers[tier.name].huge_page_share or 0.0

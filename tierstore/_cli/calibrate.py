@@ -10,9 +10,8 @@ from tierstore._base.errors import InvalidValueError
 from tierstore._base.sizes import parse_size
 from tierstore._calibration.profiling import Calibration, calibrate
 from tierstore._cli import output as terminal
-from tierstore._cli.tiers import parse_tiers
 from tierstore._planning.scenario import FLASH_NAMES
-from tierstore._store.tier import Tier, resolve_tiers
+from tierstore._store.tier import Tier, parse_tiers, resolve_tiers
 from tierstore.hardware import save_profile
 
 _TIER_HELP = (

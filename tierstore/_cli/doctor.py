@@ -7,6 +7,7 @@ import typer
 from tierstore._base.sizes import format_size
 from tierstore._calibration.diagnosis import Diagnosis, Machine, diagnose
 from tierstore._cli.output import JsonFlag, print_json, print_table, print_text
+from tierstore._memory.backing import memory_kinds
 from tierstore._memory.topology import Node
 
 
@@ -51,10 +52,10 @@ def _print_store(diagnosis: Diagnosis) -> None:
     shares = ", ".join(
         f"{share:.0%} of {name}" for name, share in diagnosis.huge_page_share.items()
     )
-    width = f"{kernel.vector_bits}-bit vectors" if kernel.vector_bits > 32 else "no vectors"
+    width = f"{kernel['vector_bits']}-bit vectors" if kernel["vector_bits"] > 32 else "no vectors"
     _field("Huge pages", f"{mode}; measured in a small store: {shares or 'nothing'}")
-    _field("Kernel", f"{kernel.dtype} x {kernel.dim} for {kernel.cpu}: {width}")
-    _field("Instructions", " ".join(kernel.instructions))
+    _field("Kernel", f"{kernel['dtype']} x {kernel['dim']} for {kernel['cpu']}: {width}")
+    _field("Instructions", " ".join(kernel["instructions"]))
     _field("Flash reads", diagnosis.flash_engine or "not possible")
     print_text()
     for problem in diagnosis.problems:
@@ -68,8 +69,9 @@ def _print_store(diagnosis: Diagnosis) -> None:
         print_text("on your fastest drive, or write in_place=True for tables that are in files.")
     else:
         print_text("For tables that these tiers cannot hold, add ts.Tier('flash', path=FOLDER).")
-    if "device=" in diagnosis.tiers:
-        print_text("A store overwrites its devices: leave out any that holds data.")
+    for option, kind in memory_kinds().items():
+        if kind.caution and f"{option}=" in diagnosis.tiers:
+            print_text(kind.caution)
     print_text(f"tiers={diagnosis.tiers}", style="bold")
 
 

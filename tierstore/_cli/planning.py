@@ -15,7 +15,6 @@ import typer
 from tierstore._base.errors import InvalidValueError, MissingFileError
 from tierstore._cli import output
 from tierstore._cli.output import option
-from tierstore._cli.tiers import parse_tiers
 from tierstore._cli.traces import ReadingFlags, TraceFlags
 from tierstore._planning import plan, replay
 from tierstore._planning.analysis import analyze
@@ -26,6 +25,7 @@ from tierstore._planning.results import to_plain
 from tierstore._planning.scenario import SCALED_CACHE
 from tierstore._planning.search import sweep
 from tierstore._planning.settings import Settings, name_contenders
+from tierstore._store.tier import parse_tiers
 
 EXIT_UNREACHED = 1
 

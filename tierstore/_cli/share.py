@@ -15,9 +15,9 @@ import typer
 from tierstore._base.errors import InvalidValueError, TierStoreError
 from tierstore._base.sizes import format_size
 from tierstore._cli.output import option, plain, print_text
-from tierstore._cli.tiers import PLACES, parse_tiers
 from tierstore._store.prometheus import PrometheusCollector
 from tierstore._store.store import Store
+from tierstore._store.tier import parse_tiers, place_spellings
 
 logger = logging.getLogger("tierstore")
 _LOOPBACK = "127.0.0.1"
@@ -38,8 +38,8 @@ class ShareCommand:
     tiers: list[str] | None = option(
         "--tier NAME=WHAT",
         "A capacity (dram=10%), a place (cxl=node:2), or both (cxl=64GiB,node:2). A place is "
-        f"{PLACES}; mapped and direct read SAVE itself. Repeat it, fastest first. Default: the "
-        "tiers that a store would discover.",
+        f"{place_spellings()}; mapped and direct read SAVE itself. Repeat it, fastest first. "
+        "Default: the tiers that a store would discover.",
     )
     policy: str = option("--policy POLICY", "A name, module:Class or file.py:Class.", "cxl-aware")
     stream: bool = option(

@@ -1,11 +1,20 @@
-"""The memory behind an arena. This is the ordinary kind, and each other kind is a subclass."""
+"""The memory behind an arena. This is the ordinary kind, and each other kind is a subclass.
 
+A kind is one file of this folder, where `memory_kinds` finds it. Its class methods say how a tier
+names a *place* of that kind, and what ``doctor`` reports of it. Its instances hold the memory.
+"""
+
+import functools
+import importlib
+import os
+import pkgutil
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from tierstore._base.errors import CapacityError
+from tierstore._base.errors import CapacityError, InvalidTypeError, InvalidValueError
 from tierstore._base.sizes import HUGE_PAGE_BYTES, MIB, format_size
-from tierstore._memory import linux
-from tierstore._memory.linux import LockFile
+from tierstore._memory import linux, topology
 from tierstore._memory.regions import PRIVATE, Supply
 
 # Asking the kernel what is left costs about as much as filling a slab, so one answer is trusted
@@ -13,6 +22,14 @@ from tierstore._memory.regions import PRIVATE, Supply
 _RECHECK_BYTES = 32 * MIB
 # Large ranges are filled in steps, between which Ctrl-C and other users of memory are noticed.
 _FILL_BYTES = 256 * MIB
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that keeps a store from memory or speed, and what to do about it."""
+
+    problem: str
+    cure: str
 
 
 class Backing:
@@ -30,6 +47,12 @@ class Backing:
         In a reload, the same tier's backing in the generation that is being served.
     """
 
+    option = ""
+    """The keyword of ``Tier`` that chooses the kind, and its prefix in ``--tier``."""
+    spelling = "PATH"
+    """What follows that prefix, for the help."""
+    caution = ""
+    """What ``doctor`` says if it suggests such a tier."""
     alignment_bytes = HUGE_PAGE_BYTES
     """A power of two, at least a huge page."""
     is_system_memory = True
@@ -44,9 +67,42 @@ class Backing:
         self._supply = PRIVATE
 
     @classmethod
+    def check_place(cls, what: str, given: object) -> Any:
+        """Return the option's value in a form that can be hashed and written as JSON, or raise."""
+        message = f"{what} must be a path, not {given!r}"
+        if not isinstance(given, str | os.PathLike):
+            raise InvalidTypeError(message)
+        if not (path := os.fsdecode(given)) or "\0" in path:
+            raise InvalidValueError(message)
+        return path
+
+    @classmethod
+    def parse_place(cls, text: str, *, is_bare: bool = False) -> Any:
+        """Return the place that follows the prefix, or None. A bare text had no prefix."""
+        return None if is_bare else text
+
+    @classmethod
+    def identify(cls, place: Any) -> Hashable:
+        """Return what is equal for places that are the same memory. None is the local nodes."""
+        if place is not None:
+            return cls.option, place
+        groups = topology.rank_nodes(topology.read_nodes(), linux.allowed_cpus())
+        return frozenset(groups[0] if groups else ())
+
+    @classmethod
+    def suggest_places(cls) -> dict[str, Any]:
+        """Return, by a name for its tier, each usable place that a store does not take unasked."""
+        return {}
+
+    @classmethod
+    def find_problems(cls) -> Iterable[Problem]:
+        """Return what keeps a store from this machine's memory of the kind."""
+        return ()
+
+    @classmethod
     def map_for_reader(
         cls, tier_name: str, place: Any, address: int, offset: int, size_bytes: int
-    ) -> LockFile | None:
+    ) -> linux.LockFile | None:
         """In another process, map what the segment's file does not hold. Returns what to close."""
         return None
 
@@ -97,6 +153,17 @@ class Backing:
 
     def _source(self) -> str:
         return "the machine or container"
+
+
+@functools.cache
+def memory_kinds() -> dict[str, type[Backing]]:
+    """Return the kinds of memory in this folder's files, by their options."""
+    kinds = {}
+    for file in pkgutil.iter_modules([os.path.dirname(__file__)]):
+        for value in vars(importlib.import_module(f"{__package__}.{file.name}")).values():
+            if isinstance(value, type) and issubclass(value, Backing) and value.option:
+                kinds[value.option] = value
+    return kinds
 
 
 def exhausted(tier_name: str, size_bytes: int, source: str, left_bytes: int) -> CapacityError:

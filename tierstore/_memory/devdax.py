@@ -4,13 +4,45 @@ import errno
 import fcntl
 import os
 import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tierstore._base.errors import TierUnavailableError
 from tierstore._base.sizes import HUGE_PAGE_BYTES
 from tierstore._memory import linux, topology
-from tierstore._memory.backing import Backing, exhausted
+from tierstore._memory.backing import Backing, Problem, exhausted
 from tierstore._memory.linux import LockFile
 from tierstore._memory.regions import PRIVATE, Supply
+from tierstore._memory.topology import read_int, read_text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """A dax device. With the ``kmem`` driver its memory is a node, and it cannot be mapped."""
+
+    path: str
+    number: str
+    """``major:minor``."""
+    size_bytes: int
+    alignment_bytes: int
+    target_node: int | None
+    driver: str | None
+
+
+def read_devices() -> list[Device]:
+    """Return the dax devices that have memory. A device's own file says nothing of its size."""
+    return [
+        Device(
+            path=f"/dev/{folder.name}",
+            number=read_text(folder / "dev"),
+            size_bytes=size_bytes,
+            alignment_bytes=read_int(folder / "align") or HUGE_PAGE_BYTES,
+            target_node=read_int(folder / "target_node"),
+            driver=(folder / "driver").resolve().name if (folder / "driver").exists() else None,
+        )
+        for folder in sorted((topology.SYSFS / "bus/dax/devices").glob("dax*"))
+        if (size_bytes := read_int(folder / "size"))
+    ]
 
 
 class DeviceBacking(Backing):
@@ -21,7 +53,8 @@ class DeviceBacking(Backing):
     A reload's backing shares the claim of the one `beside` it.
     """
 
-    is_system_memory, is_reserved = False, True
+    option, is_system_memory, is_reserved = "device", False, True
+    caution = "A store overwrites its devices: leave out any that holds data."
 
     def __init__(self, tier_name: str, place: str, beside: "DeviceBacking | None" = None) -> None:
         super().__init__(tier_name)
@@ -39,6 +72,23 @@ class DeviceBacking(Backing):
         free = self._largest_free(range(end))
         self.offset, self._size_bytes = free.start, len(free)
         self._committed_bytes = self._end_address = 0
+
+    @classmethod
+    def parse_place(cls, text: str, *, is_bare: bool = False) -> str | None:
+        is_device = text.startswith("/dev/") and not os.path.isdir(text)
+        return text if is_device or not is_bare else None
+
+    @classmethod
+    def suggest_places(cls) -> dict[str, str]:
+        return {
+            os.path.basename(device.path): device.path
+            for device in read_devices()
+            if device.driver == "device_dax" and os.access(device.path, os.R_OK | os.W_OK)
+        }
+
+    @classmethod
+    def find_problems(cls) -> list[Problem]:
+        return [problem for device in read_devices() for problem in _problems_of(device)]
 
     @classmethod
     def map_for_reader(
@@ -100,7 +150,33 @@ class _Claim(LockFile):
             raise
 
 
-def _open_device(tier_name: str, path: str) -> tuple[topology.Device, LockFile]:
+def _problems_of(device: Device) -> Iterator[Problem]:
+    name = os.path.basename(device.path)
+    if device.driver == "kmem":
+        nodes = topology.read_nodes().values()
+        if not any(node.id == device.target_node and node.total_bytes for node in nodes):
+            yield Problem(
+                f"{name} is system RAM, but none of it is online.",
+                f"Run `daxctl online-memory {name}`.",
+            )
+    elif device.driver is None:
+        yield Problem(
+            f"{name} is disabled.",
+            f"Run `daxctl enable-device {name}`. A container then needs --device {device.path}.",
+        )
+    elif not os.path.exists(device.path):
+        yield Problem(
+            f"{device.path} is missing, though the kernel has the device.",
+            f"Pass it to the container (docker run --device {device.path}).",
+        )
+    elif not os.access(device.path, os.R_OK | os.W_OK):
+        yield Problem(
+            f"This user may not read and write {device.path}.",
+            "Change its group and mode, with a udev rule so that it lasts.",
+        )
+
+
+def _open_device(tier_name: str, path: str) -> tuple[Device, LockFile]:
     try:
         return _find_device(path), LockFile(path)
     except OSError as error:
@@ -123,11 +199,11 @@ def _map_range(
             linux.map_file(address, size_bytes, file.fileno(), offset, writable=writable)
 
 
-def _find_device(path: str) -> topology.Device:
+def _find_device(path: str) -> Device:
     """Identify a device by its number before opening it: nothing else may be overwritten."""
     status = os.stat(path)
     number = f"{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}"
-    for device in topology.read_devices() if stat.S_ISCHR(status.st_mode) else ():
+    for device in read_devices() if stat.S_ISCHR(status.st_mode) else ():
         if device.number == number:
             if device.driver == "kmem":
                 raise OSError(errno.EBUSY, f"it is system RAM: use node={device.target_node}")

@@ -278,15 +278,6 @@ def mappings() -> list[MappedRange]:
     ]
 
 
-def huge_page_bytes(address: int, size_bytes: int) -> int:
-    """Return how much of a range lies on transparent huge pages.
-
-    The kernel counts by mapping, so this is an upper bound for a range that is part of one.
-    """
-    overlaps = ((m, min(m.end, address + size_bytes) - max(m.start, address)) for m in mappings())
-    return sum(min(m.huge_page_bytes, overlap) for m, overlap in overlaps if overlap > 0)
-
-
 def available_memory_bytes() -> int | None:
     """Return what the process can still allocate, on its nodes and in its container."""
     machine = topology.read_counters(Path("/proc/meminfo")).get("MemAvailable")

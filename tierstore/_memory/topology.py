@@ -1,11 +1,11 @@
-"""What /sys and /proc say of the machine: its nodes, devices and CPUs, and a container's limits."""
+"""What /sys and /proc say of the machine: its nodes and CPUs, and a container's limits."""
 
 import functools
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from tierstore._base.sizes import HUGE_PAGE_BYTES, KIB, MIB
+from tierstore._base.sizes import KIB, MIB
 
 SYSFS = Path("/sys")
 PROCESS_STATUS = Path("/proc/self/status")
@@ -30,19 +30,6 @@ class Node:
     read_bytes_per_second: int | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Device:
-    """A dax device. With the ``kmem`` driver its memory is a node, and it cannot be mapped."""
-
-    path: str
-    number: str
-    """``major:minor``."""
-    size_bytes: int
-    alignment_bytes: int
-    target_node: int | None
-    driver: str | None
-
-
 def read_nodes() -> dict[int, Node]:
     """Return the online nodes by id, which can have gaps; none on a machine without NUMA."""
     root = SYSFS / "devices/system/node"
@@ -57,7 +44,7 @@ def read_nodes() -> dict[int, Node]:
     for node in online:
         folder = root / f"node{node}"
         distances = map(int, read_text(folder / "distance").split())
-        mib_per_second = _read_int(folder / "access0/initiators/read_bandwidth")
+        mib_per_second = read_int(folder / "access0/initiators/read_bandwidth")
         nodes[node] = Node(
             id=node,
             cpus=parse_list(read_text(folder / "cpulist")),
@@ -66,7 +53,7 @@ def read_nodes() -> dict[int, Node]:
             allowed=allowed is None or node in allowed,
             distances=dict(zip(online, distances, strict=False)),
             memory_tier=ranks.get(node),
-            read_latency_ns=_read_int(folder / "access0/initiators/read_latency") or None,
+            read_latency_ns=read_int(folder / "access0/initiators/read_latency") or None,
             read_bytes_per_second=mib_per_second * MIB if mib_per_second else None,
         )
     return nodes
@@ -88,22 +75,6 @@ def cpuset_available_bytes() -> int | None:
     if len(online) < 2 or (allowed := _allowed_nodes()) is None or set(online) <= set(allowed):
         return None
     return sum(map(node_available_bytes, allowed))
-
-
-def read_devices() -> list[Device]:
-    """Return the dax devices that have memory. A device's own file says nothing of its size."""
-    return [
-        Device(
-            path=f"/dev/{folder.name}",
-            number=read_text(folder / "dev"),
-            size_bytes=size_bytes,
-            alignment_bytes=_read_int(folder / "align") or HUGE_PAGE_BYTES,
-            target_node=_read_int(folder / "target_node"),
-            driver=(folder / "driver").resolve().name if (folder / "driver").exists() else None,
-        )
-        for folder in sorted((SYSFS / "bus/dax/devices").glob("dax*"))
-        if (size_bytes := _read_int(folder / "size"))
-    ]
 
 
 def rank_nodes(nodes: dict[int, Node], cpus: Collection[int]) -> list[tuple[int, ...]]:
@@ -148,7 +119,7 @@ def cpu_cache_bytes(cpus: Collection[int]) -> int | None:
     for cpu in cpus:
         for folder in (SYSFS / f"devices/system/cpu/cpu{cpu}/cache").glob("index*"):
             kib = read_text(folder / "size").removesuffix("K")
-            if kib.isdigit() and (level := _read_int(folder / "level")):
+            if kib.isdigit() and (level := read_int(folder / "level")):
                 sharers = read_text(folder / "shared_cpu_list")
                 caches.setdefault(level, {})[sharers] = int(kib) * KIB
     return sum(caches[max(caches)].values()) if caches else None
@@ -200,6 +171,12 @@ def read_text(path: Path) -> str:
         return path.read_text(errors="surrogateescape").strip()
     except OSError:
         return ""
+
+
+def read_int(path: Path) -> int | None:
+    """Return the number in a kernel file, or None."""
+    text = read_text(path)
+    return int(text) if text.isdigit() else None
 
 
 def read_counters(path: Path) -> dict[str, int]:
@@ -264,8 +241,3 @@ def _allowed_nodes() -> tuple[int, ...] | None:
         if line.startswith("Mems_allowed_list:"):
             return parse_list(line.partition(":")[2])
     return None
-
-
-def _read_int(path: Path) -> int | None:
-    text = read_text(path)
-    return int(text) if text.isdigit() else None

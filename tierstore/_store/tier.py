@@ -1,23 +1,28 @@
-"""Tiers as a caller describes them, and the tiers that a machine has by default."""
+"""Tiers as a caller describes them, in Python or by ``--tier``, and as a machine has them."""
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from tierstore._base.checks import check_bool, check_int
+from tierstore._base.checks import check_bool
 from tierstore._base.errors import InvalidTypeError, InvalidValueError
 from tierstore._base.sizes import MAX_BYTES, parse_size
 from tierstore._memory import linux, numa, topology
-from tierstore._memory.backing import Backing
-from tierstore._memory.devdax import DeviceBacking
+from tierstore._memory.backing import Backing, memory_kinds
 
 logger = logging.getLogger("tierstore")
-# The option of `Tier` that chooses each kind of memory. With none, it is ordinary.
-_BACKINGS: dict[str, type[Backing]] = {"node": numa.NodeBacking, "device": DeviceBacking}
+_NAMED_PLACES: dict[str, dict[str, Any]] = {
+    "": {},
+    "emulated": {"emulated": True},
+    "mapped": {"in_place": True, "direct": False},
+    "direct": {"in_place": True, "direct": True},
+}
+# A capacity starts with a digit or a point, and no place does. A path may hold commas.
+_CAPACITY_AND_PLACE = re.compile(r"(?:([\d.][^,]*)(?:,(?=.)|$))?\s*(.*)", re.DOTALL)
+_MOST_NODES = 1024  # as in Linux
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -85,12 +90,16 @@ class Tier:
         if capacity is not None:
             size = parse_size(f"the capacity {of_tier}", capacity, total_bytes=MAX_BYTES)
             capacity = capacity if isinstance(capacity, str) else size
-        place = {
-            "node": _check_node(f"the node {of_tier}", node),
-            "device": _check_path(f"the device {of_tier}", device, "/dev/dax0.0"),
+        arguments, place = locals(), {}  # each kind of memory must have a keyword above
+        for option, kind in memory_kinds().items():
+            value = arguments[option]
+            place[option] = (
+                None if value is None else kind.check_place(f"the {option} {of_tier}", value)
+            )
+        place |= {
             "in_place": check_bool(f"in_place {of_tier}", in_place),
             "emulated": check_bool(f"emulated {of_tier}", emulated),
-            "path": _check_path(f"the path {of_tier}", path, "/mnt/nvme"),
+            "path": None if path is None else Backing.check_place(f"the path {of_tier}", path),
         }
         if len(given := [key for key, value in place.items() if _is_set(value)]) > 1:
             raise InvalidValueError(
@@ -105,7 +114,9 @@ class Tier:
 
     def __repr__(self) -> str:
         positional = [repr(value) for value in (self.name, self.capacity) if value is not None]
-        place = {field.name: getattr(self, field.name) for field in fields(self)[2:-1]}
+        place = {
+            key: getattr(self, key) for key in (*memory_kinds(), "in_place", "emulated", "path")
+        }
         keywords = [f"{key}={value!r}" for key, value in place.items() if _is_set(value)]
         if self.direct != is_file_tier(self):
             keywords.append(f"direct={self.direct}")
@@ -120,24 +131,22 @@ def resolve_tiers(tiers: object) -> tuple[Tier, ...]:
         raise InvalidTypeError(f"tiers must be a list of Tier, fastest first, not {tiers!r}")
     if not tiers:
         raise InvalidValueError("tiers must have at least one Tier, or be None to discover them")
-    names, devices = set(), set()
     for index, tier in enumerate(tiers):
         if not isinstance(tier, Tier):
             raise InvalidTypeError(f"tiers[{index}] must be a Tier, not {tier!r}")
-        if tier.name in names:
+        if any(earlier.name == tier.name for earlier in tiers[:index]):
             raise InvalidValueError(f"two tiers are named {tier.name!r}")
-        if tier.device is not None and tier.device in devices:
-            raise InvalidValueError(f"two tiers are on the device {tier.device}")
-        if index and memory_kind(tier)[1] is None and not (is_file_tier(tier) or tier.emulated):
+        kind, place = memory_kind(tier)
+        if not kind.is_system_memory and (kind, place) in map(memory_kind, tiers[:index]):
+            raise InvalidValueError(f"two tiers are on the {kind.option} {place}")
+        if index and place is None and not (is_file_tier(tier) or tier.emulated):
             raise InvalidValueError(
-                f"tier {tier.name!r} does not say where it is: give it node=, device=, path= or "
-                "in_place=True, or emulated=True to let ordinary memory stand in"
+                f"tier {tier.name!r} does not say where it is: give it {'=, '.join(memory_kinds())}"
+                "=, path= or in_place=True, or emulated=True to let ordinary memory stand in"
             )
         if is_file_tier(tier) and index < len(tiers) - 1:
             where = "in place" if tier.in_place else "in a file"
             raise InvalidValueError(f"tier {tier.name!r} is {where}, so it must be the last")
-        names.add(tier.name)
-        devices.add(tier.device)
     return tuple(tiers)
 
 
@@ -149,8 +158,10 @@ def discover_tiers() -> tuple[Tier, ...]:
     groups = topology.rank_nodes(topology.read_nodes(), linux.allowed_cpus())
     if len(groups) < 2:
         return (Tier("dram"),)
-    if (reason := numa.why_binding_fails(groups[1])) is not None:
-        logger.warning("not using memory-only %s: %s", numa.name_nodes(groups[1]), reason)
+    if error := numa.binding_error(groups[1]):
+        logger.warning(
+            "not using memory-only %s: %s: %s", numa.name_nodes(groups[1]), *numa.explain(error)
+        )
         return (Tier("dram"),)
     names = "dram", "cxl", *(f"cxl{rank}" for rank in range(2, len(groups)))
     return tuple(
@@ -161,7 +172,7 @@ def discover_tiers() -> tuple[Tier, ...]:
 
 def memory_kind(tier: Tier) -> tuple[type[Backing], Any]:
     """Return the kind of a tier's memory, and the value of the option that chose it."""
-    given = ((kind, getattr(tier, option)) for option, kind in _BACKINGS.items())
+    given = ((kind, getattr(tier, option)) for option, kind in memory_kinds().items())
     return next((found for found in given if found[1] is not None), (Backing, None))
 
 
@@ -176,33 +187,62 @@ def is_file_tier(tier: Tier) -> bool:
     return tier.in_place or tier.path is not None
 
 
-def tier_nodes(tier: Tier) -> tuple[int, ...]:
-    """Return the nodes that a tier is bound to, if any."""
-    return (tier.node,) if isinstance(tier.node, int) else tier.node or ()
+def place_spellings() -> str:
+    """Return the places that ``--tier`` takes, for its help and its errors."""
+    kinds = (f"{option}:{kind.spelling}" for option, kind in memory_kinds().items())
+    return f"{', '.join([*kinds, *filter(None, _NAMED_PLACES)])} or path:FOLDER"
+
+
+def parse_tiers(texts: list[str] | None, *, bare_places: bool = False) -> list[Tier]:
+    """Return the tier of each ``--tier NAME[=[CAPACITY,]PLACE]``.
+
+    With `bare_places`, as in ``calibrate``, a place of memory or a folder needs no prefix.
+    """
+    tiers: dict[str, Tier] = {}
+    for text in texts or []:
+        name, equals, what = (part.strip() for part in text.partition("="))
+        capacity, options = None, _bare_place(what) if bare_places else None
+        if options is None:
+            capacity, place = _split_capacity(name, what)
+            options = _prefixed_place(place)
+        if options is None or (equals and not what):
+            raise InvalidValueError(
+                "--tier takes NAME=CAPACITY, NAME=PLACE or NAME=CAPACITY,PLACE, where a place is "
+                f"{place_spellings()}; not {text!r}"
+            )
+        if name in tiers:
+            raise InvalidValueError(f"--tier sets {name!r} more than once")
+        tiers[name] = Tier(name, capacity, **options)
+    return list(tiers.values())
+
+
+def _split_capacity(name: str, what: str) -> tuple[str | None, str]:
+    match = _CAPACITY_AND_PLACE.fullmatch(what)
+    assert match is not None
+    capacity, place = match.groups()
+    if capacity and re.fullmatch("[0-9]{1,9}", capacity) and 0 < int(capacity) < _MOST_NODES:
+        nodes = what if numa.NodeBacking.parse_place(what) else capacity
+        raise InvalidValueError(
+            f"--tier {name}={what} would hold {capacity} bytes: write {name}=node:{nodes} for a "
+            f"NUMA node, or give the size a unit, as in {name}={capacity}GiB"
+        )
+    return capacity, place
+
+
+def _prefixed_place(text: str) -> dict[str, Any] | None:
+    option, _, where = text.partition(":")
+    if kind := memory_kinds().get(option):
+        return None if (place := kind.parse_place(where)) is None else {option: place}
+    return {"path": where} if option == "path" else _NAMED_PLACES.get(text)
+
+
+def _bare_place(text: str) -> dict[str, Any] | None:
+    for option, kind in memory_kinds().items():
+        if (place := kind.parse_place(text, is_bare=True)) is not None:
+            return {option: place}
+    is_folder = text not in _NAMED_PLACES and (os.path.isdir(text) or text.startswith(("/", "./")))
+    return {"path": text} if is_folder else None
 
 
 def _is_set(value: object) -> bool:
     return value is not None and value is not False  # node 0 is set
-
-
-def _check_node(what: str, node: object) -> int | tuple[int, ...] | None:
-    if isinstance(node, np.ndarray):
-        node = node.tolist()
-    if node is None:
-        return None
-    if not isinstance(node, Iterable) or isinstance(node, str | bytes):
-        return check_int(what, node, 0)
-    nodes = tuple(check_int(what, each, 0) for each in node)
-    if not nodes or len(set(nodes)) < len(nodes):
-        raise InvalidValueError(f"{what} must be one or more distinct nodes, not {list(nodes)}")
-    return nodes
-
-
-def _check_path(what: str, given: object, example: str) -> str | None:
-    if given is None:
-        return None
-    if not isinstance(given, str | os.PathLike):
-        raise InvalidTypeError(f"{what} must be a path such as {example!r}, not {given!r}")
-    if not (path := os.fsdecode(given)) or "\0" in path:
-        raise InvalidValueError(f"{what} must be a path such as {example!r}, not {given!r}")
-    return path

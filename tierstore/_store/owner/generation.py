@@ -23,7 +23,7 @@ from tierstore._engine.tracking import Tracker
 from tierstore._flash.checksums import block_checksums
 from tierstore._keys.buckets import index_bytes
 from tierstore._keys.index import KeyIndex
-from tierstore._memory import linux, topology
+from tierstore._memory import linux
 from tierstore._memory.memory import ReadPages, TieredMemory
 from tierstore._memory.probes import CHAIN_LOADS, compile_probes, probe_latency_ns
 from tierstore._memory.regions import Regions, too_little_shared_memory
@@ -35,7 +35,7 @@ from tierstore._store.saving import Contents
 from tierstore._store.segment.manifest import Manifest
 from tierstore._store.segment.segment import Segment
 from tierstore._store.table import Table, for_each_chunk
-from tierstore._store.tier import Tier, is_file_tier, memory_kind, tier_nodes
+from tierstore._store.tier import Tier, is_file_tier, memory_kind
 from tierstore.policies import Learned, Static
 
 # One for each CPU, and at least the two that a thread may fill. Many processes need fewer each.
@@ -311,12 +311,10 @@ def _distinct_tiers(tiers: Sequence[Tier]) -> list[int]:
     }
     if len(real) < 2:
         return []
-    local_nodes = next(iter(topology.rank_nodes(topology.read_nodes(), linux.allowed_cpus())), ())
     first_on: dict[Hashable, int] = {}
     for index, tier in real.items():
         kind, place = memory_kind(tier)
-        nodes = frozenset(tier_nodes(tier) or local_nodes)
-        first_on.setdefault(nodes if kind.is_system_memory else place, index)
+        first_on.setdefault(kind.identify(place), index)
     return list(first_on.values()) if len(first_on) > 1 else []
 
 
