@@ -14,10 +14,9 @@ import numpy as np
 from tierstore._base.checks import check_choice, check_float, check_int
 from tierstore._base.errors import InvalidValueError
 from tierstore._base.jit import inline, jit
-from tierstore.traces._blocks import Block, Ints, Jagged, block_samples, to_offsets
-from tierstore.traces._ids import Numbering, mix
-from tierstore.traces._tables import MAX_ROWS, Declaration
-from tierstore.traces._trace import Trace
+from tierstore.traces._ids import mix
+from tierstore.traces._tables import MAX_ROWS, Declaration, Numbering
+from tierstore.traces._trace import Block, Ints, Jagged, Trace, block_samples, to_offsets
 
 MAX_TABLES = 4096
 MAX_BAG_SIZE = 1 << 16

@@ -15,16 +15,13 @@ from tierstore._base.checks import check_bool, check_choice, check_int
 from tierstore._base.errors import FileFormatError, InvalidValueError
 from tierstore._base.files import PathLike, check_path
 from tierstore.traces import _tables
-from tierstore.traces._blocks import Block, Ints, Jagged, check_empty_bags, count_lookups
 from tierstore.traces._formats import ALIASES, FORMATS, find_format
-from tierstore.traces._formats.cells import NO_LISTS, CellReader
 from tierstore.traces._formats.parquet import is_plain
 from tierstore.traces._formats.source import Records, TraceFile
-from tierstore.traces._ids import Numbering, blaming, by_sample, refuse_any, to_keys, to_rows
-from tierstore.traces._ordering import Merged, Sorter, Spool
-from tierstore.traces._tables import Declaration, find_column, find_name, fold, listing
-from tierstore.traces._times import Clock
-from tierstore.traces._trace import Trace
+from tierstore.traces._ids import NO_LISTS, CellReader, blaming, by_sample, refuse_any, to_keys
+from tierstore.traces._ordering import Clock, Merged, Sorter, Spool
+from tierstore.traces._tables import Declaration, Numbering, find_column, find_name, fold, listing
+from tierstore.traces._trace import Block, Ints, Jagged, Trace, check_empty_bags, count_lookups
 
 _SEPARATOR = rf"{NO_LISTS}|[^A-Za-z0-9\"\r\n\0]+"
 # What sits beside the parts of a data set: Spark's _SUCCESS and .crc files, notes and settings.
@@ -83,9 +80,7 @@ class _Part:
                 with blaming(locate, None if file.is_text else source.names[at]):
                     bags = reader.read(columns[index])
                 with blaming(locate), by_sample(bags):
-                    rows = table.rows
-                    ids = to_keys(bags.ids) if rows is None else to_rows(bags.ids, table, rows)
-                columns[index] = Jagged(bags.offsets, ids)
+                    columns[index] = Jagged(bags.offsets, table.to_rows(bags.ids))
             if columns[0].samples:
                 samples += columns[0].samples
                 yield columns, locate
@@ -126,7 +121,7 @@ class FileSet:
         if unread:
             first.warnings.append(f"--tables declares {listing(unread, 5)}, which --columns omits.")
         sized = all(table.rows is not None for table in self.tables)
-        self.rereadable = sized and all(is_plain(file.path) for file in files)
+        self._rereadable = sized and all(is_plain(file.path) for file in files)
         if first.source.times:
             list(self._unopened)  # all their times are needed, and Parquet holds nothing unpacked
 
@@ -139,37 +134,36 @@ class FileSet:
                 lookups += count_lookups(columns[: len(self.tables)])
                 check_empty_bags(part.file.path, bags, lookups)
                 yield columns, locate
-            if not self.rereadable:
+            if not self._rereadable:
                 del part.source.read  # and with it, all that was unpacked
 
     def blocks(self) -> Iterator[Block]:
         return (block for block, _ in self.records())
 
-    def in_order(self, by_bag: bool, clock: Clock | None) -> Iterator[Block]:
-        """Return the samples that ``--bag`` and ``--time`` make of the records."""
-        sorter, features = Sorter(), len(self.tables)
-        for columns, locate in self.records():
-            with blaming(locate):
-                bag_keys = _bag_keys(columns[features]) if by_bag else None
-                times = clock.read(columns[-1], locate) if clock else None
-            sorter.add(columns[:features], bag_keys, times)
-        return sorter.samples(clock.reading() if clock else 0)
-
-    def scan(self, ordered: Iterator[Block] | None, seed: int) -> Trace:
-        """Check and count all samples, which are these if `ordered`, and return their trace."""
-        parts, times = self.parts, [part.source.times for part in self.parts if part.source.times]
-        merged = Merged(times) if not ordered and len(times) == len(parts) else None
-        shuffled = merged.sort(self.blocks()) if merged and merged.reorders else ordered
-        reread, numbering, spool = self.rereadable and not shuffled, Numbering(self.tables), Spool()
-        for block in map(numbering.add, shuffled or self.blocks()):
+    def scan(self, by_bag: bool, clock: Clock | None, seed: int) -> Trace:
+        """Check and count all samples, and return their trace."""
+        parts, merged = self.parts, None
+        blocks = as_read = self.blocks()
+        if by_bag or clock:
+            blocks = self._in_order(by_bag, clock)
+        elif all(part.source.times for part in parts):
+            merged = Merged([part.source.times for part in parts if part.source.times])
+            blocks = merged.sort(as_read)
+        reordered = blocks is not as_read
+        reread = self._rereadable and not reordered
+        numbering, spool = Numbering(self.tables), Spool()
+        for block in map(numbering.add, blocks):
             if not reread:
                 spool.put(block)
         if not numbering.lookups:
             raise FileFormatError(f"{self.description} holds no lookups")
+
         samples, epochs = 0, list[int]()
         for part in parts:
             epochs += [samples + end for end in part.source.epochs if end <= part.samples]
             samples += part.samples
+        if reordered:
+            epochs = merged.epochs(epochs) if merged else []
         warnings = list(dict.fromkeys(warning for part in parts for warning in part.warnings))
         if len({part.source.times is None for part in parts}) > 1:
             warnings += ["Some recordings have no times, so all are read in the order given."]
@@ -182,13 +176,23 @@ class FileSet:
             format=parts[0].format,
             description=generator or self.description,
             generated=bool(generator),
-            epochs=() if ordered else merged.epochs(epochs) if merged and shuffled else (*epochs,),
+            epochs=tuple(epochs),
             warnings=warnings,
             _blocks=self.blocks if reread else lambda: map(numbering.to_rows, spool),
             _dropped_lookups=dropped,
             _request_calls=sum(part.request_calls * part.samples for part in parts) / samples,
             _times=merged.times if merged else None,
         )
+
+    def _in_order(self, by_bag: bool, clock: Clock | None) -> Iterator[Block]:
+        """Return the samples that ``--bag`` and ``--time`` make of the records."""
+        sorter, features = Sorter(), len(self.tables)
+        for columns, locate in self.records():
+            with blaming(locate):
+                bag_keys = _bag_keys(columns[features]) if by_bag else None
+                times = clock.read(columns[-1], locate) if clock else None
+            sorter.add(columns[:features], bag_keys, times)
+        return sorter.samples(clock.reading() if clock else 0)
 
     def _open(self, files: Sequence[TraceFile]) -> Iterator[_Part]:
         for file in files:
@@ -274,7 +278,7 @@ def open_trace(
         ordering, clock = [*ordering, column], Clock("=".join(spelling))
     options = format, header, mark, names, declared, tuple(ordering)
     files = FileSet([TraceFile(path, *options) for path in list_files(paths)], given)
-    return files.scan(files.in_order(bag is not None, clock) if ordering else None, seed)
+    return files.scan(bag is not None, clock, seed)
 
 
 def _name(option: str, value: object) -> str:

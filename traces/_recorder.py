@@ -23,9 +23,9 @@ from tierstore._base.errors import InvalidValueError
 from tierstore._base.files import PathLike, check_path, explained, replacing
 from tierstore._base.shapes import TableShape
 from tierstore._base.sizes import MIB, parse_size
-from tierstore.traces._blocks import BLOCK_LOOKUPS, Block, Jagged, RequestTimes, to_offsets
-from tierstore.traces._formats.cells import CellReader
 from tierstore.traces._formats.parquet import NativeWriter
+from tierstore.traces._ids import CellReader
+from tierstore.traces._trace import BLOCK_LOOKUPS, Block, Jagged, RequestTimes, to_offsets
 
 BUFFER_BYTES = 64 * MIB
 _CALL_BYTES = 512

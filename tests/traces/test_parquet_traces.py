@@ -10,7 +10,7 @@ import pytest
 
 from tests.traces.trace_support import pattern, refusal, samples_of, sized
 from tierstore.traces import TraceTable, generate, open_trace, write_trace
-from tierstore.traces import _blocks as blocks
+from tierstore.traces import _trace as blocks
 
 
 @pytest.fixture

@@ -19,7 +19,8 @@ from tests.traces.test_criteo import LINES
 from tests.traces.trace_support import pattern, samples_of
 from tierstore._base.errors import TierStoreError
 from tierstore.traces import open_trace
-from tierstore.traces._ids import TEXT, KeyNumbers, parse_integers
+from tierstore.traces._ids import TEXT, parse_integers
+from tierstore.traces._tables import KeyNumbers
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import pytest
 from tests.support import data
 from tests.traces.trace_support import samples_of
 from tierstore._base.errors import TierStoreError
-from tierstore.traces import _blocks as blocks
+from tierstore.traces import _trace as blocks
 from tierstore.traces import generate, open_trace, write_trace
 
 

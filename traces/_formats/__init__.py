@@ -17,7 +17,8 @@ from tierstore.traces._formats import (
     raw,
     sequences,
 )
-from tierstore.traces._formats.source import Source, TraceFile, choices
+from tierstore.traces._formats.source import ZIP_MAGIC, Source, TraceFile
+from tierstore.traces._ids import choices
 
 
 class TraceFormat(NamedTuple):
@@ -76,7 +77,7 @@ def _detect(file: TraceFile) -> str:
     if fitting:
         readings = {f"--format {name}": f"it holds {FORMATS[name].holds}" for name in fitting}
         problem = f"fits more than one format; {choices(readings)}"
-    elif file.start.startswith(arrays.ZIP_MAGIC):
+    elif file.start.startswith(ZIP_MAGIC):
         problem = "is a zip archive or a workbook; unpack it, or save it as CSV or Parquet"
     elif file.start[257:262] == b"ustar":
         problem = "is a tar archive; unpack it"

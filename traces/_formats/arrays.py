@@ -15,13 +15,11 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from tierstore._base.sizes import MIB
-from tierstore.traces._blocks import Ints, Jagged, block_samples, check_empty_bags, to_offsets
-from tierstore.traces._formats.cells import whole_numbers
-from tierstore.traces._formats.source import Records, Source, TraceFile
-from tierstore.traces._ids import BadValue
+from tierstore.traces._formats.source import NPY_MAGIC, ZIP_MAGIC, Records, Source, TraceFile
+from tierstore.traces._ids import BadValue, whole_numbers
 from tierstore.traces._tables import listing
+from tierstore.traces._trace import Ints, Jagged, block_samples, check_empty_bags, to_offsets
 
-NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
 MAX_FEATURES = 1 << 16
 _TORCHREC_NAME = r"(day_\d+|train)_sparse[._]"
 Array = NDArray[Any]

@@ -13,12 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tierstore._base.errors import FileFormatError, UnknownNameError
-from tierstore.traces._blocks import Jagged
 from tierstore.traces._formats.delimited import Dialect, sniff
 from tierstore.traces._formats.source import Records, Source, TraceFile
-from tierstore.traces._formats.text import read_rows
 from tierstore.traces._ids import NEGATIVE, blaming, parse_integers, refuse_any
 from tierstore.traces._tables import find_columns, fold
+from tierstore.traces._trace import Jagged
 
 _COUNTS = 13
 _NAMES = [f"C{number}" for number in range(1, 27)]
@@ -55,7 +54,7 @@ def read(file: TraceFile, *, only_hashed: bool = False) -> Source:
     base = 10 if decimal and hashes < len(ids) else 16  # some copies are renumbered
 
     def records(positions: Sequence[int]) -> Records:
-        for rows in read_rows(file, dialect.delimiter, dialect.first_line, dialect.rewrite):
+        for rows in file.rows(dialect.first_line, dialect.delimiter, dialect.rewrite):
             # pandas numbers the columns of a frame that has no names.
             rows = rows.without_header(dialect.header or [str(at) for at in range(width)])
             least = np.full(len(rows), first_id if stripped else width)

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tierstore._base.errors import FileFormatError, UnknownNameError
-from tierstore.traces._formats.cells import MISSING, NO_LISTS, has_bare_lists, mostly
-from tierstore.traces._formats.source import Records, Source, TraceFile, choices
-from tierstore.traces._formats.text import BLANKS, COMMENT, SINGLE, read_rows, split, uncommented
-from tierstore.traces._ids import NOT_UTF8, UNDECODED
+from tierstore.traces import _ids
+from tierstore.traces._formats.source import BLANKS, SINGLE, Records, Source, TraceFile
+from tierstore.traces._ids import MISSING, NO_LISTS, choices, has_bare_lists, mostly
 from tierstore.traces._tables import TYPE, find_columns, fold, is_position, listing
 
 # On a tie the first wins. Those that also part the ids within a cell come last.
@@ -23,6 +22,7 @@ USUAL_NAME = re.compile(
     r"(id|key|item|user|sku|product|name|token|query|url|code|hash|word|tag|asin|isbn|uuid)s?"
 )
 DIGIT = re.compile(r"\d")
+_COMMENT = re.compile(r"^(?:#+(?:[ \t].*|$)|% [^,;|\t\n]*$)", re.MULTILINE)
 _HASH = re.compile("[0-9a-fA-F]{6,}")
 _RECBOLE_SEPARATORS = {"token": NO_LISTS, "tokenseq": " "}
 
@@ -70,7 +70,7 @@ def read(file: TraceFile) -> Source:
     repeated = header if header and not all(map(VALUE.fullmatch, header)) else ()
 
     def records(positions: Sequence[int]) -> Records:
-        for rows in read_rows(file, delimiter, first_line, rewrite):
+        for rows in file.rows(first_line, delimiter, rewrite):
             rows = rows.without_header(repeated)
             rows.check_widths(least, width)
             columns = list(map(rows.column, positions))
@@ -85,6 +85,10 @@ def read(file: TraceFile) -> Source:
     nameless = [names[at] for at, cell in enumerate(header or ()) if not cell]
     marks = (_RECBOLE_SEPARATORS.get(fold(cell.partition(":")[2])) for cell in cells)
     return Source(records, names, names if lone else (), nameless, dict(enumerate(marks)))
+
+
+def uncommented(text: str) -> str:
+    return _COMMENT.sub("", text) if "#" in text or "%" in text else text
 
 
 def _have_fields(rows: list[list[str]], format: str | None) -> bool:
@@ -130,7 +134,7 @@ def sniff(file: TraceFile, among: Sequence[str] = ()) -> Dialect:
     delimiters = among or [*(d for d in possible if d in head), SINGLE]
     if hint := re.match(r'\s*"?sep=([^"\n])"?[ \t]*$', head, re.MULTILINE):  # Excel's
         delimiters, head = [hint[1], SINGLE], "\n" * hint[0].count("\n") + head[hint.end() :]
-    rewrite = uncommented if COMMENT.match(head.lstrip("\n")) else str
+    rewrite = uncommented if _COMMENT.match(head.lstrip("\n")) else str
     names = [] if file.header is False else [n for n in file.wanted if not is_position(n)]
     tables = {d: t for d in delimiters if (t := _split(file, head, d, rewrite, names))}
     if not tables:
@@ -152,8 +156,8 @@ def sniff(file: TraceFile, among: Sequence[str] = ()) -> Dialect:
         table = _below_title(tables[delimiter], file.header)
         if table[0][0]:  # else the header is in a comment
             headed = _is_header(_cells(table), strict=True) if file.header is None else file.header
-        if names and headed is not False and UNDECODED in "".join(table[0][1]):
-            raise file.fault(table[0][0] or 1, f"the header {NOT_UTF8}")
+        if names and headed is not False and _ids.UNDECODED in "".join(table[0][1]):
+            raise file.fault(table[0][0] or 1, f"the header {_ids.NOT_UTF8}")
     header = table[0][1] if headed else None
     if header:
         table = table[2:] if table[1:] and _is_decoration(table[1][1]) else table[1:]
@@ -165,7 +169,7 @@ def _split(
     file: TraceFile, head: str, delimiter: str, rewrite: Callable[[str], str], names: list[str]
 ) -> _Table:
     """Return the records, and the comment above them, as line 0, if it can be their header."""
-    table = list(zip(*split(file.path, rewrite(head), delimiter), strict=True))
+    table = list(zip(*file.split(rewrite(head), delimiter), strict=True))
     if not table or file.header is False:
         return table
     if _has_row_names(table, lines := head.split("\n")):
@@ -174,9 +178,9 @@ def _split(
     possible = names or file.header or delimiter not in (BLANKS, SINGLE)
     known = _is_header(_cells(table)) if possible and rewrite is not str else True
     if known is False or (known is None and not file.header):
-        above = COMMENT.findall("\n".join(lines[: table[0][0]]))
+        above = _COMMENT.findall("\n".join(lines[: table[0][0]]))
         last = max(above[::-1], key=lambda c: (all(fold(n) in fold(c) for n in names), c != "#"))
-        for cells in split(file.path, f"{last[2:]}\n{last}", delimiter)[1]:
+        for cells in file.split(f"{last[2:]}\n{last}", delimiter)[1]:
             if len(cells) == _usual(_cells(table)) and not any(map(VALUE.fullmatch, cells)):
                 return [(0, cells), *table]
     return table

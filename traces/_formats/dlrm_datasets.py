@@ -14,8 +14,8 @@ import numpy as np
 
 from tierstore._base.sizes import MIB
 from tierstore.traces._formats import arrays
-from tierstore.traces._formats.arrays import ZIP_MAGIC, Archive, Array, ArrayTrace, view
-from tierstore.traces._formats.source import Source, TraceFile
+from tierstore.traces._formats.arrays import Archive, Array, ArrayTrace, view
+from tierstore.traces._formats.source import ZIP_MAGIC, Source, TraceFile
 from tierstore.traces._ids import BadValue
 
 _LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"

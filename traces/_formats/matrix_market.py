@@ -7,11 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from tierstore._base.errors import FileFormatError
-from tierstore.traces._blocks import BLOCK_LOOKUPS, Jagged, check_empty_bags
 from tierstore.traces._formats.source import Records, Source, TraceFile
-from tierstore.traces._formats.text import BLANKS, read_rows
 from tierstore.traces._ids import NEGATIVE, blaming, parse_integers, refuse_any
 from tierstore.traces._ordering import Sorter
+from tierstore.traces._trace import BLOCK_LOOKUPS, Jagged, check_empty_bags
 
 _NAMES = "row", "column", "value"
 _BANNER = r"(?i)\s*%%?MatrixMarket"
@@ -36,7 +35,7 @@ def read(file: TraceFile) -> Source:
 
     def entries(positions: Sequence[int]) -> Records:
         found = 0
-        for rows in read_rows(file, BLANKS, start[0].count("\n") + 2):
+        for rows in file.rows(start[0].count("\n") + 2):
             rows.check_widths(width, width)
             found, ids = found + len(rows), []
             for at, size in enumerate(sizes):

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tierstore._base.errors import FileFormatError
-from tierstore.traces._blocks import Jagged
-from tierstore.traces._formats.source import BLOCK_CHARACTERS, Records, Source, TraceFile, choices
-from tierstore.traces._formats.text import BLANKS, Rows, read_rows, uncommented
-from tierstore.traces._ids import blaming, by_sample, matches, refuse_any
+from tierstore.traces._formats.delimited import uncommented
+from tierstore.traces._formats.source import BLOCK_CHARACTERS, Records, Rows, Source, TraceFile
+from tierstore.traces._ids import blaming, by_sample, choices, matches, refuse_any
 from tierstore.traces._tables import is_position
+from tierstore.traces._trace import Jagged
 
 MAX_FIELDS = 1024
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|nan|NaN|-?inf"
@@ -176,7 +176,7 @@ def _entries(
 ) -> Iterator[tuple[Rows, Jagged]]:
     # To PaddleRec, "qid" is a slot like any other.
     rewrite = uncommented if shape == _SLOTS else _entries_only
-    for rows in read_rows(file, BLANKS, _first_line(file), rewrite, size):
+    for rows in file.rows(_first_line(file), rewrite=rewrite, size=size):
         unlabelled = matches(rows.column(0), ":.*:" if shape == _LIBFFM else ":")
         cells = rows.without_first(labelled | ~unlabelled)
         entries = pc.extract_regex(cells.ids, f"^{_ENTRIES[shape]}$")

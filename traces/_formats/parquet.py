@@ -20,12 +20,10 @@ from tierstore._base.checks import check_bool, check_float, check_int
 from tierstore._base.errors import FileFormatError, InvalidTypeError
 from tierstore._base.files import PathLike, check_path, explained, replacing
 from tierstore._base.sizes import MIB
-from tierstore.traces._blocks import Block, Jagged, RequestTimes, block_samples, recut
-from tierstore.traces._formats.cells import is_list
 from tierstore.traces._formats.source import Records, Source, TraceFile
-from tierstore.traces._ids import BadValue
+from tierstore.traces._ids import BadValue, is_list
 from tierstore.traces._tables import KEYS, Declaration, declare
-from tierstore.traces._trace import Trace
+from tierstore.traces._trace import Block, Jagged, RequestTimes, Trace, block_samples, recut
 
 MAGIC = b"PAR1"
 VERSION = 2

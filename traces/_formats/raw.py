@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from tierstore.traces._blocks import BLOCK_LOOKUPS, Jagged
-from tierstore.traces._formats.arrays import NPY_MAGIC
-from tierstore.traces._formats.source import Records, Source, TraceFile
+from tierstore.traces._formats.source import NPY_MAGIC, Records, Source, TraceFile
 from tierstore.traces._ids import BadValue
+from tierstore.traces._trace import BLOCK_LOOKUPS, Jagged
 
 KEY_TYPES = {"int32-be": ">i4", "int64-be": ">i8", "int32-le": "<i4", "int64-le": "<i8"}
 # libCacheSim's. "next" is the number of the key's next record; if none, -1 or the largest.

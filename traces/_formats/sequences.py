@@ -3,13 +3,11 @@
 import re
 from collections import Counter
 
-from tierstore.traces._blocks import Jagged
 from tierstore.traces._formats import delimited
-from tierstore.traces._formats.cells import NO_LISTS, CellReader, mostly
-from tierstore.traces._formats.delimited import DIGIT, USUAL_NAME, VALUE
-from tierstore.traces._formats.source import Records, Source, TraceFile
-from tierstore.traces._formats.text import BLANKS, SINGLE, read_rows, split, uncommented
-from tierstore.traces._ids import blaming, by_sample
+from tierstore.traces._formats.delimited import DIGIT, USUAL_NAME, VALUE, uncommented
+from tierstore.traces._formats.source import BLANKS, SINGLE, Records, Source, TraceFile
+from tierstore.traces._ids import NO_LISTS, CellReader, blaming, by_sample, mostly
+from tierstore.traces._trace import Jagged
 
 _FIRST_DELIMITER = re.compile(
     r'^ *(?:"[^"\n]*"|[^\s"\[({,;|:^\x01]+)(?: *(::|->|[\t,;|:^\x01])| +\S)', re.MULTILINE
@@ -33,7 +31,7 @@ def read(file: TraceFile, owners: bool = True) -> Source:
 
     head, separator = rewrite(file.head), file.list_separator
     delimiter = _find_delimiter(file, head, owners)
-    lines, table = split(file.path, head, delimiter)
+    lines, table = file.split(head, delimiter)
     if (titles := _count_titles(table, owners, file.header)) is None:
         raise delimited.header_in_doubt(file, lines[0], table[0])
     header = table[titles - 1] if titles and table[0][0] != "0" else ()  # 0,1,2 is a bag, too
@@ -45,7 +43,7 @@ def read(file: TraceFile, owners: bool = True) -> Source:
 
     def records(_: object) -> Records:
         reader = CellReader(separator, holds_lists=True, mark=inner)
-        for rows in read_rows(file, delimiter, line if titles else 1, rewrite):
+        for rows in file.rows(line if titles else 1, delimiter, rewrite):
             rows = rows.without_header(header)
             cells = rows.without_first(owners)
             with blaming(rows.locate), by_sample(cells):
@@ -70,7 +68,7 @@ def _find_delimiter(file: TraceFile, head: str, owners: bool) -> str:
     others = ["\t", "\x01", "::", ",", ";", "|", *[":"] * owners] if delimiter == BLANKS else []
     other = next((mark for mark in others if 2 * plain.count(mark) > counts[BLANKS]), None)
     doubtful = owners and other in (",", ";", "|", ":")
-    if other and not (doubtful and _space_ends_owner(split(file.path, head, other)[1])):
+    if other and not (doubtful and _space_ends_owner(file.split(head, other)[1])):
         delimiter = other
     # Names with spaces are parted by bare commas. With a space after it, a comma may be prose.
     mark = not (owners or separator) and delimited.find_mark_among_words(head)
