@@ -53,6 +53,23 @@ def test_a_time_of_day_is_no_entry(write):
     assert open_trace(write("5 12:30:00\n6 12:31:00\n"), columns="0").format == "delimited"
 
 
+@pytest.mark.parametrize(
+    "line",
+    ["{},2024-01-28 10:15:00", "{},2024-01-28 10:15", "{};28.01.2024 9:15:30.5",
+     "{},28-Jan-24 10:15", "{},20240128 10:15:00", "{}\t2024-01-28T10:15"],
+)  # fmt: skip
+def test_a_log_that_ends_in_a_timestamp_has_no_entries(write, line):
+    header = "item" + line[2] + "at\n"
+    path = write(header + "".join(line.format(item) + "\n" for item in (7, 8, 7)))
+    for options in {"tables": sized("item")}, {"tables": sized("item"), "columns": "item"}:
+        assert samples_of(open_trace(path, **options)) == [[[7]], [[8]], [[7]]]
+    assert "say with --columns" in refusal(path)
+
+
+def test_a_slot_may_hold_a_date(write):
+    assert "--format slots" in refusal(write("day:2024-01-28 10:45\nday:2024-01-29 10:46\n"))
+
+
 @pytest.mark.parametrize("header", ["", "user items\n", "# 30 users\n"])
 @pytest.mark.parametrize(
     ("first", "rest"),

@@ -29,6 +29,8 @@ _ENTRIES = {
 # Comments, SVMlight's marks, and the spaces among the labels of "3, 7 12:1".
 _NOT_ENTRIES = re.compile(r"#.*|\b(qid|sid|cost):\S*|(?<=\d,) +(?=\d+(?![\d:]))")
 _HEADER = re.compile(r"(\d+ \d+( \d+)?|Data|sep=.) *\n")  # the XML Repository's, LSHTC's, Excel's
+# Cut at its space, "5,tea,2024-01-28 10:00:00" would pass for a label and an entry.
+_TIMESTAMP = re.compile(r"(?<![\w:])(\d+[-/.]\w+[-/.]\d+|\d{8})[ T]\d\d?(:\d\d){1,2}(\.\d+)?$")
 
 
 def fits_libsvm(file: TraceFile) -> bool:
@@ -118,11 +120,12 @@ def read_slots(file: TraceFile) -> Source:
 
 def _fits(file: TraceFile, shape: str) -> bool:
     """Tell whether, in most lines, all that follows the first field has this shape."""
-    lines, columns = [line[1:10] for line in _lines(file) if line[1:]], file.columns
-    if columns and all(map(is_position, columns)) and all(len(line) == 1 for line in lines):
+    lines, columns = [line[:10] for line in _lines(file) if line[1:]], file.columns
+    if columns and all(map(is_position, columns)) and all(len(line) == 2 for line in lines):
         return False  # as likely an id and a time of day
     entry = re.compile(_ENTRIES[shape])
-    return 2 * sum(all(map(entry.fullmatch, line)) for line in lines) > len(lines)
+    untimed = (line[1:] for line in lines if line[2:] or not _TIMESTAMP.search(" ".join(line)))
+    return 2 * sum(all(map(entry.fullmatch, fields)) for fields in untimed) > len(lines)
 
 
 @functools.lru_cache(1)  # the test of each format asks
