@@ -218,6 +218,7 @@ class Recorder:
         """Record one call, in ``lookup_batch``'s layout. The arrays are copied.
 
         `began_ns` is by the monotonic clock. Calls with the same `forward_pass` are one request.
+        That object is referred to weakly, and the request is complete when it is freed.
         """
         # A forked child has no writer thread, and the file is its parent's.
         if os.getpid() != self._pid or not feature_tables or len(offsets) <= 1:
