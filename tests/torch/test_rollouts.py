@@ -1,5 +1,6 @@
 """Workers that follow a shared model from version to version."""
 
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -150,6 +151,39 @@ def test_a_worker_allocates_no_table_and_shares_the_dense_layers(versions, name)
         model.top[0].weight.zero_()  # reaches no other worker
         with attach(build, name) as other:
             assert torch.equal(other(IDS), versions[0].scores)
+
+
+def headed():
+    """Its head has the shape of its table, and so is not allocated either."""
+    return nn.Sequential(nn.Embedding(100, 8), nn.Linear(8, 100))
+
+
+def headed_on(device):
+    with torch.device(device):
+        return headed()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda device: headed().to(torch.bfloat16),
+        lambda device: headed().half(),
+        lambda device: headed().to(device),
+        lambda device: headed().to(device).double(),
+        lambda device: copy.deepcopy(headed_on(device)),
+    ],
+)
+def test_a_worker_has_the_dtype_and_device_that_it_is_built_with(
+    build, other_device, name, tmp_path
+):
+    version, stock = Version(tmp_path / "save", headed()), build(other_device)
+    stock.load_state_dict(version.state)
+    ids = IDS.to(stock[1].bias.device)
+    with own(version, name), attach(lambda: build(other_device), name) as served:
+        with served.pinned() as (model, _):
+            for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+                assert (ours.dtype, ours.device) == (theirs.dtype, theirs.device)
+        torch.testing.assert_close(served(ids).cpu(), stock(ids).cpu())
 
 
 def test_attach_names_what_is_wrong(name, versions):

@@ -324,16 +324,14 @@ def test_a_subclass_compiles_as_the_whole_model():
     same(torch.compile(module, fullgraph=True, backend="aot_eager")(IDS), expected)
 
 
-def test_the_model_moves_to_another_device_and_its_tables_stay():
-    # The lazy device computes on the CPU, but like a GPU it refuses tensors from elsewhere.
-    need("torch._lazy.ts_backend").init()
+def test_the_model_moves_to_another_device_and_its_tables_stay(other_device):
     model = Mixed()
     expected, store = model(IDS), tier(model)
-    model.to("lazy")
-    assert {model.head.weight.device.type, model.words.weight.device.type} == {"lazy"}
+    model.to(other_device)
+    assert {model.head.weight.device.type, model.words.weight.device.type} == {other_device}
     with torch.no_grad():
-        scores = model(IDS.to("lazy"))
-    assert scores.device.type == "lazy"
+        scores = model(IDS.to(other_device))
+    assert scores.device.type == other_device
     same(scores.cpu(), expected)
     assert np.array_equal(model.plain(IDS), store.gather("plain", IDS))
     assert model.state_dict()["words.weight"].is_cpu

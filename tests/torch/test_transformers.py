@@ -110,6 +110,14 @@ def test_a_head_that_was_saved_apart_is_untied_as_transformers_does(tmp_path):
     assert not any(parameter.requires_grad for parameter in model.parameters())
 
 
+def test_a_checkpoint_leaves_dense_layers_on_their_device(other_device):
+    model, saved = (hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER)).eval() for _ in range(2))
+    model.lm_head.to(other_device)
+    tier(model, checkpoint=saved.state_dict())
+    assert (model.lm_head.weight.device.type, model.device.type) == (other_device, "cpu")
+    same(model.lm_head.weight.cpu(), saved.lm_head.weight)
+
+
 class SASRec(nn.Module):
     """Self-attentive sequential recommendation, which scores items with their own embeddings."""
 

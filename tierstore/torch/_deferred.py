@@ -118,6 +118,21 @@ class ReadOnlyRows(Tensor):
         return result if isinstance(result, torch.Size) else tree_map(guard, result)
 
 
+def intended_device(tensor: Tensor) -> torch.device:
+    """Return where a tensor is or, if it is on the meta device, where its values are to go."""
+    if not tensor.is_meta:
+        return tensor.device
+    storage = tensor.untyped_storage() if tensor.layout == torch.strided else None
+    return getattr(storage, "intended_device", torch.device("cpu"))
+
+
+def intend(tensor: Tensor, device: torch.device) -> Tensor:
+    """Note where a meta tensor's values are to go: on its storage, which a parameter takes over."""
+    if device.type != "meta":
+        tensor.untyped_storage().intended_device = device
+    return tensor
+
+
 def source_of(key: str, tensor: Any) -> Any:
     """Return a tensor as an array, which lies in its file if the tensor has not been read."""
     is_in_file = isinstance(tensor, DeferredTensor) and not isinstance(tensor, ReadOnlyRows)

@@ -16,7 +16,7 @@ from tierstore._base.formats import row_format
 from tierstore._base.shapes import table_shape
 from tierstore._store.table import Table
 from tierstore.torch._checkpoints import NESTS, StateDict
-from tierstore.torch._deferred import SplitMatrix, are_equal
+from tierstore.torch._deferred import SplitMatrix, are_equal, intended_device
 from tierstore.torch._forms import Arrays, Form, state_key
 from tierstore.torch._state import is_pretrained, slots, snapshot
 from tierstore.torch._survey import Member, Survey, join, own_tensors
@@ -125,7 +125,7 @@ def _load_strictly(model: nn.Module, state: StateDict) -> None:
 def _blank(tensor: Tensor) -> Tensor:
     fill = math.nan if tensor.is_floating_point() else 0
     with torch.inference_mode(False):
-        return like(tensor, torch.full_like(tensor, fill, device="cpu"))
+        return like(tensor, torch.full_like(tensor, fill, device=intended_device(tensor)))
 
 
 def like(old: Tensor, values: Tensor) -> Tensor:
@@ -192,7 +192,7 @@ def _recomputed(model: nn.Module, key: str) -> Tensor | None:
     """
     *steps, name = key.split(".")
     chain = [model.get_submodule(".".join(steps[:depth])) for depth in range(len(steps) + 1)]
-    module = chain[-1]
+    module, buffer = chain[-1], model.get_buffer(key)
     initialisers = [m._init_weights for m in reversed(chain) if hasattr(m, "_init_weights")][:1]
     if hasattr(module, "reset_parameters"):
         initialisers.append(type(module).reset_parameters)
@@ -200,7 +200,7 @@ def _recomputed(model: nn.Module, key: str) -> Tensor | None:
         # It has set every element, and not at random, if it ends alike from two different starts.
         first, second = (_initialised(module, initialise, fill)[name] for fill in (0, 1))
         if first.is_cpu and torch.equal(first, second):
-            return first.to(module._buffers[name].dtype)
+            return first.to(intended_device(buffer), buffer.dtype)
     return None
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tierstore._base.errors import InvalidTypeError, StoreClosedError, TierStoreError
@@ -22,13 +22,15 @@ from tierstore._store.commands import CommandThread
 from tierstore._store.reader.follower import NoOwnerError
 from tierstore._store.segment.names import SharedName
 from tierstore._store.store import Store
+from tierstore.torch._deferred import intend, intended_device
 from tierstore.torch._tier import load_from
 
 logger = logging.getLogger("tierstore")
 _WATCH_SECONDS, _RETRY_SECONDS = 0.05, 5
 _LARGE_ELEMENTS = 1 << 24
 _FACTORIES = frozenset({torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn})
-_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_MOVES = frozenset({Tensor.to, Tensor.cpu, Tensor.cuda})
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _LOADING = threading.RLock()
 """A fork waits for it, so that no child begins with half a model, or with torch's locks held."""
 _open_models: "weakref.WeakSet[ServedModel]" = weakref.WeakSet()
@@ -151,7 +153,7 @@ class ServedModel:
                 model = self._build()
             if not isinstance(model, nn.Module):
                 raise InvalidTypeError(f"build must return a torch.nn.Module, not {model!r}")
-            model.eval().requires_grad_(False)
+            _wait_for_gpus(model.eval().requires_grad_(False))  # the load is on another stream
             # Not on this thread: once it has used torch's thread pool, its forked children hang.
             label = self._watcher.call(lambda: load_from(store, model))
         except BaseException:
@@ -168,6 +170,7 @@ class ServedModel:
         for entry in [each for each in self._retired if even_if_in_use or each[0]() is None]:
             self._retired.remove(entry)
             entry[1].store.close()
+            _wait_for_gpus(entry[1].model)  # other streams may still be reading its memory
 
     def _resume(self) -> _Version:
         """In a forked child: go on with the parent's version or, if that has gone, the newest."""
@@ -221,10 +224,17 @@ class ServedModel:
         self._start_watching()
 
 
+def _wait_for_gpus(model: nn.Module) -> None:
+    if torch.cuda.is_initialized():  # which it never is in the child of a process that used it
+        for device in {p.device for p in model.parameters() if p.device.type == "cuda"}:
+            torch.cuda.synchronize(device)
+
+
 class _TablesOnMeta(TorchFunctionMode):
     """Sends new matrices that may be tables to the meta device, on this thread alone.
 
-    The rest is built as usual, since no save holds the tensors that are not in the state dict.
+    Each keeps a note of the device that it was meant for. The rest is built as usual, since no save
+    holds the tensors that are not in the state dict.
     """
 
     def __init__(self, store: Store) -> None:
@@ -233,19 +243,27 @@ class _TablesOnMeta(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in (torch.Tensor.to, torch.Tensor.cpu) and args[0].is_meta:  # as by model.to("cpu")
-            like = func(torch.empty(0, dtype=args[0].dtype, device="cpu"), *args[1:], **kwargs)
-            return args[0].to(like.dtype)
-        if func == _SET_DATA and args[0].is_meta:  # as by weight.data = first_values
-            return None
-        if func in _FACTORIES and (func is torch.empty or kwargs.get("device") is None):
-            size = kwargs.get("size", args)
-            size = tuple(size[0] if len(size) == 1 and isinstance(size[0], tuple | list) else size)
-            # One that is large and of another shape may be the table of a save that does not fit.
-            is_large = func is torch.empty and len(size) == 2 and math.prod(size) >= _LARGE_ELEMENTS
-            if is_large or size in self._shapes:
-                kwargs = kwargs | {"device": "meta"}
-        return func(*args, **kwargs)
+        if func in _FACTORIES and self._may_be_table(func, args, kwargs):
+            device = torch.empty(0, device=kwargs.get("device")).device
+            return intend(func(*args, **kwargs | {"device": "meta"}), device)
+        if not (args and isinstance(first := args[0], Tensor) and first.is_meta):
+            return func(*args, **kwargs)
+        device = intended_device(first)
+        if func in _MOVES:  # as by model.to("cuda")
+            like = func(torch.empty(0, dtype=first.dtype, device=device), *args[1:], **kwargs)
+            return intend(first.to(like.dtype, copy=like.device != device), like.device)
+        if func == _SET_DATA:  # as by weight.data = first_values, and within model.to
+            return func(first, intend(args[1].to("meta"), intended_device(args[1])))
+        result = func(*args, **kwargs)
+        return intend(result, device) if type(result) is Tensor and result.is_meta else result
+
+    def _may_be_table(self, factory: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
+        size = kwargs.get("size", args)
+        size = tuple(size[0] if len(size) == 1 and isinstance(size[0], tuple | list) else size)
+        if factory is not torch.empty:
+            return size in self._shapes and kwargs.get("device") is None
+        # One that is large and of another shape may be the table of a save that does not fit.
+        return size in self._shapes or (len(size) == 2 and math.prod(size) >= _LARGE_ELEMENTS)
 
 
 def _after_fork_in_child() -> None:

@@ -15,6 +15,7 @@ from tierstore._store.store import Store
 from tierstore._store.tier import resolve_tiers
 from tierstore.torch import _loading, _state, _transformers
 from tierstore.torch._checkpoints import Checkpoint, StateDict
+from tierstore.torch._deferred import intended_device
 from tierstore.torch._forms import Arrays, MatrixForm
 from tierstore.torch._loading import make_table, one_version, own_rows
 from tierstore.torch._modules import refuse_training
@@ -257,7 +258,7 @@ def serve(survey: Survey, store: Store, rows: Mapping[str, Arrays] | None = None
                 form = MatrixForm(form.rows, form.dim, old.dtype)
             if (key := name if old is None else old) not in weights:
                 table = BoundTable(handle, names[name], form)
-                device = "cpu" if old is None or old.is_meta else old.device
+                device = "cpu" if old is None else intended_device(old)
                 weights[key] = TieredWeight(table, table.element, device, trains(old))
             _convert(member, weights[key])
     for collection in survey.collections.values():

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from tierstore._base.errors import InvalidValueError, MissingExtraError, UnsupportedError
 from tierstore.torch._checkpoints import StateDict
-from tierstore.torch._deferred import DeferredTensor, SplitMatrix, are_equal
+from tierstore.torch._deferred import DeferredTensor, SplitMatrix, are_equal, intended_device
 from tierstore.torch._loading import Versions, like, refused_as_unfit
 from tierstore.torch._state import slots, without_tables
 from tierstore.torch._survey import Survey, refusal
@@ -114,10 +114,13 @@ def load(
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.modeling_utils import LoadStateDictConfig
 
+    kinds = model.named_parameters, model.named_buffers
+    devices = {k: intended_device(t) for named in kinds for k, t in named(remove_duplicate=False)}
     config = LoadStateDictConfig(
         dtype=model.dtype,
         dtype_plan=model._get_dtype_plan(model.dtype),
         weight_mapping=get_model_conversion_mapping(model),
+        device_map=devices if any(device.type != "cpu" for device in devices.values()) else None,
     )
     frozen = [k for k, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad]
     # transformers makes these anew, and leaves garbage in those that its initialiser does not know.
