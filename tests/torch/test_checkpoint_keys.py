@@ -117,6 +117,43 @@ def test_a_checkpoint_of_a_part_is_refused_by_the_whole_and_loads_into_that_part
     same(model["base"](IDS), original(IDS))
 
 
+def nested(form, state, beside, folder):
+    """Return a training checkpoint with `state` under ``model``."""
+    if form == "safetensors":
+        return write(form, {f"model.{key}": state[key] for key in state} | beside, folder)
+    return write(form, {"model": state} | beside, folder)
+
+
+@pytest.mark.parametrize("form", ["safetensors", "pt", "distributed", "mapping"])
+def test_a_trainers_tensors_beside_the_model_are_left_out(form, tmp_path):
+    original, model = Model(), Model("meta")
+    beside = {"optimizer.rows.weight.exp_avg": torch.ones(40, 8), "loss": torch.tensor(0.4)}
+    tier(model, checkpoint=nested(form, original.state_dict(), beside, tmp_path))
+    same(model(IDS), original(IDS))
+
+
+@pytest.mark.parametrize("form", ["safetensors", "pt", "distributed", "mapping"])
+@pytest.mark.parametrize("key", ["rows", "rows.weight", "rows.weight_scale", "head.1.lora"])
+def test_a_part_of_the_model_beside_its_state_is_refused(form, key, tmp_path):
+    checkpoint = nested(form, Model().state_dict(), {key: torch.ones(40, 8)}, tmp_path)
+    with pytest.raises(ts.TierStoreError, match=key):
+        tier(Model(), checkpoint=checkpoint)
+
+
+@pytest.mark.parametrize("form", ["safetensors", "pt", "distributed", "mapping"])
+def test_dense_layers_beside_the_tables_are_not_taken_for_a_trainers(form, tmp_path):
+    state = Model().state_dict()
+    dense = {key.replace("head", "top"): state.pop(key) for key in list(state) if "head" in key}
+    with pytest.raises(ts.TierStoreError, match=r"Missing.*head\.0\.weight"):
+        tier(Model(), checkpoint=nested(form, state, dense, tmp_path))
+
+
+@pytest.mark.parametrize("beside", [{"rows": "newer.npy"}, {"state_dict": Model().state_dict()}])
+def test_a_file_or_a_second_state_beside_the_model_is_refused(beside):
+    with pytest.raises(ts.TierStoreError, match="beside the model's state"):
+        tier(Model(), checkpoint={"model": Model().state_dict()} | beside)
+
+
 def test_two_models_in_one_checkpoint_are_not_guessed_between():
     state = nn.ModuleDict({"student": Model(), "teacher": Model()}).state_dict()
     with pytest.raises(ts.TierStoreError, match=r"student.bag.weight.*teacher"):

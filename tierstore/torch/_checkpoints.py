@@ -62,6 +62,17 @@ class StateDict(OrderedDict[str, Any]):
     _metadata: Any = None
     """The version of each module, by which torch reads older checkpoints."""
 
+    def __init__(self, *entries: Any) -> None:
+        super().__init__(*entries)
+        self.beside: list[str] = []
+        """The keys of the tensors that were left out, as a trainer's state."""
+
+    def add(self, other: Mapping[str, Any]) -> None:
+        """Take in another file's state."""
+        self.update(other)
+        self._metadata = getattr(other, "_metadata", self._metadata)
+        self.beside += getattr(other, "beside", ())
+
 
 class Checkpoint:
     """The state in files, folders or mappings. Of a key that several hold, the last one counts."""
@@ -70,9 +81,8 @@ class Checkpoint:
         self._versions: dict[Path, tuple[int, ...]] = {}
         self.state = StateDict()
         for source in sources:
-            found = self._open(source)
-            self.state.update({key: _deferred(key, value) for key, value in found.items()})
-            self.state._metadata = getattr(found, "_metadata", None)
+            self.state.add(self._open(source))
+        self.state.update({key: _deferred(key, value) for key, value in self.state.items()})
 
     def check_unchanged(self) -> None:
         """Raise if a file was written since it was opened, as what was read may be a mixture."""
@@ -115,8 +125,7 @@ class Checkpoint:
         for found in map(self._open_file, files):
             if twice := found.keys() & state.keys():
                 raise FileFormatError(f"more than one file in {folder} holds {min(twice)!r}")
-            state.update(found)
-            state._metadata = getattr(found, "_metadata", state._metadata)
+            state.add(found)
         return state
 
     def _open_index(self, path: Path) -> Mapping[str, Any]:
@@ -163,15 +172,26 @@ def _version(path: Path) -> tuple[int, ...]:
 def _state_dict_of(content: Mapping[Any, Any]) -> StateDict:
     """Return the model's part of a training checkpoint, or else all of it, with dotted keys."""
     if nest := next((key for key in NESTS if isinstance(content.get(key), Mapping)), None):
-        return _state_dict_of(content[nest])
+        state = _state_dict_of(content[nest])
+        rest = _state_dict_of({key: value for key, value in content.items() if key != nest})
+        state.beside += rest.beside + [key for key, value in rest.items() if _holds_tensor(value)]
+        return state
     state = StateDict()
     state._metadata = copy.deepcopy(getattr(content, "_metadata", None))
     for key, value in content.items():
         if isinstance(value, Mapping) and not str(key).endswith("_extra_state"):
-            state.update({f"{key}.{inner}": item for inner, item in _state_dict_of(value).items()})
+            inner = _state_dict_of(value)
+            state.update({f"{key}.{name}": item for name, item in inner.items()})
+            state.beside += inner.beside
         else:
             state[str(key)] = value
     return state
+
+
+def _holds_tensor(value: Any) -> bool:
+    if isinstance(value, str | os.PathLike):
+        return Path(value).suffix in _SUFFIXES
+    return hasattr(value, "shape") and not isinstance(value, np.generic)
 
 
 def _deferred(key: str, value: Any) -> Any:

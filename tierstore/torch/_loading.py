@@ -21,6 +21,7 @@ from tierstore.torch._forms import Arrays, Form, state_key
 from tierstore.torch._state import is_pretrained, slots, snapshot
 from tierstore.torch._survey import Member, Survey, join, own_tensors
 
+_SLOTS = "_parameters", "_buffers", "_modules"
 Versions = dict[str, dict[str, Arrays]]
 """For each table that a checkpoint holds, its rows under each key that has them."""
 
@@ -35,8 +36,20 @@ def renamed(state: StateDict, model: nn.Module) -> StateDict:
     if not any("_orig_mod" in path for path in paths):
         state = _mapped(state, lambda key: key.replace("_orig_mod.", ""))
     state = _mapped(state, lambda key: f"{key}.weight" if f"{key}.weight" in own else key)
-    if not own.isdisjoint(state):
-        return state
+    if own.isdisjoint(state):
+        state = _unwrapped(state, own, model)
+    holders = {key.rpartition(".")[0] for key in own} - {""}
+    for key in state.beside:
+        if key.partition("_scale")[0] in own or holders & {key, key.rpartition(".")[0]}:
+            raise InvalidValueError(
+                f"the checkpoint has {key!r} beside the model's state, where it would not be "
+                "loaded, and it names a part of the model; pass a mapping of just the keys to load"
+            )
+    return state
+
+
+def _unwrapped(state: StateDict, own: set[str], model: nn.Module) -> StateDict:
+    """Take off the prefix that leaves the most of the model's keys, if one does."""
     cuts = ((key, at + 1) for key in state for at, letter in enumerate(key) if letter == ".")
     best = Counter(key[:cut] for key, cut in cuts if key[cut:] in own).most_common(2)
     if not best or (len(best) == 2 and best[0][1] == best[1][1]):
@@ -47,9 +60,14 @@ def renamed(state: StateDict, model: nn.Module) -> StateDict:
     if is_pretrained(model) and not wrappers <= {*nests, "module", "app", ""}:
         return state  # transformers has its own rules for the rest
     is_nest = not nests.isdisjoint(wrappers - {""})
-    for key, value in list(state.items()):
-        if not key.startswith(prefix) and (is_nest or not isinstance(value, Tensor)):
+    for key in [key for key in state if not key.startswith(prefix)]:
+        if not isinstance(state[key], Tensor):
             del state[key]
+        elif is_nest:
+            del state[key]
+            for wrapper in prefix.split("."):  # it may share the outer ones
+                key = key.removeprefix(f"{wrapper}.")
+            state.beside.append(key)
     return _mapped(state, lambda key: key.removeprefix(prefix))
 
 
@@ -60,6 +78,7 @@ def _mapped(state: StateDict, rename: Callable[[str], str]) -> StateDict:
     new._metadata = state._metadata and {
         rename(f"{k}.")[:-1]: v for k, v in state._metadata.items()
     }
+    new.beside = state.beside
     return new
 
 
@@ -80,7 +99,8 @@ def load(survey: Survey, state: StateDict, *, may_be_alone: bool) -> tuple[Versi
             stack.enter_context(member.module.register_load_state_dict_pre_hook(take))
             for path in member.paths:
                 _take_rows(member, found[name], member.module, rest, join(path, ""))
-        if may_be_alone and not rest and survey.model.state_dict():
+        # Tensors beside the tables may be the dense layers, under other names.
+        if may_be_alone and not (rest or state.beside) and survey.model.state_dict():
             return found, True
         _load_strictly(survey.model, state)
     return versions, not rest
@@ -172,7 +192,7 @@ def leave_nothing_on_meta(survey: Survey) -> None:
         for name, value in () if module in replaced else vars(module).items():
             # The hook of weight_norm, spectral_norm or prune computes it before each call.
             is_computed = any(f"{name}_{end}" in module._parameters for end in ("v", "orig"))
-            if name in ("_parameters", "_buffers", "_modules") or is_computed:
+            if name in _SLOTS or is_computed:
                 continue
             for leaf in tree_leaves(value):
                 is_apart = isinstance(leaf, nn.Module) and leaf not in known
@@ -208,8 +228,8 @@ def _initialised(module: nn.Module, initialise: Callable[..., Any], fill: int) -
     """Return the buffers that an initialiser leaves, run with only the unsaved ones real."""
     restore = snapshot(module)
     try:
-        for inner in module.modules():
-            inner._parameters, inner._buffers = dict(inner._parameters), dict(inner._buffers)
+        for inner in list(module.modules()):
+            vars(inner).update({held: dict(getattr(inner, held).items()) for held in _SLOTS})
             for name, tensor in own_tensors(inner).items():
                 if name in inner._non_persistent_buffers_set:
                     stand_in = torch.full_like(tensor, fill, device="cpu")

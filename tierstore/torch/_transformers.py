@@ -127,7 +127,8 @@ def load(
     unsaved = dict(model.named_non_persistent_buffers(remove_duplicate=False))
     model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
     survey, versions = take_tables(model, state, config, choose, stored)
-    if not stored and all(isinstance(v, Tensor) and v.shape[:1] == (0,) for v in state.values()):
+    is_alone = all(isinstance(v, Tensor) and v.shape[:1] == (0,) for v in state.values())
+    if is_alone and not (stored or state.beside):
         return survey, versions, True
     for module in model.modules():
         vars(module).pop("_is_hf_initialized", None)
