@@ -107,6 +107,7 @@ class Result:
     contender: str
     samples_per_second: float
     speedup: float
+    same_format_speedup: float
     median_ms: float
     p99_ms: float
     lookup_share: float
@@ -128,7 +129,10 @@ def by_store(model: DLRM, store: ts.Store, **options: Any) -> Contender:
 def race(
     contenders: dict[str, Contender], rows: int, samples: int, bag: int, rounds: int, **kind: bool
 ) -> list[Result]:
-    """Measure the contenders. Speed-ups are over the first, by the median of the rounds."""
+    """Measure the contenders. Speed-ups are by the median of the rounds.
+
+    They are over the first contender, and over the first whose rows have the same format.
+    """
     new_batch = functools.partial(draw, rows, samples, bag, **kind)
     check = [new_batch()]
     first, *others = (contender(check) for contender in contenders.values())
@@ -141,12 +145,13 @@ def race(
         rounds=rounds,
         pause_seconds=0.02,
     )
-    results, baseline = [], None
+    results, baseline, by_format = [], None, {}
     for name, contender in contenders.items():
         # A turn's first batch wakes the threads and fills the pipeline; time runs from its end.
         turns = np.stack(contender.turns[-rounds:])
         seconds = turns[:, -1, 3] - turns[:, 0, 3]
         baseline = seconds if baseline is None else baseline
+        same_format = by_format.setdefault("int8" in name, seconds)
         latencies = turns[:, 1:, 3] - turns[:, 1:, 0]
         median_ms, p99_ms = np.percentile(latencies, [50, 99]) * 1e3
         began, looked_up, resumed, ended = np.maximum(turns, turns[:, :1, 3:]).reshape(-1, 4).T
@@ -157,6 +162,7 @@ def race(
                 contender=name,
                 samples_per_second=samples * (length - 1) / np.median(seconds),
                 speedup=np.median(baseline / seconds),
+                same_format_speedup=np.median(same_format / seconds),
                 median_ms=median_ms,
                 p99_ms=p99_ms,
                 lookup_share=(looked_up - began).sum() / seconds.sum(),
@@ -178,10 +184,11 @@ def balanced_bag(contender: Contender, rows: int, samples: int) -> int:
 
 
 def show(title: str, results: Sequence[Result]) -> None:
-    headers = ["batch", "contender", "samples/s", "speed-up", "median ms", "p99 ms"]
+    headers = ["batch", "contender", "samples/s", "speed-up", "same format", "median ms", "p99 ms"]
     cells = [
         [
-            *(r.batch, r.contender, r.samples_per_second, r.speedup, r.median_ms, r.p99_ms),
+            *(r.batch, r.contender, r.samples_per_second, r.speedup, r.same_format_speedup),
+            *(r.median_ms, r.p99_ms),
             *(f"{share:.0%}" for share in (r.lookup_share, r.dense_share)),
         ]
         for r in results

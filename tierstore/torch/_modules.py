@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, float32, nn
 
 from tierstore._base.errors import UnsupportedError
+from tierstore.torch._operators import embedding_bag
 from tierstore.torch._weight import TieredWeight, embedding, refuse_norm, tiered_weights
 
 
@@ -67,10 +68,16 @@ class TieredEmbeddingBag(TieredTable, nn.EmbeddingBag):
     ) -> Tensor:
         if self.training:
             refuse_training(self)
-        weight, options = self.weight, (self.mode, self.include_last_offset, self.padding_idx)
+        weight = self.weight
         if self.max_norm is not None:
             refuse_norm(weight)
-        pooled = weight.table.pool(input, offsets, per_sample_weights, *options)
+        table = weight.table
+        # fmt: off
+        pooled = embedding_bag(
+            table.handle, table.name, table.form.dim, input, offsets, per_sample_weights,
+            self.mode, self.include_last_offset, self.padding_idx,
+        )
+        # fmt: on
         return pooled if weight.dtype is float32 else pooled.to(weight.dtype)
 
 

@@ -96,7 +96,9 @@ class TieredEmbeddingBagCollection(_Collection):
             # The original rounds the sums of a half-precision table before it widens them.
             parts = zip(pooled.split(self._dims, dim=1), self._bags, strict=True)
             pooled = torch.cat([part.to(bag.weight.dtype).float() for part, bag in parts], dim=1)
-        return KeyedTensor(self._names, self._dims, pooled.to(self._dtype))
+        if self._dtype is not torch.float32:
+            pooled = pooled.to(self._dtype)
+        return KeyedTensor(self._names, self._dims, pooled)
 
     def _pool_together(self, batch: KeyedJaggedTensor, positions: list[int]) -> Tensor:
         """Pool the ids where they lie, and put the far smaller results in order afterwards."""
@@ -127,8 +129,9 @@ class TieredEmbeddingBagCollection(_Collection):
             weights = ids.weights() if self.is_weighted() else None
             # FBGEMM has a weighted mean, which torch lacks.
             divides = self._quantised and weights is not None and bag.mode == "mean"
-            options = "sum" if divides else bag.mode, bag.include_last_offset, bag.padding_idx
-            part = bag.weight.table.pool(ids.values(), ids.offsets(), weights, *options)
+            table, mode = bag.weight.table, "sum" if divides else bag.mode
+            bags = ids.values(), ids.offsets(), weights, mode, True, bag.padding_idx
+            part = _operators.embedding_bag(table.handle, table.name, table.form.dim, *bags)
             if divides:
                 part = part / ids.lengths().clamp(min=1).unsqueeze(1)
             if inverse is not None:  # each distinct bag was sent once

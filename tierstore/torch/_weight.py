@@ -27,10 +27,6 @@ class BoundTable:
         self.element = form.element if isinstance(form, MatrixForm) else torch.float32
         """The type in which its rows are looked up."""
 
-    def pool(self, *bags: Any) -> Tensor:
-        """Return float32 rows, for the arguments that follow `dim` in ``embedding_bag``."""
-        return _operators.embedding_bag(self.handle, self.name, self.form.dim, *bags)
-
     def stored_dtype(self) -> str:
         """Return the store's row format, having checked that a reload has left it all the rows."""
         info, form = self.handle.store.tables.get(self.name), self.form
@@ -275,7 +271,8 @@ def _embedding_bag(
         raise UnsupportedError(
             f"table {table.name!r} is stored as bytes, which cannot be pooled; pass dtype='fp32'"
         )
-    pooled = table.pool(input, offsets, per_sample_weights, mode, include_last_offset, padding_idx)
+    bags = input, offsets, per_sample_weights, mode, include_last_offset, padding_idx
+    pooled = _operators.embedding_bag(table.handle, table.name, table.form.dim, *bags)
     return pooled if weight.dtype is torch.float32 else pooled.to(weight.dtype)
 
 

@@ -31,7 +31,10 @@ class _ForwardPass:
 def _forward_pass() -> object:
     """Return what stands for the outermost call of a torch module on this thread's stack, if any.
 
-    Hooks on the model would cost every call, recorded or not, and would break compiled graphs.
+    Only the stack knows of every such call. Torch's hooks miss a direct ``forward()``, and a model
+    that is traced whole, such as a compiled ``nn.Sequential``. The result is kept among the call's
+    variables, so that it ends with the call: a frame cannot be referred to weakly, and holding one
+    would keep the tensors of a finished request.
     """
     module = getattr(sys.modules.get("torch.nn"), "Module", None)
     calls = []
