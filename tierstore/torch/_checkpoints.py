@@ -30,8 +30,13 @@ from tierstore._base.errors import (
 )
 from tierstore._base.raw import address_of
 from tierstore._store.sources import map_npy, release
-from tierstore.torch._deferred import DeferredTensor
-from tierstore.torch._tensors import SAFETENSORS_DTYPES, as_array, numpy_dtype, torch_dtype
+from tierstore.torch._tensors import (
+    SAFETENSORS_DTYPES,
+    DeferredTensor,
+    as_array,
+    numpy_dtype,
+    torch_dtype,
+)
 
 NESTS = ("state_dict", "model_state_dict", "model")
 """Where a training checkpoint keeps the model's state."""

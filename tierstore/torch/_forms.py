@@ -14,8 +14,15 @@ from torch import Tensor
 from tierstore._base.errors import InvalidValueError, UnsupportedError
 from tierstore._base.formats import FORMAT_OF, FORMATS, FP8, FloatFormat, Packed
 from tierstore._base.sizes import MIB
-from tierstore.torch._deferred import ReadOnlyRows, SplitMatrix, source_of
-from tierstore.torch._tensors import QUANTISED_DTYPES, as_quantised, numpy_dtype, torch_dtype
+from tierstore.torch._tensors import (
+    QUANTISED_DTYPES,
+    ReadOnlyRows,
+    SplitMatrix,
+    as_quantised,
+    numpy_dtype,
+    source_of,
+    torch_dtype,
+)
 
 Arrays = Mapping[str, Any]
 """One table's matrices, under its form's keys. They are read by slices of rows."""

@@ -16,10 +16,10 @@ from tierstore._base.formats import row_format
 from tierstore._base.shapes import table_shape
 from tierstore._store.table import Table
 from tierstore.torch._checkpoints import NESTS, StateDict
-from tierstore.torch._deferred import SplitMatrix, are_equal, intended_device
 from tierstore.torch._forms import Arrays, Form, state_key
 from tierstore.torch._state import is_pretrained, slots, snapshot
 from tierstore.torch._survey import Member, Survey, join, own_tensors
+from tierstore.torch._tensors import SplitMatrix, are_equal, intended_device
 
 _SLOTS = "_parameters", "_buffers", "_modules"
 Versions = dict[str, dict[str, Arrays]]

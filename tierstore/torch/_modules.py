@@ -104,7 +104,7 @@ class TieredQuantisedEmbeddingBag(TieredEmbeddingBag):
 
 def tiered_class(module: nn.Module) -> type[TieredTable] | None:
     """Return the class for a module whose ``weight`` is tiered, or None if it keeps its own."""
-    own = type(module)
+    own: Any = type(module)
     # A metaclass or `__init_subclass__` could refuse a further subclass, or register it.
     is_watched = type(own) is not type or any(
         "__init_subclass__" in vars(kind) for kind in own.__mro__[:-1]

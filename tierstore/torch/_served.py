@@ -22,7 +22,7 @@ from tierstore._store.commands import CommandThread
 from tierstore._store.reader.follower import NoOwnerError
 from tierstore._store.segment.names import SharedName
 from tierstore._store.store import Store
-from tierstore.torch._deferred import intend, intended_device
+from tierstore.torch._tensors import intend, intended_device
 from tierstore.torch._tier import load_from
 
 logger = logging.getLogger("tierstore")

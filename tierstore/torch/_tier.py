@@ -15,7 +15,6 @@ from tierstore._store.store import Store
 from tierstore._store.tier import resolve_tiers
 from tierstore.torch import _loading, _state, _transformers
 from tierstore.torch._checkpoints import Checkpoint, StateDict
-from tierstore.torch._deferred import intended_device
 from tierstore.torch._forms import Arrays, MatrixForm
 from tierstore.torch._loading import make_table, one_version, own_rows
 from tierstore.torch._modules import refuse_training
@@ -30,6 +29,7 @@ from tierstore.torch._saves import (
     share_tensors,
 )
 from tierstore.torch._survey import Member, Survey, by_table, join, own_tensors
+from tierstore.torch._tensors import intended_device
 from tierstore.torch._weight import BoundTable, TieredWeight, tiered_weights, trains
 
 

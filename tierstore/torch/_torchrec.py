@@ -16,10 +16,10 @@ from torchrec.tensor_types import UInt4Tensor
 
 from tierstore._base.errors import InvalidValueError, UnknownNameError
 from tierstore.torch import _operators
-from tierstore.torch._deferred import ReadOnlyRows, lost_write
 from tierstore.torch._forms import FLOAT_DTYPES, FbgemmForm
 from tierstore.torch._modules import TieredEmbedding, TieredEmbeddingBag, combined, refuse_training
 from tierstore.torch._survey import UNKNOWN, Collection, Member, additions, describe
+from tierstore.torch._tensors import ReadOnlyRows, lost_write
 
 _KNOWN = (
     floats.EmbeddingBagCollection,
@@ -109,7 +109,8 @@ class TieredEmbeddingBagCollection(_Collection):
                 f"a batch of {len(batch.keys())} keys and {samples} samples "
                 f"cannot have {offsets.shape[0]} offsets"
             )
-        handle, parts = self._bags[0].weight.table.handle, {}
+        handle = self._bags[0].weight.table.handle
+        parts: dict[int, Tensor] = {}
         for run in _runs(positions):
             tables, dims = [self._tables[f] for f in run], [self._dims[f] for f in run]
             modes, first = [self._modes[f] for f in run], positions[run[0]]
@@ -204,7 +205,7 @@ def describe_collection(module: Any) -> Collection | str | None:
 
     def convert() -> None:
         kind = TieredEmbeddingBagCollection if pools else TieredEmbeddingCollection
-        module.__class__ = combined(kind, type(module))
+        module.__class__ = combined(kind, module.__class__)
         module.follow(features)
         if is_quantised:  # these hold its rows too
             module._emb_modules, module._table_name_to_quantized_weights = [], None

@@ -22,11 +22,16 @@ from torch import Tensor, nn
 
 from tierstore._base.errors import InvalidValueError, MissingExtraError, UnsupportedError
 from tierstore.torch._checkpoints import StateDict
-from tierstore.torch._deferred import DeferredTensor, SplitMatrix, are_equal, intended_device
 from tierstore.torch._loading import Versions, like, refused_as_unfit
 from tierstore.torch._state import slots, without_tables
 from tierstore.torch._survey import Survey, refusal
-from tierstore.torch._tensors import SAFETENSORS_DTYPES
+from tierstore.torch._tensors import (
+    SAFETENSORS_DTYPES,
+    DeferredTensor,
+    SplitMatrix,
+    are_equal,
+    intended_device,
+)
 from tierstore.torch._weight import DeferredTable
 
 _DTYPE_NAMES = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}

@@ -14,9 +14,9 @@ from tierstore._base.errors import InvalidValueError, StoreClosedError, Unsuppor
 from tierstore._base.formats import FORMATS
 from tierstore._store import internal
 from tierstore.torch import _operators
-from tierstore.torch._deferred import DeferredTensor, ReadOnlyRows
 from tierstore.torch._forms import BYTES, FLOAT_DTYPES, Form, MatrixForm
 from tierstore.torch._operators import Handle
+from tierstore.torch._tensors import DeferredTensor, ReadOnlyRows
 
 
 class BoundTable:
