@@ -27,6 +27,7 @@ import numpy as np
 
 import tierstore as ts
 from benches.common import format_table, hardware_line
+from tierstore._store import internal
 from tierstore._store.segment.sampler import SAMPLED_IDS
 
 TABLES, ROWS, DIM, BAG_SIZE = 4, 1 << 20, 64, 20
@@ -121,7 +122,7 @@ def paused(store: ts.Store) -> Iterator[None]:
     """Keep the thread that runs a store's epochs occupied."""
     begun, ended = threading.Event(), threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(store._owner_for("pause").epochs.call, lambda: begun.set() or ended.wait())
+        pool.submit(internal.epochs_of(store).call, lambda: begun.set() or ended.wait())
         begun.wait()
         try:
             yield

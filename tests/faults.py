@@ -183,9 +183,7 @@ def watch_closing(store):
 
 def counts_of_an_epoch(store):
     """Run an epoch, and return the counts that the policy was shown."""
-    from tierstore._store import internal
-
-    return internal.run_epoch(store).traffic.counts
+    return store._owner.epochs.run().traffic.counts
 
 
 def report_compiling(function):
@@ -265,9 +263,7 @@ def show_progress_at_once(monkeypatch):
 
 
 def row_address(store, table, row):
-    from tierstore._store import internal
-
-    return internal.row_address(store, table, row)
+    return _segment(store).page_tables.row_address(_segment(store).index_of(table), row)
 
 
 def page_table_address(store):
@@ -351,6 +347,4 @@ def _memory(store):
 
 
 def _engine(store):
-    from tierstore._store import internal
-
-    return internal.engine_of(store)
+    return store._owner_for("inspect").generation.engine

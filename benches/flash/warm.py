@@ -67,7 +67,7 @@ def dlrm(options: Namespace) -> Iterator[dict[str, object]]:
                 store.prefetch(coming, offsets)
             net.dense(features, [torch.from_numpy(pooled)])
             ends.append(time.perf_counter())
-        internal.finish_prefetches(store)
+        internal.reader_of(store).prefetcher.call(lambda: None)  # behind the hints
         return float(np.diff(ends).mean())
 
     with (

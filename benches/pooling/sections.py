@@ -242,12 +242,8 @@ def _store(weights: Weights, **options: Any) -> "ts.Store":
 def _entry(store: "ts.Store", setting: str, threads: int) -> Entry:
     """Return the store on some of its threads. A store for each count would take long to build."""
 
-    def limited(pool: Any) -> Any:
-        pool.count = threads
-        return pool
-
     def prepare(batch: Any) -> Any:
-        internal.replace_thread_pool(store, limited)
+        internal.reader_of(store).workers.count = threads
         return batch.indices, batch.offsets
 
     return Entry("tierstore", setting, threads, prepare, lambda bags: store.lookup_batch(*bags))

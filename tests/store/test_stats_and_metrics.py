@@ -109,3 +109,14 @@ def test_a_missing_client_or_a_wrong_store_is_a_clear_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "prometheus_client.core", None)
     with make_store() as store, pytest.raises(ImportError, match=r"tierstore\[prometheus\]"):
         ts.PrometheusCollector(store)
+
+
+def test_repr_gives_each_tiers_size_and_share_of_lookups():
+    tiers = [ts.Tier("dram", "25%"), ts.Tier("cxl", emulated=True)]
+    with ts.Store({"t": np.ones((64, 64), "f")}, tiers, "static", interval_seconds=None) as store:
+        store.gather("t", np.arange(64))
+        assert repr(store) == (
+            "<Store of 1 table on 'dram' with 4.0 KiB for 25% of lookups, "
+            "'cxl' (emulated) with 12.0 KiB for 75% of lookups>"
+        )
+    assert repr(store) == "<Store of 1 table on 'dram', 'cxl' (emulated), closed>"

@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tierstore as ts
+from tests import faults
 from tests.processes import run_python
 from tests.support import need
-from tierstore._store import internal
 
 torch = need("torch")
 tier = need("tierstore.torch").tier
@@ -111,7 +111,7 @@ def test_a_model_serves_from_flash_and_a_prefetch_spares_its_reads(place, tmp_pa
     tiers = [ts.Tier("dram", 0), ts.Tier("flash", **where)]
     with tier(model, checkpoint=path, tiers=tiers, interval_seconds=None) as store:
         model.rows.weight.prefetch(IDS)
-        internal.finish_prefetches(store)
+        faults.finish_prefetches(store)
         reads = store.stats().tiers["flash"].reads
         same(model.rows(IDS), original.rows(IDS))
         assert store.stats().tiers["flash"].reads == reads > 0

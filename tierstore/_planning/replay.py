@@ -234,7 +234,7 @@ class _StoreRun(PolicyRun):
             seed=scenario.settings.seed,
         )
         self._stack.enter_context(self._store)
-        return internal.engine_of(self._store)
+        return internal.epochs_of(self._store).generation.engine
 
     def _run_epoch(self, engine: Engine, step: Step, upcoming: PageCounts | None) -> EpochReport:
         for call in step.reads.calls:
@@ -245,7 +245,9 @@ class _StoreRun(PolicyRun):
             self._store.lookup_batch(call.indices, call.offsets, tables=self._features, out=out)
             if step.reads.start >= self.scenario.warmup_samples:
                 self.measured_seconds += time.perf_counter() - start
-        return internal.run_epoch(self._store, upcoming)
+        report = internal.epochs_of(self._store).run(upcoming)
+        assert report is not None  # a private store has no reader that can be stopped
+        return report
 
 
 def _check_real_fits(scenario: Scenario, trace: Trace) -> None:

@@ -113,11 +113,9 @@ class CommandThread:
         """Have `work` run on this thread, without waiting for it."""
         self.submit(lambda: self._logging_errors(work))
 
-    def stop(self, last: Callable[[], None] | None = None) -> None:
-        """Run the commands given so far, then `last`, and refuse all later ones."""
+    def stop(self) -> None:
+        """Run the commands given so far, and refuse all later ones."""
         self._chore = None
-        if last is not None and not self._has_ended:
-            self.post(last)
         self._commands.put(None)
         if self._thread is None:
             self._has_ended = True

@@ -1,28 +1,28 @@
 """What the rest of the package may do with a store, beyond its public methods."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.formats import Packed
-from tierstore._engine.counts import PageCounts
-from tierstore._engine.engine import Engine, EpochReport, LatencySource
+from tierstore._engine.engine import LatencySource
 from tierstore._engine.heat import Heat
 from tierstore._keys.given import read_keys
 from tierstore._store.options import Options
+from tierstore._store.owner.epochs import Epochs
 from tierstore._store.owner.owner import Owner
-from tierstore._store.reader.follower import Follower, PinnedReader
+from tierstore._store.reader.follower import PinnedReader
 from tierstore._store.reader.lookups import Lookups
 from tierstore._store.reader.reader import Reader
-from tierstore._store.reader.threads import ThreadPool
 from tierstore._store.requests import check_table_name
 from tierstore._store.saving import Contents, ModelState
 from tierstore._store.segment.manifest import Manifest
+from tierstore._store.segment.segment import Segment
 from tierstore._store.store import Store
-from tierstore._store.table import Table, check_tables
+from tierstore._store.table import check_tables
 
 
 def assemble(
@@ -39,16 +39,34 @@ def assemble(
     return Store.__new__(Store)._serve(Owner(contents, tiers, policy, checked, None, latencies))
 
 
-def engine_of(store: Store) -> Engine:
-    """Return the engine, to read between epochs."""
-    return store._owner_for("inspect").generation.engine
+def attach_pinned(name: str, timeout_seconds: float, options: Mapping[str, Any]) -> Store:
+    """Attach to the tables that have a name now, and follow no reload and no new owner."""
+    return Store.__new__(Store)._serve(PinnedReader.attach(name, timeout_seconds, options))
 
 
-def run_epoch(store: Store, upcoming: PageCounts | None = None) -> EpochReport:
-    """Run one epoch of a private store, and return what it saw and did."""
-    report = store._owner_for("rebalance").epochs.run(upcoming)
-    assert report is not None
-    return report
+def reader_of(store: Store) -> Reader:
+    """Return the reader, whose ``manifest`` is another object after each reload."""
+    return store._reader
+
+
+def segment_of(store: Store) -> Segment:
+    """Return the newest segment. A reload may free its rows and keys at any time."""
+    return store._reader.read(lambda lookups: lookups.segment)
+
+
+def epochs_of(store: Store) -> Epochs:
+    """Return the owner's epochs, whose generation's engine may be read between them."""
+    return store._owner_for("rebalance").epochs
+
+
+def save_model(store: Store, path: str | os.PathLike[str], state: NDArray[np.uint8]) -> str:
+    """Save the store with a model's other state, and return the save's version."""
+    return store._save(path, state)
+
+
+def contents(store: Store) -> tuple[Manifest, ModelState | None]:
+    """Return what one generation holds: its tables, and a copy of a whole model's other state."""
+    return store._reader.read(lambda each: (each.segment.manifest, each.segment.model_state()))
 
 
 def packed_rows(store: Store, table: str, start: int, stop: int) -> Packed:
@@ -79,70 +97,8 @@ def find_rows(store: Store, table: str, keys: NDArray[np.int64]) -> NDArray[np.i
     return store._reader.read(find)
 
 
-def carried_heat(store: Store, tables: Mapping[str, Table], saved_heat: Heat | None) -> Heat:
-    """Return the heat that `tables` would begin with, if the store reloaded them."""
-    return store._owner_for("reload").epochs.carried_heat(tables, saved_heat)
-
-
-def row_address(store: Store, table: str, row: int) -> int:
-    """Return where a row is now."""
-    segment = store._reader.read(lambda lookups: lookups.segment)
-    return segment.page_tables.row_address(segment.index_of(table), row)
-
-
-def save_model(store: Store, path: str | os.PathLike[str], state: NDArray[np.uint8]) -> str:
-    """Save the store with a model's other state, and return the save's version."""
-    return store._save(path, state)
-
-
-def reader_of(store: Store) -> Reader:
-    """Return the reader, whose ``manifest`` is another object after each reload."""
-    return store._reader
-
-
-def contents(store: Store) -> tuple[Manifest, ModelState | None]:
-    """Return what one generation holds: its tables, and a copy of a whole model's other state."""
-    return store._reader.read(lambda each: (each.segment.manifest, each.segment.model_state()))
-
-
 def updated_rows(store: Store, table: str) -> int:
     """Return how many rows have been updated since the table was loaded, counting repeats."""
-    segment = store._reader.read(lambda lookups: lookups.segment)
+    segment = segment_of(store)
     updated = segment.counters["rows_updated"] - segment.counters["earlier_updated"]
     return int(updated[segment.index_of(table)])
-
-
-def attach_pinned(name: str, timeout_seconds: float, options: Mapping[str, Any]) -> Store:
-    """Attach to the tables that have a name now, and follow no reload and no new owner."""
-    return Store.__new__(Store)._serve(PinnedReader.attach(name, timeout_seconds, options))
-
-
-def check_successor(store: Store, later: Store) -> None:
-    """Raise if leaving one attached store for another would lose unsaved updates."""
-    assert isinstance(store._reader, Follower)
-    store._reader.check_successor(later._reader.manifest)
-
-
-def generation_id(store: Store) -> int | None:
-    """Return the `SharedName.inode` of the tables that a shared store reads."""
-    return store._reader.read(lambda lookups: lookups.segment.inode)
-
-
-def finish_prefetches(store: Store) -> None:
-    """Return when the hints that this process has given have been carried out."""
-    store._reader.prefetcher.call(lambda: None)
-
-
-def share_name(store: Store) -> str | None:
-    """Return the name by which other processes attach, if the store has one."""
-    return None if store._reader.name is None else store._reader.name.name
-
-
-def has_own_threads(store: Store) -> bool:
-    """Return whether the store was given ``threads`` or ``pin``."""
-    return store._reader.options.threads is not None or store._reader.options.pin
-
-
-def replace_thread_pool(store: Store, replace: Callable[[ThreadPool], ThreadPool]) -> None:
-    """Have large calls shared out over ``replace(the store's own threads)``, from now on."""
-    store._reader.use_threads(replace(store._reader.workers))

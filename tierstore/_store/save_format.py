@@ -1,12 +1,13 @@
 """The header of a save, and where it implies that everything else lies."""
 
+import functools
 import hashlib
 import itertools
 import json
 import struct
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,6 @@ BLOCK_BYTES = 4 * KIB
 MAX_BLOCK_BYTES = 64 * MIB
 MAX_HEADER_BYTES = 64 * MIB
 
-_SHAPE = "rows", "dim", "dtype", "page_rows"
 _PREAMBLE = struct.Struct("<8sIII")  # magic, version, size of the JSON, CRC-32 of the JSON
 
 
@@ -49,10 +49,13 @@ class ModelState(NamedTuple):
 
 @dataclass(frozen=True)
 class TableEntry:
-    """All that a save holds of a table, but for its rows."""
+    """All that a save holds of a table, but for its rows. The fields are those of the JSON."""
 
     name: str
-    shape: TableShape
+    rows: int
+    dim: int
+    dtype: str
+    page_rows: int
     mode: str
     padding_idx: int | None
     hot_pages: int = 0
@@ -62,6 +65,24 @@ class TableEntry:
     heat_pages: int | None = None
     """How many of its pages are listed as having heat, or None if all have it, in order."""
 
+    def __post_init__(self) -> None:
+        check_choice("mode", self.mode, ("sum", "mean", "max"))
+        check_int("hot_pages", self.hot_pages, 0, self.shape.pages)
+        if self.heat_pages is not None:
+            check_int("heat_pages", self.heat_pages, 0, self.shape.pages)
+        if self.padding_idx is not None:
+            check_int("padding_idx", self.padding_idx, 0, self.rows - 1)
+        if self.missing is not None:
+            check_choice("missing", self.missing, ("skip", "raise", "row"))
+            check_int("rows", self.rows, int(self.missing == "row"))
+            if self.padding_idx is not None:
+                raise InvalidValueError("a keyed table has no padding_idx")
+
+    @functools.cached_property
+    def shape(self) -> TableShape:
+        """Its rows and pages."""
+        return table_shape(self.rows, self.dim, self.dtype, check_int("page_rows", self.page_rows))
+
     @property
     def heat_count(self) -> int:
         """The length of its heat."""
@@ -70,7 +91,7 @@ class TableEntry:
     @property
     def max_rows(self) -> int:
         """The rows that can have a key: all but one that stands in."""
-        return self.shape.rows - (self.missing == "row")
+        return self.rows - (self.missing == "row")
 
     @property
     def label(self) -> str:
@@ -105,12 +126,20 @@ class Section:
 
 @dataclass(frozen=True)
 class Header:
-    """What a save contains."""
+    """What a save contains. The fields are those of the JSON."""
 
-    tables: tuple[TableEntry, ...]
+    block_bytes: int
     heat_dtype: str | None
-    block_bytes: int = BLOCK_BYTES
+    tables: tuple[TableEntry, ...]
     state_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        check_int("block_bytes", self.block_bytes, ALIGNMENT_BYTES, MAX_BLOCK_BYTES)
+        check_int("state_bytes", self.state_bytes, 0)
+        if self.heat_dtype is not None:
+            check_choice("heat_dtype", self.heat_dtype, HEAT_DTYPES)
+        if len({t.name for t in self.tables if isinstance(t.name, str)}) < len(self.tables):
+            raise InvalidValueError("a table name is repeated or is not text")
 
     @property
     def hot_page(self) -> np.dtype[Any]:
@@ -120,7 +149,7 @@ class Header:
     @property
     def version(self) -> int:
         """The oldest version that can hold it."""
-        versions = [FORMATS[table.shape.dtype].save_version for table in self.tables]
+        versions = [FORMATS[table.dtype].save_version for table in self.tables]
         if any(table.hot_pages or table.missing for table in self.tables):
             versions.append(2)
         if self.state_bytes or any(table.heat_pages is not None for table in self.tables):
@@ -153,27 +182,12 @@ class Header:
 
 def encode_header(header: Header) -> bytes:
     """Return the bytes that a save starts with, up to its first section."""
-    tables = [
-        {
-            "name": t.name,
-            **{name: getattr(t.shape, name) for name in _SHAPE},
-            "mode": t.mode,
-            "padding_idx": t.padding_idx,
-        }
-        | ({"hot_pages": t.hot_pages} if t.hot_pages else {})
-        | ({"missing": t.missing} if t.missing else {})
-        | ({} if t.heat_pages is None else {"heat_pages": t.heat_pages})
-        for t in header.tables
-    ]
-    fields = {"block_bytes": header.block_bytes, "heat_dtype": header.heat_dtype, "tables": tables}
-    if header.state_bytes:
-        fields["state_bytes"] = header.state_bytes
-    text = json.dumps(fields).encode()
+    text = json.dumps(header, default=_json_object).encode()
     text = text.ljust(round_up(_PREAMBLE.size + len(text), ALIGNMENT_BYTES) - _PREAMBLE.size)
     if len(text) > MAX_HEADER_BYTES:
         raise InvalidValueError(
-            f"the names and shapes of {len(tables):,} tables take {format_size(len(text))}; "
-            f"the limit in a save is {format_size(MAX_HEADER_BYTES)}"
+            f"the names and shapes of {len(header.tables):,} tables take "
+            f"{format_size(len(text))}; the limit in a save is {format_size(MAX_HEADER_BYTES)}"
         )
     return _PREAMBLE.pack(MAGIC, header.version, len(text), zlib.crc32(text)) + text
 
@@ -207,7 +221,9 @@ def read_header(read: Callable[[int], bytes], path: str) -> tuple[Header, dict[s
     if zlib.crc32(text) != checksum:
         raise FileFormatError(f"{path} is corrupted: its header does not match its checksum")
     try:
-        header = _parse(json.loads(text))
+        given = _known(Header, json.loads(text))
+        given["tables"] = tuple(TableEntry(**_known(TableEntry, each)) for each in given["tables"])
+        header = Header(**given)
     except (TierStoreError, ValueError, TypeError, KeyError, RecursionError) as error:
         cause = f"it lacks {error}" if type(error) is KeyError else error
         raise FileFormatError(f"{path} is corrupted: its header is invalid ({cause})") from error
@@ -216,32 +232,12 @@ def read_header(read: Callable[[int], bytes], path: str) -> tuple[Header, dict[s
     return header, header.sections(header_bytes)
 
 
-def _parse(fields: Any) -> Header:
-    heat_dtype = fields["heat_dtype"]
-    tables = tuple(map(_parse_table, fields["tables"]))
-    if len({table.name for table in tables if isinstance(table.name, str)}) < len(tables):
-        raise InvalidValueError("a table name is repeated or is not text")
-    return Header(
-        tables,
-        None if heat_dtype is None else check_choice("heat_dtype", heat_dtype, HEAT_DTYPES),
-        check_int("block_bytes", fields["block_bytes"], ALIGNMENT_BYTES, MAX_BLOCK_BYTES),
-        check_int("state_bytes", fields.get("state_bytes", 0), 0),
-    )
+def _json_object(record: Header | TableEntry) -> dict[str, Any]:
+    """Return a record's fields, without those at their defaults, which older versions lack."""
+    values = ((field, getattr(record, field.name)) for field in fields(record))
+    return {field.name: value for field, value in values if value != field.default}
 
 
-def _parse_table(fields: Any) -> TableEntry:
-    page_rows = check_int("page_rows", fields["page_rows"])
-    shape = table_shape(fields["rows"], fields["dim"], fields["dtype"], page_rows)
-    padding_idx = fields["padding_idx"]
-    if padding_idx is not None:
-        check_int("padding_idx", padding_idx, 0, shape.rows - 1)
-    mode = check_choice("mode", fields["mode"], ("sum", "mean", "max"))
-    hot_pages = check_int("hot_pages", fields.get("hot_pages", 0), 0, shape.pages)
-    if (missing := fields.get("missing")) is not None:
-        check_choice("missing", missing, ("skip", "raise", "row"))
-        check_int("rows", shape.rows, int(missing == "row"))
-        if padding_idx is not None:
-            raise InvalidValueError("a keyed table has no padding_idx")
-    if (heat_pages := fields.get("heat_pages")) is not None:
-        check_int("heat_pages", heat_pages, 0, shape.pages)
-    return TableEntry(fields["name"], shape, mode, padding_idx, hot_pages, missing, heat_pages)
+def _known(kind: type[Header | TableEntry], given: Any) -> dict[str, Any]:
+    """Return the fields of a JSON object that a record has. A ``KeyError`` names one it lacks."""
+    return {f.name: given[f.name] for f in fields(kind) if f.default is MISSING or f.name in given}

@@ -246,7 +246,7 @@ def write_store(
         for (name, table), pages in zip(tables.items(), hot, strict=True)
     )
     heat_type = None if heat is None else heat_dtype(heat).name
-    header = Header(entries, heat_type, state_bytes=0 if state is None else len(state))
+    header = Header(BLOCK_BYTES, heat_type, entries, 0 if state is None else len(state))
     with explained(f"cannot save to {path}, which is left as it was"), replacing(path) as file:
         output = _Output(file, header, direct)
         for entry, table, pages, first in zip(entries, tables.values(), hot, firsts, strict=False):
@@ -263,8 +263,9 @@ def write_store(
 
 
 def _entry(name: str, table: Table, hot_pages: int, heat_count: int | None) -> TableEntry:
-    settings = table.shape, table.mode, table.padding_idx, hot_pages, table._info.missing
-    return TableEntry(name, *settings, None if heat_count == table.shape.pages else heat_count)
+    shape, heat_pages = table.shape, None if heat_count == table.shape.pages else heat_count
+    settings = shape.rows, shape.dim, shape.dtype, shape.page_rows, table.mode, table.padding_idx
+    return TableEntry(name, *settings, hot_pages, table._info.missing, heat_pages)
 
 
 class _Output:

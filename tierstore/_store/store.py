@@ -1,7 +1,6 @@
 """The store's public face."""
 
 import atexit
-import contextlib
 import functools
 import os
 import sys
@@ -15,7 +14,6 @@ from numpy.typing import NDArray
 
 from tierstore._base.checks import check_bool
 from tierstore._base.errors import InvalidTypeError, TierStoreError
-from tierstore._base.sizes import format_size
 from tierstore._engine.protocol import Policy
 from tierstore._keys.given import read_keys
 from tierstore._memory import linux
@@ -29,7 +27,7 @@ from tierstore._store.reader.reader import Reader
 from tierstore._store.requests import TableInfo, bag_request, batch_request, out_array
 from tierstore._store.saving import Contents, read_store
 from tierstore._store.segment.manifest import note_unsaved_changes
-from tierstore._store.stats import Stats, collect_stats
+from tierstore._store.stats import Stats
 from tierstore._store.table import check_tables
 from tierstore._store.tier import Tier, resolve_tiers
 from tierstore.policies import make_policy
@@ -264,14 +262,7 @@ class Store:
         It takes the arguments of `lookup_batch`, and copies them. It is only a hint: bad ids are
         passed over, the policy does not see it, and it is dropped if too many are waiting.
         """
-
-        def hint(lookups: Lookups) -> None:
-            features = lookups.features.for_batch(tables)
-            request = batch_request(indices, offsets, None, len(features.names))
-            if lookups.hints is not None:
-                self._reader.prefetch(lookups.hints, features, request)
-
-        self._reader.read(hint)
+        self._reader.prefetch(indices, offsets, tables)
 
     def rebalance(self) -> None:
         """Run one epoch of the policy now, and return when its moves are done."""
@@ -283,7 +274,7 @@ class Store:
 
     def stats(self) -> Stats:
         """Return lookups, resident bytes, moves and overhead, in all and by tier and table."""
-        return self._reader.read(lambda lookups: collect_stats(lookups.segment))
+        return self._reader.stats()
 
     def update(self, table: str, ids: Any, rows: Any) -> None:
         """Replace the rows `ids` with ``[len(ids), dim]`` floats; the last of a repeated id wins.
@@ -367,19 +358,7 @@ class Store:
             self._close(wait=False)
 
     def __repr__(self) -> str:
-        reader, count = self._reader, len(self._reader.manifest.tables)
-        named = zip(reader.manifest.tiers, reader.manifest.emulated, strict=True)
-        tiers = [f"{tier.name!r}{' (emulated)' * emulated}" for tier, emulated in named]
-        with contextlib.suppress(TierStoreError):  # a closed store has only its tiers' names
-            stats = self.stats()
-            for index, tier in enumerate(stats.tiers.values()):
-                share = (
-                    f" for {tier.lookups / stats.lookups:.0%} of lookups" if stats.lookups else ""
-                )
-                tiers[index] += f" with {format_size(tier.resident_bytes)}{share}"
-        shared = "" if reader.name is None else f", shared as {reader.name.name!r}"
-        state = "" if reader.refusal is None else ", closed"
-        return f"<Store of {count} table{'s' * (count > 1)} on {', '.join(tiers)}{shared}{state}>"
+        return f"<Store of {self._reader.describe()}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         if (name := self._reader.name) is None:

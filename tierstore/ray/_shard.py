@@ -286,7 +286,7 @@ class Loader:
             if (heat := saved.heat) is not None:
                 heat = {name: share.heat(heat[name]) for name, share in shares.items()}
             if earlier is not None:
-                heat = internal.carried_heat(earlier, tables, heat)
+                heat = internal.epochs_of(earlier).carried_heat(tables, heat)
             return internal.assemble(tables, spec.tiers, spec.policy, heat=heat, **spec.options)
 
     def _read(self, table: int, share: Share, start: int, stop: int) -> Packed:

@@ -50,8 +50,9 @@ class TorchThreads:
 
 def share_torch_threads(store: Store) -> None:
     """Have `store` use torch's threads, if they are OpenMP's and it was not given its own."""
-    if not internal.has_own_threads(store) and (runtime := _runtime()):
-        internal.replace_thread_pool(store, functools.partial(TorchThreads, runtime))
+    reader = internal.reader_of(store)
+    if reader.options.threads is None and not reader.options.pin and (runtime := _runtime()):
+        reader.use_threads(TorchThreads(runtime, reader.workers))
 
 
 @functools.cache

@@ -51,7 +51,7 @@ class Handle:
         self.reader = internal.reader_of(store)
         self.checked: object = None
         """The manifest that `check` last passed. Rows are good if the reader still has it."""
-        name = internal.share_name(store)
+        name = None if self.reader.name is None else self.reader.name.name
         self.store, self.is_shared = store, name is not None
         # Operators take only tensors and constants. As a tensor the key is an input of the graph,
         # so another model reuses the compiled code. Its random part never names another store,

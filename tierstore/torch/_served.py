@@ -147,8 +147,9 @@ class ServedModel:
         store = internal.attach_pinned(self._name.name, timeout_seconds, self._options)
         try:
             if self._current is not None:
-                internal.check_successor(self._current.store, store)
-            self._tried = internal.generation_id(store)
+                later = internal.reader_of(store).manifest
+                internal.reader_of(self._current.store).check_successor(later)
+            self._tried = internal.segment_of(store).inode
             with torch.inference_mode(False), torch.no_grad(), _TablesOnMeta(store):
                 model = self._build()
             if not isinstance(model, nn.Module):
@@ -177,7 +178,7 @@ class ServedModel:
         with _LOADING:
             if self._inherited is not None:
                 with contextlib.suppress(TierStoreError):
-                    internal.generation_id(self._inherited.store)  # attaches
+                    internal.segment_of(self._inherited.store)  # attaches
                     self._current, self._inherited = self._inherited, None
         if self._current is None and not self._is_closed:
             self._watcher.call(self._load_newest)

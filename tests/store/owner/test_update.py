@@ -96,3 +96,19 @@ def test_a_bad_last_row_of_a_large_update_changes_nothing():
         with pytest.raises(ValueError, match="fp16"):
             store.update("t", np.arange(rows), values)
         assert not store.gather("t", np.arange(rows)).any()
+
+
+def test_an_update_that_a_reload_overtakes_is_made_to_the_new_tables():
+    class Reloading:
+        """Rows that are first looked at while the store is reloaded."""
+
+        def __array__(self, *_, **__):
+            if not store.stats().generation:
+                store.reload({"t": weights(seed=1)})
+            return np.ones((1, DIM), np.float32)
+
+    with ts.Store({"t": weights()}, [ts.Tier("dram")]) as store:
+        store.update("t", [5], Reloading())
+        expected = weights(seed=1)
+        expected[5] = 1
+        assert np.array_equal(store.gather("t", ALL), expected)

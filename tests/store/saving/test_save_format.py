@@ -187,6 +187,15 @@ def test_a_header_that_another_program_wrote_wrongly_is_refused(small, field, va
         open_save(small)
 
 
+def test_a_save_of_no_tables_is_refused_by_open_and_by_reload(small):
+    rewrite_header(small, lambda fields: fields.update(tables=[]))
+    os.truncate(small, 4096)
+    with refused("tables is empty"):
+        open_save(small)
+    with make_store({"t": weights(4, 4)}) as store, refused("tables is empty"):
+        store.reload(small)
+
+
 def test_fields_that_this_version_does_not_know_are_ignored(small):
     rewrite_header(small, lambda fields: fields.update(comment="from a later release"))
     assert list(read_everything(small)) == ["user", "item"]

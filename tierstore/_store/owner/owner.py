@@ -161,7 +161,8 @@ class Owner:
         """After the reader: let a running save end, and give everything back. Safe to repeat."""
         _open_owners.discard(self)
         self.generation.memory.gives_up = True
-        self._files.stop(self._release)
+        self._files.post(self._release)
+        self._files.stop()
         # A policy that closes its store is on top of an epoch, which a save may be waiting for.
         if wait and not self.epochs.thread.is_current:
             self._files.join()

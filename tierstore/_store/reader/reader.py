@@ -5,23 +5,23 @@ import contextlib
 import logging
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NoReturn, TypeVar, cast
 
 from tierstore._base.errors import StoreClosedError, TierStoreError, UnsupportedError
-from tierstore._base.sizes import KIB, MIB
+from tierstore._base.sizes import KIB, MIB, format_size
 from tierstore._memory import linux
 from tierstore._store.commands import CommandThread
 from tierstore._store.options import Options
-from tierstore._store.reader.features import Features
 from tierstore._store.reader.lookups import Lookups
 from tierstore._store.reader.recording import Recordings
 from tierstore._store.reader.threads import ThreadPool, Workers
-from tierstore._store.requests import Request, TableInfo
+from tierstore._store.requests import TableInfo, batch_request
 from tierstore._store.segment.manifest import Manifest
 from tierstore._store.segment.names import SharedName
 from tierstore._store.segment.segment import Segment
+from tierstore._store.stats import Stats, collect_stats
 from tierstore._store.tier import memory_kind
 
 logger = logging.getLogger("tierstore")
@@ -112,10 +112,12 @@ class Reader:
                 if not self.should_retry(lookups, error):
                     raise
 
-    def prefetch(self, hints: Lookups, features: Features, request: Request) -> None:
-        """Have a request's rows read from flash soon, unless too many hints are waiting."""
+    def prefetch(self, indices: object, offsets: object, tables: Sequence[str] | None) -> None:
+        """Have a batch's rows read from flash soon, unless too many hints are waiting."""
+        features, hints = self.read(lambda each: (each.features.for_batch(tables), each.hints))
+        request = batch_request(indices, offsets, None, len(features.names))
         size_bytes = request.ids.nbytes + request.offsets.nbytes + _BYTES_A_HINT
-        if sum(self._waiting_bytes.copy()) + size_bytes > _MOST_WAITING_BYTES:
+        if hints is None or sum(self._waiting_bytes.copy()) + size_bytes > _MOST_WAITING_BYTES:
             return
         # The caller may change its arrays meanwhile.
         copy = request._replace(ids=request.ids.copy(), offsets=request.offsets.copy())
@@ -129,6 +131,25 @@ class Reader:
 
         self._waiting_bytes.append(size_bytes)
         self.prefetcher.post(stage)
+
+    def stats(self) -> Stats:
+        """Return the counters of all processes."""
+        return self.read(lambda lookups: collect_stats(lookups.segment))
+
+    def describe(self) -> str:
+        """Return the tables' number, and each tier's size and share of the lookups."""
+        manifest = self.manifest
+        count, named = len(manifest.tables), zip(manifest.tiers, manifest.emulated, strict=True)
+        tiers = [f"{tier.name!r}{' (emulated)' * emulated}" for tier, emulated in named]
+        with contextlib.suppress(TierStoreError):  # a closed store has only its tiers' names
+            stats = self.stats()
+            for index, tier in enumerate(stats.tiers.values()):
+                tiers[index] += f" with {format_size(tier.resident_bytes)}"
+                if stats.lookups:
+                    tiers[index] += f" for {tier.lookups / stats.lookups:.0%} of lookups"
+        shared = "" if self.name is None else f", shared as {self.name.name!r}"
+        state = "" if self.refusal is None else ", closed"
+        return f"{count} table{'s' * (count > 1)} on {', '.join(tiers)}{shared}{state}"
 
     def should_retry(self, lookups: Lookups, error: TierStoreError) -> bool:
         """Return whether a call failed only because `lookups` is out of date, and renew it."""
@@ -150,6 +171,9 @@ class Reader:
         """Raise if the store cannot be used."""
         if self.refusal is not None:
             raise type(self.refusal)(*self.refusal.args)
+
+    def check_successor(self, later: Manifest) -> None:
+        """Raise if leaving this segment for a later one would lose updates."""
 
     def not_the_owner(self, action: str) -> UnsupportedError:
         """Return the error for a change in a process that does not have the owner."""
