@@ -11,15 +11,11 @@ from tests.support import ROOT
 BLOCKS = re.findall(
     r"^```(\w+)\n(.*?)^```$", (ROOT / "docs/guide-sizing.md").read_text(), re.DOTALL | re.MULTILINE
 )
-# The guide's own sizes would take a minute more, and show nothing else.
+# The guide's own sizes would take a minute more, and give the same answer.
 QUICKER = {
     "calibrate": ["--size", "16MiB", "--seconds", "0.02"],
     "plan": ["--policy", "frequency", "--page-rows", "1", "--batch", "3000"],
 }
-
-
-def without_figures(text):
-    return re.sub(r"[\d.]*\d[k%]?( [KMG]iB)?", "#", " ".join(text.split()))
 
 
 @pytest.mark.slow
@@ -36,6 +32,6 @@ def test_each_step_works_on_the_files_of_those_before_it(tmp_path, monkeypatch, 
                 assert run_here(command, *arguments, *QUICKER.get(command, [])) == 0, line
                 printed = capsys.readouterr().out
         else:
-            assert without_figures(printed).startswith(without_figures(text))
+            assert printed.startswith(" ".join(text.split()))
     assert "Modelled machine: server" in printed and "tierstore share" in printed
     assert (tmp_path / "plan.html").exists()

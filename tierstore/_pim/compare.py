@@ -51,7 +51,7 @@ _TRIAL_BATCHES = 2
 _HEADROOM = 1.1  # for slices padded to whole reads, and for parts that are not quite even
 
 
-class _Workload:
+class _BatchedTrace:
     """A trace in batches, of which the samples before `warmup_samples` are the warm-up."""
 
     def __init__(self, trace: Trace, settings: Settings) -> None:
@@ -116,7 +116,7 @@ def compare(
     progress: Progress,
 ) -> dict[str, Any]:
     """Return the document that ``tierstore pim --json`` prints."""
-    workload, warnings = _Workload(trace, settings), list(trace.warnings)
+    workload, warnings = _BatchedTrace(trace, settings), list(trace.warnings)
     if workload.warmup_samples == 0:
         warnings.append("there is no warm-up, so no partitioning has learnt anything")
     if any(table.dtype not in (None, "fp32") for table in trace.tables):
@@ -203,7 +203,7 @@ def _result(partitioning: Partitioning, cost: Cost, lookups: int, cpu_ns: float)
 
 
 def _learn(
-    workload: _Workload, profile: PimProfile, sums_for_each_row: float, slices: int | None
+    workload: _BatchedTrace, profile: PimProfile, sums_for_each_row: float, slices: int | None
 ) -> tuple[int, list[Partitioning]]:
     """Return the number of banks, and the three partitionings.
 
@@ -250,7 +250,7 @@ def _learn(
     ]
 
 
-def _latest(workload: _Workload) -> list[MergedBags]:
+def _latest(workload: _BatchedTrace) -> list[MergedBags]:
     batches, reads = deque[MergedBags](), 0
     for bags in workload.warmup():
         batches.append(bags)
@@ -286,7 +286,7 @@ def _cuts(dims: Ints, banks: int, slices: int | None) -> list[Columns]:
 class _Cpu:
     """The rival of the banks: the modelled host, with every table in its first tier."""
 
-    def __init__(self, profile: Profile, workload: _Workload) -> None:
+    def __init__(self, profile: Profile, workload: _BatchedTrace) -> None:
         layout = Layout(
             table_names=tuple(table.name for table in workload.trace.tables),
             page_offsets=np.concatenate([[0], np.cumsum(workload.rows)]),
@@ -314,7 +314,7 @@ class _Check:
 
     def __init__(
         self,
-        workload: _Workload,
+        workload: _BatchedTrace,
         partitionings: Sequence[Partitioning],
         seed: int,
         stack: contextlib.ExitStack,

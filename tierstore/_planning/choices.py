@@ -275,14 +275,14 @@ class Sizer:
         setting: Trial,
         trials: Sequence[Trial],
     ) -> Choice:
-        all_dram_cost = self._all_dram_cost
+        cost, all_dram_cost = self._prices.cost(tier_bytes), self._all_dram_cost
         return Choice(
             tier_bytes=tier_bytes,
             target=target,
             reached=reached,
             setting=setting,
             cost=setting.cost,
-            relative_cost=self._prices.cost(tier_bytes) / all_dram_cost if all_dram_cost else None,
+            relative_cost=cost / all_dram_cost if all_dram_cost else None,
             halves_dram_bytes=_halves(target, setting, trials) if reached else None,
             trials=tuple(trials),
         )

@@ -44,6 +44,8 @@ class Scenario:
 
     settings: Settings
     tables: tuple[TraceTable, ...]
+    total_bytes: int
+    """The size of all rows."""
     profile: Profile
     """It has a curve for each tier of the replay, under that tier's name."""
     capacities_bytes: tuple[int | None, ...]
@@ -84,6 +86,7 @@ class Scenario:
         return cls(
             settings=settings,
             tables=trace.tables,
+            total_bytes=total_bytes,
             profile=profile,
             capacities_bytes=tuple(
                 None if size is None else in_bytes(f"the size of tier {name!r}", size)
@@ -139,11 +142,6 @@ class Scenario:
     def tier_names(self) -> tuple[str, ...]:
         """The tiers, fastest first."""
         return tuple(tier.name for tier in self.profile.tiers)
-
-    @property
-    def total_bytes(self) -> int:
-        """The size of all rows."""
-        return sum(shape.total_bytes for shape in self.shapes.values())
 
     @property
     def paged_bytes(self) -> int:

@@ -67,10 +67,14 @@ def write_page(document: Document, path: Path) -> None:
 def _settings_rows(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Yield a row for each setting, and for each entry of one that is a mapping."""
     for name, value in settings.items():
-        is_nested = isinstance(value, Mapping)
-        for key, item in value.items() if is_nested else [(name, value)]:
-            shown = json.dumps(item, ensure_ascii=False, default=str)
-            yield f"{name}: {key}" if is_nested else name, item if isinstance(item, str) else shown
+        if isinstance(value, Mapping):
+            yield from ((f"{name}: {key}", _shown(item)) for key, item in value.items())
+        else:
+            yield name, _shown(value)
+
+
+def _shown(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 class Painter:
