@@ -263,7 +263,14 @@ def show_progress_at_once(monkeypatch):
 
 
 def row_address(store, table, row):
-    return _segment(store).page_tables.row_address(_segment(store).index_of(table), row)
+    """Return where a row that is in memory is now."""
+    import numpy as np
+
+    tables, number = _segment(store).page_tables, _segment(store).index_of(table)
+    record = tables.records[number]
+    page, slot = divmod(row, 1 << int(record["page_shift"]))
+    entry = int(tables.entries(number, np.array([page]))[0])
+    return int(record["base"] + entry * record["page_bytes"] + slot * record["row_bytes"])
 
 
 def page_table_address(store):

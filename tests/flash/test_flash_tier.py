@@ -295,6 +295,25 @@ def test_no_first_change_to_a_store_compiles(folder, slow_tier):
     assert run_python(_CHANGED, folder, slow_tier) == ""
 
 
+_IN_PLACE = """
+    import sys
+    import numpy as np
+    import tierstore as ts
+    from tests import faults
+
+    np.save(path := f"{sys.argv[1]}/rows.npy", np.ones((999, 16), np.float32))
+    faults.report_compiling(lambda function: print(function.__name__))
+    ts.Store({"a": path}, [ts.Tier("dram", "10%"), ts.Tier("flash", in_place=True)]).close()
+"""
+
+
+@pytest.mark.slow
+def test_a_tier_compiles_only_the_steps_that_its_files_need(folder):
+    compiled = set(run_python(_IN_PLACE, folder).split())
+    assert compiled >= {"fetch", "check_stamps"}
+    assert not compiled & {"modify", "turn_patches", "check_versions", "fetch_scaled"}
+
+
 @pytest.mark.slow
 def test_a_safetensors_file_is_read_past_the_page_cache(folder):
     torch, path = need("torch"), folder / "model.safetensors"

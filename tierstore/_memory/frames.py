@@ -39,9 +39,9 @@ NONE = -1
 _ENTRY_AHEAD, _PAGE_AHEAD = 16, 8
 
 MOVE = int_record(
-    "table position owner "  # its entry's place among the table's, and among all
-    "source "  # for a page that leaves the file, the address of its rows
-    "patches patch_count"  # for an update, its new rows
+    "table owner "
+    "source "  # the address of the rows of a page that leaves the file, or of an update's patches
+    "patch_count"
 )
 PATCH = int_record("offset source")  # of a row in its page, and the address of the new row
 _SLAB = int_record(
@@ -52,7 +52,7 @@ _SLAB = int_record(
 )
 _GROUP = int_record("frame_bytes slab_frames first_open")
 _FRAMES = int_record(
-    "page_tables table_count file_tier slab_bytes slabs groups "
+    "page_tables entry_offsets table_count file_tier slab_bytes slabs groups "
     "table_groups "  # [tiers, tables]
     "first_empty "  # for each tier
     "touched "  # by all slabs
@@ -91,6 +91,7 @@ class Frames:
         self._address = address_of(record)
         record["page_tables"], record["table_count"] = page_tables.address, tables
         record["file_tier"], record["slab_bytes"] = len(capacity_bytes), self.slab_bytes
+        record["entry_offsets"] = address_of(page_tables.entry_offsets)
         for name in ("slabs", "groups", "table_groups", "first_empty"):
             record[name] = address_of(getattr(self, name))
         # Compiling would take the GIL from lookups, so it is not left to the first move.
@@ -121,7 +122,7 @@ class Frames:
         and the old frame is retired.
         """
         self._make_room_to_retire(len(moves))
-        return _move(self._address, tier, address_of(moves), len(moves), most_bytes)
+        return _move(self._address, tier, moves.ctypes.data, len(moves), most_bytes)
 
     def retire(self, table: int, entries: Ints) -> None:
         """Retire frames of a table that no entry points at any more."""
@@ -321,11 +322,17 @@ def _load(address: int, number: int, first_page: int, tiers: int, count: int, ro
 
 
 @inline
+def _position(frames: Any, move: Any) -> int:
+    """Return which of its table's entries a move changes."""
+    return move.owner - load_item(frames.entry_offsets, np.int64, move.table)
+
+
+@inline
 def _look_ahead(frames: Any, later: Any, sooner: Any) -> None:
     table = page_table_at(frames.page_tables, later.table)
-    prefetch(table.entries + later.position * table.entry_bytes)
+    prefetch(table.entries + _position(frames, later) * table.entry_bytes)
     table = page_table_at(frames.page_tables, sooner.table)
-    entry = load_entry(table.entries, table.entry_bytes, sooner.position) & ENTRY_MASK
+    entry = load_entry(table.entries, table.entry_bytes, _position(frames, sooner)) & ENTRY_MASK
     if entry != NO_FRAME:
         prefetch_rows(table.base + entry * table.page_bytes, table.page_bytes)
 
@@ -338,8 +345,8 @@ def _move(address: int, tier: int, moves: int, count: int, most_bytes: int) -> t
             later = _move_at(moves, moved + _ENTRY_AHEAD)
             _look_ahead(frames, later, _move_at(moves, moved + _PAGE_AHEAD))
         move = _move_at(moves, moved)
-        table = page_table_at(frames.page_tables, move.table)
-        word = load_entry(table.entries, table.entry_bytes, move.position)  # in an index, tagged
+        table, position = page_table_at(frames.page_tables, move.table), _position(frames, move)
+        word = load_entry(table.entries, table.entry_bytes, position)  # in an index, tagged
         old, new, size = word & ENTRY_MASK, NO_FRAME, table.page_bytes
         if tier != frames.file_tier:
             new = _allocate(frames, tier, move.table, move.owner)
@@ -348,12 +355,12 @@ def _move(address: int, tier: int, moves: int, count: int, most_bytes: int) -> t
             frame = table.base + new * size
             copy_bytes(frame, move.source if old == NO_FRAME else table.base + old * size, size)
             for index in range(move.patch_count):
-                patch = _patch_at(move.patches, index)
+                patch = _patch_at(move.source, index)
                 copy_bytes(frame + patch.offset, patch.source, table.row_bytes)
         # A needless store would take the line from every reader's cache.
         if not table.origin and load_entry(table.entries, table.entry_bytes, IN_ORDER):
             publish_entry(table, IN_ORDER, 0)
-        publish_entry(table, move.position, word - old + new)
+        publish_entry(table, position, word - old + new)
         if old != NO_FRAME:
             store_item(frames.retired, np.int64, frames.retired_count, old * size)
             frames.retired_count += 1

@@ -21,29 +21,29 @@ from tierstore._base.sizes import KIB, MIB, ceil_div, next_power_of_two
 _LEAST_FRAMES_A_SLAB = 256
 WAVE_BYTES = 16 * MIB
 """What is copied between two waits for readers. A large tier keeps as much in spare slabs."""
-FILE_SPARE_BYTES = 2 * MIB
-"""The one tier over a file needs few, since a page that leaves it needs no frame elsewhere."""
 # A small tier keeps this share instead, and swaps in smaller waves.
 _SPARE_SHARE = 1 / 32
+# The one tier over a file needs few, since a page that leaves it needs no frame elsewhere.
+_FILE_SPARE_BYTES = 2 * MIB
 # Each group costs a partly filled slab. They may take as much as the spare ones, or this share.
 _GROUPS_SHARE = 1 / 1024
-USUAL_SLAB_BYTES = 2 * MIB
+_USUAL_SLAB_BYTES = 2 * MIB
 # Each size class costs every tier a partly filled slab. Past this much, slabs are made smaller.
 _PARTLY_FILLED_BYTES = 32 * MIB
 _SMALLEST_SLAB_BYTES = 64 * KIB  # the largest page of any CPU that Linux runs on
 
 
 class Geometry:
-    """Slab arithmetic for some tables. Arenas of all tiers share one slab size."""
+    """Slab arithmetic for some tables. The arenas of all `tiers` in memory share one slab size."""
 
     def __init__(
         self,
         shapes: Sequence[TableShape],
-        slab_bytes: int = USUAL_SLAB_BYTES,
         tiers: int = 1,
-        spare_bytes: int = WAVE_BYTES,
+        is_over_file: bool = False,
+        alignment_bytes: int = _USUAL_SLAB_BYTES,
     ) -> None:
-        self._spare_bytes = spare_bytes
+        self._spare_bytes = _FILE_SPARE_BYTES if is_over_file and tiers == 1 else WAVE_BYTES
         page_bytes = np.array([shape.page_bytes for shape in shapes], np.int64)
         self.class_bytes, self.table_class = np.unique(page_bytes, return_inverse=True)
         self._table_pages = np.array([shape.pages for shape in shapes], np.int64)
@@ -51,9 +51,8 @@ class Geometry:
         largest, total = int(page_bytes.max()), int(page_bytes @ self._table_pages)
         # With very large pages, spare slabs would cost a small store more than the waste does.
         wanted = max(4 * largest, min(_LEAST_FRAMES_A_SLAB * largest, total // 256))
-        self.slab_bytes = self._shrunk(
-            max(slab_bytes, next_power_of_two(wanted)), class_pages, tiers
-        )
+        slab_bytes = max(min(alignment_bytes, _USUAL_SLAB_BYTES), next_power_of_two(wanted))
+        self.slab_bytes = self._shrunk(slab_bytes, class_pages, tiers)
         # Frames start at multiples of their size, which can cost a slab its first few bytes.
         fitting = self.slab_bytes // self.class_bytes - (self.slab_bytes % self.class_bytes != 0)
         self.class_frames: NDArray[np.int64] = np.clip(class_pages, 1, fitting)

@@ -117,7 +117,7 @@ class TieredMemory:
         """Give ascending pages of the file their first frames, and copy them from `sources`."""
         batches = {}
         for tier, own in _by_tier(tiers):
-            moves = self._moves_of(self.page_tables.numbers_of(pages[own]))
+            moves = self._moves_of(pages[own])
             moves["source"], batches[tier] = sources[own], iter([moves])
         self._transfer(_Transfer(batches))
 
@@ -180,12 +180,15 @@ class TieredMemory:
         pages, patches = pages[order], np.empty(len(ids), PATCH)
         patches["offset"] = (ids[order] & (shape.page_rows - 1)) * shape.row_bytes
         patches["source"] = address_of(rows) + order * shape.row_bytes
-        bounds = np.flatnonzero(np.diff(pages, prepend=-1, append=-1))
+        is_bound = np.ones(len(pages) + 1, np.bool_)
+        is_bound[1:-1] = pages[1:] != pages[:-1]
+        bounds = np.flatnonzero(is_bound)  # of each page's patches
         pages, batches = pages[bounds[:-1]], {}
         for tier, own in _by_tier(tables.tiers_of(table, pages)):
             if tier != self._file_tier:
-                moves = self._moves_of(tables.entry_numbers(table, pages[own]))
-                moves["patches"] = address_of(patches) + bounds[own] * PATCH.itemsize
+                moves = np.zeros(len(own), MOVE)
+                moves["table"], moves["owner"] = table, tables.entry_numbers(table, pages[own])
+                moves["source"] = patches.ctypes.data + bounds[own] * PATCH.itemsize
                 moves["patch_count"], batches[tier] = bounds[own + 1] - bounds[own], iter([moves])
         self._transfer(_Transfer(batches), is_update=True)
 
@@ -227,11 +230,11 @@ class TieredMemory:
         """Give back the allocator's own memory. Nothing may be called after this."""
         self._frames.close()
 
-    def _moves_of(self, owners: Ints) -> NDArray[Any]:
-        """Return the ``MOVE`` of the entry of each number."""
-        moves, offsets = np.zeros(len(owners), MOVE), self.page_tables.entry_offsets
-        moves["table"] = tables = np.searchsorted(offsets, owners, side="right") - 1
-        moves["owner"], moves["position"] = owners, owners - offsets[tables]
+    def _moves_of(self, pages: Ints) -> NDArray[Any]:
+        """Return a ``MOVE`` for each of some ascending pages."""
+        moves, tables = np.zeros(len(pages), MOVE), self.page_tables
+        for table, part, own in tables.by_table(pages):
+            moves["table"][part], moves["owner"][part] = table, tables.entry_numbers(table, own)
         return moves
 
     def _batches(self, tier: int, pages: Ints) -> Iterator[NDArray[Any]]:
@@ -242,7 +245,7 @@ class TieredMemory:
                 numbers, tiers = tables.locate(batch)
                 sizes = tables.records["page_bytes"][numbers] * (tiers == self._file_tier)
                 batch = batch[: max(np.searchsorted(sizes.cumsum(), _BATCH_BYTES, "right"), 1)]
-            moves = self._moves_of(tables.numbers_of(batch))
+            moves = self._moves_of(batch)
             if read and len(absent := np.flatnonzero(sizes[: len(batch)])):
                 own_pages = batch[absent] - tables.page_offsets[numbers[absent]]
                 moves["source"][absent], _copies = read(numbers[absent], own_pages)
@@ -326,10 +329,11 @@ class TieredMemory:
             return False
         try:
             owners = arena.close_sparse_slabs()
-            for first in range(0, len(owners), _WAVE_PAGES):
-                waiting = {arena.tier: self._moves_of(owners[first : first + _WAVE_PAGES])}
-                while self._run_wave(waiting)[0]:
-                    self._reclaim()
+            moves, offsets = np.zeros(len(owners), MOVE), self.page_tables.entry_offsets
+            moves["table"], moves["owner"] = np.searchsorted(offsets, owners, "right") - 1, owners
+            waiting = {arena.tier: moves}
+            while self._run_wave(waiting)[0]:
+                self._reclaim()
         finally:
             arena.reopen()
         return not self._frames.retired_count

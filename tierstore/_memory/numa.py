@@ -64,10 +64,9 @@ class NodeBacking(Backing):
         nodes = [node for node in topology.read_nodes().values() if node.total_bytes]
         if error := binding_error(usable := [node.id for node in nodes if node.allowed]):
             cause, cure = explain(error)
-            harmless = " With one node, nothing is lost without it." * (len(usable) == 1)
-            yield Problem(
-                f"No tier can be put on a node: {cause}.", f"To cure it, {cure}.{harmless}"
-            )
+            if len(usable) == 1:
+                cure += ". With one node, nothing is lost without it"
+            yield Problem(f"No tier can be put on a node: {cause}.", f"To cure it, {cure}.")
         for node in nodes:
             if not node.allowed:
                 yield Problem(

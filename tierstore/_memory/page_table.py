@@ -44,7 +44,7 @@ class PageTables:
     ) -> None:
         self._shapes, self._arena_offsets = shapes, np.array(arena_offsets)
         self.page_offsets = np.cumsum([0, *(shape.pages for shape in shapes)])
-        self.entry_offsets = self.page_offsets
+        self.entry_offsets = self.page_offsets.copy()
         """Entries are numbered across tables: as their pages are or, in an index, their cells."""
         self.records = np.zeros(len(shapes), PAGE_TABLE)
         self.address = address_of(self.records)
@@ -59,10 +59,6 @@ class PageTables:
     def entry_numbers(self, table: int, pages: Ints) -> Ints:
         """Return the numbers of the entries of some of a table's pages, which must have entries."""
         return pages + self.page_offsets[table]
-
-    def numbers_of(self, pages: Ints) -> Ints:
-        """As `entry_numbers`, for ascending pages that are numbered across tables."""
-        return np.concatenate([self.entry_numbers(t, own) for t, _, own in self.by_table(pages)])
 
     def tiers_of(self, table: int, pages: Ints) -> NDArray[np.uint8]:
         """Return the tier of some of a table's pages. Those with no frame are in the last."""
@@ -87,18 +83,14 @@ class PageTables:
             tables[own], tiers[own] = table, self.tiers_of(table, numbers)
         return tables, tiers
 
-    def row_address(self, table: int, row: int) -> int:
-        """Return where a row that is in memory is now."""
-        record = self.records[table]
-        page, slot = divmod(row, 1 << int(record["page_shift"]))
-        entry = int(self.entries(table, np.array([page]))[0])
-        return int(record["base"] + entry * record["page_bytes"] + slot * record["row_bytes"])
-
     def copy_rows(
         self, gate: int, table: int, rows: Ints, addresses: Ints, *, writes: bool = False
     ) -> None:
         """Inside a gate, copy rows to `addresses` or from them. Not for a store over a file."""
-        rows, record = np.ascontiguousarray(rows, np.int64), address_of(self.records[table:])
+        rows, record = (
+            np.ascontiguousarray(rows, np.int64),
+            self.address + table * PAGE_TABLE.itemsize,
+        )
         if not _copy_rows(gate, record, address_of(rows), address_of(addresses), len(rows), writes):
             raise StoreClosedError("the store is closed")
 
@@ -166,7 +158,7 @@ class IndexedPageTables(PageTables):
 
     def find_cells(self) -> None:
         """Note where each table's cells are, once the index has been laid out."""
-        self.entry_offsets = self.index.cell_offsets
+        self.entry_offsets[:] = self.index.cell_offsets
         self.records["entries"] = address_of(self.index.cells) + 8 * self.entry_offsets[:-1]
 
     def _resize(self, size_bytes: int) -> None:

@@ -14,7 +14,7 @@ from tierstore._base.sizes import MIB, format_size, parse_size
 from tierstore._engine.protocol import Layout, build_layout
 from tierstore._engine.tracking import TRACKED_BYTES, tracked_pages
 from tierstore._flash.layout import FileLayout
-from tierstore._memory.geometry import FILE_SPARE_BYTES, USUAL_SLAB_BYTES, WAVE_BYTES, Geometry
+from tierstore._memory.geometry import Geometry
 from tierstore._planning.queueing import Load
 from tierstore._planning.settings import Contender, Settings, Size
 from tierstore.hardware import Curve, Flash, Profile, load_profile
@@ -184,10 +184,7 @@ class Scenario:
         if not self.has_flash:
             return METADATA_BYTES_PER_PAGE * self.page_count
         capacities = self._layout_with(None).capacity_bytes[:-1].tolist()
-        spare_bytes = FILE_SPARE_BYTES if len(capacities) == 1 else WAVE_BYTES
-        geometry = Geometry(
-            list(self.shapes.values()), USUAL_SLAB_BYTES, len(capacities), spare_bytes
-        )
+        geometry = Geometry(list(self.shapes.values()), len(capacities), is_over_file=True)
         arena_bytes = geometry.arena_slabs(capacities[0]) * geometry.slab_bytes
         return (
             TRACKED_BYTES * self.tracked_pages

@@ -92,10 +92,8 @@ class Tier:
             capacity = capacity if isinstance(capacity, str) else size
         arguments, place = locals(), {}  # each kind of memory must have a keyword above
         for option, kind in memory_kinds().items():
-            value = arguments[option]
-            place[option] = (
-                None if value is None else kind.check_place(f"the {option} {of_tier}", value)
-            )
+            what, value = f"the {option} {of_tier}", arguments[option]
+            place[option] = None if value is None else kind.check_place(what, value)
         place |= {
             "in_place": check_bool(f"in_place {of_tier}", in_place),
             "emulated": check_bool(f"emulated {of_tier}", emulated),
@@ -114,10 +112,8 @@ class Tier:
 
     def __repr__(self) -> str:
         positional = [repr(value) for value in (self.name, self.capacity) if value is not None]
-        place = {
-            key: getattr(self, key) for key in (*memory_kinds(), "in_place", "emulated", "path")
-        }
-        keywords = [f"{key}={value!r}" for key, value in place.items() if _is_set(value)]
+        places = *memory_kinds(), "in_place", "emulated", "path"
+        keywords = [f"{key}={value!r}" for key in places if _is_set(value := getattr(self, key))]
         if self.direct != is_file_tier(self):
             keywords.append(f"direct={self.direct}")
         return f"Tier({', '.join(positional + keywords)})"

@@ -15,7 +15,7 @@ from tierstore._base.sizes import HUGE_PAGE_BYTES, format_size, parse_size, roun
 from tierstore._engine.protocol import Layout, build_layout, check_page_count
 from tierstore._memory import linux
 from tierstore._memory.backing import Backing
-from tierstore._memory.geometry import FILE_SPARE_BYTES, USUAL_SLAB_BYTES, WAVE_BYTES, Geometry
+from tierstore._memory.geometry import Geometry
 from tierstore._memory.memory import BORROWED_BYTES
 from tierstore._memory.page_index import ENTRY_MASK
 from tierstore._memory.regions import Regions
@@ -50,10 +50,7 @@ class Provision:
             resources.callback(self.backings[-1].close)
         count = len(self.backings)
         alignment = max((each.alignment_bytes for each in self.backings), default=HUGE_PAGE_BYTES)
-        spare_bytes = FILE_SPARE_BYTES if self._is_over_file and count == 1 else WAVE_BYTES
-        self.geometry = Geometry(
-            list(shapes.values()), min(alignment, USUAL_SLAB_BYTES), count, spare_bytes
-        )
+        self.geometry = Geometry(list(shapes.values()), count, self._is_over_file, alignment)
 
     def first_layout(self, seed: int) -> Layout:
         """Return the layout that the tiers begin with, or raise if their memory has no room."""
