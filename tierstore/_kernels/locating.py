@@ -54,6 +54,7 @@ from tierstore._kernels.staging import STAGED_IDS, call_stage, pool_window
 # Each window begins by waiting for memory. A larger one would push rows out of the L2 cache.
 WINDOW_IDS = 4096
 ENTRIES_AHEAD = 96  # without this prefetch, the pass takes twice as long on Zen 3
+_BAGS_AHEAD = 16  # the search for repeats loads each bag's first id, and must not wait for it
 # These stand in the window for an address until their ids are taken out.
 _PADDING, _OUT_OF_RANGE = 0, 1
 _READ, _SKIPPED, _UNREPEATED = 0, 8, 16  # in a TALLY
@@ -138,6 +139,7 @@ def _add_bags(call: Any, window: Any, address: int, index: int, bag: int, last_b
             if rarely(not position <= end <= call.id_count):
                 return BAD_INPUT
             size = end - position
+            prefetch(ids + id_bytes * (position + _BAGS_AHEAD * size))
             # A single id is pooled as soon as copied, and in a small table it repeats by chance.
             is_repeat = (
                 size > 1

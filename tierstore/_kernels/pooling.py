@@ -25,11 +25,11 @@ from tierstore._base.sizes import CACHE_LINE_BYTES, ceil_div
 from tierstore._base.vectors import has_feature, load_vector, multiply_add, splat
 from tierstore._kernels.records import MAX, MEAN, ROWS_AHEAD, STORED, TASK, WIDENED
 
-_HAS_AVX512 = has_feature("avx512f")
-_LANES = 16 if _HAS_AVX512 else 8
-# Zen 4 can await more lines in L2 than in L1, and gains half from that hint, 32 rows ahead. On
-# Zen 3 the hints are alike, and 32 to 64 lines are best.
-_CACHE_LEVEL, _LINES_AHEAD = (2, 128) if _HAS_AVX512 else (1, 48)
+_LANES = 16 if has_feature("avx512f") else 8
+# Zen 4 (AMD alone has SSE4a) can await more lines in L2 than in L1, and gains half from that hint.
+# On Zen 3 the hints are alike. On Ice Lake it costs a quarter on cached rows.
+_IS_ZEN_4 = has_feature("avx512f") and has_feature("sse4a")
+_CACHE_LEVEL, _LINES_AHEAD = (2, 128) if _IS_ZEN_4 else (1, 48)
 # The last block of a row has up to half as many again.
 _BLOCK_VECTORS = 8
 # A gather reads a block of this many rows before the next, which is a fifth faster than one.
@@ -85,7 +85,7 @@ class _Loop:
         self._row_bytes, self._trailer_bytes = map(self._format.row_bytes, (dim, 0))
         self._bits = self._format.bits
         block_bytes = min(self._row_bytes, _BLOCK_VECTORS * _LANES * self._bits // 8)
-        self._ahead = min(_LINES_AHEAD // ceil_div(block_bytes, CACHE_LINE_BYTES), ROWS_AHEAD)
+        self._ahead = min(_LINES_AHEAD // ceil_div(block_bytes, CACHE_LINE_BYTES), ROWS_AHEAD // 2)
 
     def emit(self) -> None:
         """Emit it all."""
@@ -202,8 +202,12 @@ class _Loop:
         return lambda column: decode(values, column, block.lanes)
 
     def _fetch(self, block: _Block, at: Any) -> Any:
-        """Emit the address of the row at `at`, and prefetch the block of a later one."""
+        """Emit the address of the row at `at`, and prefetch the block of later ones."""
         builder, rows = self._builder, self._task["rows"]
+        # A first line alone, into L2, starts the page walk and the CPU's own prefetcher without
+        # filling L1's few buffers. On Ice Lake that gains a tenth, and a fifth on quantised rows.
+        furthest = self._word(rows, builder.add(at, I64(ROWS_AHEAD)))
+        emit_prefetch(builder, self._offset(furthest, block, block.bits), 2)
         later = self._word(rows, builder.add(at, I64(self._ahead)))
         size = ceil_div(block.width * block.bits, 8)
         if size + self._trailer_bytes >= self._row_bytes:
