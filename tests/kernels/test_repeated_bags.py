@@ -89,6 +89,33 @@ def test_the_policy_sees_the_ids_of_a_repeated_bag_once(threads, sample_rate):
     assert (seen.pages.tolist(), seen.counts.tolist(), seen.lookups) == ([1, 2, 3], [4, 4, 8], 16)
 
 
+@pytest.mark.parametrize("keys", [None, np.arange(9)])
+@pytest.mark.parametrize("sample_rate", [None, 1])
+def test_the_policy_sees_equal_rows_of_a_gather_once_as_it_does_in_a_replay(keys, sample_rate):
+    policy, values = Scripted(), np.arange(1, 10, dtype=np.float32)[:, None]
+    ids = np.array([[1, 99, 2]] * 50 + [[3, 3, 3]] + [[1, 99, 2]] * 2)
+    options = {"policy": policy, "sample_rate": sample_rate, "out_of_range": "skip"}
+    with make_store({"t": ts.Table(values, page_rows=1, keys=keys)}, **options) as store:
+        assert (store.gather("t", ids)[..., 0] == np.where(ids < 9, ids + 1, 0)).all()
+        store.rebalance()
+        assert store.stats().lookups == 107
+    seen = policy.epochs[-1]
+    assert (seen.pages.tolist(), seen.counts.tolist(), seen.lookups) == ([1, 2, 3], [2, 2, 3], 7)
+
+
+def test_a_call_that_is_large_only_by_its_repeats_wakes_no_thread():
+    def workers():
+        return sum("tierstore-worker" in thread.name for thread in threading.enumerate())
+
+    bags = np.random.default_rng(0).integers(ROWS, size=(100, 100))
+    with make_store({"t": np.ones((ROWS, 64), np.float32)}, threads=2) as store:
+        before = workers()
+        assert (store.lookup("t", bags[[0] * 100]) == 100).all()
+        assert workers() == before
+        assert (store.lookup("t", bags) == 100).all()
+        assert workers() == before + 1
+
+
 def test_a_caller_that_changes_its_arrays_gets_rows_or_an_error():
     ids, offsets = np.tile(np.arange(50), 400), np.arange(0, 20_000, 50)
     is_done = threading.Event()

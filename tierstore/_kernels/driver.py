@@ -38,12 +38,14 @@ from tierstore._kernels.locating import call_probe
 from tierstore._kernels.records import (
     BAD_INPUT,
     CALL,
+    FOR_THREADS,
     NO_MEMORY,
     OK,
     TALLY,
     bag_start,
     call_at,
     feature_at,
+    follows_itself,
     keyed_at,
     store_at,
 )
@@ -52,6 +54,8 @@ _CALL_WORDS, _TALLY_WORDS = CALL.itemsize // 8, TALLY.itemsize // 8
 _STATUS, _PARTS_DONE, _LEADER_SLEEPS = 0, 8, 16
 # About 100 microseconds: a sleeping thread takes a good part of that to wake.
 _SPINS = 300
+# An id of a repeated bag is only compared, which takes this part of the time of reading its row.
+_COMPARED_A_READ = 32
 _call_part, _call_observe = caller(2), caller(1)
 
 
@@ -119,6 +123,24 @@ def _is_valid(call: Any) -> bool:
 
 
 @inline
+def _likely_reads(call: Any) -> int:
+    """Guess a call's work, in rows. If a feature's first bag repeats, so do most of the rest."""
+    reads = 0
+    for feature in range(call.feature_count):
+        keep_rolled()
+        bag = feature * call.bags
+        first, second = bag_start(call, bag), bag_start(call, bag + 1)
+        stop = bag_start(call, bag + call.bags)
+        repeats = (
+            0 <= first <= second <= stop <= call.id_count
+            and 1 < second - first <= stop - second
+            and follows_itself(call.ids, call.id_bytes, first, second - first)
+        )
+        reads += second - first + (stop - second) // _COMPARED_A_READ if repeats else stop - first
+    return reads
+
+
+@inline
 def _count(address: int) -> int:
     call = call_at(address, 0)
     if call.status == OK and call.out:
@@ -146,6 +168,7 @@ def _start(
     offset_bytes: int,
     bags: int,
     bag_size: int,
+    sample_bags: int,
     weights: int,
     out: int,
     out_stride: int,
@@ -153,11 +176,13 @@ def _start(
     kept: int,
     parts: int,
     threads: int,
+    least_reads: int,
     owners: int,
     rows: int,
 ) -> int:
-    """Fill in the call. With no `threads`, run it too. Returns its status so far.
+    """Fill in the call, and run it unless its status is ``FOR_THREADS``.
 
+    It is for the `threads` if there are any, and if it seems to have `least_reads` rows to read.
     Each array is given by its ``id``, or as 0 if the call has none.
     """
     words = _scratch_words(feature_count, bags, parts)
@@ -172,6 +197,7 @@ def _start(
     call.ids, call.id_bytes, call.id_count = data_of(ids), id_bytes, id_count
     call.offsets, call.offset_bytes = data_of(offsets) if offset_count else 0, offset_bytes
     call.offset_count, call.bags, call.bag_size = offset_count, bags, bag_size
+    call.sample_bags = sample_bags
     call.parts, call.threads, call.owners = parts, threads, owners and data_of(owners)
     call.weights, call.rows = weights and data_of(weights), rows and data_of(rows)
     call.out, call.out_stride, call.kept = out and data_of(out), out_stride, kept and data_of(kept)
@@ -180,7 +206,10 @@ def _start(
     call.repeats = call.claims + 8 * parts
     is_whole = bag_start(call, 0) == 0 and bag_start(call, feature_count * bags) == id_count
     status = OK if is_whole and (not check_first or _is_valid(call)) else BAD_INPUT
-    if status == OK and not threads:
+    if status == OK and threads and (owners or _likely_reads(call) >= least_reads):
+        status = FOR_THREADS
+    elif status == OK:
+        call.threads = 0
         call.status = _call_part(store_at(store, 0).pool_part, address, 0)
         status = _count(address)
     if not scratch:
@@ -198,6 +227,7 @@ def _run_small(
     offsets: int,
     offset_count: int,
     bags: int,
+    sample_bags: int,
     out: int,
     out_stride: int,
 ) -> int:
@@ -208,7 +238,7 @@ def _run_small(
     # fmt: off
     return _start(
         0, store, feature, 1, ids, count, id_bytes, offsets, offset_count, id_bytes, bags, 1,
-        0, out, out_stride, 0, 0, 1, 0, 0, 0,
+        sample_bags, 0, out, out_stride, 0, 0, 1, 0, 0, 0, 0,
     )
     # fmt: on
 

@@ -26,7 +26,6 @@ from tierstore._base.raw import (
     load_item,
     prefetch,
     rarely,
-    same_bytes,
     stack_words,
     store_item,
 )
@@ -43,6 +42,7 @@ from tierstore._kernels.records import (
     bag_start,
     call_at,
     feature_at,
+    follows_itself,
     keyed_at,
     load_index,
     run_at,
@@ -145,10 +145,10 @@ def _add_bags(call: Any, window: Any, address: int, index: int, bag: int, last_b
                 size > 1
                 and size == position - previous
                 and load_index(ids, id_bytes, position) == load_index(ids, id_bytes, previous)
-                and _follows_itself(ids, id_bytes, previous, size)
+                and follows_itself(ids, id_bytes, previous, size)
             )
             if rarely(is_repeat and bag > first_bag) and (
-                not weights or _follows_itself(weights, 4, previous, size)
+                not weights or follows_itself(weights, 4, previous, size)
             ):
                 copies += 1
             elif copies or slot == window.room or end - first > unused:
@@ -171,12 +171,6 @@ def _add_bags(call: Any, window: Any, address: int, index: int, bag: int, last_b
         if status != OK:
             return status
     return OK
-
-
-@inline
-def _follows_itself(array: int, item_bytes: int, first: int, count: int) -> bool:
-    start, size = array + first * item_bytes, count * item_bytes
-    return same_bytes(start, start + size, size)
 
 
 @subroutine

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tierstore._base.jit import inline
-from tierstore._base.raw import int_record, load_i32, load_i64, record_reader
+from tierstore._base.raw import int_record, load_i32, load_i64, record_reader, same_bytes
 
 # The last two are for a gather: its rows as float32, or as they are stored.
 SUM, MEAN, MAX, WIDENED, STORED = range(5)
@@ -17,6 +17,8 @@ ROWS_AHEAD = 64
 # How a call ends. Details of bad input are worked out afterwards, off the hot path.
 # A negative status is a stager's own.
 OK, BAD_INPUT, STORE_CLOSED, NO_MEMORY = range(4)
+FOR_THREADS = 4
+"""The status of a call that is ready for its threads."""
 
 STORE = int_record(
     "readers page_tables "
@@ -39,6 +41,7 @@ CALL = int_record(
     "rows "  # room for the int64 row of each id, if a table of the call is keyed
     "offsets offset_count offset_bytes "
     "bags bag_size "  # bags of each feature; and their size, where there are no offsets
+    "sample_bags "  # in a gather of [batch, length] ids, the length; otherwise 1
     "weights out out_stride "
     "parts threads owners "  # owners: each table's thread, or 0 under batch threading
     "tallies claims "  # a TALLY for each feature; a word for each part
@@ -88,3 +91,10 @@ def bag_start(call: Any, bag: int) -> int:
     if bag < call.offset_count:
         return load_index(call.offsets, call.offset_bytes, bag)
     return call.id_count if call.offset_count else bag * call.bag_size
+
+
+@inline
+def follows_itself(array: int, item_bytes: int, first: int, count: int) -> bool:
+    """Return whether `count` items from `first` on come again right after."""
+    start, size = array + first * item_bytes, count * item_bytes
+    return same_bytes(start, start + size, size)

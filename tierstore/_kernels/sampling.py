@@ -33,6 +33,7 @@ from tierstore._kernels.records import (
     buffer_at,
     call_at,
     feature_at,
+    follows_itself,
     load_index,
     store_at,
     tally_at,
@@ -122,6 +123,22 @@ def _sample(call: Any, buffer: Any, pages: int, count: int, room: int, run_ids: 
     return count
 
 
+@inline
+def _join_samples(call: Any) -> None:
+    """Describe a gather of ``[batch, length]`` ids as bags, as a recording does. Mark repeats."""
+    length, tally = call.sample_bags, tally_at(call.tallies, 0)
+    table = page_table_at(store_at(call.store, 0).page_tables, feature_at(call.features, 0).table)
+    ids, id_bytes = call.rows or call.ids, 8 if call.rows else call.id_bytes
+    call.bags, call.bag_size = call.bags // length, length
+    for bag in range(1, call.bags):
+        is_repeat = follows_itself(call.ids, call.id_bytes, (bag - 1) * length, length)
+        store_item(call.repeats, np.int8, bag, is_repeat)
+        for position in range(bag * length, (bag + is_repeat) * length):
+            keep_rolled()
+            tally.unrepeated -= in_range(load_index(ids, id_bytes, position), table.rows)
+    tally.unrepeated = max(tally.unrepeated, 0)  # the caller may have changed its ids
+
+
 @functools.cache
 def compiled_observe() -> Any:
     """Return `observe` as a C function."""
@@ -132,6 +149,8 @@ def observe(call_address: int) -> int:
     """Add a call to this thread's buffer, or to the next if that is full or in use."""
     call, lookups = call_at(call_address, 0), 0
     store = store_at(call.store, 0)
+    if call.sample_bags > 1:
+        _join_samples(call)
     for feature in range(call.feature_count):
         keep_rolled()
         lookups += tally_at(call.tallies, feature).unrepeated

@@ -123,8 +123,12 @@ def batch_request(indices: object, offsets: object, weights: object, features: i
 
 def gather_request(ids: NDArray[Any], given: object) -> Request:
     """Return a bag for each id of a ``gather``."""
-    sample_bags = ids.size // len(ids) if ids.ndim > 1 and ids.size else 1
-    return Request(ids.ravel(), NO_OFFSETS, ids.size, 1, NO_WEIGHTS, given, sample_bags)
+    return Request(ids.ravel(), NO_OFFSETS, ids.size, 1, NO_WEIGHTS, given, sample_length(ids))
+
+
+def sample_length(ids: NDArray[Any]) -> int:
+    """Return how many ids of a ``gather`` make one sample."""
+    return ids.size // len(ids) if ids.ndim > 1 and ids.size else 1
 
 
 def out_array(out: object) -> NDArray[Any]:

@@ -11,7 +11,7 @@ from tierstore._base.raw import address_of
 from tierstore._kernels.driver import compiled_driver, scratch_words
 from tierstore._kernels.locating import compiled_part
 from tierstore._kernels.pooling import compiled_loop
-from tierstore._kernels.records import NO_MEMORY, STORE, STORE_CLOSED
+from tierstore._kernels.records import FOR_THREADS, NO_MEMORY, STORE, STORE_CLOSED
 from tierstore._kernels.sampling import compiled_observe
 from tierstore._keys.buckets import compiled_probe
 from tierstore._store.options import Options
@@ -25,6 +25,7 @@ from tierstore._store.requests import (
     find_fault,
     gather_out,
     gather_request,
+    sample_length,
     unknown_key,
 )
 from tierstore._store.segment.sampler import Sampler
@@ -79,7 +80,7 @@ class Lookups:
 
     def pool(self, features: Features, request: Request, out: object = None) -> NDArray[Any]:
         """Return the pooled rows: ``[bags, features.width]``."""
-        ids, offsets, bags, bag_size, weights, _, _ = request
+        ids, offsets, bags, bag_size, weights, _, sample_bags = request
         count, out_stride = len(ids), features.result_bytes
         work_bytes = count * features.mean_cost_bytes + bags * out_stride
         if out is not None:
@@ -91,13 +92,13 @@ class Lookups:
             result = self.results.new(bags, features.width, features.element)
         for hook in self.before:
             hook(features, request)
-        threads, parts, owners = 0, 1, None
+        threads, parts, least_reads, owners = 0, 1, 0, None
         if work_bytes >= self._splitter.least_bytes:
             most_threads = self.thread_pool.count
             if (most_threads > 1 or self._always_splits) and (
                 split := self._splitter.split(features, request, work_bytes, most_threads)
             ):
-                threads, parts, owners = split
+                threads, parts, least_reads, owners = split
         kept = np.empty(1 + count, _INT64) if self.sampler.keeps else None
         scratch = _NO_SCRATCH
         if threads:
@@ -116,6 +117,7 @@ class Lookups:
             offsets.itemsize,
             bags,
             bag_size,
+            sample_bags,
             id(weights) if len(weights) else 0,
             id(result),
             out_stride,
@@ -123,10 +125,11 @@ class Lookups:
             0 if kept is None else id(kept),
             parts,
             threads,
+            least_reads,
             0 if owners is None else id(owners),
             0 if rows is None else id(rows),
         )
-        if threads and not status:
+        if status == FOR_THREADS:
             self.thread_pool.run(
                 Job(self._driver, scratch, threads, (self, features, request, result, owners, rows))
             )
@@ -158,7 +161,7 @@ class Lookups:
             # fmt: off
             status = self._driver.run_small(
                 self._address, features.address, id(ids), count, dtype.itemsize,
-                id(offsets), starts, bags, id(pooled), features.result_bytes,
+                id(offsets), starts, bags, 1, id(pooled), features.result_bytes,
             )
             # fmt: on
             if status:
@@ -180,7 +183,7 @@ class Lookups:
         # fmt: off
         status = self._driver.run_small(
             self._address, features.address, id(ids), count, ids.itemsize,
-            0, 0, count, id(rows), features.result_bytes,
+            0, 0, count, sample_length(ids), id(rows), features.result_bytes,
         )
         # fmt: on
         if status:
@@ -202,7 +205,7 @@ class Lookups:
         rows = np.empty(len(ids), _INT64) if features.has_keys else None
         call = 0, self._address, features.address, features.count
         arrays = id(ids), len(ids), ids.itemsize, id(offsets), len(offsets), offsets.itemsize
-        no_result, one_part = (0, 0, 0, False, 0), (1, 0, 0, 0 if rows is None else id(rows))
+        no_result, one_part = (1, 0, 0, 0, False, 0), (1, 0, 0, 0, 0 if rows is None else id(rows))
         if status := self._driver.start(*call, *arrays, bags, bag_size, *no_result, *one_part):
             raise self._error(status, features, request)
 

@@ -29,6 +29,8 @@ class Split(NamedTuple):
 
     threads: int
     parts: int
+    least_reads: int = 0
+    """If repeated bags leave fewer rows to read than this, the caller's thread does it all."""
     owners: NDArray[np.int64] | None = None
     """Under table threading, each table's thread."""
 
@@ -58,7 +60,9 @@ class Splitter:
         threads = min(threads, request.bags)
         if threads < 2:
             return None
-        return Split(threads, threads * min(self.parts_a_thread, request.bags // threads))
+        spare_bytes = self.least_bytes - request.bags * features.result_bytes
+        parts = threads * min(self.parts_a_thread, request.bags // threads)
+        return Split(threads, parts, spare_bytes // features.mean_cost_bytes)
 
     def _split_by_table(self, features: Features, request: Request, threads: int) -> Split:
         # Callers race here, harmlessly: any assignment is right, and a call keeps the one it read.
@@ -75,7 +79,7 @@ class Splitter:
         self._traffic_bytes = traffic
         owners = _balance(traffic, threads)
         if is_new or _busiest(split.owners, traffic) > _LEAST_GAIN * _busiest(owners, traffic):
-            split = self._by_table = Split(threads, threads, owners)
+            split = self._by_table = Split(threads, threads, owners=owners)
         return split
 
 
