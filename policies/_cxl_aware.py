@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from tierstore._engine.protocol import Epoch, Layout, Moves
 from tierstore.policies._learned import STORAGE_NS, Learned
 from tierstore.policies._parts.placing import fast_pages
-from tierstore.policies._parts.shortlist import Shortlist, checked_reads
-from tierstore.policies._parts.steering import Advice, CacheGuess, Steering
+from tierstore.policies._parts.shortlist import Positions, Shortlist
+from tierstore.policies._parts.steering import Steering
 
 # Even a move that displaces nothing reads its page once and writes it once.
 _TRANSFERS_PER_MOVE = 2
@@ -47,9 +47,8 @@ _LEAST_OVERLOAD, _SHARE_FOR_OVERLOAD = 0.4, 0.08
 class _MemoryReads(NamedTuple):
     """The part of an epoch that seems to have missed the CPU cache."""
 
-    positions: NDArray[np.int64]
+    positions: Positions
     """In the shortlist."""
-    counts: NDArray[np.int64]
     tier_bytes: NDArray[Any]
     cool_bytes: NDArray[Any]
     """The same without the hottest pages, even while they are not taken to be cached."""
@@ -76,7 +75,7 @@ class CxlAware(Learned):
     def start(self, layout: Layout) -> NDArray[np.uint8]:
         """Return a tier for each page: by `Layout.heat` if there is one, else in order."""
         self._at_limit = False
-        self._model_bytes = int(np.diff(layout.page_offsets) @ layout.page_bytes)
+        self._model_bytes = layout.total_bytes
         self._steering: Steering | None = None
         self._random = np.random.default_rng(layout.seed)
         return super().start(layout)
@@ -88,43 +87,28 @@ class CxlAware(Learned):
             return super().step(epoch)
         # Shedding into a full tier is a swap, which needs cold pages from there.
         may_swap = self._at_limit and bool(layout.capacity_bytes[-1] < self._model_bytes)
-        pages, read_counts = checked_reads(layout, epoch)
-        self._forecast.observe(pages, read_counts, _HALVINGS_AT_LIMIT * self._at_limit)
-        listed = Shortlist(layout, epoch, pages, every_tier=may_swap)
+        listed = Shortlist(layout, epoch, every_tier=may_swap)
         # For each table, the sampled ids whose reads cost as much as one transfer of a page.
         transfer_counts = layout.page_bytes / layout.row_bytes * epoch.sample_rate
         caution = 1 - _CAUTION_COUNTS / (_CAUTION_COUNTS + transfer_counts.min())
-        ampleness = read_counts.sum() / (_AMPLE_IDS_PER_PAGE * fast_pages(layout))
+        ampleness = listed.counts.sum() / (_AMPLE_IDS_PER_PAGE * fast_pages(layout))
         slow_say = 0 if self._at_limit else _SLOW_SAY * caution / (1 + ampleness)
-        listed.score_counts(self._forecast.counts(listed.pages, (slow_say, caution - slow_say)))
+        halvings = _HALVINGS_AT_LIMIT * self._at_limit
+        self._forecast.update(listed, halvings, (slow_say, caution - slow_say))
         reads = self._memory_reads(epoch, listed, steering)
-        advice = steering.advise(epoch, reads.tier_bytes, reads.cool_bytes)
-        self._at_limit = bool(advice.headroom[steering.tiers[0]] <= 0)
+        listed.headroom = steering.advise(epoch, reads.tier_bytes, reads.cool_bytes)
+        listed.share_per_score = reads.share_per_score
+        self._at_limit = bool(listed.headroom[steering.tiers[0]] <= 0)
 
-        positions, counts = listed.read, np.asarray(epoch.counts)
-        if np.isfinite(advice.headroom).any():
-            positions, counts = reads.positions, reads.counts
-        if advice.reads_to_repay:
+        positions = reads.positions if np.isfinite(listed.headroom).any() else listed.read
+        if steering.reads_to_repay:
             floor = _TRANSFERS_PER_MOVE * transfer_counts / layout.page_bytes
-            repays = listed.scores[positions] > floor[listed.tables[positions]]
-            positions, counts = positions[repays], counts[repays]
-        repay = advice.reads_to_repay or 1 + _READS_FOR_COPYING * steering.copy_share
-        listed.headroom, listed.share_per_score = advice.headroom.copy(), reads.share_per_score
-        is_coarse = counts > _COARSE_SHARE * np.sum(epoch.counts)
-        novelty = 0.0
-        for tier, down in itertools.pairwise(steering.tiers.tolist()):
-            if listed.headroom[tier] < 0:
-                surplus = self._surplus(epoch, listed, steering, tier, advice)
-                if len(surplus):
-                    novelty = self._forecast.novelty
-                    listed.headroom[tier] = -np.inf  # all of them go, and the tier then rests
-                    listed.demote(surplus, tier, down)
-                    listed.headroom[tier] = 0
-                else:  # hot pages shift the most traffic for each copy
-                    listed.demote(listed.hottest_first(positions[~is_coarse]), tier, down)
-                    listed.demote(listed.hottest_first(positions[is_coarse]), tier, down)
+            repays = listed.scores.take(positions) > floor.take(listed.tables.take(positions))
+            positions = positions.compress(repays)
+        novelty = self._shed(epoch, listed, steering, positions)
+        repay = steering.reads_to_repay or 1 + _READS_FOR_COPYING * steering.copy_share
         # Pages with no history are the first to be displaced, and their reads then join the queue.
-        is_queued_below = advice.reads_to_repay and not self._at_limit
+        is_queued_below = steering.reads_to_repay and not self._at_limit
         lost_count = self._forecast.unread_count if is_queued_below else 0.0
         self._promote(listed, positions, epoch, repay, lost_count)
 
@@ -144,36 +128,56 @@ class CxlAware(Learned):
         if len(tiers) < 2 or not np.asarray(epoch.traffic_bytes)[tiers].any():
             return None
         if self._steering is None or not np.array_equal(tiers, self._steering.tiers):
-            self._steering = Steering(tiers, epoch, CacheGuess(self._layout))
+            self._steering = Steering(tiers, epoch, self._model_bytes)
         return self._steering
 
     def _memory_reads(self, epoch: Epoch, listed: Shortlist, steering: Steering) -> _MemoryReads:
-        layout, positions, counts = self._layout, listed.read, np.asarray(epoch.counts)
+        layout, counts = self._layout, listed.counts
         tier_bytes: NDArray[Any] = np.asarray(epoch.traffic_bytes, np.float64)
         mean_row_bytes = tier_bytes.sum() * (epoch.sample_rate or 1) / max(counts.sum(), 1)
         total_bytes = self._forecast.total_count * mean_row_bytes
         share: NDArray[Any] = layout.page_bytes / (total_bytes or np.inf) * layout.row_bytes
-        everything = _MemoryReads(positions, counts, tier_bytes, tier_bytes, share, np.inf)
-        if not (steering.cache.size_bytes or steering.loaded_epochs) or not len(positions):
+        everything = _MemoryReads(listed.read, tier_bytes, tier_bytes, share, np.inf)
+        if not (steering.cache.size_bytes or steering.loaded_epochs) or not len(counts):
             return everything
-        tables, scores = listed.tables[positions], listed.scores[positions]
+        tables, scores = listed.tables[: len(counts)], listed.scores[: len(counts)]
         cached = steering.cache.cached(scores, layout.page_bytes[tables])
         missed_bytes = counts * layout.row_bytes[tables] * ~cached / (epoch.sample_rate or 1)
-        tier_bytes = np.bincount(listed.tiers[positions], missed_bytes, layout.tier_count)
+        tier_bytes = np.bincount(listed.tiers[: len(counts)], missed_bytes, layout.tier_count)
         if not cached.any() or not tier_bytes[steering.tiers].any():
             return everything
         if not steering.cache.size_bytes:
             return everything._replace(cool_bytes=tier_bytes)
         share = share / max(1 - float(scores[cached] @ share[tables[cached]]), 0.01)
-        positions, counts = positions[~cached], counts[~cached]
-        return _MemoryReads(positions, counts, tier_bytes, tier_bytes, share, scores[cached].min())
+        missed = np.flatnonzero(~cached)
+        return _MemoryReads(missed, tier_bytes, tier_bytes, share, scores[cached].min())
 
-    def _surplus(
-        self, epoch: Epoch, listed: Shortlist, steering: Steering, tier: int, advice: Advice
-    ) -> NDArray[np.int64]:
+    def _shed(
+        self, epoch: Epoch, listed: Shortlist, steering: Steering, positions: Positions
+    ) -> float:
+        """Demote pages from tiers that are over their limit, by preference those at `positions`.
+
+        Returns `Forecast.novelty` if any were chosen at random, and otherwise 0.
+        """
+        novelty = 0.0
+        for tier, down in itertools.pairwise(steering.tiers.tolist()):
+            if listed.headroom[tier] >= 0:
+                continue
+            if len(surplus := self._surplus(epoch, listed, steering, tier)):
+                novelty = self._forecast.novelty
+                listed.headroom[tier] = -np.inf  # all of them go, and the tier then rests
+                listed.demote(surplus, tier, down)
+                listed.headroom[tier] = 0
+            else:  # hot pages shift the most traffic for each copy
+                is_coarse = listed.counts[positions] > _COARSE_SHARE * listed.counts.sum()
+                listed.demote(listed.hottest_first(positions[~is_coarse]), tier, down)
+                listed.demote(listed.hottest_first(positions[is_coarse]), tier, down)
+        return novelty
+
+    def _surplus(self, epoch: Epoch, listed: Shortlist, steering: Steering, tier: int) -> Positions:
         """Return pages of `tier` to shed at random, or none if hot pages will do."""
         used_bytes = self._layout.capacity_bytes - epoch.free_bytes
-        surplus = used_bytes[: tier + 1].sum() / self._model_bytes - advice.limits[tier]
+        surplus = used_bytes[: tier + 1].sum() / self._model_bytes - steering.limits[tier]
         overload = steering.overload(epoch, tier)
         if (
             overload < _LEAST_OVERLOAD
@@ -183,8 +187,7 @@ class CxlAware(Learned):
             or self._model_bytes > _MOST_MODEL_EPOCHS * np.sum(epoch.traffic_bytes)
         ):
             return np.zeros(0, np.int64)
-        shed_bytes = (
-            min(surplus, -advice.headroom[tier], _SHARE_FOR_OVERLOAD * overload) * self._model_bytes
-        )
-        draws = self._random.random(len(listed.pages)) * used_bytes[tier]
-        return np.flatnonzero((listed.tiers == tier) & (draws < shed_bytes * listed.stride))
+        shed_share = min(surplus, -listed.headroom[tier], _SHARE_FOR_OVERLOAD * overload)
+        chance = shed_share * self._model_bytes * listed.stride / max(used_bytes[tier], 1)
+        is_drawn = self._random.random(len(listed.pages)) < chance
+        return np.flatnonzero((listed.tiers == tier) & is_drawn)

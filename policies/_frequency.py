@@ -8,12 +8,7 @@ from numpy.typing import NDArray
 from tierstore._base.checks import check_float
 from tierstore._engine.protocol import Epoch, Layout, Moves
 from tierstore.policies._parts.placing import chunks, fast_pages, given_heat, hottest_first
-from tierstore.policies._parts.shortlist import (
-    Shortlist,
-    checked_pages,
-    checked_reads,
-    compile_shortlist,
-)
+from tierstore.policies._parts.shortlist import Shortlist, checked_pages
 
 # Old counts never shrink: new ones are given ever more weight. Only when the weight nears the
 # range of a float32 are all pages scaled down, which is at most once in 30 epochs.
@@ -48,17 +43,17 @@ class Frequency:
         self._layout, self.state_bytes = replace(layout, heat=None), self._counts.nbytes
         self._weight, self._inherited = 1.0, float(self._counts.sum(dtype=np.float64))
         self._half_life_ids = self._half_life * fast_pages(layout)
-        compile_shortlist()
         return placement
 
     def step(self, epoch: Epoch) -> Moves:
         """Promote the pages just read that have earned it."""
-        pages, counts = checked_reads(self._layout, epoch)
-        if (sampled := float(counts.sum())) > 0:
+        listed = Shortlist(self._layout, epoch)
+        if (sampled := float(listed.counts.sum())) > 0:
             self._decay(sampled)
-            self._counts[pages] += counts * self._weight
-        listed = Shortlist(self._layout, epoch, pages)
-        listed.score_counts(self._counts[listed.pages] / self._weight)
+        counts, read = self._counts.take(listed.pages), slice(len(listed.read))
+        counts[read] += listed.counts * self._weight
+        self._counts[listed.pages[read]] = counts[read]
+        listed.score_counts(counts / self._weight)
         # A lead of exactly the margin must clear it, whichever way float32 rounded the count.
         listed.promote_leaders(listed.read, self._margin * (1 - 1e-6))
         return listed.moves()

@@ -37,7 +37,7 @@ class Interleave:
                 f"interleave has {len(weights)} weights for {layout.tier_count} tiers"
             )
         turns = np.repeat(np.arange(layout.tier_count, dtype=np.uint8), weights)
-        unplaced_bytes = int(np.diff(layout.page_offsets) @ layout.page_bytes)
+        unplaced_bytes = layout.total_bytes
 
         def deal(
             layout: Layout, placement: NDArray[np.uint8], tables: list[int], tier: int, room: int

@@ -9,12 +9,7 @@ from tierstore._base.checks import check_float
 from tierstore._engine.protocol import Epoch, Layout, Moves
 from tierstore.policies._parts.forecast import Forecast
 from tierstore.policies._parts.placing import hottest_first
-from tierstore.policies._parts.shortlist import (
-    Shortlist,
-    checked_pages,
-    checked_reads,
-    compile_shortlist,
-)
+from tierstore.policies._parts.shortlist import Shortlist
 
 STORAGE_NS = 10_000.0
 """A tier this slow is storage. Memory takes under a microsecond, and flash tens."""
@@ -55,15 +50,11 @@ class Learned:
         self._forecast = Forecast(layout, self._half_life)
         self._layout = replace(layout, heat=None)  # it is as large as the history, and is in it
         self.state_bytes = 4 * layout.page_count  # a word of history each
-        compile_shortlist()
         return placement
 
     def step(self, epoch: Epoch) -> Moves:
         """Learn from the epoch, and promote the pages that are predicted to earn it."""
-        pages, counts = checked_reads(self._layout, epoch)
-        self._forecast.observe(pages, counts)
-        listed = Shortlist(self._layout, epoch, pages)
-        listed.score_counts(self._forecast.counts(listed.pages))
+        self._forecast.update(listed := Shortlist(self._layout, epoch))
         self._promote(listed, listed.read, epoch, _PRICED_READS * _price(epoch))
         return listed.moves()
 
@@ -73,7 +64,7 @@ class Learned:
 
     def forget(self, pages: NDArray[np.int64]) -> None:
         """Treat `pages` as never read."""
-        self._forecast.forget(checked_pages(self._layout, pages))
+        self._forecast.forget(pages)
 
     def _promote(
         self,

@@ -8,13 +8,7 @@ from numpy.typing import NDArray
 
 from tierstore._engine.protocol import Epoch, Layout, Moves
 from tierstore.policies._parts.placing import chunks, given_heat, greatest_heat, hottest_first
-from tierstore.policies._parts.shortlist import (
-    WIDE_SAMPLE,
-    Shortlist,
-    checked_pages,
-    checked_reads,
-    compile_shortlist,
-)
+from tierstore.policies._parts.shortlist import WIDE_SAMPLE, Shortlist, checked_pages
 
 
 class Lru:
@@ -30,16 +24,15 @@ class Lru:
                 self._read_at[run] = given_heat(layout, run) / layout.page_bytes[table] / scale
         self._layout, self.state_bytes = replace(layout, heat=None), self._read_at.nbytes
         self._random, self._now = np.random.default_rng(layout.seed), np.float32(1)
-        compile_shortlist()
         return placement
 
     def step(self, epoch: Epoch) -> Moves:
         """Promote the pages just read."""
-        pages, _ = checked_reads(self._layout, epoch)
+        listed = Shortlist(self._layout, epoch, sample_per_read=WIDE_SAMPLE)
         # Adding 1 would stall after 2^24 epochs; there are 2^30 floats above 1.
-        self._read_at[pages] = self._now = np.nextafter(self._now, np.float32(np.inf))
-        listed = Shortlist(self._layout, epoch, pages, sample_per_read=WIDE_SAMPLE)
-        listed.scores = self._read_at[listed.pages]
+        self._now = np.nextafter(self._now, np.float32(np.inf))
+        self._read_at[listed.pages[listed.read]] = self._now
+        listed.scores = self._read_at.take(listed.pages)
         # An epoch does not say in what order its pages were read, so none is favoured.
         listed.promote(self._random.permutation(listed.read))
         return listed.moves()

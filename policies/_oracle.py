@@ -7,12 +7,7 @@ from numpy.typing import NDArray
 
 from tierstore._engine.protocol import Epoch, Layout, Moves
 from tierstore.policies._parts.placing import hottest_first
-from tierstore.policies._parts.shortlist import (
-    WIDE_SAMPLE,
-    Shortlist,
-    checked_reads,
-    compile_shortlist,
-)
+from tierstore.policies._parts.shortlist import WIDE_SAMPLE, Shortlist
 
 
 class Oracle:
@@ -27,7 +22,6 @@ class Oracle:
     def start(self, layout: Layout) -> NDArray[np.uint8]:
         """Return a tier for each page: by `Layout.heat` if there is one, else in order."""
         self._layout = replace(layout, heat=None)
-        compile_shortlist()
         return hottest_first(layout)
 
     def step(self, epoch: Epoch) -> Moves:
@@ -35,8 +29,8 @@ class Oracle:
         if epoch.next_pages is None or epoch.next_counts is None:
             return Moves()
         coming = replace(epoch, pages=epoch.next_pages, counts=epoch.next_counts)
-        pages, counts = checked_reads(self._layout, coming)
-        listed = Shortlist(self._layout, epoch, pages, sample_per_read=WIDE_SAMPLE)
-        listed.scores[listed.read] = counts / self._layout.page_bytes[listed.tables[listed.read]]
+        listed = Shortlist(self._layout, coming, sample_per_read=WIDE_SAMPLE)
+        listed.scores[listed.read] = listed.counts
+        listed.score_counts(listed.scores)
         listed.promote(listed.hottest_first(listed.read))
         return listed.moves()

@@ -1,4 +1,7 @@
-"""The first placement. It works in chunks, so that it needs no second array for all pages."""
+"""The first placement. It works in chunks, so that it needs no second array for all pages.
+
+A store waits for it while it is being built, so nothing here is compiled.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -7,7 +10,6 @@ from numpy.typing import NDArray
 
 from tierstore._base.errors import CapacityError, InvalidValueError
 from tierstore._engine.protocol import Layout, count_resident
-from tierstore.policies._parts.shortlist import borrowing, read_only
 
 _CHUNK_PAGES = 1 << 16  # so that a chunk's temporaries stay in the CPU's cache
 _DIGIT_BITS = 16
@@ -28,13 +30,14 @@ def chunks(layout: Layout, tables: Iterable[int] | None = None) -> Iterator[tupl
             yield table, slice(start, min(start + _CHUNK_PAGES, end))
 
 
-def given_heat(layout: Layout, pages: slice, divisor: int = 1) -> NDArray[np.float32]:
+def given_heat(layout: Layout, pages: slice, divisor: float = 1) -> NDArray[np.float32]:
     """Return a copy of some of `Layout.heat`, finite and not negative, over `divisor`."""
     assert layout.heat is not None
-    with np.errstate(over="ignore", under="ignore"):
-        given = read_only(layout.heat[pages], np.float32)
-    _clean(given, divisor, heat := np.empty(len(given), np.float32))
-    return heat
+    with np.errstate(all="ignore"):
+        heat: NDArray[np.float32] = np.fmax(layout.heat[pages], 0, dtype=np.float32)
+        np.clip(heat, 0, _MOST_HEAT, out=heat)
+        heat /= np.float32(divisor)
+    return np.abs(heat, out=heat)  # the bits of -0.0 would not sort as those of 0
 
 
 def greatest_heat(layout: Layout) -> float:
@@ -45,7 +48,7 @@ def greatest_heat(layout: Layout) -> float:
 
 def fast_pages(layout: Layout) -> float:
     """Return about how many pages the fastest tier with any room holds, and at least 1."""
-    total_bytes = int(np.diff(layout.page_offsets) @ layout.page_bytes)
+    total_bytes = layout.total_bytes
     room_bytes = next((int(c) for c in layout.capacity_bytes if c), 0)
     return max(1.0, layout.page_count * min(room_bytes, total_bytes) / max(total_bytes, 1))
 
@@ -68,7 +71,7 @@ def place(layout: Layout, fill: Fill, *, refill: Fill | None = None) -> NDArray[
     If the tiers turn out too tight, `refill`, by default `fill`, must use all the room it is given.
     """
     last = layout.tier_count - 1
-    tables = np.flatnonzero(np.diff(layout.page_offsets)).tolist()
+    tables = np.flatnonzero(layout.table_pages).tolist()
     placement = np.full(layout.page_count, last, np.uint8)
     for tier in range(last):
         fill(layout, placement, tables, tier, int(layout.capacity_bytes[tier]))
@@ -138,8 +141,10 @@ def _cut(
     for shift in (_DIGIT_BITS, 0):
         histogram = np.zeros(1 << _DIGIT_BITS, np.int64)
         for table, pages in chunks(layout, tables):
-            keys = _keys(layout, placement, table, pages)
-            _add_digits(histogram, keys, cut, shift, layout.page_bytes[table])
+            digits = _keys(layout, placement, table, pages) - cut >> shift
+            # Most keys have digit 0, which needs no count: the cut falls there if all others fit.
+            digits = digits.compress((digits > 0) & (digits < len(histogram)))
+            np.add.at(histogram, digits, layout.page_bytes[table])
         from_top = np.cumsum(histogram[::-1])
         fitting = min(int(np.searchsorted(from_top, room_bytes, side="right")), len(histogram) - 1)
         room_bytes -= int(from_top[fitting - 1]) if fitting else 0
@@ -156,29 +161,6 @@ def _keys(
     if placement[pages].min() < layout.tier_count - 1:
         keys[placement[pages] < layout.tier_count - 1] = -1
     return keys
-
-
-@borrowing
-def _clean(given: NDArray[np.float32], divisor: int, heat: NDArray[np.float32]) -> None:
-    for page in range(len(heat)):
-        value = min(given[page], np.float32(_MOST_HEAT)) if given[page] > 0 else np.float32(0)
-        heat[page] = value / np.float32(divisor)
-
-
-@borrowing
-def _add_digits(
-    histogram: NDArray[np.int64], keys: NDArray[np.int32], least: int, shift: int, size: int
-) -> None:
-    """Add `size` to the digit of each key whose higher digits are those of `least`.
-
-    Digit 0 is left out, which is what most keys have: the cut falls there if the others all fit.
-    """
-    count = 0
-    for key in keys:  # with no branch, since which keys count cannot be predicted
-        keys[np.uint64(count)] = digit = key - least >> shift
-        count += int(np.uint64(digit - 1) < np.uint64(len(histogram) - 1))
-    for kept in keys[:count]:
-        histogram[np.uint64(kept)] += size
 
 
 def _pack(

@@ -8,7 +8,6 @@ A policy scores the listed pages, promotes or demotes some, and returns the move
 the tiers and the budget. Nothing here outlasts the epoch.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +17,8 @@ from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidValueError
 from tierstore._base.jit import inline, jit
-from tierstore._engine.protocol import Epoch, Layout, Moves
+from tierstore._base.raw import prefetch
+from tierstore._engine.protocol import Epoch, Layout, Moves, tables_of_sorted
 
 Positions = NDArray[np.int64]
 Scores = NDArray[np.float32]
@@ -27,6 +27,7 @@ WIDE_SAMPLE = 8.0
 """A `sample_per_read` for a policy that promotes all that is read, and so needs many victims."""
 
 _BLOCK_PAGES = 64  # one bit of a word for each
+_BLOCKS_AHEAD = 8
 
 # A smaller sample would cost less than an epoch's Python does anyway. To find each of its pages,
 # the search passes over at most so many others.
@@ -52,21 +53,33 @@ def checked_pages(layout: Layout, pages: NDArray[np.int64]) -> NDArray[np.int64]
     return pages
 
 
-def checked_reads(layout: Layout, epoch: Epoch) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """Return copies of the pages and counts of an epoch, which may have been built by hand."""
-    pages, counts = checked_pages(layout, epoch.pages), np.array(epoch.counts, np.float64)
-    if counts.shape != pages.shape or np.shape(epoch.placement) != (layout.page_count,):
-        raise InvalidValueError("an epoch needs a count for each page read, and a tier for all")
-    if (pages[1:] <= pages[:-1]).any():
-        raise InvalidValueError("an epoch's pages must be distinct and ascending")
-    return pages, counts
+def borrowing(function: Callable[..., Any]) -> Any:
+    """Compile a function that allocates nothing, and so needs no reference counts.
+
+    Counting them takes two atomic operations for each array in each call: most of a move's time,
+    and much of the compiler's.
+    """
+    dispatcher = jit(function)
+    dispatcher.targetoptions["_nrt"] = False
+    return dispatcher
+
+
+class _Lead(NamedTuple):
+    """What a page needs to displace another: see `Shortlist.promote_leaders`."""
+
+    margin: Any = 0.0
+    ratio: float = 1.0
+    deviations: float = 0.0
+
+
+_NO_LEAD = _Lead()
 
 
 class _Arrays(NamedTuple):
     """A shortlist as the compiled loop sees it."""
 
     scores: Scores
-    tables: NDArray[np.int32]
+    tables: NDArray[np.intp]
     sources: NDArray[np.uint8]
     targets: NDArray[np.uint8]
     page_bytes: NDArray[np.int64]
@@ -82,19 +95,17 @@ class Shortlist:
 
     Parameters
     ----------
-    read
-        The pages that may move up, as `checked_reads` returns them.
     sample_per_read
-        How many pages that may move down to list for each of those.
+        How many pages that may move down to list for each page that was read.
     every_tier
         Sample the last tier too, so that `demote` can swap with it.
 
     Attributes
     ----------
     pages, tables, tiers
-        The listed pages, ascending, with their tables and where they are before any move.
-    read
-        The positions of the pages given as `read`.
+        The listed pages, with their tables and where they are before any move.
+    read, counts
+        The positions of the pages that were read, which come first, and their sampled ids.
     stride
         The sample has one block of pages in so many.
     scores
@@ -108,51 +119,51 @@ class Shortlist:
         self,
         layout: Layout,
         epoch: Epoch,
-        read: NDArray[np.int64],
         *,
         sample_per_read: float = 0.5,
         every_tier: bool = False,
     ) -> None:
+        # An epoch may have been built by hand.
+        read, self.counts = checked_pages(layout, epoch.pages), np.array(epoch.counts, np.float64)
+        placement = np.ascontiguousarray(epoch.placement, np.uint8)
+        if self.counts.shape != read.shape or placement.shape != (layout.page_count,):
+            raise InvalidValueError("an epoch needs a count for each page read, and a tier for all")
+        if (read[1:] <= read[:-1]).any():
+            raise InvalidValueError("an epoch's pages must be distinct and ascending")
+
         tiers = layout.tier_count - (not every_tier)
         used_bytes = (layout.capacity_bytes - epoch.free_bytes).tolist()
         held = layout.page_count * sum(used_bytes[:tiers]) // max(sum(used_bytes), 1)
         wanted = max(int(len(read) * sample_per_read), _LEAST_SAMPLE_PAGES)
         self.stride = max(held // wanted, layout.page_count // (wanted * _MOST_PASSED), 1)
-        self.pages, self.tiers, self.read = _choose(
-            read,
-            read_only(epoch.placement, np.uint8),
-            tiers,
-            epoch.index % self.stride,
-            self.stride,
-        )
-        in_table = np.diff(self.pages.searchsorted(layout.page_offsets))
-        self.tables = np.arange(len(in_table), dtype=np.int32).repeat(in_table)
+        most_held = sum(used_bytes[:tiers]) // int(layout.page_bytes.min(initial=1 << 62))
+        sample = np.empty(min(most_held, len(placement) // self.stride + _BLOCK_PAGES), np.int64)
+        found = _sample(placement, tiers, epoch.index % self.stride, self.stride, read, sample)
+        parts = read, sample[:found]
+
+        self.pages, self.read = np.concatenate(parts), np.arange(len(read))
+        self.tables = np.concatenate([tables_of_sorted(layout, part) for part in parts])
+        self.tiers = placement.take(self.pages)
         self.scores = np.zeros(len(self.pages), np.float32)
         self.headroom = np.full(layout.tier_count, np.inf)
-        self.share_per_score = np.zeros(len(in_table))
-        self._layout, self._in_table, self._targets = layout, in_table, self.tiers.copy()
+        self.share_per_score = np.zeros(len(layout.table_names))
+        self._layout, self._targets = layout, self.tiers.copy()
         self._free_bytes = np.array(epoch.free_bytes, np.int64)
         self._allowance = np.array([_MAX_MOVES, min(epoch.budget_bytes, 1 << 62)], np.int64)
 
     def score_counts(self, counts: Scores) -> None:
         """Set `scores`, given a count of sampled ids for each listed page."""
-        sizes = self._layout.page_bytes.astype(np.float32).repeat(self._in_table)
-        np.divide(counts, sizes, out=self.scores)
+        self.scores = counts / self._layout.page_bytes.astype(np.float32).take(self.tables)
 
     def hottest_first(self, positions: Positions) -> Positions:
         """Return `positions` by falling score."""
-        return _sorted(positions, ~self.scores.view(np.uint32)[positions], len(positions))
+        return _sorted(positions, ~self.scores.view(np.uint32).take(positions), len(positions))
 
-    def promote(self, positions: Positions, bars: Scores | None = None) -> None:
-        """Move each of `positions` in turn to the fastest tier where it finds room.
-
-        It may displace pages that score under its bar, which is by default its own score.
-        """
-        bars = self.scores[positions] if bars is None else bars
+    def promote(self, positions: Positions, lead: _Lead = _NO_LEAD) -> None:
+        """Move each of `positions` in turn to the fastest tier that has room or colder pages."""
         for tier in np.flatnonzero(self._layout.capacity_bytes[:-1]).tolist():
             if self.headroom[tier] > 0:
-                is_below = self.tiers[positions] > tier
-                self._exchange(positions[is_below], bars[is_below], tier)
+                self._exchange(positions[self.tiers.take(positions) > tier], tier, lead)
 
     def promote_leaders(self, positions: Positions, margin: Any, ratio: float = 1.0) -> None:
         """Promote pages, hottest first, in place of those that they clearly lead.
@@ -164,22 +175,16 @@ class Shortlist:
         if len(positions) and self._free_bytes[:-1].max(initial=0) < page_bytes.min():
             # Most pages that are read could displace none, and need no sorting.
             is_above = self.tiers < self._layout.tier_count - 1
-            coldest = self.scores[is_above].min(initial=np.inf)
+            coldest = self.scores.compress(is_above).min(initial=np.inf)
             least = max(least, ratio * float(coldest) + np.min(margin / page_bytes))
-        positions = positions[(self.tiers[positions] > 0) & (self.scores[positions] > least)]
-        positions = self.hottest_first(positions)
-        tables = self.tables[positions]
-        sizes = page_bytes[tables]
-        counts = self.scores[positions] * sizes
-        noise = _DEVIATIONS * np.sqrt(counts) - _FORGIVEN_COUNTS
-        counts -= np.maximum(margin[tables] if np.ndim(margin) else margin, noise)
-        self.promote(positions, (counts / (ratio * sizes)).astype(np.float32))
+        may_rise = (self.tiers > 0) & (self.scores > least)
+        leaders = self.hottest_first(positions.compress(may_rise.take(positions)))
+        self.promote(leaders, _Lead(margin, float(ratio), _DEVIATIONS))
 
     def demote(self, positions: Positions, tier: int, down: int) -> None:
         """Move those of `positions` that are in `tier` to tier `down`, until it has headroom."""
-        positions = positions[self.tiers[positions] == tier]
         # If the slower tier is full, a much colder page comes up in exchange.
-        self._exchange(positions, self.scores[positions] / 4, down)
+        self._exchange(positions[self.tiers[positions] == tier], down, _Lead(ratio=4.0))
 
     def moved(self) -> Positions:
         """Return the positions of the pages in `moves`."""
@@ -190,13 +195,13 @@ class Shortlist:
         moved = self.moved()
         return Moves(self.pages[moved], self._targets[moved])
 
-    def _exchange(self, candidates: Positions, bars: Scores, tier: int) -> None:
+    def _exchange(self, candidates: Positions, tier: int, lead: _Lead) -> None:
         if not len(candidates):
             return
-        page_bytes = read_only(self._layout.page_bytes, np.int64)
+        page_bytes = self._layout.page_bytes
         residents = np.flatnonzero((self.tiers == tier) & (self._targets == tier))
-        most = len(candidates) * -int(-page_bytes.max() // page_bytes.min())
-        victims = _sorted(residents, self.scores.view(np.uint32)[residents], most)
+        most = min(len(candidates) * -int(-page_bytes.max() // page_bytes.min()), _MAX_MOVES)
+        victims = _sorted(residents, self.scores.view(np.uint32).take(residents), most)
         arrays = _Arrays(
             self.scores,
             self.tables,
@@ -208,35 +213,8 @@ class Shortlist:
             self._free_bytes,
             self._allowance,
         )
-        _exchange(arrays, candidates, bars, victims, tier)
-
-
-@functools.cache
-def compile_shortlist() -> None:
-    """Compile this file's loops in a policy's `start`, so that no epoch holds the GIL for that."""
-    ints, floats, scores, tiers, tables = (np.zeros(0, t) for t in ("i8", "f8", "f4", "u1", "i4"))
-    _choose(ints, read_only(tiers, np.uint8), 1, 0, 1)
-    sizes = read_only(ints, np.int64)
-    arrays = _Arrays(scores, tables, tiers, tiers, sizes, floats, floats, ints, ints)
-    _exchange(arrays, ints, scores, ints, 0)
-
-
-def read_only(array: NDArray[Any], dtype: type) -> NDArray[Any]:
-    """Return a view of one type, and so one compilation, for every caller."""
-    view: NDArray[Any] = np.require(np.asarray(array), dtype, ["C", "A"]).view()
-    view.flags.writeable = False
-    return view
-
-
-def borrowing(function: Callable[..., Any]) -> Any:
-    """Compile a function that allocates nothing, and so needs no reference counts.
-
-    Counting them takes two atomic operations for each array in each call: most of a move's time,
-    and much of the compiler's.
-    """
-    dispatcher = jit(function)
-    dispatcher.targetoptions["_nrt"] = False
-    return dispatcher
+        lead = lead._replace(margin=np.full(len(page_bytes), lead.margin, np.float64))
+        _exchange(arrays, candidates, victims, tier, lead)
 
 
 def _sorted(positions: Positions, ranks: NDArray[np.uint32], count: int) -> Positions:
@@ -257,23 +235,24 @@ def _sorted(positions: Positions, ranks: NDArray[np.uint32], count: int) -> Posi
 
 @borrowing
 def _exchange(
-    arrays: _Arrays, candidates: Positions, bars: Scores, victims: Positions, tier: int
+    arrays: _Arrays, candidates: Positions, victims: Positions, tier: int, lead: _Lead
 ) -> None:
     """Move `candidates` to `tier`, making room with `victims`, which come coldest first."""
     scores, tables, sources, targets, page_bytes, shares, headroom, free_bytes, allowance = arrays
     hopeless_bytes, taken = np.iinfo(np.int64).max, 0
-    for index, page in enumerate(candidates):
+    for page in candidates:
         source, size = int(sources[page]), page_bytes[tables[page]]
         # Going up, to overshoot by less than half of the page's share still ends nearer the limit.
         room = 2 * headroom[tier] if source > tier else -headroom[source]
         is_wanted = scores[page] * shares[tables[page]] < room
         if targets[page] != source or size >= hopeless_bytes or not is_wanted:
             continue
+        count = scores[page] * size
+        noise = lead.deviations * np.sqrt(count) - _FORGIVEN_COUNTS
+        bar = np.float32((count - max(lead.margin[tables[page]], noise)) / (lead.ratio * size))
         first, copied_bytes = taken, size
         _move(arrays, page, tier)
-        while (
-            free_bytes[tier] < 0 and taken < len(victims) and scores[victims[taken]] < bars[index]
-        ):
+        while free_bytes[tier] < 0 and taken < len(victims) and scores[victims[taken]] < bar:
             size_out = page_bytes[tables[victims[taken]]]
             home = min(tier + 1, source)
             while home < len(free_bytes) and (home == tier or free_bytes[home] < size_out):
@@ -308,37 +287,31 @@ def _move(arrays: _Arrays, page: int, tier: int) -> None:
         arrays.headroom[above] += share if source < tier else -share
 
 
-@jit
-def _choose(
-    read: NDArray[np.int64], placement: NDArray[np.uint8], tiers: int, first_block: int, stride: int
-) -> tuple[NDArray[np.int64], NDArray[np.uint8], NDArray[np.int64]]:
-    firsts = range(first_block * _BLOCK_PAGES, len(placement), stride * _BLOCK_PAGES)
-    masks, room = np.empty(len(firsts), np.uint64), len(read)
-    for block, first in enumerate(firsts):
+@borrowing
+def _sample(
+    placement: NDArray[np.uint8],
+    tiers: int,
+    first_block: int,
+    stride: int,
+    read: NDArray[np.int64],
+    sample: NDArray[np.int64],
+) -> int:
+    """List the pages of some blocks that are in the first `tiers` and not `read`. Say how many."""
+    count, at, step = 0, 0, stride * _BLOCK_PAGES
+    for first in range(first_block * _BLOCK_PAGES, len(placement), step):
+        later = np.int64(placement.ctypes.data) + first + _BLOCKS_AHEAD * step
+        prefetch(later)
+        prefetch(later + _BLOCK_PAGES - 1)  # a block may lie in two lines
         # Unsigned indices and no branch let LLVM vectorise this.
         mask = np.uint64(0)
         for offset in range(np.uint64(min(_BLOCK_PAGES, len(placement) - first))):
-            is_held = placement[np.uint64(first) + offset] < tiers
-            mask |= np.uint64(is_held) << offset
-            room += is_held
-        masks[block] = mask
-    pages, positions = np.empty(room, np.int64), np.empty(len(read), np.int64)
-    count = at = 0
-    for block, first in enumerate(firsts):
-        mask = masks[block]
-        while mask:
-            page = first + np.int64(trailing_zeros(mask))
+            mask |= np.uint64(placement[np.uint64(first) + offset] < tiers) << offset
+        while mask and at < len(read) and read[at] < first + _BLOCK_PAGES:
+            if read[at] >= first:
+                mask &= ~np.uint64(1 << read[at] - first)
+            at += 1
+        while mask and count < len(sample):
+            sample[count] = first + np.int64(trailing_zeros(mask))
             mask &= mask - np.uint64(1)
-            while at < len(read) and read[at] <= page:
-                pages[count], positions[at] = read[at], count
-                count += read[at] < page
-                at += 1
-            pages[count] = page
             count += 1
-    for rest in range(at, len(read)):
-        pages[count], positions[rest] = read[rest], count
-        count += 1
-    found = np.empty(count, np.uint8)
-    for index in range(count):
-        found[index] = placement[pages[index]]
-    return pages[:count], found, positions
+    return count

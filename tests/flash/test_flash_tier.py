@@ -278,6 +278,7 @@ _CHANGED = """
     place = {"path": folder} if sys.argv[2] == "flash" else {"emulated": True}
     tiers = [ts.Tier("dram", "10%"), ts.Tier("slow", **place)]
     with ts.Store({"a": ts.Table(rows, keys=ids)}, tiers, interval_seconds=None) as store:
+        store.rebalance()
         faults.report_compiling(print)
         store.gather("a", ids)
         store.delete("a", ids[:500])

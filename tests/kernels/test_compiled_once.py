@@ -1,4 +1,4 @@
-"""A store compiles when it is built, and a second process not at all."""
+"""A store compiles when it is built and before its first epoch, and a second process not at all."""
 
 import pytest
 
@@ -17,6 +17,7 @@ _SERVE = """
             make_store(tables, policy="cxl-aware", threads=2, threading=threading)
             for threading in ("auto", "batch", "table")
         ]
+        stores[0].rebalance()
     with event.install_recorder("numba:compiler_lock") as serving:
         for store in stores:
             for id_type in (np.int32, np.int64):
@@ -45,7 +46,7 @@ _SERVE = """
 
 
 @pytest.mark.slow
-def test_nothing_compiles_after_the_store_is_built_nor_with_a_warm_cache(tmp_path):
+def test_nothing_compiles_after_the_first_epoch_nor_with_a_warm_cache(tmp_path):
     building, serving = map(int, run_python(_SERVE, NUMBA_CACHE_DIR=tmp_path).split())
     assert building > 0
     assert serving == 0

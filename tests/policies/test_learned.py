@@ -3,7 +3,7 @@ import pytest
 
 from tests.policies.rig import ROW_BYTES, Rig, layout_of, zipf
 from tierstore.policies import Layout, Learned
-from tierstore.policies._parts import history
+from tierstore.policies._parts import forecast
 
 CXL_NS, FLASH_NS = [100, 250], [100, 80_000]
 
@@ -97,17 +97,19 @@ def test_a_page_must_lead_by_the_margin():
 def test_words_follow_exact_decayed_counts_through_merges_of_stamps():
     random, kept = np.random.default_rng(0), np.array([0.999, 0.99, 1.0])
     rates = np.geomspace(0.002, 3, 300)
-    past, exact = history.new_history(layout_of(300, [3, 300])), np.zeros((300, 2))
+    past, exact = forecast._new_history(layout_of(300, [3, 300])), np.zeros((300, 2))
     for epoch in range(1000):
         counts = random.poisson(rates).astype(float)
-        history.add_epoch(past, np.flatnonzero(counts), counts[counts > 0], kept)
+        read = np.flatnonzero(counts)
+        forecast._merge_stamps(past, np.zeros(256, np.uint32))
+        forecast._add(past, past.words[read], read, 0 * read, counts[read], counts.sum(), kept)
         exact = exact * kept[:2] + counts[:, None]
         if epoch == 900:
-            history.forget(past, np.arange(0, 300, 7), np.zeros(43, np.intp))
+            forecast._forget(past, np.arange(0, 300, 7), np.zeros(43, np.intp))
             exact[::7] = 0
     stamps, codes = past.words >> 24, np.column_stack([past.words >> 12, past.words]) & 0xFFF
     held = 2.0 ** ((codes >> 6) - 24.0) * (1 + (codes & 63) / 64) * past.decay[stamps]
     assert held == pytest.approx(exact, rel=0.25, abs=0.05)
     assert held.sum(axis=0) == pytest.approx(exact.sum(axis=0), rel=0.02)
     assert (past.sums.sum(axis=(1, 2)) * past.decay).sum(axis=0) == pytest.approx(held.sum(axis=0))
-    assert past.read_pages == np.count_nonzero(past.words)
+    assert past.counters[forecast._READ_PAGES] == np.count_nonzero(past.words)

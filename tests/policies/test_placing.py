@@ -52,6 +52,10 @@ def test_heat_that_is_not_a_number_counts_as_cold(name):
     assert make_policy(name).start(layout_of(5, [2, 5], heat=heat)).tolist() == [1, 1, 0, 1, 0]
 
 
+def test_a_heat_of_minus_zero_is_as_good_as_zero():
+    assert Static().start(layout_of(3, [2, 3], heat=np.array([-0.0, 0, 1]))).tolist() == [0, 1, 0]
+
+
 def test_heat_of_the_wrong_length_is_refused():
     with pytest.raises(TierStoreError, match="one number for each of 5 pages"):
         Static().start(layout_of(5, [2, 5], heat=np.ones(4)))

@@ -6,7 +6,6 @@ import itertools
 import sys
 import weakref
 
-import numba
 import numpy as np
 import pytest
 
@@ -151,18 +150,6 @@ def test_it_recovers_from_an_exception_at_any_line_of_a_step(name):
             rig.step(hot[2] * 9, hot[2])
         assert np.flatnonzero(rig.placement == 0).tolist() == [20, 21, 22], line
     assert line > 20
-
-
-@pytest.mark.parametrize("name", [*MOVING, "oracle"])
-def test_no_epoch_compiles_anything(name):
-    rig = Rig(make_policy(name), layout_of(50, [25, 50]), latency_ns=[900, 300])
-    modules = [module for key, module in sys.modules.items() if "tierstore.policies." in key]
-    values = [value for module in modules for value in vars(module).values()]
-    compiled = [value for value in values if isinstance(value, numba.core.dispatcher.Dispatcher)]
-    before = [len(function.signatures) for function in compiled]
-    for _ in range(5):
-        rig.step(np.arange(50), upcoming=np.arange(50))
-    assert [len(function.signatures) for function in compiled] == before
 
 
 @pytest.mark.parametrize("options", [{"half_life": 0}, {"margin": -1}, {"margin": "1"}])

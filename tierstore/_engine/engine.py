@@ -62,6 +62,17 @@ class LatencySource(Protocol):
         """Return each tier's loaded latency, or all zeros if they cannot be told apart."""
 
 
+@dataclass
+class FixedLatencies:
+    """A source of latencies that take no notice of the traffic."""
+
+    values_ns: Sequence[float]
+
+    def latency_ns(self, traffic: Traffic) -> NDArray[np.float64]:
+        """Return `values_ns`."""
+        return np.array(self.values_ns, np.float64)
+
+
 class Mover(Protocol):
     """Carries moves out. Their pages have the policy's numbers, which `Engine.pages_of` takes."""
 
@@ -293,7 +304,7 @@ class Engine:
     def _traffic(self, counts: PageCounts) -> Traffic:
         """Return what the tiers carry if these pages are read where they are now."""
         tables, tiers = tables_of_sorted(self.layout, counts.pages), self.tiers_of(counts.pages)
-        sampled = count_by_table_and_tier(self.layout, tables, tiers, counts.counts)
+        sampled = count_by_table_and_tier(self.layout, counts.pages, tiers, counts.counts)
         lookups = sampled / (counts.sample_rate or 1.0)
         read_bytes = self.layout.row_bytes @ lookups
         return Traffic(counts, tables, tiers, lookups, read_bytes, self._migration_bytes)

@@ -265,8 +265,8 @@ def count_moves(
 ) -> CheckedMoves:
     """Return the moves of ascending `pages`, with what they make of `resident_pages`."""
     tables = tables_of_sorted(layout, pages)
-    arrivals = count_by_table_and_tier(layout, tables, targets)
-    departures = count_by_table_and_tier(layout, tables, sources)
+    arrivals = count_by_table_and_tier(layout, pages, targets)
+    departures = count_by_table_and_tier(layout, pages, sources)
     resident_pages = resident_pages + arrivals - departures
     return CheckedMoves(pages, tables, sources, targets, arrivals, departures, resident_pages)
 
@@ -290,15 +290,15 @@ def tables_of_sorted(layout: Layout, pages: NDArray[np.int64]) -> NDArray[np.int
 
 
 def count_by_table_and_tier(
-    layout: Layout,
-    tables: NDArray[np.intp],
-    tiers: NDArray[np.uint8],
-    weights: NDArray[np.int64] | None = None,
+    layout: Layout, pages: NDArray[np.int64], tiers: NDArray[np.uint8], weights: Any = 1
 ) -> NDArray[np.int64]:
-    """Return ``[tables, tiers]``: how often each pair occurs, or the sum of its weights."""
-    shape = len(layout.table_names), layout.tier_count
-    cells = np.bincount(tables * shape[1] + tiers, weights, minlength=shape[0] * shape[1])
-    return cells.astype(np.int64).reshape(shape)
+    """Return ``[tables, tiers]``: the sum of the weights of ascending `pages` in each."""
+    sums = np.zeros((len(layout.table_names), layout.tier_count), np.int64)
+    bounds = pages.searchsorted(layout.page_offsets)
+    tables = np.flatnonzero(bounds[:-1] < bounds[1:])
+    for tier in range(layout.tier_count):  # several times as fast as one bincount
+        sums[tables, tier] = np.add.reduceat((tiers == tier) * weights, bounds[tables])
+    return sums
 
 
 def _integers(what: str, value: object, limit: int, noun: str) -> NDArray[Any]:

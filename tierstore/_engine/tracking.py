@@ -80,7 +80,7 @@ class Tracker:
     """Chooses the tracked pages of `model`, the layout of all pages, and numbers them.
 
     With no `index`, as in a replay, it has one of its own. With `is_frugal`, the policy is shown
-    only an epoch's `most_pages`. `least` is for tests and benchmarks.
+    only an epoch's `most_pages`. A model of up to `least` pages is tracked whole.
     """
 
     layout: Layout
@@ -101,14 +101,6 @@ class Tracker:
         self.index, self._model, self._least, self._ids = index, model, least, 0
         self._counts, self._wait, self._waited = np.zeros(0, np.uint16), _LEAST_WAIT, 0
         self._rng = np.random.default_rng(model.seed) if is_frugal else None
-
-    def compile(self) -> None:
-        """Run the compiled code on nothing, so that none compiles while a store serves."""
-        nothing, heat, sets = np.zeros(0, np.int64), np.zeros(0, np.float32), self._sets_of(0)
-        _seed(*sets, nothing, heat, heat)
-        _track(*sets, nothing, nothing, nothing > 0, np.zeros(0, np.uint8), 0, 0)
-        _decay(self._counts[:0])
-        self.index.pages_of(0, nothing)
 
     @property
     def size_bytes(self) -> int:

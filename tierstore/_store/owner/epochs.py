@@ -23,6 +23,7 @@ from tierstore._store.commands import CommandThread
 from tierstore._store.owner.generation import Generation
 from tierstore._store.reader.reader import Reader
 from tierstore._store.table import Table
+from tierstore.policies._parts.rehearsal import rehearse
 
 logger = logging.getLogger("tierstore")
 _Result = TypeVar("_Result")
@@ -83,6 +84,7 @@ class Epochs:
         engine = self.generation.engine
 
         def ask() -> Heat | None:
+            rehearse(engine)
             self._forget_freed()
             return engine.table_heat(or_tiers=or_tiers)
 
@@ -143,7 +145,7 @@ class Epochs:
     def _epoch(self, upcoming: PageCounts | None = None) -> EpochReport | None:
         self._reader.check_open()
         generation = self.generation
-        engine = generation.engine
+        rehearse(engine := generation.engine)
         with self._publishing(generation):
             if not engine.finish_moves():
                 return None
@@ -162,6 +164,7 @@ class Epochs:
         return report
 
     def _background_epoch(self, interval_seconds: float) -> float:
+        rehearse(self.generation.engine)  # first, or epochs would rest to make up for its time
         started = time.thread_time()
         generation = self.generation
         moving_seconds = generation.updates.seconds

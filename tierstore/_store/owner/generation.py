@@ -6,7 +6,6 @@ import functools
 import os
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -14,11 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.formats import Packed
-from tierstore._base.shapes import table_shape
 from tierstore._engine.counts import PageCounts
 from tierstore._engine.engine import Engine, LatencySource, Traffic, common_tables
 from tierstore._engine.heat import Heat
-from tierstore._engine.protocol import CheckedMoves, Layout, Policy, build_layout
+from tierstore._engine.protocol import CheckedMoves, Layout, Policy
 from tierstore._engine.tracking import Tracker
 from tierstore._flash.checksums import block_checksums
 from tierstore._keys.buckets import index_bytes
@@ -36,7 +34,6 @@ from tierstore._store.segment.manifest import Manifest
 from tierstore._store.segment.segment import Segment
 from tierstore._store.table import Table, for_each_chunk
 from tierstore._store.tier import Tier, is_file_tier, memory_kind
-from tierstore.policies import Learned, Static
 
 # One for each CPU, and at least the two that a thread may fill. Many processes need fewer each.
 _MOST_BUFFERS, _MOST_SHARED_BUFFERS = 32, 4
@@ -119,7 +116,7 @@ class Generation:
             self.provision.check_total(needed_bytes, segment.regions)
             self._load(tables)
             trim_heap()
-            self._compile(policy)
+            self._compile()
             self.updates.note_memory()
             segment.counters.copy_from(self.engine)
             self._resources = stack.pop_all()
@@ -236,7 +233,7 @@ class Generation:
         self.memory.make_room(self.engine.resident_pages)
         for_each_chunk("loading", tables, self._reader.check_open, load)
 
-    def _compile(self, policy: Policy) -> None:
+    def _compile(self) -> None:
         """Run on next to nothing the compiled loops that a store needs only after it is built.
 
         Compiling holds the GIL for seconds, which would stall the lookups beside a first epoch,
@@ -244,9 +241,6 @@ class Generation:
         """
         self.segment.sampler.drain()
         block_checksums(_NOTHING, 1)
-        _start_from_heat(Static)  # for a reload's first placement and a save's hot pages
-        if isinstance(policy, Learned):
-            _start_from_heat(Learned)
         if self.updates.indexes:
             memory = np.zeros(index_bytes(1), np.uint8)
             index = KeyIndex("", memory, 1, seed=0, wait_for_readers=bool)
@@ -322,10 +316,3 @@ def trim_heap() -> None:
     """Have glibc give back the tens of MiB that it would keep of a start's temporaries."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-@functools.cache
-def _start_from_heat(kind: type[Static | Learned]) -> None:
-    shape, policy = table_shape(2, 1, "fp32", 1), kind()
-    policy.start(replace(build_layout({"": shape}, [shape.page_bytes, None]), heat=np.ones(2)))
-    policy.forget(_NOTHING)

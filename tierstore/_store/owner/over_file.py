@@ -123,9 +123,7 @@ class GenerationOverFile(Generation):
 
     def _new_tracker(self, layout: Layout) -> Tracker:
         is_frugal = self.segment.manifest.sample_rate is None
-        tracker = Tracker(layout, self.segment.page_tables.index, is_frugal=is_frugal)
-        tracker.compile()
-        return tracker
+        return Tracker(layout, self.segment.page_tables.index, is_frugal=is_frugal)
 
     def _load(self, tables: Mapping[str, Table]) -> None:
         """Write the tier's own file, if it has one, and read the pages that begin in memory."""
