@@ -87,10 +87,8 @@ class PageTables:
         self, gate: int, table: int, rows: Ints, addresses: Ints, *, writes: bool = False
     ) -> None:
         """Inside a gate, copy rows to `addresses` or from them. Not for a store over a file."""
-        rows, record = (
-            np.ascontiguousarray(rows, np.int64),
-            self.address + table * PAGE_TABLE.itemsize,
-        )
+        rows = np.ascontiguousarray(rows, np.int64)
+        record = self.address + table * PAGE_TABLE.itemsize
         if not _copy_rows(gate, record, address_of(rows), address_of(addresses), len(rows), writes):
             raise StoreClosedError("the store is closed")
 
