@@ -15,6 +15,7 @@ tier = need("tierstore.torch").tier
 ROWS = torch.randn(5000, 64)
 pytestmark = pytest.mark.slow
 IDS = torch.randint(5000, (300, 100))  # large enough to be cut up
+OFFSETS = torch.arange(300) * 100
 
 
 @pytest.fixture(autouse=True)
@@ -36,11 +37,14 @@ def test_any_team_gives_the_same_bits_and_the_store_starts_no_worker(threads, th
     torch.set_num_threads(threads)
     before = set(threading.enumerate())
     bag, store = tiered(threading=threading_, interval_seconds=None)
-    for samples in (300, 3, 1):
+    for samples in (300, 7, 3, 1):
         assert torch.equal(bag(IDS[:samples]), expected[:samples])
+        assert torch.equal(bag(IDS[:samples].ravel(), OFFSETS[:samples]), expected[:samples])
     assert not [t for t in set(threading.enumerate()) - before if "worker" in t.name]
     with pytest.raises(IndexError):
         bag(torch.cat([IDS, IDS[:1] + 5000]))
+    with pytest.raises(IndexError):
+        bag(torch.cat([IDS.ravel(), IDS[0] + 5000]), OFFSETS)
     store.close()
     with pytest.raises(ts.TierStoreError, match="closed"):
         bag(IDS)
@@ -72,7 +76,7 @@ def test_a_forked_child_does_not_wait_for_the_parents_team():
     bag, _ = tiered()
     expected = bag(IDS).numpy()
     child = multiprocessing.get_context("fork").Process(
-        target=lambda: np.testing.assert_array_equal(bag(IDS).numpy(), expected)
+        target=lambda: np.testing.assert_array_equal(bag(IDS.ravel(), OFFSETS).numpy(), expected)
     )
     child.start()
     child.join(60)

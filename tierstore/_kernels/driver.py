@@ -34,6 +34,7 @@ from tierstore._base.raw import (
     yield_cpu,
 )
 from tierstore._base.readers import CLOSED, enter, leave
+from tierstore._base.sizes import CACHE_LINE_BYTES, MAX_BYTES
 from tierstore._kernels.locating import call_probe
 from tierstore._kernels.records import (
     BAD_INPUT,
@@ -51,28 +52,34 @@ from tierstore._kernels.records import (
 )
 
 _CALL_WORDS, _TALLY_WORDS = CALL.itemsize // 8, TALLY.itemsize // 8
+THREADS_WORD = (CALL.names or ()).index("threads")
 _STATUS, _PARTS_DONE, _LEADER_SLEEPS = 0, 8, 16
 # About 100 microseconds: a sleeping thread takes a good part of that to wake.
 _SPINS = 300
-# An id of a repeated bag is only compared, which takes this part of the time of reading its row.
-_COMPARED_A_READ = 32
-_call_part, _call_observe = caller(2), caller(1)
+# About 50 microseconds of pooling. A thread with less to do costs more to wake than it saves,
+# unless it is of a team, whose threads are spinning already.
+BYTES_A_THREAD, _BYTES_A_TEAM_THREAD = 400_000, 64_000
+# More parts than threads let the others make up for one that starts late. But each part begins by
+# waiting for memory, or for a file.
+_PARTS_A_THREAD, _BYTES_A_PART = 8, 250_000
+_call_part, _call_observe, _call_team = caller(2), caller(1), caller(1)
 
 
 class Driver(NamedTuple):
     """Compiled entry points. They skip Numba's dispatch, so array ranks must be as declared."""
 
     start: Any
-    run_small: Any
+    start_one: Any
     work: Any
     lead: Any
     follow: Any
     finish: Any
 
 
-def scratch_words(features: int, bags: int, parts: int) -> int:
+def scratch_words(features: int, bags: int, threads: int) -> int:
     """Return the length of the int64 array that a call on several threads needs."""
-    return _CALL_WORDS + _TALLY_WORDS * features + parts + features * bags // 8 + 1
+    claims = threads * _PARTS_A_THREAD
+    return _CALL_WORDS + _TALLY_WORDS * features + claims + features * bags // 8 + 1
 
 
 _scratch_words = inline(scratch_words)
@@ -84,7 +91,7 @@ def compiled_driver() -> Driver:
     word, flag, scratch = types.int64, types.boolean, types.int64[::1]
     return Driver(
         _start.compile((word,) * _start.py_func.__code__.co_argcount),
-        _run_small.compile((word,) * _run_small.py_func.__code__.co_argcount),
+        _start_one.compile((word,) * _start_one.py_func.__code__.co_argcount),
         _work.compile((scratch, word, flag)),
         _lead.compile((scratch, word, word)),
         _follow.compile((scratch, word, word, word)),
@@ -123,9 +130,9 @@ def _is_valid(call: Any) -> bool:
 
 
 @inline
-def _likely_reads(call: Any) -> int:
-    """Guess a call's work, in rows. If a feature's first bag repeats, so do most of the rest."""
-    reads = 0
+def _likely_bytes(call: Any) -> int:
+    """Guess a call's work. If a feature's first bag repeats, so do most of the rest."""
+    page_tables, work_bytes = store_at(call.store, 0).page_tables, 0
     for feature in range(call.feature_count):
         keep_rolled()
         bag = feature * call.bags
@@ -136,8 +143,24 @@ def _likely_reads(call: Any) -> int:
             and 1 < second - first <= stop - second
             and follows_itself(call.ids, call.id_bytes, first, second - first)
         )
-        reads += second - first + (stop - second) // _COMPARED_A_READ if repeats else stop - first
-    return reads
+        table = page_table_at(page_tables, feature_at(call.features, feature).table)
+        work_bytes += ((second if repeats else stop) - first) * (table.row_bytes + CACHE_LINE_BYTES)
+        work_bytes += repeats * (stop - second) * call.id_bytes + 4 * call.bags * table.dim
+    return work_bytes
+
+
+@inline
+def _cut_by_bags(call: Any, threads: int, team: int) -> None:
+    """Share a call between as many of so many threads as it has work for."""
+    store = store_at(call.store, 0)
+    work_bytes = MAX_BYTES if store.always_splits else _likely_bytes(call)
+    least_bytes = _BYTES_A_TEAM_THREAD if team and not store.stage else BYTES_A_THREAD
+    threads = min(threads, call.bags, work_bytes // least_bytes)
+    if threads > 1:
+        each = min(
+            _PARTS_A_THREAD, call.bags // threads, 1 + work_bytes // threads // _BYTES_A_PART
+        )
+        call.threads, call.parts = threads, threads * (1 if store.stage else each)
 
 
 @inline
@@ -174,22 +197,21 @@ def _start(
     out_stride: int,
     check_first: int,
     kept: int,
-    parts: int,
     threads: int,
-    least_reads: int,
+    team: int,
     owners: int,
     rows: int,
 ) -> int:
     """Fill in the call, and run it unless its status is ``FOR_THREADS``.
 
-    It is for the `threads` if there are any, and if it seems to have `least_reads` rows to read.
-    Each array is given by its ``id``, or as 0 if the call has none.
+    It may be shared between up to `threads`. If they are a `team`, that is the address of a C
+    function that has each do `_work` on a call. Each array is given by its ``id``, or as 0.
     """
-    words = _scratch_words(feature_count, bags, parts)
+    words = _scratch_words(feature_count, bags, threads)
     address = data_of(scratch) if scratch else allocate_bytes(8 * words)
     if not address:
         return NO_MEMORY
-    for word in range(_CALL_WORDS + _TALLY_WORDS * feature_count + parts):
+    for word in range(_CALL_WORDS + _TALLY_WORDS * feature_count + threads * _PARTS_A_THREAD):
         keep_rolled()
         store_word(address + 8 * word, 0)
     call = call_at(address, 0)
@@ -197,20 +219,25 @@ def _start(
     call.ids, call.id_bytes, call.id_count = data_of(ids), id_bytes, id_count
     call.offsets, call.offset_bytes = data_of(offsets) if offset_count else 0, offset_bytes
     call.offset_count, call.bags, call.bag_size = offset_count, bags, bag_size
-    call.sample_bags = sample_bags
-    call.parts, call.threads, call.owners = parts, threads, owners and data_of(owners)
+    call.sample_bags, call.owners = sample_bags, owners and data_of(owners)
     call.weights, call.rows = weights and data_of(weights), rows and data_of(rows)
     call.out, call.out_stride, call.kept = out and data_of(out), out_stride, kept and data_of(kept)
     call.tallies = address + 8 * _CALL_WORDS
     call.claims = call.tallies + 8 * _TALLY_WORDS * feature_count
-    call.repeats = call.claims + 8 * parts
+    call.repeats = call.claims + 8 * threads * _PARTS_A_THREAD
     is_whole = bag_start(call, 0) == 0 and bag_start(call, feature_count * bags) == id_count
     status = OK if is_whole and (not check_first or _is_valid(call)) else BAD_INPUT
-    if status == OK and threads and (owners or _likely_reads(call) >= least_reads):
+    if owners:
+        call.threads = call.parts = threads
+    elif threads > 1 and call.bags > 1:
+        _cut_by_bags(call, threads, team)
+    if status == OK and call.threads and not team:
         status = FOR_THREADS
     elif status == OK:
-        call.threads = 0
-        call.status = _call_part(store_at(store, 0).pool_part, address, 0)
+        if call.threads:
+            _call_team(team, address)
+        else:
+            call.status = _call_part(store_at(store, 0).pool_part, address, 0)
         status = _count(address)
     if not scratch:
         free_bytes(address)
@@ -218,7 +245,7 @@ def _start(
 
 
 @jit
-def _run_small(
+def _start_one(
     store: int,
     feature: int,
     ids: int,
@@ -230,15 +257,17 @@ def _run_small(
     sample_bags: int,
     out: int,
     out_stride: int,
+    threads: int,
+    team: int,
 ) -> int:
-    """Run `_start` on one thread for one feature. Fewer arguments are passed sooner.
+    """Run `_start` for one feature, on one thread or a team. Fewer arguments are passed sooner.
 
     Offsets are of the ids' type. With none, each id is a bag.
     """
     # fmt: off
     return _start(
         0, store, feature, 1, ids, count, id_bytes, offsets, offset_count, id_bytes, bags, 1,
-        sample_bags, 0, out, out_stride, 0, 0, 1, 0, 0, 0, 0,
+        sample_bags, 0, out, out_stride, 0, 0, threads, team, 0, 0,
     )
     # fmt: on
 

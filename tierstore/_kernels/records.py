@@ -25,6 +25,7 @@ STORE = int_record(
     "loops "  # for each table, the address of its pooling loop
     "pool_part observe "  # the addresses of those functions
     "skip_out_of_range "
+    "always_splits "  # whether calls are shared between threads however small they are
     "buffers buffer_count "
     "keyed probe "  # a KEYED for each table, and the address of the function that probes an index
     "stage stager"  # see staging.py; 0 if all rows are in memory

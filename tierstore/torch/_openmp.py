@@ -7,56 +7,33 @@ would have to fight them for the cores; handed a lookup, they start at once.
 import ctypes
 import functools
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
 import torch
 
+from tierstore._base.jit import c_function
 from tierstore._kernels.driver import _work
 from tierstore._kernels.records import call_at
 from tierstore._store import internal
-from tierstore._store.reader.threads import Job, ThreadPool
+from tierstore._store.reader.threads import Team
 from tierstore._store.store import Store
 
 # GNU OpenMP's threads do not survive a fork, and a child that calls on them hangs.
 _IMPORTING_PID = os.getpid()
 
 
-class _Runtime(NamedTuple):
-    parallel: Any
-    """``GOMP_parallel(function, data, threads, flags)``, which LLVM's OpenMP has too."""
-    work: Any
-    """The C function that each thread runs. It needs no GIL."""
-
-
-class TorchThreads:
-    """The calling thread's OpenMP team; in a forked child, the store's own threads."""
-
-    def __init__(self, runtime: _Runtime, fallback: ThreadPool) -> None:
-        self._runtime, self._fallback = runtime, fallback
-
-    @property
-    def count(self) -> int:
-        """The most threads that a job may be cut for."""
-        return torch.get_num_threads()
-
-    def run(self, job: Job) -> None:
-        """Return when the job is done."""
-        if os.getpid() != _IMPORTING_PID:
-            return self._fallback.run(job)
-        # Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out.
-        self._runtime.parallel(self._runtime.work.address, job.scratch.ctypes.data, self.count, 0)
-
-
 def share_torch_threads(store: Store) -> None:
     """Have `store` use torch's threads, if they are OpenMP's and it was not given its own."""
     reader = internal.reader_of(store)
-    if reader.options.threads is None and not reader.options.pin and (runtime := _runtime()):
-        reader.use_threads(TorchThreads(runtime, reader.workers))
+    has_own = reader.options.threads is not None or reader.options.pin
+    if not has_own and os.getpid() == _IMPORTING_PID and (team := _compiled_team()):
+        reader.use_team(Team(torch.get_num_threads, team[0].address))
 
 
 @functools.cache
-def _runtime() -> _Runtime | None:
+def _compiled_team() -> tuple[Any, Any] | None:
+    """Return the C function that runs a call on the team, and the one that each thread runs."""
     if "parallel backend: OpenMP" not in torch.__config__.parallel_info():
         return None
     try:
@@ -65,15 +42,22 @@ def _runtime() -> _Runtime | None:
         parallel, thread_number = library.GOMP_parallel, library.omp_get_thread_num
     except (OSError, AttributeError):
         return None
-    parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+    parallel.argtypes = ctypes.c_int64, ctypes.c_int64, ctypes.c_uint, ctypes.c_uint
     parallel.restype = None
     thread_number.argtypes, thread_number.restype = (), ctypes.c_int
 
-    # Not cached on disk, since it holds an address of this process.
+    # Neither is cached on disk, since they hold addresses of this process.
     @numba.cfunc(numba.void(numba.types.CPointer(numba.int64)), error_model="numpy")
     def work(start: Any) -> None:
         scratch, thread = numba.carray(start, 1), numba.int64(thread_number())
         if thread < call_at(numba.int64(scratch.ctypes.data), 0).threads:
             _work(scratch, thread, numba.boolean(True))
 
-    return _Runtime(parallel, work)
+    work_address = work.address
+
+    def run(call: int) -> int:
+        # 0 asks for the whole team: GNU OpenMP ends the threads that a smaller one leaves out.
+        parallel(work_address, call, 0, 0)
+        return 0
+
+    return c_function(run, cache=False), work

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidValueError, StoreClosedError
 from tierstore._base.raw import address_of
-from tierstore._kernels.driver import compiled_driver, scratch_words
+from tierstore._kernels.driver import BYTES_A_THREAD, compiled_driver, scratch_words
 from tierstore._kernels.locating import compiled_part
 from tierstore._kernels.pooling import compiled_loop
 from tierstore._kernels.records import FOR_THREADS, NO_MEMORY, STORE, STORE_CLOSED
@@ -17,7 +17,7 @@ from tierstore._keys.buckets import compiled_probe
 from tierstore._store.options import Options
 from tierstore._store.reader.features import FeatureCache, Features
 from tierstore._store.reader.results import LEAST_REUSED_BYTES, Results
-from tierstore._store.reader.threads import Job, Splitter, ThreadPool
+from tierstore._store.reader.threads import Job, TableOwners, Team, Workers
 from tierstore._store.requests import (
     Request,
     bag_request,
@@ -32,7 +32,7 @@ from tierstore._store.segment.sampler import Sampler
 from tierstore._store.segment.segment import Segment
 
 _INT32, _INT64, _FLOAT32 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.float32)
-_NO_SCRATCH = np.zeros(0, _INT64)
+_SMALL_CALL = np.empty, 0, 0
 
 Hook = Callable[[Features, Request], None]
 
@@ -41,7 +41,7 @@ class Lookups:
     """The read path of one segment. All its code is compiled when this is built."""
 
     def __init__(
-        self, segment: Segment, sampler: Sampler, thread_pool: ThreadPool, options: Options
+        self, segment: Segment, sampler: Sampler, workers: Workers, options: Options
     ) -> None:
         tables = segment.tables
         self.segment, self.sampler, self.features = segment, sampler, FeatureCache(tables)
@@ -50,16 +50,19 @@ class Lookups:
         # Over a direct tier, three large results could take more memory than the rows do.
         is_frugal = segment.manifest.tiers[-1].direct
         model_bytes = sum(shape.total_bytes for shape in segment.shapes.values())
-        self.thread_pool, self.results = thread_pool, Results(model_bytes if is_frugal else None)
+        self.results = Results(model_bytes if is_frugal else None)
+        self.team: Team | None = None
+        """Threads that share large calls in place of the store's own."""
         self.before: Sequence[Hook] = ()
         """Called ahead of pooling, with ids and offsets that are not yet checked."""
         self.after: Sequence[Hook] = ()
         """Called when a lookup has succeeded, with rows in place of keys."""
         self._stage_error: Callable[[int], Exception] | None = None
         self._skips = options.out_of_range == "skip"
-        self._always_splits = options.pin and options.threading == "table"
-        self._splitter = Splitter(options.threading, len(tables))
-        self._small_bytes = min(self._splitter.least_bytes, LEAST_REUSED_BYTES)
+        self._workers, self._options, self._owners = workers, options, TableOwners(len(tables))
+        is_auto = options.threading == "auto"
+        self._small_bytes = LEAST_REUSED_BYTES if is_auto else 0
+        """A call with less work than this stays on the caller's thread."""
         self._driver = compiled_driver()
         self._loops = np.array([compiled_loop(t.dtype, t.dim).address for t in tables.values()])
         self._record = np.zeros(1, STORE)
@@ -72,6 +75,7 @@ class Lookups:
             "keyed": address_of(segment.keys.records),
             "probe": compiled_probe().address if segment.keys.size_bytes else 0,
             "skip_out_of_range": self._skips,
+            "always_splits": not is_auto,
             "buffers": address_of(sampler.buffers),
             "buffer_count": len(sampler.buffers),
         }.items():
@@ -89,23 +93,18 @@ class Lookups:
         elif work_bytes < LEAST_REUSED_BYTES:
             result = np.empty((bags, features.width), features.element)
         else:
-            result = self.results.new(bags, features.width, features.element)
+            result = self.results.new((bags, features.width), features.element)
         for hook in self.before:
             hook(features, request)
-        threads, parts, least_reads, owners = 0, 1, 0, None
-        if work_bytes >= self._splitter.least_bytes:
-            most_threads = self.thread_pool.count
-            if (most_threads > 1 or self._always_splits) and (
-                split := self._splitter.split(features, request, work_bytes, most_threads)
-            ):
-                threads, parts, least_reads, owners = split
+        threads, team, owners = 0, 0, None
+        if work_bytes >= self._small_bytes:
+            threads, team, owners = self._threads(features, request, work_bytes)
+        if threads and not team:
+            scratch = np.empty(scratch_words(features.count, bags, threads), _INT64)
         kept = np.empty(1 + count, _INT64) if self.sampler.keeps else None
-        scratch = _NO_SCRATCH
-        if threads:
-            scratch = np.empty(scratch_words(features.count, bags, parts), _INT64)
         rows = np.empty(len(ids), _INT64) if features.has_keys else None
         status = self._driver.start(
-            0 if scratch is _NO_SCRATCH else id(scratch),
+            id(scratch) if threads and not team else 0,
             self._address,
             features.address,
             features.count,
@@ -123,16 +122,14 @@ class Lookups:
             out_stride,
             out is not None,  # bad input must leave the caller's array as it was
             0 if kept is None else id(kept),
-            parts,
             threads,
-            least_reads,
+            team,
             0 if owners is None else id(owners),
             0 if rows is None else id(rows),
         )
         if status == FOR_THREADS:
-            self.thread_pool.run(
-                Job(self._driver, scratch, threads, (self, features, request, result, owners, rows))
-            )
+            arrays = self, features, request, result, owners, rows
+            self._workers.run(Job(self._driver, scratch, arrays))
             status = self._driver.finish(scratch)
         if status:
             raise self._error(status, features, request)
@@ -155,13 +152,14 @@ class Lookups:
             and offsets.flags.carray
             and type(has_last) is bool
             and (bags := (starts := len(offsets)) - has_last) > 0
-            and self._is_small(features, count := len(ids), bags)
+            and (plan := self._plan(features, count := len(ids), bags))
         ):
-            pooled = np.empty((bags, features.width), _FLOAT32)
+            new, threads, team = plan
+            pooled = new((bags, features.width), _FLOAT32)
             # fmt: off
-            status = self._driver.run_small(
+            status = self._driver.start_one(
                 self._address, features.address, id(ids), count, dtype.itemsize,
-                id(offsets), starts, bags, 1, id(pooled), features.result_bytes,
+                id(offsets), starts, bags, 1, id(pooled), features.result_bytes, threads, team,
             )
             # fmt: on
             if status:
@@ -177,13 +175,14 @@ class Lookups:
         if out is not None:
             self.pool(features, gather_request(ids, given), gather_out(out, ids, dim))
             return out
-        if not self._is_small(features, count, count):
+        if not (plan := self._plan(features, count, count)):
             return self.pool(features, gather_request(ids, given)).reshape(*ids.shape, dim)
-        rows = np.empty((*ids.shape, dim), features.element)
+        new, threads, team = plan
+        rows = new((*ids.shape, dim), features.element)
         # fmt: off
-        status = self._driver.run_small(
+        status = self._driver.start_one(
             self._address, features.address, id(ids), count, ids.itemsize,
-            0, 0, count, sample_length(ids), id(rows), features.result_bytes,
+            0, 0, count, sample_length(ids), id(rows), features.result_bytes, threads, team,
         )
         # fmt: on
         if status:
@@ -196,7 +195,6 @@ class Lookups:
         `error` returns the exception for a negative status.
         """
         self._stage_error = error
-        self._splitter.parts_a_thread = 1  # each part waits for its reads by itself
         self._record["stage"], self._record["stager"] = stage, stager
 
     def stage(self, features: Features, request: Request) -> None:
@@ -205,8 +203,8 @@ class Lookups:
         rows = np.empty(len(ids), _INT64) if features.has_keys else None
         call = 0, self._address, features.address, features.count
         arrays = id(ids), len(ids), ids.itemsize, id(offsets), len(offsets), offsets.itemsize
-        no_result, one_part = (1, 0, 0, 0, False, 0), (1, 0, 0, 0, 0 if rows is None else id(rows))
-        if status := self._driver.start(*call, *arrays, bags, bag_size, *no_result, *one_part):
+        no_result, one_thread = (1, 0, 0, 0, False, 0), (0, 0, 0, 0 if rows is None else id(rows))
+        if status := self._driver.start(*call, *arrays, bags, bag_size, *no_result, *one_thread):
             raise self._error(status, features, request)
 
     def close(self) -> None:
@@ -214,15 +212,34 @@ class Lookups:
         self.segment.close()
         self.results.close()
 
-    def _is_small(self, features: Features, ids: int, bags: int) -> bool:
-        """Return whether a call may skip `pool`, whose Python would take most of its time."""
-        return not (
-            ids * features.mean_cost_bytes + bags * features.result_bytes >= self._small_bytes
-            or self.before
-            or self.after
-            or self.sampler.keeps
-            or features.has_keys
-        )
+    def _plan(self, features: Features, ids: int, bags: int) -> tuple[Any, int, int] | None:
+        """Return what makes the result, the threads and their team, if a call may skip `pool`.
+
+        Its Python would take most of a small call's time. A large call pushes that code out of the
+        CPU's cache, after which it takes a fifth of a batch of 128.
+        """
+        if self.before or self.after or self.sampler.keeps or features.has_keys:
+            return None
+        if ids * features.mean_cost_bytes + bags * features.result_bytes < self._small_bytes:
+            return _SMALL_CALL
+        team = self.team
+        return (self.results.new, team.size(), team.run) if team and self._small_bytes else None
+
+    def _threads(
+        self, features: Features, request: Request, work_bytes: int
+    ) -> tuple[int, int, NDArray[np.int64] | None]:
+        """Return the most threads that may share a call, their team, and perhaps each table's."""
+        options = self._options
+        is_large = options.threading != "auto" or work_bytes >= 2 * BYTES_A_THREAD
+        threads, team = (own.size(), own.run) if (own := self.team) else (self._workers.count, 0)
+        by_table = options.threading == "table"
+        if options.threading == "auto":
+            by_table = is_large and request.bags < min(threads, features.count)
+        if by_table and (threads > 1 or options.pin):
+            # A thread that could own no table would be woken for nothing.
+            threads = min(threads, len(self._loops))
+            return threads, team, self._owners.choose(features, request, threads)
+        return threads if threads > 1 and (team or is_large) else 0, team, None
 
     def _error(self, status: int, features: Features, request: Request) -> Exception:
         if status < 0 and self._stage_error:

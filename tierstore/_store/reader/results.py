@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import weakref
 from typing import Any
 
@@ -19,7 +20,7 @@ _KEPT_BLOCKS = 3
 
 
 class Results:
-    """Hands out uninitialised matrices, each its holder's alone."""
+    """Hands out uninitialised arrays, each its holder's alone."""
 
     def __init__(self, model_bytes: int | None) -> None:
         """With `model_bytes`, keep only blocks that are small beside the model."""
@@ -29,16 +30,16 @@ class Results:
         self._blocks: collections.deque[tuple[weakref.ref[NDArray[Any]], memoryview]]
         self._blocks = collections.deque(maxlen=_KEPT_BLOCKS)
 
-    def new(self, rows: int, width: int, element: np.dtype[Any]) -> NDArray[Any]:
-        """Return an array of shape ``[rows, width]``."""
-        size_bytes = rows * width * element.itemsize
+    def new(self, shape: tuple[int, ...], element: np.dtype[Any]) -> NDArray[Any]:
+        """Do as ``np.empty``."""
+        size_bytes = (count := math.prod(shape)) * element.itemsize
         if not LEAST_REUSED_BYTES <= size_bytes <= self._most_bytes:
-            return np.empty((rows, width), element)
+            return np.empty(shape, element)
         block = self._take(size_bytes) or _new_block(size_bytes)
         # Every view that the caller makes keeps `owner` alive.
-        owner = np.frombuffer(block, element, rows * width)
+        owner = np.frombuffer(block, element, count)
         self._blocks.append((weakref.ref(owner), block))
-        return owner.reshape(rows, width)
+        return owner.reshape(shape)
 
     def close(self) -> None:
         """Let go of the blocks."""

@@ -1,86 +1,58 @@
-"""How a large call is cut into parts, and the store's own threads, which share them."""
+"""The threads that share a large call, and which tables each gets under table threading."""
 
 import heapq
 import itertools
 import queue
 import threading
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.raw import address_of
-from tierstore._kernels.driver import Driver
+from tierstore._kernels.driver import THREADS_WORD, Driver
 from tierstore._memory import linux
 from tierstore._store.reader.features import Features
 from tierstore._store.requests import Request
 
-# About 50 microseconds of pooling. A thread with less to do costs more to wake than it saves.
-_BYTES_A_THREAD = 400_000
-# More parts than threads let the others make up for one that starts late.
-_PARTS_A_THREAD = 8
 _CALLS_A_BALANCE = 32
 # A table that changes thread leaves its cached rows behind, so a small gain is not worth it.
 _LEAST_GAIN = 1.1
 
 
-class Split(NamedTuple):
-    """How a call is shared out."""
+class Team(NamedTuple):
+    """Threads of another library's, which compiled code starts and waits for."""
 
-    threads: int
-    parts: int
-    least_reads: int = 0
-    """If repeated bags leave fewer rows to read than this, the caller's thread does it all."""
-    owners: NDArray[np.int64] | None = None
-    """Under table threading, each table's thread."""
+    size: Callable[[], int]
+    run: int
+    """The address of the C function that ``_kernels/driver.py`` describes."""
 
 
-class Splitter:
-    """Cuts calls by bags, or by tables that are balanced by the traffic seen so far."""
+class TableOwners:
+    """Gives each table a thread, so that the traffic seen so far is balanced."""
 
-    def __init__(self, threading: str, tables: int) -> None:
-        self._threading, self.parts_a_thread = threading, _PARTS_A_THREAD
-        self.least_bytes = 2 * _BYTES_A_THREAD if threading == "auto" else 0
-        """A call with less work than this stays on the caller's thread."""
+    def __init__(self, tables: int) -> None:
         self._traffic_bytes = np.zeros(tables)
-        self._by_table = Split(0, 0)
+        self._last = 0, np.zeros(tables, np.int64)
         self._calls = 0
 
-    def split(
-        self, features: Features, request: Request, work_bytes: int, threads: int
-    ) -> Split | None:
-        """Return how at most `threads` share a call, or None to keep it on the caller's."""
-        by_table = self._threading == "table"
-        if self._threading == "auto":
-            by_table = request.bags < min(threads, len(features.names))
-            threads = threads if by_table else min(threads, work_bytes // _BYTES_A_THREAD)
-        if by_table:
-            # A thread that could own no table would be woken for nothing.
-            return self._split_by_table(features, request, min(threads, len(self._traffic_bytes)))
-        threads = min(threads, request.bags)
-        if threads < 2:
-            return None
-        spare_bytes = self.least_bytes - request.bags * features.result_bytes
-        parts = threads * min(self.parts_a_thread, request.bags // threads)
-        return Split(threads, parts, spare_bytes // features.mean_cost_bytes)
-
-    def _split_by_table(self, features: Features, request: Request, threads: int) -> Split:
+    def choose(self, features: Features, request: Request, threads: int) -> NDArray[np.int64]:
+        """Return each table's thread."""
         # Callers race here, harmlessly: any assignment is right, and a call keeps the one it read.
-        split, tables = self._by_table, features.records["table"]
+        (last_threads, owners), tables = self._last, features.records["table"]
         self._calls += 1
-        is_new = split.threads != threads or not self._traffic_bytes[tables].all()
+        is_new = last_threads != threads or not self._traffic_bytes[tables].all()
         if not is_new and self._calls % _CALLS_A_BALANCE:
-            return split
+            return owners
         bounds = request.feature_offsets(len(tables))
         seen_bytes = np.maximum(np.diff(bounds.astype(np.float64)), 1) * features.cost_bytes
-        traffic = 0.9 * self._traffic_bytes + np.bincount(
-            tables, seen_bytes, len(self._traffic_bytes)
-        )
-        self._traffic_bytes = traffic
-        owners = _balance(traffic, threads)
-        if is_new or _busiest(split.owners, traffic) > _LEAST_GAIN * _busiest(owners, traffic):
-            split = self._by_table = Split(threads, threads, owners=owners)
-        return split
+        traffic = 0.9 * self._traffic_bytes + np.bincount(tables, seen_bytes, len(owners))
+        self._traffic_bytes, balanced = traffic, _balance(traffic, threads)
+        busiest, least = (np.bincount(each, traffic).max() for each in (owners, balanced))
+        if is_new or busiest > _LEAST_GAIN * least:
+            self._last = threads, (owners := balanced)
+        return owners
 
 
 def _balance(traffic: NDArray[np.float64], threads: int) -> NDArray[np.int64]:
@@ -93,33 +65,17 @@ def _balance(traffic: NDArray[np.float64], threads: int) -> NDArray[np.int64]:
     return owners
 
 
-def _busiest(owners: NDArray[np.int64] | None, traffic: NDArray[np.float64]) -> float:
-    return np.inf if owners is None else float(np.bincount(owners, traffic).max())
-
-
 class Job:
-    """A call that was cut into parts for `threads` threads."""
+    """A call that was cut into parts for threads."""
 
-    def __init__(
-        self, driver: Driver, scratch: NDArray[np.int64], threads: int, arrays: object
-    ) -> None:
-        self.driver, self.scratch, self.threads, self.number = driver, scratch, threads, 0
+    def __init__(self, driver: Driver, scratch: NDArray[np.int64], arrays: object) -> None:
+        self.driver, self.scratch, self.number = driver, scratch, 0
+        self.threads = scratch.item(THREADS_WORD)
         self.arrays = arrays
         """If the caller is interrupted, a worker may still be using these."""
         self.unfinished = threading.Lock()
         """Released by the worker that ends the last part."""
         self.unfinished.acquire()
-
-
-class ThreadPool(Protocol):
-    """Threads that can run a job."""
-
-    @property
-    def count(self) -> int:
-        """The most threads that a job may be cut for."""
-
-    def run(self, job: Job) -> None:
-        """Return when the job is done."""
 
 
 class Workers:
