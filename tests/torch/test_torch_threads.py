@@ -63,8 +63,10 @@ def test_request_threads_share_a_model_while_pages_move():
     bag, store = tiered(tiers=tiers, policy="lru", interval_seconds=None)
     requests = [(IDS + shift) % 1000 + shift * 200 for shift in range(20)]
     expected, first = [bag(ids) for ids in requests], store.placement("weight")
+    store.rebalance()
     with ThreadPoolExecutor(3) as pool:
-        for found, pooled in zip(pool.map(bag, requests), expected, strict=True):
+        for found, pooled, ids in zip(pool.map(bag, requests), expected, requests, strict=True):
+            bag(ids)  # so that this epoch has pages to move, though the threads may have ended
             store.rebalance()
             assert torch.equal(found, pooled)
     assert (store.placement("weight") != first).any()
