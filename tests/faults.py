@@ -70,7 +70,7 @@ def lend_no_frames(monkeypatch):
 
 def may_race_with_close(filename):
     """Return whether a source file has code that takes locks on the caller's thread."""
-    names = "store commands owner/owner reader/reader reader/threads reader/lookups"
+    names = "store commands owner/owner owner/updates reader/reader reader/threads reader/lookups"
     return filename.endswith(tuple(f"_store/{name}.py" for name in names.split()))
 
 
