@@ -1,7 +1,8 @@
 """What an epoch costs on a large model, row copies aside: ``python -m benches.epoch_cost``.
 
 An epoch here is all that the engine does: counting the sampled ids, the policy, and checking and
-recording its moves. It starts cold, so the first epochs spend the whole migration budget.
+recording its moves. It starts cold, so the first epochs spend the whole migration budget. Times
+are the CPU time of its thread.
 """
 
 import argparse
@@ -13,20 +14,13 @@ import numpy as np
 
 from benches.common import format_table, hardware_line, skewed_ids
 from tierstore._engine.counts import count_pages
-from tierstore._engine.engine import DryMover, Engine, Traffic
+from tierstore._engine.engine import DryMover, Engine, FixedLatencies
 from tierstore.policies import Layout, make_policy
+from tierstore.policies._parts.rehearsal import rehearse
 
 PAGE_BYTES = 256
 PAGE_TABLE_ENTRY_BYTES = 4
 LATENCIES_NS = {"frequency": [0.0, 0.0], "learned": [0.0, 0.0], "cxl-aware": [120.0, 650.0]}
-
-
-class FixedLatencies:
-    def __init__(self, latency_ns: list[float]) -> None:
-        self._latency_ns = np.array(latency_ns)
-
-    def latency_ns(self, traffic: Traffic) -> np.ndarray:
-        return self._latency_ns
 
 
 def build(policy: str, pages: int, latency_ns: list[float]) -> Engine:
@@ -40,16 +34,16 @@ def build(policy: str, pages: int, latency_ns: list[float]) -> Engine:
 
 
 def measure(policy: str, latency_ns: list[float], pages: int, epochs: list[np.ndarray]) -> list:
-    build(policy, 2_000_000, latency_ns)  # compiles
+    rehearse(build(policy, 2_000_000, latency_ns))
     tracemalloc.start()
     engine = build(policy, pages, latency_ns)
     held_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     seconds, moved = [], []
     for ids in epochs:
-        start = time.perf_counter()
+        start = time.thread_time()
         report = engine.run_epoch(count_pages(ids, 64 * len(ids), 1 / 64))
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.thread_time() - start)
         moved.append(len(report.moves.pages))
     bytes_a_page = held_bytes / pages + PAGE_TABLE_ENTRY_BYTES
     return [

@@ -147,7 +147,9 @@ class Boundary:
         if abs(error) < band or abs(error) / 2 < band > abs(self._ratio - self.set_point):
             self._run = max(-1, min(self._run, 1))
             return
-        if self.limit == math.inf and min(ratio, self._ratio) < self.set_point:
+        # Shedding needs the smoothed ratio over the set point too. If the split swings by itself,
+        # what one epoch shed would overload the slower tier in the next, at a far greater cost.
+        if min(ratio, self._ratio) < self.set_point and (error > 0 or self.limit == math.inf):
             return
         sign = 1 if error > 0 else -1
         followed = abs(self.limit - share) < _GREATEST_STEP / 2
