@@ -124,6 +124,31 @@ def test_marks_that_never_vary_or_stand_among_words_are_no_doubt(write, cells):
     assert open_trace(write("\t1\n".join(["id", *cells, ""])), columns="id").lookups == len(cells)
 
 
+@pytest.mark.parametrize(
+    ("content", "cause", "format"),
+    [
+        ("u1\t10:01:00\nu2\t10:02:30\nu1\t11:00:00\n", "'10:01:00' could be a time", "libffm"),
+        ("17\t10:01\n23\t10:02\n17\t11:00\n", "'10:01' could be a time", "libsvm"),
+        ("17 9:01:00 9:05:00\n23 9:02:30 9:09:00\n17 9:59:00 9:59:30\n", "a time", "libffm"),
+        ("u1,71,Halo 3:1\nu2,72,Halo 2:1\nu1,9,Tetris\n", "'u1,71,Halo' may be no label", "libsvm"),
+        ("u1\titem:5\nu2\titem:7\nu1\titem:9\n", "'u1' may be no label", "libsvm"),
+    ],
+)
+def test_columns_with_colons_are_not_taken_for_labels_and_entries(write, content, cause, format):
+    path = write(content)
+    message = refusal(path)
+    assert cause in message
+    as_entries, as_columns = advice(message)
+    assert open_trace(path, **as_entries).format == format
+    assert totals(open_trace(path, **as_columns, columns="0")) == (1, 3, 3, 2)
+
+
+def test_a_column_beside_times_of_day_is_read_by_its_name(write):
+    path = write("user\ttime\nu1\t10:01:00\nu2\t10:02:30\nu1\t11:00:00\n")
+    assert totals(open_trace(path, columns="user")) == (1, 3, 3, 2)
+    assert totals(open_trace(path, columns="time", bag="user", list_separator="none"))[1] == 2
+
+
 def test_a_doubtful_header_is_named_before_what_would_follow_from_it(write):
     paths = write("5\n6\n", "part-0"), write("guest\nu1\n", "part-1")
     assert "part-1, line 1: 'guest' could be a header" in refusal(paths)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from tierstore._base.errors import FileFormatError
 from tierstore.traces._formats.delimited import uncommented
 from tierstore.traces._formats.source import BLOCK_CHARACTERS, Records, Rows, Source, TraceFile
-from tierstore.traces._ids import blaming, by_sample, choices, matches, refuse_any
+from tierstore.traces._ids import blaming, by_sample, choices, matches, mostly, refuse_any
 from tierstore.traces._tables import is_position
 from tierstore.traces._trace import Jagged
 
@@ -31,6 +31,8 @@ _NOT_ENTRIES = re.compile(r"#.*|\b(qid|sid|cost):\S*|(?<=\d,) +(?=\d+(?![\d:]))"
 _HEADER = re.compile(r"(\d+ \d+( \d+)?|Data|sep=.) *\n")  # the XML Repository's, LSHTC's, Excel's
 # Cut at its space, "5,tea,2024-01-28 10:00:00" would pass for a label and an entry.
 _TIMESTAMP = re.compile(r"(?<![\w:])(\d+[-/.]\w+[-/.]\d+|\d{8})[ T]\d\d?(:\d\d){1,2}(\.\d+)?$")
+_TIME_OF_DAY = re.compile(r"[0-2]?\d(:[0-5]\d){1,2}(\.\d+)?")
+_LABELS_OR_ENTRY = re.compile(r"[-+.,\deE]+|nan|NaN|.*:.*")
 
 
 def fits_libsvm(file: TraceFile) -> bool:
@@ -119,13 +121,34 @@ def read_slots(file: TraceFile) -> Source:
 
 
 def _fits(file: TraceFile, shape: str) -> bool:
-    """Tell whether, in most lines, all that follows the first field has this shape."""
-    lines, columns = [line[:10] for line in _lines(file) if line[1:]], file.columns
-    if columns and all(map(is_position, columns)) and all(len(line) == 2 for line in lines):
+    """Tell whether, in most lines, all that follows the first field has this shape.
+
+    Raise if it has, but the lines may as well be columns, and no option says that they are.
+    """
+    lines, entry = [line[:10] for line in _lines(file) if line[1:]], re.compile(_ENTRIES[shape])
+    untimed = (line for line in lines if line[2:] or not _TIMESTAMP.search(" ".join(line)))
+    fitting = [line for line in untimed if all(map(entry.fullmatch, line[1:]))]
+    if file.ordering or 2 * len(fitting) <= len(lines):
+        return False
+    doubt = None if shape == _SLOTS else _sign_of_columns(fitting)
+    is_chosen = file.columns and (doubt or all(map(is_position, file.columns)))
+    if is_chosen and all(len(line) == 2 for line in lines):
         return False  # as likely an id and a time of day
-    entry = re.compile(_ENTRIES[shape])
-    untimed = (line[1:] for line in lines if line[2:] or not _TIMESTAMP.search(" ".join(line)))
-    return 2 * sum(all(map(entry.fullmatch, fields)) for fields in untimed) > len(lines)
+    if doubt:
+        readings = {
+            f"--format {'libsvm' if shape == _LIBSVM else 'libffm'}": f"it holds lines of {shape}",
+            "--format delimited": "it holds columns, and choose among them with --columns",
+        }
+        raise FileFormatError(f"{file.path}: {doubt}; {choices(readings)}")
+    return True
+
+
+def _sign_of_columns(lines: list[list[str]]) -> str | None:
+    """Return what suggests that the colons are in the cells of a log, if anything does."""
+    if mostly(_TIME_OF_DAY.fullmatch, [field for line in lines for field in line if ":" in field]):
+        return f"{lines[0][1]!r} could be a time of day"
+    words = [first for first, *_ in lines if not _LABELS_OR_ENTRY.fullmatch(first)]
+    return f"{words[0]!r} may be no label" if 2 * len(words) > len(lines) else None
 
 
 @functools.lru_cache(1)  # the test of each format asks
