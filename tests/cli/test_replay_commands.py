@@ -126,6 +126,7 @@ def test_analyze_prints_json(capsys, trace):
         ("replay TRACE --report TRACE", ".html"),
         ("replay TRACE --report no/such/folder.html", "no folder"),
         ("analyze", "Missing argument"),
+        ("share model.tierstore", "--name"),
         ("analyze TRACE --page-rows one", "numbers like"),
         ("plan TRACE --target 95", "95%"),
         ("plan TRACE --price dram=$4 --price cxl=1", "plain numbers"),
@@ -141,7 +142,9 @@ def test_a_mistake_gets_one_line_and_status_2(capsys, trace, line, cause):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_has_help_and_each_that_prints_a_result_has_json(capsys, name):
     assert run([name, "--help"]) == 0
-    assert ("--json" in capsys.readouterr().out) == (name != "share")
+    printed = capsys.readouterr().out
+    assert ("--json" in printed) == (name != "share")
+    assert "\\[" not in printed
 
 
 def test_ctrl_c_ends_a_command_with_status_130_and_no_traceback(capsys, trace, tmp_path):

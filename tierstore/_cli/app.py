@@ -4,9 +4,10 @@ import importlib
 import importlib.metadata
 import sys
 from collections.abc import Sequence
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
 from tierstore._base.errors import TierStoreError
 from tierstore._cli.output import print_error
@@ -46,6 +47,12 @@ def run(arguments: Sequence[str]) -> int:
     return status if isinstance(status, int) else 0
 
 
+class _Command(TyperCommand):
+    def get_help(self, ctx: Any) -> str:
+        # Older releases of Typer escape "[default: 1]" for Rich, even where Rich prints nothing.
+        return super().get_help(ctx).replace("\\[", "[")
+
+
 def _build(invoked: str) -> typer.Typer:
     app = typer.Typer(
         # Called from within Typer, which ends quietly on Ctrl-C or a closed pipe.
@@ -60,7 +67,7 @@ def _build(invoked: str) -> typer.Typer:
         # Importing every command would load Numba, Arrow and Matplotlib just to print the help.
         if name == invoked:
             names = vars(importlib.import_module(f"tierstore._cli.{module}"))
-            app.command(name)(names.get(f"{name.title()}Command") or names["command"])
+            app.command(name, cls=_Command)(names.get(f"{name.title()}Command") or names["command"])
         else:
             app.command(name, short_help=summary)(_misplaced)
     return app

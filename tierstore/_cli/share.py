@@ -34,7 +34,7 @@ class ShareCommand:
     """
 
     save: Path = typer.Argument(metavar="SAVE", help="A save of a store or a model.")
-    name: str = option("--name NAME", "What workers give to attach.", ...)
+    name: str | None = option("--name NAME", "What workers give to attach. Required.")
     tiers: list[str] | None = option(
         "--tier NAME=WHAT",
         "A capacity (dram=10%), a place (cxl=node:2), or both (cxl=64GiB,node:2). A place is "
@@ -60,7 +60,9 @@ class ShareCommand:
     )
 
     def __call__(self) -> None:
-        tiers, name = parse_tiers(self.tiers) or None, self.name
+        if (name := self.name) is None:  # Typer 0.16 lets a required option pass in newer Click
+            raise InvalidValueError("give the name that workers attach to, with --name NAME")
+        tiers = parse_tiers(self.tiers) or None
         with contextlib.ExitStack() as stack:
             signals = _Signals(stack)
             stack.enter_context(_logging_to_standard_error())
