@@ -1,10 +1,12 @@
 """The public API is what docs/api.md says that it is: a change to either must be deliberate."""
 
+import ast
 import functools
 import importlib
 import inspect
 import pkgutil
 import re
+from collections import Counter
 
 import pytest
 
@@ -44,6 +46,14 @@ def test_a_signature_is_as_documented(documented):
         p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
     ]
     assert f"{name}{inspect.Signature(bare)}".replace("'", '"') == documented
+
+
+def test_no_two_classes_share_a_name():
+    folders = ROOT / "tierstore", ROOT / "policies", ROOT / "traces"
+    files = {path.resolve() for folder in folders for path in folder.rglob("*.py")}
+    nodes = (node for path in files for node in ast.walk(ast.parse(path.read_bytes())))
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_a_store_has_no_undocumented_method():

@@ -16,6 +16,7 @@ from tierstore._base.errors import (
     TierStoreError,
     UnknownKeyError,
     UnknownNameError,
+    UnsupportedError,
 )
 from tierstore._base.shapes import TableShape
 from tierstore._keys.given import given_key, read_keys
@@ -83,6 +84,15 @@ def check_table_name(name: object, tables: Mapping[str, object]) -> str:
         more = ", ..." if len(tables) > _MOST_NAMES_SHOWN else ""
         raise UnknownNameError(f"there is no table {name!r}; the tables are {shown}{more}")
     return name
+
+
+def check_keyed(name: object, tables: Mapping[str, TableInfo], action: str) -> None:
+    """Raise unless `name` is one of `tables`, and is keyed."""
+    if tables[check_table_name(name, tables)].max_rows is None:
+        raise UnsupportedError(
+            f"{action} needs a keyed table, and {name!r} is numbered: build it as "
+            "Table(weights, keys=...), or replace its rows with Store.update"
+        )
 
 
 def bag_request(

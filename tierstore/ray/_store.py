@@ -26,7 +26,7 @@ from tierstore.ray._cluster import Actors, ShardUnavailableError
 from tierstore.ray._fleet import Fleet
 from tierstore.ray._shard import ShardSpec
 from tierstore.ray._shares import Partitioner, windows_to_scatter
-from tierstore.ray._tables import ShardedStats, ShardedTables, Traffic
+from tierstore.ray._tables import CallCounts, ShardedStats, ShardedTables
 from tierstore.traces import Trace
 
 MAX_SHARDS = 4096
@@ -97,7 +97,7 @@ class ShardedStore:
         self._partitioner = Partitioner(shards, partitioning, profile, capacity, checked.seed)
         self._settings = [(*self._setting(tiers, policy, n), options) for n in range(shards)]
         self._actors = Actors(address, [_for_shard(actor_options, n) for n in range(shards)])
-        self._traffic, self._generations, self._reloads = Traffic(shards), itertools.count(), 0
+        self._traffic, self._generations, self._reloads = CallCounts(shards), itertools.count(), 0
         self._pid, self._is_closed, self._is_serving = os.getpid(), False, True
         self._writing, self._changed = threading.Lock(), threading.Condition()
         self._running_calls = Counter[ShardedTables]()

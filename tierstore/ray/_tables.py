@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tierstore._base.arrays import as_real_array
-from tierstore._base.errors import CapacityError, UnsupportedError
+from tierstore._base.errors import CapacityError
 from tierstore._keys.given import read_keys
 from tierstore._keys.index import check_room
 from tierstore._partitions import splitting
@@ -53,7 +53,7 @@ class ShardedStats(Stats):
     shards: list[ShardStats]
 
 
-class Traffic:
+class CallCounts:
     """Counts of the calls that succeeded. The caller keeps them, so they outlive any shard."""
 
     def __init__(self, parts: int) -> None:
@@ -70,7 +70,7 @@ class ShardedTables:
         tables: Mapping[str, requests.TableInfo],
         partition: Partition,
         fleet: Fleet,
-        traffic: Traffic,
+        traffic: CallCounts,
         skips: bool,
     ) -> None:
         self.tables, self.features, self.fleet = tables, FeatureCache(tables), fleet
@@ -169,14 +169,10 @@ class ShardedTables:
         return ShardedStats(**vars(whole) | own, shards=shards)
 
     def _keyed(self, table: str, action: str) -> tuple[requests.TableInfo, KeyPartition]:
-        info = self.tables[requests.check_table_name(table, self.tables)]
+        requests.check_keyed(table, self.tables, action)
         cut = self._partition.tables[self._numbers[table]]
-        if not isinstance(cut, KeyPartition):
-            raise UnsupportedError(
-                f"{action} needs a keyed table, and {table!r} is numbered: build it as "
-                "Table(weights, keys=...)"
-            )
-        return info, cut
+        assert isinstance(cut, KeyPartition)
+        return self.tables[table], cut
 
     def _change(self, table: str, keys: Ints, parts: Ints, rows: NDArray[Any] | None) -> None:
         changes = {}

@@ -97,14 +97,14 @@ def _unpickle(stream: io.BytesIO) -> tuple[Any, dict[str, str]]:
         if opcode.name.startswith("EXT") or (sized and int(argument or 0) > _MAX_PICKLE_BYTES):
             raise ValueError("its pickle does more than describe tensors")
 
-    class Unpickler(pickle.Unpickler):
+    class LayoutUnpickler(pickle.Unpickler):
         find_class = staticmethod(_stand_in)
 
         def persistent_load(self, reference: Any) -> str:
             types[str(reference[2])] = _STORAGE_TYPES[reference[1]]
             return str(reference[2])
 
-    return Unpickler(io.BytesIO(stream.getvalue()[start : stream.tell()])).load(), types
+    return LayoutUnpickler(io.BytesIO(stream.getvalue()[start : stream.tell()])).load(), types
 
 
 def _stand_in(module: str, name: str) -> Any:

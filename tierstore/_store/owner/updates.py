@@ -23,7 +23,7 @@ from tierstore._keys.given import given_key, read_keys
 from tierstore._keys.index import KeyIndex
 from tierstore._memory.memory import TieredMemory
 from tierstore._store.commands import CommandThread
-from tierstore._store.requests import check_table_name, find_bad_id, unknown_key
+from tierstore._store.requests import check_keyed, check_table_name, find_bad_id, unknown_key
 from tierstore._store.saving import write_store
 from tierstore._store.segment.manifest import note_unsaved_changes
 from tierstore._store.segment.segment import Segment
@@ -102,14 +102,14 @@ class Updates:
 
     def upsert(self, name: str, keys: object, rows: object) -> None:
         """Add or replace the rows of keys, having checked all of them."""
-        self._check_keyed(name, "upsert")
+        check_keyed(name, self._segment.tables, "upsert")
         self._check_writable("upserted to")
         bits, packed = self._encode(name, "keys", keys, rows)
         self._change(lambda: self._upsert(name, bits, packed))
 
     def delete(self, name: str, keys: object) -> None:
         """Free the rows of those keys that a table has."""
-        self._check_keyed(name, "delete")
+        check_keyed(name, self._segment.tables, "delete")
         bits = read_keys("keys", keys).astype(np.int64).ravel()
         self._change(lambda: self._delete(name, bits))
 
@@ -237,13 +237,6 @@ class Updates:
     def _encode(self, name: str, argument: str, ids: object, rows: object) -> tuple[Ints, Packed]:
         bits = read_keys(argument, ids).astype(np.int64)
         return bits.ravel(), encode_update(name, self._segment.shapes[name], bits, rows, ids)
-
-    def _check_keyed(self, name: str, action: str) -> None:
-        if self._segment.tables[check_table_name(name, self._segment.tables)].max_rows is None:
-            raise UnsupportedError(
-                f"{action} needs a keyed table, and {name!r} is numbered: build it as "
-                "Table(weights, keys=...), or replace its rows with update"
-            )
 
     def _check_writable(self, verb: str) -> None:
         if self._segment.manifest.tiers[-1].in_place:
