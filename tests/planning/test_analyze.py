@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.planning.helpers import small_trace, trace_of
 from tests.support import data
 from tierstore import analyze, replay
-from tierstore._planning.analysis import Tally
+from tierstore._engine.counts import Tally
 from tierstore.traces import generate, open_trace
 
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from tierstore._base.jit import jit
 from tierstore._base.sizes import next_power_of_two
-from tierstore._partitions.partition import GOLDEN, NO_READS, Ints, Partition, RowReads
+from tierstore._engine.counts import Tally
+from tierstore._partitions.partition import GOLDEN, Ints, Partition, RowReads
 
 Floats = NDArray[np.float32]
 
@@ -103,26 +104,12 @@ def _merge(
 
 def count_traffic(tables: int, batches: Iterable[MergedBags]) -> list[RowReads]:
     """Return the traffic of each table. Memory grows with the distinct rows, not the batches."""
-    totals = [NO_READS] * tables
-    waiting: list[list[Ints]] = [[] for _ in range(tables)]
-    backlog = [0] * tables
+    tallies = [Tally() for _ in range(tables)]
     for bags in batches:
         for index, feature in enumerate(bags.features):
-            offsets, table = bags.feature_offsets(index), feature.table
-            waiting[table].append(bags.rows[offsets[0] : offsets[-1]].copy())
-            backlog[table] += len(waiting[table][-1])
-            # Waiting for as many reads as there are rows keeps the sorting linear-logarithmic.
-            if backlog[table] > max(len(totals[table].rows), 1 << 16):
-                totals[table] = _add(totals[table], waiting[table])
-                waiting[table], backlog[table] = [], 0
-    return [_add(total, rest) for total, rest in zip(totals, waiting, strict=True)]
-
-
-def _add(total: RowReads, reads: list[Ints]) -> RowReads:
-    rows, index = np.unique(np.concatenate([total.rows, *reads]), return_inverse=True)
-    counts = np.bincount(index[len(total.rows) :], minlength=len(rows))
-    counts[index[: len(total.rows)]] += total.reads
-    return RowReads(rows, counts)
+            offsets = bags.feature_offsets(index)
+            tallies[feature.table].add(bags.rows[offsets[0] : offsets[-1]])
+    return [RowReads(*tally.totals()) for tally in tallies]
 
 
 class PartRequest(NamedTuple):

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.checks import check_int
 from tierstore._base.shapes import TableShape
+from tierstore._engine.counts import Tally, sum_runs
 from tierstore._planning.results import Printable, TraceSummary
 from tierstore._planning.settings import (
     Progress,
@@ -23,7 +24,6 @@ from tierstore.traces import Trace
 DRAM_SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0)
 
 _BATCH_SAMPLES = 4096
-_LEAST_MERGE = 1 << 18
 _HOT_SHARE = 0.05
 # Counts below these are mostly chance, and would pass for skew or for drift.
 _LEAST_FITTED_READS = 5
@@ -191,46 +191,6 @@ def analyze(
     )
 
 
-class Tally:
-    """How often each value was added, in memory that follows the distinct values."""
-
-    def __init__(self) -> None:
-        self._values = np.zeros(0, np.int64)
-        self._counts = np.zeros(0, np.int64)
-        self._pending: list[NDArray[np.int64]] = []
-        self._pending_size = 0
-
-    def add(self, values: NDArray[np.integer[Any]]) -> None:
-        """Count each of `values` once."""
-        self._pending.append(values.astype(np.int64))
-        self._pending_size += len(values)
-        # Waiting until as many are pending as are held keeps the total cost of merges linear.
-        if self._pending_size >= max(_LEAST_MERGE, len(self._values)):
-            self._merge()
-
-    def totals(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Return the distinct values, ascending, and their counts."""
-        self._merge()
-        return self._values, self._counts
-
-    def _merge(self) -> None:
-        if self._pending_size:
-            values, counts = np.unique(np.concatenate(self._pending), return_counts=True)
-            values = np.concatenate([self._values, values])
-            order = np.argsort(values, kind="stable")  # merges two sorted runs in linear time
-            counts = np.concatenate([self._counts, counts])[order]
-            self._values, self._counts = _sum_runs(values[order], counts)
-        self._pending, self._pending_size = [], 0
-
-
-def _sum_runs(keys: NDArray[Any], amounts: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Return the distinct sorted `keys`, and the sum of the rows of `amounts` under each."""
-    if len(keys) == 0:
-        return keys, amounts
-    starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
-    return keys[starts], np.add.reduceat(amounts, starts)
-
-
 def _count(trace: Trace, seed: int, progress: Progress) -> tuple[list[Tally], list[Tally]]:
     """Return, for each table, a tally of ``row * 4 + cell`` and a tally of bag sizes."""
     reads, bags = [Tally() for _ in trace.tables], [Tally() for _ in trace.tables]
@@ -286,13 +246,13 @@ def _hit_shares(tables: Sequence[_Groups], capacities_bytes: Sequence[float]) ->
     """
     heat_per_byte, *amounts = map(np.concatenate, zip(*tables, strict=True))
     order = np.argsort(-heat_per_byte)
-    _, sums = _sum_runs(heat_per_byte[order], np.stack(amounts, axis=1)[order])
+    _, sums = sum_runs(heat_per_byte[order], np.stack(amounts, axis=1)[order])
     filled_bytes, served = np.cumsum(np.vstack([[0, 0], sums]), axis=0).T
     return tuple((np.interp(capacities_bytes, filled_bytes, served) / max(served[-1], 1)).tolist())
 
 
 def _rankings(shape: TableShape, rows: NDArray[np.int64], cells: NDArray[np.int64]) -> _Rankings:
-    _, pages = _sum_runs(rows >> shape.page_shift, cells)
+    _, pages = sum_runs(rows >> shape.page_shift, cells)
     early = pages[:, _EARLY_HEADS] + pages[:, _EARLY_TAILS]
     late = pages[:, _LATE_HEADS] + pages[:, _LATE_TAILS]
     return _groups(shape, early + late, early + late), _groups(shape, early, late)

@@ -18,14 +18,13 @@ from tierstore._base.errors import (
     UnknownNameError,
 )
 from tierstore._base.sizes import format_size
-from tierstore._engine.counts import PageCounts
+from tierstore._engine.counts import PageCounts, Tally
 from tierstore._engine.engine import DryMover, Engine, EpochReport
 from tierstore._engine.heat import Heat, TableHeat
 from tierstore._engine.protocol import Layout
 from tierstore._engine.tracking import Tracker
 from tierstore._memory.linux import available_memory_bytes
 from tierstore._pipeline import Pipeline
-from tierstore._planning.analysis import Tally
 from tierstore._planning.cost_model import CostModel, DriveReads
 from tierstore._planning.queueing import Demand, Floats, Server, Work
 from tierstore._planning.results import (
