@@ -309,10 +309,37 @@ _IN_PLACE = """
 
 
 @pytest.mark.slow
-def test_a_tier_compiles_only_the_steps_that_its_files_need(folder):
+def test_a_tier_compiles_only_the_steps_that_it_can_come_to_need(folder):
     compiled = set(run_python(_IN_PLACE, folder).split())
     assert compiled >= {"fetch", "check_stamps"}
     assert not compiled & {"modify", "turn_patches", "check_versions", "fetch_scaled"}
+
+
+_RELOADED = """
+    import sys
+    import numpy as np
+    import tierstore as ts
+    from tests import faults
+
+    folder, dtype, rows = sys.argv[1], sys.argv[2], np.ones((999, 16), np.float32)
+    with ts.Store({"a": ts.Table(rows, dtype=dtype)}, interval_seconds=None) as store:
+        store.save(f"{folder}/save")
+    np.save(table := f"{folder}/rows.npy", rows.astype(np.uint8) if dtype == "fp8" else rows)
+    if dtype == "fp8":
+        table = faults.table_of_parts([np.load(table, mmap_mode="r")], np.ones(1, np.float32))
+    tiers = [ts.Tier("dram", "10%"), ts.Tier("flash", in_place=True)]
+    with ts.Store.open(f"{folder}/save", tiers, interval_seconds=None) as store:
+        store.rebalance()
+        faults.report_compiling(print)
+        store.reload({"a": table})
+        store.gather("a", np.arange(999))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["fp32", "fp8"])
+def test_a_reload_from_a_save_to_another_kind_of_file_compiles_nothing(folder, dtype):
+    assert run_python(_RELOADED, folder, dtype) == ""
 
 
 @pytest.mark.slow

@@ -137,7 +137,7 @@ def fetch(address: int, copies: int, count: int, mode: int) -> int:
     atomic_add(tier.counters + records.WRITTEN_BYTES, written_bytes)
     atomic_add(tier.counters + records.WAIT_NS, moment - began)
     atomic_add(tier.counters + records.LATENCY_NS, latency_ns)
-    return (tier.check and call_step(tier.check, address, copies, count, mode)) or status
+    return call_step(tier.check, address, copies, count, mode) or status
 
 
 @inline

@@ -56,7 +56,7 @@ TIER = int_record(
     "address "  # its own
     "obtain fetch "  # the addresses of `pieces.obtain` and `fetching.fetch`
     "fetch_rows "  # of `fetch` or, if some rows lie without their scales, `pieces.fetch_scaled`
-    "check "  # of `pieces.check_versions`, `files.check_stamps`, or 0
+    "check "  # of `files.check_stamps` or, if the file is the tier's own, `pieces.check_versions`
     "modify "  # of `fetching.modify`, if the file is the tier's own
     "tables extents extent_count files counters "
     "index cells frames "  # see `staging`

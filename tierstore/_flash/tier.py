@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from tierstore._base.errors import StoreClosedError
 from tierstore._base.files import remove_if_stale
-from tierstore._base.formats import Packed
+from tierstore._base.formats import FP8, Packed
 from tierstore._base.jit import c_function
 from tierstore._base.raw import address_of
 from tierstore._base.shapes import TableShape
@@ -253,7 +253,7 @@ class FileTier:
         self._resources.close()
 
     def _fill_records(self) -> None:
-        """Describe the tier to the compiled code, at this process's addresses."""
+        """Describe the tier to compiled code, which has only addresses: so each array is kept."""
         layout, region = self.layout, self._region
         self._tables, first_page = np.zeros(len(layout.shapes), records.TABLE), 0
         for number, (name, shape) in enumerate(layout.shapes.items()):
@@ -286,14 +286,15 @@ class FileTier:
         tier["buffer_bytes"] = round_up(max(_BUFFER_BYTES, least), alignment)
 
     def _link_steps(self) -> None:
-        """Compile the steps that these files need, and put their addresses in the records."""
+        """Compile and link all that this kind of tier can need, so that a reload compiles none."""
         steps: dict[str, Any] = {"obtain": pieces.obtain, "fetch": fetching.fetch}
+        steps["check"] = pieces.check_versions if self.layout.is_own else check_stamps
         steps["fetch_rows"] = pieces.fetch_scaled if self.layout.scales else fetching.fetch
         if self.layout.is_own:
-            steps |= {"check": pieces.check_versions, "modify": fetching.modify}
+            steps["modify"] = fetching.modify
             _compiled(pieces.turn_patches)
-        elif self._files["stamp"].any():
-            steps["check"] = check_stamps
+        elif any(shape.dtype == FP8.name for shape in self.layout.shapes.values()):
+            _compiled(pieces.fetch_scaled)
         for name, step in steps.items():
             self._records[name] = _compiled(step).address
         stage = _compiled(staging.stage).address
@@ -344,8 +345,7 @@ class FileTier:
         self._copy(places, sizes, addresses, mode)
 
     def _piece_rows(self, table: int) -> int:
-        record = self._tables[table]
-        return int(record["piece_bytes"] // record["row_bytes"])
+        return int(self._tables["piece_bytes"][table] // self._tables["row_bytes"][table])
 
     def _read_pieces(self, table: int, numbers: Ints, mode: int) -> Packed:
         """Return the rows of some ascending pieces. Those past the table's end are zeros."""
