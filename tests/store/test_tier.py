@@ -7,6 +7,7 @@ import pytest
 from tests import faults
 from tests.memory.machines import ONE_EXPANDER, TWO_SOCKETS, forbid_mbind, node, pretend_machine
 from tierstore import Store, Tier, TierStoreError
+from tierstore._memory.backing import Backing, memory_kinds
 
 DRAM, CXL = Tier("dram"), Tier("cxl", node=1)
 TABLES = {"t": np.ones((4, 4), np.float32)}
@@ -87,6 +88,12 @@ def test_a_bad_tier_is_refused(options, error, message):
 def test_a_bad_list_of_tiers_is_refused(tiers, error, message):
     with pytest.raises(error, match=message):
         Store(TABLES, tiers)
+
+
+@pytest.mark.parametrize("kind", memory_kinds().values())
+def test_other_processes_can_find_the_rows_of_each_kind_of_memory(kind):
+    assert kind.option in dataclasses.asdict(DRAM)  # which is all that they are told
+    assert kind.is_system_memory or kind.map_for_reader.__func__ != Backing.map_for_reader.__func__
 
 
 def test_a_tier_that_does_not_say_where_it_is_is_told_each_kind_of_place():
