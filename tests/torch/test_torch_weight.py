@@ -316,6 +316,43 @@ def test_a_class_that_registers_its_subclasses_gets_no_new_one():
     assert (type(module), registry) == (Registered, [])
 
 
+class AsksForItsClass(nn.Embedding):
+    def forward(self, ids):
+        return super(self.__class__, self).forward(ids)
+
+
+class AsksForItsType(nn.Embedding):
+    @torch.no_grad()
+    def forward(self, ids):
+        return super(type(self), self).forward(ids)
+
+
+@pytest.mark.parametrize("kind", [AsksForItsClass, AsksForItsType])
+def test_a_subclass_that_finds_its_base_from_the_instance_runs_unchanged(kind):
+    module = kind(10, 8).eval()
+    expected = module(IDS)
+    tier(module)
+    same(module(IDS), expected)
+
+
+def test_a_copy_keeps_a_class_that_the_module_took_after_it_was_tiered():
+    tier(module := Scaled().eval())
+
+    class Negated(type(module)):
+        def forward(self, ids):
+            return -super().forward(ids)
+
+    module.__class__ = Negated
+    same(copy.deepcopy(module)(IDS), module(IDS))
+
+
+@pytest.mark.parametrize("kind", [nn.EmbeddingBag, DoubledBag])
+def test_a_bag_does_not_add_up_the_bytes_of_its_rows(kind):
+    tier(module := kind(10, 8).double().eval(), dtype="bytes")
+    with pytest.raises(ts.TierStoreError, match="bytes, which cannot be pooled"):
+        module(IDS)
+
+
 def test_a_subclass_compiles_as_the_whole_model():
     torch.compiler.reset()
     module = Scaled().eval()

@@ -5,6 +5,7 @@ subclasses, which takes as long as a small lookup does.
 """
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -105,17 +106,22 @@ class TieredQuantisedEmbeddingBag(TieredEmbeddingBag):
 def tiered_class(module: nn.Module) -> type[TieredTable] | None:
     """Return the class for a module whose ``weight`` is tiered, or None if it keeps its own."""
     own: Any = type(module)
-    # A metaclass or `__init_subclass__` could refuse a further subclass, or register it.
-    is_watched = type(own) is not type or any(
-        "__init_subclass__" in vars(kind) for kind in own.__mro__[:-1]
-    )
-    if is_watched or "forward" in vars(module):
-        return None
     for stock, tiered in (nn.Embedding, TieredEmbedding), (nn.EmbeddingBag, TieredEmbeddingBag):
-        if issubclass(own, stock):
+        if issubclass(own, stock) and "forward" not in vars(module):
+            if any(_minds_a_subclass(kind) for kind in own.__mro__ if kind not in stock.__mro__):
+                return None
             # In this order a subclass keeps its code, and its `super().forward` is ours.
             return tiered if own is stock else combined(own, tiered)
     return None
+
+
+def _minds_a_subclass(kind: type) -> bool:
+    """Whether it could refuse or register one, or ``super(type(self), self)`` would never end."""
+    for method in filter(inspect.isfunction, vars(kind).values()):
+        names = getattr(inspect.unwrap(method), "__code__", method.__code__).co_names
+        if "super" in names and ("type" in names or "__class__" in names):
+            return True
+    return type(kind) is not type or "__init_subclass__" in vars(kind)
 
 
 @functools.cache
@@ -133,6 +139,8 @@ class _Combined(nn.Module):
         return super().__call__(*arguments, **options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if _Combined not in type(self).__bases__:  # the module has taken a further subclass
+            return super().__reduce_ex__(protocol)
         # Its name would lead pickle to the first base.
         return _new_combined, type(self).__bases__[:2], self.__getstate__()
 

@@ -15,7 +15,7 @@ from tierstore._store.store import Store
 from tierstore._store.tier import resolve_tiers
 from tierstore.torch import _loading, _state, _transformers
 from tierstore.torch._checkpoints import Checkpoint, StateDict
-from tierstore.torch._forms import Arrays, MatrixForm
+from tierstore.torch._forms import BYTES, Arrays, MatrixForm
 from tierstore.torch._loading import make_table, one_version, own_rows
 from tierstore.torch._modules import refuse_training
 from tierstore.torch._operators import Handle
@@ -260,6 +260,8 @@ def serve(survey: Survey, store: Store, rows: Mapping[str, Arrays] | None = None
                 table = BoundTable(handle, names[name], form)
                 device = "cpu" if old is None else intended_device(old)
                 weights[key] = TieredWeight(table, table.element, device, trains(old))
+            if isinstance(member.module, nn.EmbeddingBag) and tables[names[name]].dtype == BYTES:
+                member.kind = None  # ours would add the bytes up, which `F.embedding_bag` refuses
             _convert(member, weights[key])
     for collection in survey.collections.values():
         collection.convert()
