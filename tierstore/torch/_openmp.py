@@ -28,7 +28,7 @@ def share_torch_threads(store: Store) -> None:
     reader = internal.reader_of(store)
     has_own = reader.options.threads is not None or reader.options.pin
     if not has_own and os.getpid() == _IMPORTING_PID and (team := _compiled_team()):
-        reader.use_team(Team(torch.get_num_threads, team[0].address))
+        reader.workers.team = Team(torch.get_num_threads, team[0].address)
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from tierstore._keys.buckets import compiled_probe
 from tierstore._store.options import Options
 from tierstore._store.reader.features import FeatureCache, Features
 from tierstore._store.reader.results import LEAST_REUSED_BYTES, Results
-from tierstore._store.reader.threads import Job, TableOwners, Team, Workers
+from tierstore._store.reader.threads import Job, TableOwners, Workers
 from tierstore._store.requests import (
     Request,
     bag_request,
@@ -51,8 +51,6 @@ class Lookups:
         is_frugal = segment.manifest.tiers[-1].direct
         model_bytes = sum(shape.total_bytes for shape in segment.shapes.values())
         self.results = Results(model_bytes if is_frugal else None)
-        self.team: Team | None = None
-        """Threads that share large calls in place of the store's own."""
         self.before: Sequence[Hook] = ()
         """Called ahead of pooling, with ids and offsets that are not yet checked."""
         self.after: Sequence[Hook] = ()
@@ -222,16 +220,16 @@ class Lookups:
             return None
         if ids * features.mean_cost_bytes + bags * features.result_bytes < self._small_bytes:
             return _SMALL_CALL
-        team = self.team
+        team = self._workers.team
         return (self.results.new, team.size(), team.run) if team and self._small_bytes else None
 
     def _threads(
         self, features: Features, request: Request, work_bytes: int
     ) -> tuple[int, int, NDArray[np.int64] | None]:
         """Return the most threads that may share a call, their team, and perhaps each table's."""
-        options = self._options
+        options, workers = self._options, self._workers
         is_large = options.threading != "auto" or work_bytes >= 2 * BYTES_A_THREAD
-        threads, team = (own.size(), own.run) if (own := self.team) else (self._workers.count, 0)
+        threads, team = (lent.size(), lent.run) if (lent := workers.team) else (workers.count, 0)
         by_table = options.threading == "table"
         if options.threading == "auto":
             by_table = is_large and request.bags < min(threads, features.count)

@@ -16,7 +16,7 @@ from tierstore._store.commands import CommandThread
 from tierstore._store.options import Options
 from tierstore._store.reader.lookups import Lookups
 from tierstore._store.reader.recording import Recordings
-from tierstore._store.reader.threads import Team, Workers
+from tierstore._store.reader.threads import Workers
 from tierstore._store.requests import TableInfo, batch_request
 from tierstore._store.segment.manifest import Manifest
 from tierstore._store.segment.names import SharedName
@@ -59,7 +59,6 @@ class Reader:
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()
         """The handle of each tiered model in this process that reads the store."""
         self.workers = Workers(options.threads or linux.default_thread_count(), options.pin)
-        self._team: Team | None = None
         self.recordings, self.prefetcher = Recordings(), CommandThread("prefetch")
         self._waiting_bytes: collections.deque[int] = collections.deque()
         """Of each hint that `prefetcher` has yet to begin."""
@@ -83,18 +82,11 @@ class Reader:
         self.recordings.follow(lookups, lookups.segment.shapes)
         # In this order: whoever has read the new segment finds its manifest afterwards.
         self.manifest, self.lookups = lookups.segment.manifest, lookups
-        lookups.team = self._team
 
     def detach(self) -> None:
         """Read no segment."""
         self.lookups = NO_LOOKUPS
         self.recordings.follow(None, {})
-
-    def use_team(self, team: Team) -> None:
-        """Share large calls out over other threads than the store's own."""
-        self._team = team
-        if (lookups := self.lookups) is not NO_LOOKUPS:
-            lookups.team = team
 
     def tables(self) -> Mapping[str, TableInfo]:
         """Return the newest tables or, once the store cannot be used, the last."""
@@ -206,7 +198,6 @@ class Reader:
         """In a forked child: do the least that is safe, since most children never use the store."""
         self._inherit()
         self.workers.forget()
-        self._team = None  # its threads are gone, and GNU OpenMP would wait for them
         self.recordings.forget()
         self.prefetcher, self._waiting_bytes = CommandThread("prefetch"), collections.deque()
         self.detach()

@@ -95,7 +95,9 @@ class Workers:
         self.forget()
 
     def forget(self) -> None:
-        """Have no threads, as in a forked child."""
+        """Have no threads, as in a forked child. GNU OpenMP would wait for those of a team."""
+        self.team: Team | None = None
+        """Threads that share large calls in place of these."""
         self._queues: list[queue.SimpleQueue[Job | None]] = []
         self._threads: list[threading.Thread] = []
         self._lock = threading.RLock()  # a signal handler may look up or close during `run`
