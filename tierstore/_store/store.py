@@ -353,7 +353,7 @@ class Store:
         self.close()
 
     def __del__(self) -> None:
-        # At exit it stays open, since another object's __del__ may still save it.
+        # At exit it stays open, since another object's __del__ may still read it.
         if hasattr(self, "_reader") and not sys.is_finalizing():
             self._close(wait=False)
 

@@ -104,8 +104,9 @@ def test_attach_takes_only_the_options_of_reading(pair, name):
         assert not reader.gather("t", [-1]).any()
         with pickle.loads(pickle.dumps(reader)) as unpickled:
             assert not unpickled.gather("t", [-1]).any()
-    with pytest.raises(TypeError, match="sample_rate is the owner's"):
-        ts.Store.attach(name, sample_rate=1)
+    for option in ("sample_rate", "seed"):
+        with pytest.raises(TypeError, match=f"{option} is the owner's"):
+            ts.Store.attach(name, **{option: 1})
 
 
 def test_a_shared_store_pickles_as_its_name_and_a_private_one_says_how(pair):
