@@ -4,6 +4,7 @@ A store does this on its epoch thread, so that neither its start nor a lookup wa
 """
 
 import atexit
+import contextlib
 import functools
 import os
 import threading
@@ -21,15 +22,25 @@ from tierstore.policies._static import Static
 # A fork or an exit waits for this. A child would otherwise find the compiler locked for ever, and
 # an exit would take LLVM apart while it runs.
 _busy = threading.RLock()
-os.register_at_fork(
-    before=_busy.acquire, after_in_parent=_busy.release, after_in_child=_busy.release
-)
 
 
 @atexit.register
 def _wait() -> None:
     with _busy:
         pass
+
+
+def _wait_through_signals() -> None:
+    """Python forks even if a hook raises, so a Ctrl-C must not end the wait."""
+    while True:
+        with contextlib.suppress(BaseException):
+            return _wait()
+
+
+os.register_at_fork(
+    before=_busy.acquire, after_in_parent=_busy.release, after_in_child=_busy.release
+)
+os.register_at_fork(before=_wait_through_signals)  # which runs first
 
 
 def rehearse(engine: Engine) -> None:

@@ -7,7 +7,7 @@ from tests.stores import run_python
 pytestmark = pytest.mark.slow
 
 _PRELUDE = """
-    import os, sys, threading, time
+    import os, signal, sys, threading, time
     import numpy as np
     import tierstore as ts
     from tests import faults
@@ -61,6 +61,8 @@ _SLOW_COMPILER = """
     faults.report_compiling(dawdle)
     with ts.Store({"a": rows}, in_memory, interval_seconds=0.05) as store:
         began.wait()
+        interrupt = threading.main_thread().ident, signal.SIGINT  # while the fork waits
+        threading.Timer(1, signal.pthread_kill, interrupt).start()
         if not (child := os.fork()):
             ts.Store({"a": ts.Table(rows, dtype="int8")}, in_memory).close()
             os._exit(0)
