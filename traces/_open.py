@@ -21,7 +21,15 @@ from tierstore.traces._formats.source import Records, TraceFile
 from tierstore.traces._ids import NO_LISTS, CellReader, blaming, by_sample, refuse_any, to_keys
 from tierstore.traces._ordering import Clock, Merged, Sorter, Spool
 from tierstore.traces._tables import Declaration, Numbering, find_column, find_name, fold, listing
-from tierstore.traces._trace import Block, Ints, Jagged, Trace, check_empty_bags, count_lookups
+from tierstore.traces._trace import (
+    Block,
+    Ints,
+    Jagged,
+    Trace,
+    check_empty_bags,
+    count_lookups,
+    part_repeats,
+)
 
 _SEPARATOR = rf"{NO_LISTS}|[^A-Za-z0-9\"\r\n\0]+"
 # What sits beside the parts of a data set: Spark's _SUCCESS and .crc files, notes and settings.
@@ -170,7 +178,7 @@ class FileSet:
         if dropped := sum(part.source.dropped_lookups for part in parts):
             warnings += [f"The recording had to drop {dropped:,} lookups, which this trace lacks."]
         generator = next(filter(None, (part.source.generated for part in parts)), None)
-        return numbering.finish(
+        trace = numbering.finish(
             seed,
             feature_names=tuple(parts[0].features),
             format=parts[0].format,
@@ -183,6 +191,7 @@ class FileSet:
             _request_calls=sum(part.request_calls * part.samples for part in parts) / samples,
             _times=merged.times if merged else None,
         )
+        return part_repeats(trace, {name for part in parts for name in part.source.repeats_first})
 
     def _in_order(self, by_bag: bool, clock: Clock | None) -> Iterator[Block]:
         """Return the samples that ``--bag`` and ``--time`` make of the records."""

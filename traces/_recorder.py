@@ -5,6 +5,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import json
 import os
 import shutil
 import tempfile
@@ -75,6 +76,7 @@ class RecordingFile(contextlib.ExitStack):
         self._limit_bytes = None if max_bytes is None else parse_size("max_bytes", max_bytes)
         self.shapes, self.full = dict(shapes), False
         """Every table that the store has had, each at its largest."""
+        self._repeats_first: set[str] = set()
         with contextlib.ExitStack() as draft:
             draft.enter_context(explained(f"cannot write {check_path(path)}"))
             self._sink = draft.enter_context(replacing(check_path(path)))
@@ -126,15 +128,26 @@ class RecordingFile(contextlib.ExitStack):
             if added:
                 self._add_columns(added)
 
+    def note_repeats(self, tables: set[str]) -> None:
+        """Note that these tables' bags may start with repeated ids, or else be full."""
+        more_bytes = sum(len(json.dumps(name)) + 2 for name in tables - self._repeats_first)
+        self.full |= not self._fits(more_bytes)
+        if not self.full:
+            self._repeats_first |= tables
+            self._size_bytes += more_bytes
+
     def finish(self, offered_lookups: int, request_calls: float) -> None:
         dropped_lookups = offered_lookups - self._lookups
         counts: dict[str, Any] = {"lookups": self._lookups, "dropped_lookups": dropped_lookups}
         counts["request_calls"], tables = round(request_calls, 3), _describe(self.shapes)
+        counts["repeats_first"] = sorted(self._repeats_first)
         self._writer.finish(tables, **counts, size_limit_reached=self.full, epochs=self._epochs)
 
     def _begin(self) -> None:
         self._writer = NativeWriter(self._sink, dict.fromkeys(self.shapes, 0), timed=True)
-        self._size_bytes = _measure(self.shapes) + _COUNTS_BYTES
+        self._size_bytes = (
+            _measure(self.shapes) + _COUNTS_BYTES + len(json.dumps([*self._repeats_first]))
+        )
         self._samples = self._lookups = 0
         self._epochs: list[int] = []
 
@@ -332,7 +345,8 @@ class Recorder:
         if not self._file.full:
             self._requests += len(requests)
             self._calls += sum(len(request.calls) for request in requests)
-            block = _to_block(requests, times, list(self._file.shapes)) if requests else []
+            block, mixed = _to_block(requests, times, list(self._file.shapes))
+            self._file.note_repeats(mixed)
             self._file.append(block, times.bounds[ends].tolist())
             skipped = sum(len(call.indices) for request in requests for call in request.calls)
             skipped -= sum(len(ids) for _, ids in block[:-1])
@@ -341,8 +355,15 @@ class Recorder:
             self._queued_bytes -= sum(call.size_bytes for call in calls)
 
 
-def _to_block(requests: Sequence[_Request], times: RequestTimes, tables: list[str]) -> Block:
-    """Return a column for each table, and the times. Features that share a table share its bag."""
+def _to_block(
+    requests: Sequence[_Request], times: RequestTimes, tables: list[str]
+) -> tuple[Block, set[str]]:
+    """Return a column for each table and the times, and the tables that `part_repeats` is for.
+
+    Features that share a table share its bag. Those whose bags mostly repeat come first in it.
+    """
+    if not requests:
+        return [], set()
     calls = [call for request in requests for call in request.calls]
     lengths = np.concatenate([np.diff(call.offsets) for call in calls], dtype=np.int64)
     bags = Jagged.from_lengths(lengths, np.concatenate([call.indices for call in calls]))
@@ -358,14 +379,18 @@ def _to_block(requests: Sequence[_Request], times: RequestTimes, tables: list[st
     cells = (run_tables * total + times.bounds[owners])[run] + within // runs.lengths[run]
     cell_lengths = np.zeros(len(tables) * total, np.int64)
     np.add.at(cell_lengths, cells, lengths)
-    merged = Jagged.from_lengths(cell_lengths, bags.take(np.argsort(cells, kind="stable")).ids)
+    repeats = 2 * np.bincount(run, bags.repeats(), runs.samples) >= np.maximum(runs.lengths, 3)
+    uses = owners * len(tables) + run_tables  # of one table in one request
+    mixed = {tables[use % len(tables)] for use in np.intersect1d(uses[repeats], uses[~repeats])}
+    order = np.argsort(2 * cells + ~repeats[run], kind="stable")
+    merged = Jagged.from_lengths(cell_lengths, bags.take(order).ids)
     block = []
     for index, name in enumerate(tables):
         column = merged.slice(index * total, (index + 1) * total)
         shape = requests[0].shapes.get(name)
         valid = (column.ids >= 0) & (column.ids < (shape.rows if shape else 0))
         block.append(column if valid.all() else column.filter(valid))
-    return [*block, times.column(0, total)]
+    return [*block, times.column(0, total)], mixed
 
 
 def _is_sound(request: _Request) -> bool:

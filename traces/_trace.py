@@ -1,8 +1,8 @@
 """A trace as its users see it, and the blocks of samples in which it streams."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,12 @@ def to_offsets(lengths: NDArray[Any]) -> Ints:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
+
+
+def positions(starts: Ints, sizes: Ints) -> Ints:
+    """Return the positions in some ranges, one range after another."""
+    offsets = to_offsets(sizes)
+    return np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])
 
 
 class Jagged(NamedTuple):
@@ -54,9 +60,26 @@ class Jagged(NamedTuple):
     def take(self, samples: NDArray[Any]) -> "Jagged":
         starts = self.offsets[samples]
         lengths = self.offsets[samples + 1] - starts
-        offsets = to_offsets(lengths)
-        positions = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
-        return Jagged(offsets, self.ids.take(positions))
+        return Jagged.from_lengths(lengths, self.ids.take(positions(starts, lengths)))
+
+    def repeats(self) -> NDArray[np.bool_]:
+        """Return which bags, of two ids or more, equal the one before."""
+        lengths = self.lengths
+        may_repeat = (lengths > 1) & (np.diff(lengths, prepend=0) == 0)
+        return may_repeat & (self.common_starts(may_repeat) == lengths)
+
+    def common_starts(self, among: NDArray[np.bool_] | bool = True) -> Ints:
+        """Return how many first ids each bag shares with the one before; 0 unless it is `among`."""
+        ids, starts, lengths = self.ids, self.offsets[:-1], self.lengths
+        before = np.append(0, lengths[:-1])
+        bags = np.flatnonzero(among & (lengths > 0) & (before > 0))
+        bags = bags[ids[starts[bags]] == ids[starts[bags - 1]]]  # seldom, unless bags repeat
+        common = np.zeros(self.samples, np.int64)
+        common[bags] = sizes = np.minimum(lengths, before)[bags]
+        at, owners = positions(starts[bags], sizes), bags.repeat(sizes)
+        differs = ids[at] != ids[at - before[owners]]
+        np.minimum.at(common, owners[differs], at[differs] - starts[owners[differs]])
+        return common
 
     def filter(self, keep: NDArray[np.bool_]) -> "Jagged":
         """Return the same bags with only the ids that `keep` marks."""
@@ -221,6 +244,39 @@ class Trace:
         else:
             raise InvalidValueError("this trace records no epochs, so batches need a size")
         return map(_to_batch, recut(self._blocks(), sizes))
+
+
+def part_repeats(trace: Trace, tables: Collection[str]) -> Trace:
+    """Give a feature of their own to the ids with which neighbouring bags of some tables start.
+
+    A recording has one bag for all features of a table, and puts the ids of those that repeat
+    first. Apart from the rest they are repeated bags again, as they were to the store.
+    """
+    parted = [at for at, table in enumerate(trace.features) if trace.tables[table].name in tables]
+
+    def part(block: Block) -> Block:
+        block = list(block)
+        for at in parted:
+            common = (bags := block[at]).common_starts()
+            common = np.maximum(common, np.append(common[1:], 0))  # the first of a run has them too
+            is_common = np.zeros(len(bags.ids), np.bool_)
+            is_common[positions(bags.offsets[:-1], common * (common > 1))] = True
+            block[at] = bags.filter(~is_common)
+            block.append(bags.filter(is_common))
+        return block
+
+    names = list(trace.feature_names)
+    for at in parted:
+        name = f"{names[at]}.repeated"
+        while name in names:
+            name += "_"
+        names.append(name)
+    return replace(
+        trace,
+        features=(*trace.features, *(trace.features[at] for at in parted)),
+        feature_names=tuple(names),
+        _blocks=lambda: map(part, trace._blocks()),
+    )
 
 
 def _to_batch(block: Block) -> Batch:

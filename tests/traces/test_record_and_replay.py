@@ -4,7 +4,7 @@ import pytest
 import tierstore as ts
 from tests.stores import Scripted, make_store
 from tests.traces.trace_support import samples_of
-from tierstore.traces import generate, open_trace
+from tierstore.traces import generate, open_trace, write_trace
 
 
 @pytest.mark.parametrize("dry", [True, False])
@@ -60,3 +60,30 @@ def test_replay_shows_the_policy_what_the_store_did_of_repeated_bags(tmp_path, d
     for policy in (live, replayed):
         assert policy.epochs[0].pages.tolist() == [1, 2, 3, 4, 14, 15, 16]
         assert policy.epochs[0].counts.tolist() == [6, 6, 3, 3, 6, 3, 3]
+
+
+@pytest.mark.parametrize("dry", [True, False])
+@pytest.mark.parametrize("user_first", [True, False])
+def test_replay_finds_the_repeats_of_a_feature_that_shares_its_table(tmp_path, dry, user_first):
+    live, replayed, rng = Scripted(), Scripted(), np.random.default_rng(0)
+    table = ts.Table(np.ones((99, 4), np.float32), page_rows=1)
+    with make_store({"item": table}, policy=live, sample_rate=1) as store:
+        with store.record(tmp_path / "ranking.parquet"):
+            for ids in rng.permuted(np.tile(np.arange(99), (4, 1)), axis=1):
+                bags = [*[ids[:7]] * 10, *ids[7:27].reshape(10, 2)][:: 1 if user_first else -1]
+                offsets = np.cumsum([0, *map(len, bags)])
+                store.lookup_batch(np.concatenate(bags), offsets, tables=["item", "item"])
+            store.rebalance()
+        with store.record(tmp_path / "plain.parquet"):
+            store.lookup("item", [[1, 2]])
+    trace = open_trace(tmp_path / "ranking.parquet", columns="item")
+    write_trace(trace, tmp_path / "converted.parquet")
+    for each in (trace, open_trace(tmp_path / "converted.parquet")):
+        assert (each.feature_names, each.lookups) == (("item", "item.repeated"), 4 * 90)
+        ts.replay(each, policies=[replayed], dram="30%", warmup=0, dry=dry)
+    assert live.epochs[0].counts.sum() == 4 * 27
+    np.testing.assert_array_equal(replayed.epochs[0].pages, live.epochs[0].pages)
+    np.testing.assert_array_equal(replayed.epochs[0].counts, live.epochs[0].counts)
+    assert open_trace(tmp_path / "plain.parquet").feature_names == ("item",)
+    both = open_trace([tmp_path / "plain.parquet", tmp_path / "ranking.parquet"])
+    assert sum(len(batch.indices) for batch in both.batches()) == 4 * 90 + 2

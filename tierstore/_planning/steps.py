@@ -12,6 +12,7 @@ from tierstore._engine.counts import PageCounts
 from tierstore._planning.queueing import Floats, Load, SampleClock
 from tierstore._planning.scenario import Scenario
 from tierstore.traces import Batch, Trace
+from tierstore.traces._trace import Jagged, positions
 
 Ints = NDArray[np.integer[Any]]
 
@@ -80,7 +81,9 @@ def read_epochs(trace: Trace, scenario: Scenario) -> Iterator[EpochReads]:
     requests = trace.requests()
     request_starts = np.cumsum(requests.samples) if requests else np.zeros(0, np.int64)
     for whole in trace.batches(scenario.batch):
-        stop, is_repeat = start + whole.samples, _repeats(whole)
+        stop = start + whole.samples
+        is_repeat = Jagged(whole.offsets, whole.indices).repeats().reshape(-1, whole.samples)
+        is_repeat[:, 0] = False  # the bag before is of another feature
         # A store copies no bag from another call.
         cuts = request_starts[slice(*np.searchsorted(request_starts, [start + 1, stop]))] - start
         cuts = np.unique(cuts[is_repeat[:, cuts].any(axis=0)])
@@ -127,22 +130,8 @@ def cut(batch: Batch, start: int, stop: int) -> Batch:
         return batch
     first_bags = np.arange(0, len(batch.offsets) - 1, batch.samples)
     bounds = batch.offsets[first_bags[:, None] + np.arange(start, stop + 1)]  # for each feature
-    ids = batch.indices[_positions(bounds[:, 0], bounds[:, -1] - bounds[:, 0])]
+    ids = batch.indices[positions(bounds[:, 0], bounds[:, -1] - bounds[:, 0])]
     return Batch(ids, np.append(0, np.diff(bounds).cumsum()), stop - start)
-
-
-def _repeats(batch: Batch) -> NDArray[np.bool_]:
-    """Return ``[features, samples]``: which bags, of two ids or more, equal the one before."""
-    ids, sizes = batch.indices, np.diff(batch.offsets).reshape(-1, batch.samples)
-    is_repeat = (sizes > 1) & (np.diff(sizes, prepend=0) == 0)
-    bags = np.flatnonzero(is_repeat)
-    starts, sizes = batch.offsets[bags], sizes.ravel()[bags]
-    is_open = ids[starts] == ids[starts - sizes]
-    is_repeat.flat[bags] = is_open
-    bags, starts, sizes = bags[is_open], starts[is_open], sizes[is_open]
-    at = _positions(starts, sizes)
-    is_repeat.flat[bags.repeat(sizes)[ids[at] != ids[at - sizes.repeat(sizes)]]] = False
-    return is_repeat
 
 
 def _without(batch: Batch, is_emptied: NDArray[np.bool_]) -> Batch:
@@ -151,11 +140,6 @@ def _without(batch: Batch, is_emptied: NDArray[np.bool_]) -> Batch:
     sizes = np.diff(batch.offsets)
     offsets = np.append(0, np.cumsum(sizes * ~is_emptied))
     return Batch(batch.indices[~is_emptied.repeat(sizes)], offsets, batch.samples)
-
-
-def _positions(starts: Ints, sizes: Ints) -> Ints:
-    """Return the positions in some ranges, one range after another."""
-    return np.arange(sizes.sum()) + np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
 
 
 def _picks(load: Load, start: int, batch: Batch, ids: Ints, rows: Ints) -> Picks | None:
@@ -168,7 +152,7 @@ def _picks(load: Load, start: int, batch: Batch, ids: Ints, rows: Ints) -> Picks
     bags = np.arange(0, len(batch.offsets) - 1, batch.samples)[:, None] + firsts
     lows = batch.offsets[bags].ravel()
     lengths = batch.offsets[bags + sizes].ravel() - lows
-    read = _positions(lows, lengths)
+    read = positions(lows, lengths)
     requests = np.repeat(np.resize(np.arange(len(sizes)), len(lengths)), lengths)
     span = max(len(rows), 1)
     keys, counts = np.unique(requests * span + np.searchsorted(rows, ids[read]), return_counts=True)

@@ -121,6 +121,7 @@ def _read_metadata(path: Path, entries: Mapping[bytes, bytes]) -> dict[str, Any]
                 "epochs": tuple(check_int("an epoch's end", end, 0) for end in ends),
                 "dropped_lookups": check_int("dropped_lookups", dropped, 0),
                 "request_calls": check_float("request_calls", calls, 1, 1e9),
+                "repeats_first": tuple(map(str, recording.get("repeats_first", ()))),
             }
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         problem = f"{error} is missing" if type(error) is KeyError else error

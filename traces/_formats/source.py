@@ -71,6 +71,7 @@ class Source:
     epochs: tuple[int, ...] = ()
     dropped_lookups: int = 0
     request_calls: float = 1.0
+    repeats_first: tuple[str, ...] = ()
     times: RequestTimes | None = None
 
 
