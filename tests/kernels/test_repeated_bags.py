@@ -1,11 +1,15 @@
 """A bag that repeats the one before it gets a copy of its result."""
 
+import re
 import threading
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tierstore as ts
+from tests.processes import wait_until
 from tests.reference import EVERY_DTYPE, MODES
 from tests.stores import Scripted, assert_same_bits, make_store, random_table, two_tiers
 from tierstore._kernels.locating import WINDOW_IDS
@@ -104,16 +108,22 @@ def test_the_policy_sees_equal_rows_of_a_gather_once_as_it_does_in_a_replay(keys
 
 
 def test_a_call_that_is_large_only_by_its_repeats_wakes_no_thread():
-    def workers():
-        return sum("tierstore-worker" in thread.name for thread in threading.enumerate())
+    def sleeps():
+        """Return how often the worker has gone to sleep, once it has."""
+        task = Path(f"/proc/self/task/{worker.native_id}/status")
+        time.sleep(0.05)
+        wait_until(lambda: "S (sleeping)" in task.read_text())
+        return re.search(r"\nvoluntary_ctxt_switches:\s+(\d+)", task.read_text())[1]
 
-    bags = np.random.default_rng(0).integers(ROWS, size=(100, 100))
+    bags, before = np.random.default_rng(0).integers(ROWS, size=(100, 100)), threading.enumerate()
     with make_store({"t": np.ones((ROWS, 64), np.float32)}, threads=2) as store:
-        before = workers()
+        store.lookup("t", bags)
+        (worker,) = (t for t in threading.enumerate() if "worker" in t.name and t not in before)
+        first = sleeps()
         assert (store.lookup("t", bags[[0] * 100]) == 100).all()
-        assert workers() == before
+        assert sleeps() == first
         assert (store.lookup("t", bags) == 100).all()
-        assert workers() == before + 1
+        assert sleeps() != first
 
 
 def test_a_caller_that_changes_its_arrays_gets_rows_or_an_error():

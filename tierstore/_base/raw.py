@@ -124,11 +124,19 @@ def atomic_add(builder: Any, address: Any, amount: Any) -> Any:
     return builder.atomic_rmw("add", pointer(builder, address, I64), amount, "seq_cst")
 
 
+def _emit_swap(builder: Any, address: Any, old: Any, new: Any) -> Any:
+    outcome = builder.cmpxchg(pointer(builder, address, I64), old, new, "acq_rel", "acquire")
+    return builder.extract_value(outcome, 1)
+
+
+try_swap = primitive(types.boolean(_int, _int, _int))(_emit_swap)
+"""Change an int64 from one value to another, and return whether this call was the one that did."""
+
+
 @primitive(types.boolean(_int))
 def try_claim(builder: Any, address: Any) -> Any:
-    """Change an int64 from 0 to 1, and return whether this call was the one that did."""
-    outcome = builder.cmpxchg(pointer(builder, address, I64), I64(0), I64(1), "acquire", "acquire")
-    return builder.extract_value(outcome, 1)
+    """Do as `try_swap`, from 0 to 1."""
+    return _emit_swap(builder, address, I64(0), I64(1))
 
 
 @primitive(types.boolean(types.boolean))

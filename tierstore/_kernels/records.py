@@ -17,8 +17,6 @@ ROWS_AHEAD = 64
 # How a call ends. Details of bad input are worked out afterwards, off the hot path.
 # A negative status is a stager's own.
 OK, BAD_INPUT, STORE_CLOSED, NO_MEMORY = range(4)
-FOR_THREADS = 4
-"""The status of a call that is ready for its threads."""
 
 STORE = int_record(
     "readers page_tables "
@@ -26,6 +24,8 @@ STORE = int_record(
     "pool_part observe "  # the addresses of those functions
     "skip_out_of_range "
     "always_splits "  # whether calls are shared between threads however small they are
+    "mailboxes pins "  # of the store's own threads: see threads.py
+    "shareable_at "  # when the last call ended that they might have shared
     "buffers buffer_count "
     "keyed probe "  # a KEYED for each table, and the address of the function that probes an index
     "stage stager"  # see staging.py; 0 if all rows are in memory
@@ -36,7 +36,7 @@ KEYED = int_record(
 )
 FEATURE = int_record("table mode padding column")
 CALL = int_record(
-    "status parts_done leader_sleeps "  # first, since atomics find them by address
+    "status "  # first, since threads find it by address
     "store features feature_count "
     "ids id_count id_bytes "
     "rows "  # room for the int64 row of each id, if a table of the call is keyed
@@ -45,6 +45,7 @@ CALL = int_record(
     "sample_bags "  # in a gather of [batch, length] ids, the length; otherwise 1
     "weights out out_stride "
     "parts threads owners "  # owners: each table's thread, or 0 under batch threading
+    "done "  # a semaphore, which each worker that took the call posts
     "tallies claims "  # a TALLY for each feature; a word for each part
     "repeats "  # a byte for each bag: whether it has the ids of the bag before it
     "kept"  # at a fixed sample rate, room for the number of sampled pages, and then for those

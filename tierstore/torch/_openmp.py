@@ -13,8 +13,8 @@ import numba
 import torch
 
 from tierstore._base.jit import c_function
-from tierstore._kernels.driver import _work
 from tierstore._kernels.records import call_at
+from tierstore._kernels.threads import work
 from tierstore._store import internal
 from tierstore._store.reader.threads import Team
 from tierstore._store.store import Store
@@ -47,17 +47,17 @@ def _compiled_team() -> tuple[Any, Any] | None:
     thread_number.argtypes, thread_number.restype = (), ctypes.c_int
 
     # Neither is cached on disk, since they hold addresses of this process.
-    @numba.cfunc(numba.void(numba.types.CPointer(numba.int64)), error_model="numpy")
-    def work(start: Any) -> None:
-        scratch, thread = numba.carray(start, 1), numba.int64(thread_number())
-        if thread < call_at(numba.int64(scratch.ctypes.data), 0).threads:
-            _work(scratch, thread, numba.boolean(True))
+    def join_in(call: int) -> int:
+        thread = numba.int64(thread_number())
+        if thread < call_at(call, 0).threads:
+            work(call, thread)
+        return 0
 
-    work_address = work.address
+    work_address = (each := c_function(join_in, cache=False)).address
 
     def run(call: int) -> int:
         # 0 asks for the whole team: GNU OpenMP ends the threads that a smaller one leaves out.
         parallel(work_address, call, 0, 0)
         return 0
 
-    return c_function(run, cache=False), work
+    return c_function(run, cache=False), each

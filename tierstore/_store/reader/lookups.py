@@ -8,16 +8,16 @@ from numpy.typing import NDArray
 
 from tierstore._base.errors import InvalidValueError, StoreClosedError
 from tierstore._base.raw import address_of
-from tierstore._kernels.driver import BYTES_A_THREAD, compiled_driver, scratch_words
+from tierstore._kernels.driver import BYTES_A_THREAD, compiled_driver
 from tierstore._kernels.locating import compiled_part
 from tierstore._kernels.pooling import compiled_loop
-from tierstore._kernels.records import FOR_THREADS, NO_MEMORY, STORE, STORE_CLOSED
+from tierstore._kernels.records import NO_MEMORY, STORE, STORE_CLOSED
 from tierstore._kernels.sampling import compiled_observe
 from tierstore._keys.buckets import compiled_probe
 from tierstore._store.options import Options
 from tierstore._store.reader.features import FeatureCache, Features
 from tierstore._store.reader.results import LEAST_REUSED_BYTES, Results
-from tierstore._store.reader.threads import Job, TableOwners, Workers
+from tierstore._store.reader.threads import TableOwners, Workers
 from tierstore._store.requests import (
     Request,
     bag_request,
@@ -33,6 +33,8 @@ from tierstore._store.segment.segment import Segment
 
 _INT32, _INT64, _FLOAT32 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.float32)
 _SMALL_CALL = np.empty, 0, 0
+# Under "auto", a call with fewer bags than threads is shared by tables, from so much work on.
+_LEAST_TABLES_BYTES = 800_000
 
 Hook = Callable[[Features, Request], None]
 
@@ -74,6 +76,8 @@ class Lookups:
             "probe": compiled_probe().address if segment.keys.size_bytes else 0,
             "skip_out_of_range": self._skips,
             "always_splits": not is_auto,
+            "mailboxes": workers.mailboxes_address,
+            "pins": options.pin,
             "buffers": address_of(sampler.buffers),
             "buffer_count": len(sampler.buffers),
         }.items():
@@ -97,12 +101,9 @@ class Lookups:
         threads, team, owners = 0, 0, None
         if work_bytes >= self._small_bytes:
             threads, team, owners = self._threads(features, request, work_bytes)
-        if threads and not team:
-            scratch = np.empty(scratch_words(features.count, bags, threads), _INT64)
         kept = np.empty(1 + count, _INT64) if self.sampler.keeps else None
         rows = np.empty(len(ids), _INT64) if features.has_keys else None
         status = self._driver.start(
-            id(scratch) if threads and not team else 0,
             self._address,
             features.address,
             features.count,
@@ -125,10 +126,6 @@ class Lookups:
             0 if owners is None else id(owners),
             0 if rows is None else id(rows),
         )
-        if status == FOR_THREADS:
-            arrays = self, features, request, result, owners, rows
-            self._workers.run(Job(self._driver, scratch, arrays))
-            status = self._driver.finish(scratch)
         if status:
             raise self._error(status, features, request)
         if kept is not None:
@@ -199,7 +196,7 @@ class Lookups:
         """Hand a call's rows to the stager, passing over bad ids, and pool and count nothing."""
         ids, offsets, bags, bag_size, *_ = request
         rows = np.empty(len(ids), _INT64) if features.has_keys else None
-        call = 0, self._address, features.address, features.count
+        call = self._address, features.address, features.count
         arrays = id(ids), len(ids), ids.itemsize, id(offsets), len(offsets), offsets.itemsize
         no_result, one_thread = (1, 0, 0, 0, False, 0), (0, 0, 0, 0 if rows is None else id(rows))
         if status := self._driver.start(*call, *arrays, bags, bag_size, *no_result, *one_thread):
@@ -218,26 +215,28 @@ class Lookups:
         """
         if self.before or self.after or self.sampler.keeps or features.has_keys:
             return None
-        if ids * features.mean_cost_bytes + bags * features.result_bytes < self._small_bytes:
+        work_bytes = ids * features.mean_cost_bytes + bags * features.result_bytes
+        if work_bytes < self._small_bytes:
             return _SMALL_CALL
-        team = self._workers.team
-        return (self.results.new, team.size(), team.run) if team and self._small_bytes else None
+        if not self._small_bytes:
+            return None
+        return self.results.new, *self._workers.prepare(work_bytes // BYTES_A_THREAD)
 
     def _threads(
         self, features: Features, request: Request, work_bytes: int
     ) -> tuple[int, int, NDArray[np.int64] | None]:
         """Return the most threads that may share a call, their team, and perhaps each table's."""
-        options, workers = self._options, self._workers
-        is_large = options.threading != "auto" or work_bytes >= 2 * BYTES_A_THREAD
-        threads, team = (lent.size(), lent.run) if (lent := workers.team) else (workers.count, 0)
-        by_table = options.threading == "table"
-        if options.threading == "auto":
-            by_table = is_large and request.bags < min(threads, features.count)
-        if by_table and (threads > 1 or options.pin):
-            # A thread that could own no table would be woken for nothing.
-            threads = min(threads, len(self._loops))
-            return threads, team, self._owners.choose(features, request, threads)
-        return threads if threads > 1 and (team or is_large) else 0, team, None
+        threading, tables = self._options.threading, len(self._loops)
+        # A thread that could own no table would be woken for nothing.
+        wanted = {"auto": work_bytes // BYTES_A_THREAD, "batch": request.bags, "table": tables}
+        threads, team = self._workers.prepare(wanted[threading])
+        by_table = threading == "table"
+        if threading == "auto" and work_bytes >= _LEAST_TABLES_BYTES:
+            by_table = request.bags < min(threads, features.count)
+        if not (by_table and (threads > 1 or self._options.pin)):
+            return threads, team, None
+        threads = min(threads, tables)
+        return threads, team, self._owners.choose(features, request, threads)
 
     def _error(self, status: int, features: Features, request: Request) -> Exception:
         if status < 0 and self._stage_error:

@@ -1,21 +1,22 @@
 """The threads that share a large call, and which tables each gets under table threading."""
 
+import contextlib
+import ctypes
 import heapq
-import itertools
-import queue
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierstore._base.raw import address_of
-from tierstore._kernels.driver import THREADS_WORD, Driver
+from tierstore._kernels.threads import BELL, MAILBOX, SPIN_NS, compiled_worker
 from tierstore._memory import linux
 from tierstore._store.reader.features import Features
 from tierstore._store.requests import Request
 
+_LIBC = ctypes.CDLL(None)
 _CALLS_A_BALANCE = 32
 # A table that changes thread leaves its cached rows behind, so a small gain is not worth it.
 _LEAST_GAIN = 1.1
@@ -65,102 +66,71 @@ def _balance(traffic: NDArray[np.float64], threads: int) -> NDArray[np.int64]:
     return owners
 
 
-class Job:
-    """A call that was cut into parts for threads."""
-
-    def __init__(self, driver: Driver, scratch: NDArray[np.int64], arrays: object) -> None:
-        self.driver, self.scratch, self.number = driver, scratch, 0
-        self.threads = scratch.item(THREADS_WORD)
-        self.arrays = arrays
-        """If the caller is interrupted, a worker may still be using these."""
-        self.unfinished = threading.Lock()
-        """Released by the worker that ends the last part."""
-        self.unfinished.acquire()
-
-
 class Workers:
-    """Threads that start when first needed.
-
-    The caller works too, and takes over what a busy or descheduled worker has not begun. A worker
-    stays awake for a moment after a job, since waking it takes as long as a small job does. With
-    `pin` the caller only waits, and nothing is taken over, since each part is meant for one CPU.
-    """
+    """The store's own threads, which start when first needed. See ``_kernels/threads.py``."""
 
     def __init__(self, count: int, pin: bool) -> None:
         self.count, self._pin = count, pin
-        self._cpus = linux.allowed_cpus()
+        self._cpus, self._serve = linux.allowed_cpus(), compiled_worker()
         self._closed = False
-        self._bell, self._numbers = np.zeros(1, np.int64), itertools.count(1)
-        self._bell_address = address_of(self._bell)
+        self._mailboxes = np.zeros(count, MAILBOX)
+        self.mailboxes_address = address_of(self._mailboxes)
         self.forget()
 
     def forget(self) -> None:
         """Have no threads, as in a forked child. GNU OpenMP would wait for those of a team."""
         self.team: Team | None = None
         """Threads that share large calls in place of these."""
-        self._queues: list[queue.SimpleQueue[Job | None]] = []
-        self._threads: list[threading.Thread] = []
-        self._lock = threading.RLock()  # a signal handler may look up or close during `run`
+        self._mailboxes.fill(0)
+        self._threads: dict[int, threading.Thread] = {}
+        self._ready = 0 if self._pin else 1  # unless it is pinned, thread 0 is the caller
+        self._lock = threading.RLock()  # a signal handler may look up or close meanwhile
 
-    def run(self, job: Job) -> None:
-        """Return when the job is done."""
-        first_worker = 0 if self._pin else 1
-        with self._lock:
-            self._start(job.threads - first_worker, first_worker)
-            helpers = self._queues[: job.threads - first_worker]
-            job.number = next(self._numbers)
-            for jobs in helpers:
-                jobs.put(job)
-        caller_works = self._closed or len(helpers) < job.threads
-        if not (caller_works and job.driver.lead(job.scratch, self._bell_address, job.number)):
-            job.unfinished.acquire()
-        job.arrays = None
+    def prepare(self, wanted: int) -> tuple[int, int]:
+        """Return how many of so many threads a call may have, and their team's `run` or 0."""
+        if team := self.team:
+            return min(team.size(), wanted), team.run
+        if (threads := min(self.count, wanted)) > self._ready:
+            with self._lock:
+                while self._ready < threads and not self._closed:
+                    self._ready += 1
+                    self._start(self._ready - 1)
+        return threads, 0
 
     def stop(self) -> None:
-        """Have the threads end after the jobs that they were given."""
+        """Have the threads end after the calls that they were given."""
         with self._lock:
             self._closed = True
-            queues, self._queues = self._queues, []
-        for jobs in queues:
-            jobs.put(None)
+            self._mailboxes["stops"] = 1
+            for number in list(self._threads):
+                _LIBC.sem_post(self._bell(number))
 
     def close(self) -> None:
         """Stop the threads, and wait for them."""
         self.stop()
-        for thread in self._threads:
-            if thread is not threading.current_thread():
+        for thread in list(self._threads.values()):
+            if thread.is_alive():
                 thread.join()
 
-    def _start(self, workers: int, first_worker: int) -> None:
-        while len(self._queues) < workers and not self._closed:
-            number = first_worker + len(self._queues)
-            jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-            cpu = self._cpus[number % len(self._cpus)] if self._pin else None
-            thread = threading.Thread(
-                target=_serve,
-                args=(jobs, number, cpu, self._bell),
-                name=f"tierstore-worker-{number}",
-                daemon=True,
-            )
-            try:
-                thread.start()
-            except RuntimeError:  # at the thread limit or at exit, the caller does the rest
-                return
-            self._queues.append(jobs)
-            self._threads.append(thread)
+    def _start(self, number: int) -> None:
+        """Start a worker if that can be done. Otherwise its mailbox stays closed."""
 
+        def serve(mailboxes: NDArray[Any], run: Any, cpu: int | None) -> None:
+            if cpu is not None:
+                linux.pin_current_thread(cpu)
+            run(address_of(mailboxes[number:]), number, SPIN_NS if cpu is None else 0)
 
-def _serve(
-    jobs: "queue.SimpleQueue[Job | None]", number: int, cpu: int | None, bell: NDArray[np.int64]
-) -> None:
-    bell_address = address_of(bell)
-    if cpu is not None:
-        linux.pin_current_thread(cpu)
-    while (job := jobs.get()) is not None:
-        if cpu is None:
-            was_last = job.driver.follow(job.scratch, number, bell_address, job.number)
-        else:
-            was_last = job.driver.work(job.scratch, number, False)
-        if was_last:
-            job.unfinished.release()
-        del job  # or the caller's arrays would live until the next job
+        if _LIBC.sem_init(self._bell(number), 0, 0):
+            return
+        cpu = self._cpus[number % len(self._cpus)] if self._pin else None
+        self._threads[number] = thread = threading.Thread(
+            target=serve,
+            args=(self._mailboxes, self._serve, cpu),
+            name=f"tierstore-worker-{number}",
+            daemon=True,
+        )
+        with contextlib.suppress(RuntimeError):  # at the thread limit, or at exit
+            thread.start()
+
+    def _bell(self, number: int) -> ctypes.c_void_p:
+        return ctypes.c_void_p(self.mailboxes_address + number * MAILBOX.itemsize + BELL)
