@@ -109,7 +109,7 @@ class Workers:
         """Stop the threads, and wait for them."""
         self.stop()
         for thread in list(self._threads.values()):
-            if thread.is_alive():
+            if thread.is_alive() and thread is not threading.current_thread():
                 thread.join()
 
     def _start(self, number: int) -> None:
