@@ -258,7 +258,12 @@ def part_repeats(trace: Trace, tables: Collection[str]) -> Trace:
         block = list(block)
         for at in parted:
             common = (bags := block[at]).common_starts()
+            runs = np.cumsum(common < 2) - 1
+            # Two neighbours may share more by chance, as candidates of one category do.
+            sizes = np.bincount(runs)
+            medians = common[np.lexsort((common, runs))][np.cumsum(sizes) - (sizes + 1) // 2]
             common = np.maximum(common, np.append(common[1:], 0))  # the first of a run has them too
+            common = np.minimum(common, medians[runs])
             is_common = np.zeros(len(bags.ids), np.bool_)
             is_common[positions(bags.offsets[:-1], common * (common > 1))] = True
             block[at] = bags.filter(~is_common)

@@ -87,3 +87,18 @@ def test_replay_finds_the_repeats_of_a_feature_that_shares_its_table(tmp_path, d
     assert open_trace(tmp_path / "plain.parquet").feature_names == ("item",)
     both = open_trace([tmp_path / "plain.parquet", tmp_path / "ranking.parquet"])
     assert sum(len(batch.indices) for batch in both.batches()) == 4 * 90 + 2
+
+
+def test_neighbouring_candidates_with_one_id_do_not_end_a_run_of_repeats(tmp_path):
+    live, replayed = Scripted(), Scripted()
+    table = ts.Table(np.ones((30, 4), np.float32), page_rows=1)
+    categories = [1, 2, 2, 3, 1, 1, 1, 4, 2, 5]
+    store = make_store({"category": table}, policy=live, sample_rate=1)
+    with store, store.record(tmp_path / "ranking.parquet"):
+        for history in ([6, 7, 8, 9], [10, 11, 12]):
+            offsets = np.cumsum([0, *[len(history)] * 10, *[1] * 10])
+            store.lookup_batch(history * 10 + categories, offsets, tables=["category"] * 2)
+        store.rebalance()
+    ts.replay(open_trace(tmp_path / "ranking.parquet"), policies=[replayed], dram="30%", warmup=0)
+    np.testing.assert_array_equal(replayed.epochs[0].pages, live.epochs[0].pages)
+    np.testing.assert_array_equal(replayed.epochs[0].counts, live.epochs[0].counts)
