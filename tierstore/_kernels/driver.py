@@ -43,7 +43,7 @@ from tierstore._kernels.records import (
     keyed_at,
     store_at,
 )
-from tierstore._kernels.threads import SPIN_NS, call_part, run_on_workers
+from tierstore._kernels.threads import SPIN_NS, call_part, run_on_team, run_on_workers
 
 _CALL_WORDS, _TALLY_WORDS = CALL.itemsize // 8, TALLY.itemsize // 8
 # A thread with less to do than the first costs more to wake than it saves: that is about 50
@@ -52,7 +52,7 @@ _BYTES_A_SLEEPER, BYTES_A_THREAD = 400_000, 64_000
 # More parts than threads let the others make up for one that starts late. But each part begins by
 # waiting for memory, or for a file.
 _PARTS_A_THREAD, _BYTES_A_PART = 8, 250_000
-_call_observe, _call_team = caller(1), caller(1)
+_call_observe = caller(1)
 
 
 class Driver(NamedTuple):
@@ -120,12 +120,12 @@ def _likely_bytes(call: Any) -> int:
 
 
 @inline
-def _cut_by_bags(call: Any, threads: int, team: int) -> None:
+def _cut_by_bags(call: Any, threads: int) -> None:
     """Share a call between as many of so many threads as it has work for."""
     store = store_at(call.store, 0)
     work_bytes = MAX_BYTES if store.always_splits else _likely_bytes(call)
     # Calls that follow each other closely keep the store's own threads awake.
-    are_awake = team or (not store.pins and now_ns() - store.shareable_at < SPIN_NS)
+    are_awake = call.team or (not store.pins and now_ns() - store.shareable_at < SPIN_NS)
     least_bytes = BYTES_A_THREAD if are_awake and not store.stage else _BYTES_A_SLEEPER
     threads = min(threads, call.bags, work_bytes // least_bytes)
     if threads > 1:
@@ -136,23 +136,23 @@ def _cut_by_bags(call: Any, threads: int, team: int) -> None:
 
 
 @inline
-def _run(address: int, threads: int, team: int) -> int:
+def _run(address: int, threads: int) -> int:
     """Pool and count a call, and return its status."""
     call = call_at(address, 0)
     store = store_at(call.store, 0)
     if call.owners:
         call.threads = call.parts = threads
     elif threads > 1 and call.bags > 1:
-        _cut_by_bags(call, threads, team)
+        _cut_by_bags(call, threads)
     if not call.threads:
         call.status = call_part(store.pool_part, address, 0)
-    elif team:
-        _call_team(team, address)
+    elif call.team:
+        run_on_team(address)
     else:
         run_on_workers(address)
     if call.status == OK and call.out:
         _call_observe(store.observe, address)
-    if threads > 1 and not team:
+    if threads > 1 and not call.team:
         store.shareable_at = now_ns()
     return call.status
 
@@ -184,7 +184,7 @@ def _start(
     """Fill in a call, run it, and return its status.
 
     It may be shared between up to `threads`. They are the store's own, unless `team` is the address
-    of a C function that has others `work` on a call. Each array is given by its ``id``, or as 0.
+    of a ``TEAM``. Each array is given by its ``id``, or as 0.
     """
     words = _CALL_WORDS + _TALLY_WORDS * feature_count + threads * _PARTS_A_THREAD
     address = allocate_bytes(8 * words + feature_count * bags + 1)
@@ -198,7 +198,7 @@ def _start(
     call.ids, call.id_bytes, call.id_count = data_of(ids), id_bytes, id_count
     call.offsets, call.offset_bytes = data_of(offsets) if offset_count else 0, offset_bytes
     call.offset_count, call.bags, call.bag_size = offset_count, bags, bag_size
-    call.sample_bags, call.owners = sample_bags, owners and data_of(owners)
+    call.sample_bags, call.team, call.owners = sample_bags, team, owners and data_of(owners)
     call.weights, call.rows = weights and data_of(weights), rows and data_of(rows)
     call.out, call.out_stride, call.kept = out and data_of(out), out_stride, kept and data_of(kept)
     call.tallies = address + 8 * _CALL_WORDS
@@ -206,7 +206,7 @@ def _start(
     call.repeats = address + 8 * words
     is_whole = bag_start(call, 0) == 0 and bag_start(call, feature_count * bags) == id_count
     is_good = is_whole and (not check_first or _is_valid(call))
-    status = _run(address, threads, team) if is_good else BAD_INPUT
+    status = _run(address, threads) if is_good else BAD_INPUT
     free_bytes(address)
     return status
 

@@ -45,6 +45,7 @@ CALL = int_record(
     "sample_bags "  # in a gather of [batch, length] ids, the length; otherwise 1
     "weights out out_stride "
     "parts threads owners "  # owners: each table's thread, or 0 under batch threading
+    "team "  # a TEAM, or 0 for the store's own threads
     "done "  # a semaphore, which each worker that took the call posts
     "tallies claims "  # a TALLY for each feature; a word for each part
     "repeats "  # a byte for each bag: whether it has the ids of the bag before it

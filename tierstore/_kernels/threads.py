@@ -1,4 +1,4 @@
-"""How threads share the parts of a call, and how the store's own are handed one.
+"""How threads share the parts of a call: the store's own *workers*, or an OpenMP *team*.
 
 Each worker has a ``MAILBOX``, which holds one call's address at a time. The caller posts its call,
 works too, takes back what no worker has taken, and waits for the workers that did. So it never
@@ -12,7 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from tierstore._base.jit import inline, jit
+from tierstore._base.jit import c_function, inline, jit, subroutine
 from tierstore._base.raw import (
     I8,
     I32,
@@ -23,6 +23,7 @@ from tierstore._base.raw import (
     now_ns,
     pointer,
     primitive,
+    record_reader,
     sleep_us,
     stack_words,
     store_i64,
@@ -39,12 +40,15 @@ MAILBOX = int_record(
     "stops",
     bell=(np.int64, 14),  # a POSIX semaphore, and room that keeps mailboxes two cache lines apart
 )
+TEAM = int_record("parallel thread_number join_in")
+"""The addresses of ``GOMP_parallel``, ``omp_get_thread_num`` and `compiled_join_in`."""
 CLOSED, EMPTY = 0, 1
 _STOPS, BELL, _MAILBOX_BYTES = 8, 16, MAILBOX.itemsize
 _STATUS = 0  # in a CALL
 _POLL_US = 50
 _new_semaphore = stack_words(8)
-call_part = caller(2)
+_team_at = record_reader(TEAM)
+call_part, _call_parallel, _call_thread_number = caller(2), caller(4), caller(0)
 
 
 def _on_semaphore(name: str, *more: Any) -> Any:
@@ -73,8 +77,8 @@ def _await(semaphore: int, spin_ns: int) -> None:
         pass
 
 
-@jit
-def work(address: int, thread: int) -> None:
+@subroutine
+def _work(address: int, thread: int) -> None:
     """Pool this thread's parts of a call, and then any that nobody has begun."""
     call = call_at(address, 0)
     store, own_parts = store_at(call.store, 0), call.parts // call.threads
@@ -110,9 +114,9 @@ def run_on_workers(address: int) -> None:
         if _offer(store.mailboxes + thread * _MAILBOX_BYTES, address, store.pins):
             taken += 1
         elif store.pins:
-            work(address, thread)
+            _work(address, thread)
     if not store.pins:
-        work(address, 0)
+        _work(address, 0)
         for thread in range(1, call.threads):
             taken -= try_swap(store.mailboxes + thread * _MAILBOX_BYTES, address, EMPTY)
     for _ in range(taken):
@@ -127,7 +131,7 @@ def _serve(mailbox: int, thread: int, spin_ns: int) -> None:
         _await(mailbox + BELL, spin_ns)
         address = load_i64(mailbox)
         if address != EMPTY and try_swap(mailbox, address, EMPTY):
-            work(address, thread)
+            _work(address, thread)
             _post(call_at(address, 0).done)
 
 
@@ -135,3 +139,25 @@ def _serve(mailbox: int, thread: int, spin_ns: int) -> None:
 def compiled_worker() -> Any:
     """Return ``serve(mailbox, thread, spin_ns)``, which works until the mailbox says to stop."""
     return _serve.compile((numba.int64,) * 3)
+
+
+@inline
+def run_on_team(address: int) -> None:
+    """Do as `run_on_workers`, on the call's team."""
+    team = _team_at(call_at(address, 0).team, 0)
+    # 0 asks for the whole team: GNU OpenMP ends the threads that a smaller one leaves out.
+    _call_parallel(team.parallel, team.join_in, address, 0, 0)
+
+
+def _join_in(address: int) -> int:
+    call = call_at(address, 0)
+    thread = _call_thread_number(_team_at(call.team, 0).thread_number) & 0xFFFFFFFF  # a C int
+    if thread < call.threads:
+        _work(address, thread)
+    return 0
+
+
+@functools.cache
+def compiled_join_in() -> Any:
+    """Return the C function that each thread of a team runs."""
+    return c_function(_join_in)

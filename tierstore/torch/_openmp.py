@@ -9,12 +9,12 @@ import functools
 import os
 from typing import Any
 
-import numba
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from tierstore._base.jit import c_function
-from tierstore._kernels.records import call_at
-from tierstore._kernels.threads import work
+from tierstore._base.raw import address_of
+from tierstore._kernels.threads import TEAM, compiled_join_in
 from tierstore._store import internal
 from tierstore._store.reader.threads import Team
 from tierstore._store.store import Store
@@ -27,37 +27,20 @@ def share_torch_threads(store: Store) -> None:
     """Have `store` use torch's threads, if they are OpenMP's and it was not given its own."""
     reader = internal.reader_of(store)
     has_own = reader.options.threads is not None or reader.options.pin
-    if not has_own and os.getpid() == _IMPORTING_PID and (team := _compiled_team()):
-        reader.workers.team = Team(torch.get_num_threads, team[0].address)
+    if not has_own and os.getpid() == _IMPORTING_PID and (team := _team()) is not None:
+        reader.workers.team = Team(torch.get_num_threads, address_of(team))
 
 
 @functools.cache
-def _compiled_team() -> tuple[Any, Any] | None:
-    """Return the C function that runs a call on the team, and the one that each thread runs."""
+def _team() -> NDArray[Any] | None:
+    """Return the ``TEAM`` record of torch's OpenMP."""
     if "parallel backend: OpenMP" not in torch.__config__.parallel_info():
         return None
     try:
         # Looked up through torch's extension, these are of the runtime that torch is linked to.
         library = ctypes.CDLL(torch._C.__file__)
-        parallel, thread_number = library.GOMP_parallel, library.omp_get_thread_num
+        functions = library.GOMP_parallel, library.omp_get_thread_num  # LLVM's has both too
     except (OSError, AttributeError):
         return None
-    parallel.argtypes = ctypes.c_int64, ctypes.c_int64, ctypes.c_uint, ctypes.c_uint
-    parallel.restype = None
-    thread_number.argtypes, thread_number.restype = (), ctypes.c_int
-
-    # Neither is cached on disk, since they hold addresses of this process.
-    def join_in(call: int) -> int:
-        thread = numba.int64(thread_number())
-        if thread < call_at(call, 0).threads:
-            work(call, thread)
-        return 0
-
-    work_address = (each := c_function(join_in, cache=False)).address
-
-    def run(call: int) -> int:
-        # 0 asks for the whole team: GNU OpenMP ends the threads that a smaller one leaves out.
-        parallel(work_address, call, 0, 0)
-        return 0
-
-    return c_function(run, cache=False), each
+    addresses = (ctypes.cast(function, ctypes.c_void_p).value for function in functions)
+    return np.array([(*addresses, compiled_join_in().address)], TEAM)

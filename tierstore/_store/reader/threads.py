@@ -26,8 +26,8 @@ class Team(NamedTuple):
     """Threads of another library's, which compiled code starts and waits for."""
 
     size: Callable[[], int]
-    run: int
-    """The address of the C function that ``_kernels/driver.py`` describes."""
+    address: int
+    """Of its ``TEAM`` record."""
 
 
 class TableOwners:
@@ -87,9 +87,9 @@ class Workers:
         self._lock = threading.RLock()  # a signal handler may look up or close meanwhile
 
     def prepare(self, wanted: int) -> tuple[int, int]:
-        """Return how many of so many threads a call may have, and their team's `run` or 0."""
+        """Return how many of so many threads a call may have, and their team's address or 0."""
         if team := self.team:
-            return min(team.size(), wanted), team.run
+            return min(team.size(), wanted), team.address
         if (threads := min(self.count, wanted)) > self._ready:
             with self._lock:
                 while self._ready < threads and not self._closed:
