@@ -15,7 +15,8 @@ test-quick: $(VENV)/installed
 
 # After `make peers`. The newest torch goes in front of this environment's own. These tests cover what
 # tierstore takes from torch's private parts. TorchRec and zentorch are built for one torch.
-TORCH_TESTS := tests/torch/test_torch_*.py tests/torch/test_strict_loading.py
+TORCH_TESTS := tests/torch/test_torch_*.py tests/torch/test_checkpoint_*.py \
+	tests/torch/test_strict_loading.py tests/torch/test_model_saves.py
 
 test-newest-torch: $(VENV)/newest-torch
 	PYTHONPATH=$(abspath $<) TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(BIN)/python -m pytest -q -n auto \
