@@ -11,11 +11,8 @@ from tests.support import ROOT
 BLOCKS = re.findall(
     r"^```(\w+)\n(.*?)^```$", (ROOT / "docs/guide-sizing.md").read_text(), re.DOTALL | re.MULTILINE
 )
-# The guide's own sizes would take a minute more, and give the same answer.
-QUICKER = {
-    "calibrate": ["--size", "16MiB", "--seconds", "0.02"],
-    "plan": ["--policy", "frequency", "--page-rows", "1", "--batch", "3000"],
-}
+# Nothing that the guide quotes depends on these.
+QUICKER = {"calibrate": ["--size", "16MiB", "--seconds", "0.02"]}
 
 
 @pytest.mark.slow
