@@ -133,6 +133,15 @@ def test_a_trainers_tensors_beside_the_model_are_left_out(form, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["safetensors", "pt", "distributed", "mapping"])
+def test_a_trainers_loss_is_not_taken_for_the_models_loss_module(form, tmp_path):
+    original, model = Model(), Model()
+    original.loss, model.loss = (nn.CrossEntropyLoss(torch.rand(3)) for _ in range(2))
+    beside = {"loss": torch.tensor(0.4)}
+    tier(model, checkpoint=nested(form, original.state_dict(), beside, tmp_path))
+    same(model.state_dict(), original.state_dict())
+
+
+@pytest.mark.parametrize("form", ["safetensors", "pt", "distributed", "mapping"])
 @pytest.mark.parametrize("key", ["rows", "rows.weight", "rows.weight_scale", "head.1.lora"])
 def test_a_part_of_the_model_beside_its_state_is_refused(form, key, tmp_path):
     checkpoint = nested(form, Model().state_dict(), {key: torch.ones(40, 8)}, tmp_path)

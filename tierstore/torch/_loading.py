@@ -32,15 +32,19 @@ def renamed(state: StateDict, model: nn.Module) -> StateDict:
     A table that goes by its name gets its key.
     """
     paths = dict(model.named_modules(remove_duplicate=False))
-    own = {join(path, name) for path, module in paths.items() for name in own_tensors(module)}
+    tensors = {join(path, n): t for path, m in paths.items() for n, t in own_tensors(m).items()}
+    own = set(tensors)
+    # Only a table goes by its module's name. A trainer's "loss" is not the model's loss module.
+    matrices = {key for key, tensor in tensors.items() if len(tensor.size()) == 2}
+    tables = {key.rpartition(".")[0] for key in matrices}
     if not any("_orig_mod" in path for path in paths):
         state = _mapped(state, lambda key: key.replace("_orig_mod.", ""))
-    state = _mapped(state, lambda key: f"{key}.weight" if f"{key}.weight" in own else key)
+    state = _mapped(state, lambda key: f"{key}.weight" if f"{key}.weight" in matrices else key)
     if own.isdisjoint(state):
         state = _unwrapped(state, own, model)
     holders = {key.rpartition(".")[0] for key in own} - {""}
     for key in state.beside:
-        if key.partition("_scale")[0] in own or holders & {key, key.rpartition(".")[0]}:
+        if key.partition("_scale")[0] in own or key in tables or key.rpartition(".")[0] in holders:
             raise InvalidValueError(
                 f"the checkpoint has {key!r} beside the model's state, where it would not be "
                 "loaded, and it names a part of the model; pass a mapping of just the keys to load"
