@@ -142,6 +142,14 @@ def test_a_trainers_loss_is_not_taken_for_the_models_loss_module(form, tmp_path)
 
 
 @pytest.mark.parametrize("form", ["safetensors", "pt", "distributed", "mapping"])
+def test_a_table_beside_the_state_of_a_wrapped_model_is_refused(form, tmp_path):
+    state = {f"module.{key}": value for key, value in Model().state_dict().items()}
+    beside = {"module.rows.weight": state["module.rows.weight"] + 1}
+    with pytest.raises(ValueError, match="beside the model's state"):
+        tier(Model(), checkpoint=nested(form, state, beside, tmp_path))
+
+
+@pytest.mark.parametrize("form", ["safetensors", "pt", "distributed", "mapping"])
 @pytest.mark.parametrize("key", ["rows", "rows.weight", "rows.weight_scale", "head.1.lora"])
 def test_a_part_of_the_model_beside_its_state_is_refused(form, key, tmp_path):
     checkpoint = nested(form, Model().state_dict(), {key: torch.ones(40, 8)}, tmp_path)

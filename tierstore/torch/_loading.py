@@ -72,6 +72,7 @@ def _unwrapped(state: StateDict, own: set[str], model: nn.Module) -> StateDict:
             for wrapper in prefix.split("."):  # it may share the outer ones
                 key = key.removeprefix(f"{wrapper}.")
             state.beside.append(key)
+    state.beside = [key.removeprefix(prefix) for key in state.beside]
     return _mapped(state, lambda key: key.removeprefix(prefix))
 
 
