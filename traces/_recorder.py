@@ -379,8 +379,10 @@ def _to_block(
     cells = (run_tables * total + times.bounds[owners])[run] + within // runs.lengths[run]
     cell_lengths = np.zeros(len(tables) * total, np.int64)
     np.add.at(cell_lengths, cells, lengths)
-    repeats = 2 * np.bincount(run, bags.repeats(), runs.samples) >= np.maximum(runs.lengths, 3)
     uses = owners * len(tables) + run_tables  # of one table in one request
+    repeats = np.zeros(runs.samples, np.bool_)
+    if len(np.unique(uses)) < len(uses):  # only features that share a table are worth comparing
+        repeats = 2 * np.bincount(run, bags.repeats(), runs.samples) >= np.maximum(runs.lengths, 3)
     mixed = {tables[use % len(tables)] for use in np.intersect1d(uses[repeats], uses[~repeats])}
     order = np.argsort(2 * cells + ~repeats[run], kind="stable")
     merged = Jagged.from_lengths(cell_lengths, bags.take(order).ids)
