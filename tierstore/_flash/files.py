@@ -48,7 +48,7 @@ from tierstore._flash.records import (
     load_word,
     tier_at,
 )
-from tierstore._memory.linux import AT_EMPTY_PATH, HAS_CALLS, STATX, checked_call, syscall
+from tierstore._memory.linux import AT_EMPTY_PATH, HAS_CALLS, STATX, checked_call, libc, syscall
 
 PAGE_BYTES = 4 * KIB
 _BUFFERED_ALIGNMENT = 512
@@ -166,7 +166,7 @@ def advise(descriptor: int, offset: int, size_bytes: int, advice: str) -> None:
 def is_in_memory(descriptor: int) -> bool:
     """Return whether a file's file system is memory, as tmpfs is."""
     status = ctypes.create_string_buffer(256)
-    ctypes.CDLL(None).fstatfs(descriptor, status)
+    libc.fstatfs(descriptor, status)
     return struct.unpack_from("I", status)[0] in _MEMORY_FILE_SYSTEMS
 
 
@@ -251,7 +251,7 @@ class Watcher:
 
     def __init__(self, descriptors: Mapping[int, int], stamps: NDArray[Any]) -> None:
         self._descriptors, self._stamps, self._process = descriptors, stamps, os.getpid()
-        libc, mask = ctypes.CDLL(None), _IN_MODIFY | _IN_ATTRIB | _IN_MOVE_SELF
+        mask = _IN_MODIFY | _IN_ATTRIB | _IN_MOVE_SELF
         # Past the user's limits these fail, and then the harmless changes are refused too.
         self._events = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self._watched = {

@@ -61,11 +61,11 @@ _GET, _SET, _SET_WAITING = 36, 37, 38
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 _open_files: "weakref.WeakSet[LockFile]" = weakref.WeakSet()
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.syscall.restype = ctypes.c_long
+libc = ctypes.CDLL(None, use_errno=True)
+libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
+libc.mmap.restype = ctypes.c_ssize_t
+libc.syscall.restype = ctypes.c_long
 
 _MAPPING = re.compile(
     r"^([0-9a-f]+)-([0-9a-f]+) \S+ ([0-9a-f]+) \S+ (\d+) *(.*)\n((?:\w+:.*\n?)*)", re.MULTILINE
@@ -204,7 +204,7 @@ def advise(address: int, size_bytes: int, advice: Advice) -> bool:
     """
     code = _ADVICE.get(advice)
     start = address - address % PAGE_BYTES
-    return code is not None and _libc.madvise(start, address + size_bytes - start, code) == 0
+    return code is not None and libc.madvise(start, address + size_bytes - start, code) == 0
 
 
 def populate(address: int, size_bytes: int) -> None:
@@ -315,7 +315,7 @@ def checked_call(number: int, *arguments: int) -> int:
     """Make a system call, or raise ``OSError``."""
     if not HAS_CALLS:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-    return _check(_libc.syscall(*map(ctypes.c_long, (number, *arguments))))
+    return _check(libc.syscall(*map(ctypes.c_long, (number, *arguments))))
 
 
 def emit_errno(builder: Any, result: Any) -> Any:
@@ -345,7 +345,7 @@ def _map_fixed(
     writable: bool = True,
 ) -> None:
     protection = mmap.PROT_READ | mmap.PROT_WRITE * writable
-    _check(_libc.mmap(address, size_bytes, protection, flags | _MAP_FIXED, descriptor, offset))
+    _check(libc.mmap(address, size_bytes, protection, flags | _MAP_FIXED, descriptor, offset))
 
 
 def _check(result: int) -> int:

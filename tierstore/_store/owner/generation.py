@@ -1,7 +1,6 @@
 """Builds one generation of a store: a segment, with the tables loaded into its tiers."""
 
 import contextlib
-import ctypes
 import functools
 import os
 from collections import deque
@@ -314,5 +313,5 @@ def _distinct_tiers(tiers: Sequence[Tier]) -> list[int]:
 
 def trim_heap() -> None:
     """Have glibc give back the tens of MiB that it would keep of a start's temporaries."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if trim := getattr(linux.libc, "malloc_trim", None):
         trim(0)

@@ -16,7 +16,6 @@ from tierstore._memory import linux
 from tierstore._store.reader.features import Features
 from tierstore._store.requests import Request
 
-_LIBC = ctypes.CDLL(None)
 _CALLS_A_BALANCE = 32
 # A table that changes thread leaves its cached rows behind, so a small gain is not worth it.
 _LEAST_GAIN = 1.1
@@ -103,7 +102,7 @@ class Workers:
             self._closed = True
             self._mailboxes["stops"] = 1
             for number in list(self._threads):
-                _LIBC.sem_post(self._bell(number))
+                linux.libc.sem_post(self._bell(number))
 
     def close(self) -> None:
         """Stop the threads, and wait for them."""
@@ -120,7 +119,7 @@ class Workers:
                 linux.pin_current_thread(cpu)
             run(address_of(mailboxes[number:]), number, SPIN_NS if cpu is None else 0)
 
-        if _LIBC.sem_init(self._bell(number), 0, 0):
+        if linux.libc.sem_init(self._bell(number), 0, 0):
             return
         cpu = self._cpus[number % len(self._cpus)] if self._pin else None
         self._threads[number] = thread = threading.Thread(
